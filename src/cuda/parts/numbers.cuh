@@ -1,0 +1,68 @@
+// Number formats on the device, and the one definition of the quantiser's arithmetic.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "core/problem.hpp"
+
+namespace ng::gpu {
+
+// Unlike fmaxf and fminf, these keep a NaN.
+__device__ __forceinline__ float max_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float min_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float scale_for(float amax) { return max_nan(__fdiv_rn(amax, kE4m3Max), kMinScale); }
+
+// The floor keeps a static scale of zero from turning zeros into NaN.
+__device__ __forceinline__ float inverse_of(float scale) { return __frcp_rn(max_nan(scale, kMinScale)); }
+
+// Four values times `inverse`, to nearest even and saturating, the first in the low byte.
+__device__ __forceinline__ uint32_t pack_e4m3(const float* values, float inverse) {
+  const uint32_t low = __nv_cvt_float2_to_fp8x2({values[0] * inverse, values[1] * inverse}, __NV_SATFINITE, __NV_E4M3);
+  const uint32_t high = __nv_cvt_float2_to_fp8x2({values[2] * inverse, values[3] * inverse}, __NV_SATFINITE, __NV_E4M3);
+  return low | high << 16;
+}
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// `format` is NG_BFLOAT16 or NG_FLOAT16.
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair, ng_format format) {
+  return format == NG_FLOAT16 ? __half22float2(reinterpret_cast<const __half2&>(pair)) : unpack_bf16(pair);
+}
+
+__device__ __forceinline__ uint32_t pack_pair(float low, float high, ng_format format) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return format == NG_FLOAT16 ? reinterpret_cast<const uint32_t&>(pair) : pack_bf16(low, high);
+}
+
+// One element of an fp32, bf16 or fp16 view.
+__device__ __forceinline__ float load_float(const View& view, int64_t offset) {
+  if (view.format == NG_FLOAT32) return static_cast<const float*>(view.data)[offset];
+  return unpack_pair(static_cast<const uint16_t*>(view.data)[offset], view.format).x;
+}
+
+// One element of an int32 or int64 view.
+__device__ __forceinline__ int64_t load_integer(const View& view, int64_t offset) {
+  if (view.format == NG_INT32) return static_cast<const int32_t*>(view.data)[offset];
+  return static_cast<const int64_t*>(view.data)[offset];
+}
+
+}  // namespace ng::gpu

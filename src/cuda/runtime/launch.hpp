@@ -1,0 +1,41 @@
+// Loading and launching kernels.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/error.hpp"
+
+namespace ng::gpu {
+
+inline void check(cudaError_t result, const char* action) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // leave no error pending for the next call
+  fail(NG_RUNTIME_ERROR, "CUDA could not ", action, ": ", cudaGetErrorString(result));
+}
+
+// Defeats lazy loading, which would otherwise synchronise the device at a kernel's first launch.
+template <class Params>
+void load_kernel(void (*kernel)(Params), int max_shared_bytes = 0) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
+        "load a kernel");
+}
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+};
+
+// The kernel may start before the stream's previous one has finished: it must call
+// ptx::griddepcontrol_wait() before it reads or writes global memory.
+template <class Params>
+void launch(void (*kernel)(Params), const Grid& grid, void* stream, const Params& params) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(stream), &overlap, 1};
+  check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+}
+
+}  // namespace ng::gpu
