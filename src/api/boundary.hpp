@@ -1,0 +1,49 @@
+// What every entry point does where C meets C++: read sized structs, find the back end, catch errors.
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <string>
+
+#include "core/backend.hpp"
+
+namespace ng::api {
+
+ng_status record_failure(ng_status status, const char* message) noexcept;
+
+// Keeps `text` alive until this thread's next call.
+const char* keep_text(std::string text);
+
+template <class Call>
+ng_status guarded(const Call& call) noexcept {
+  try {
+    call();
+    return NG_OK;
+  } catch (const Error& error) {
+    return record_failure(error.status(), error.what());
+  } catch (const std::exception& error) {
+    return record_failure(NG_RUNTIME_ERROR, error.what());
+  }
+}
+
+void check_other_size(const void* start, size_t size, size_t known_size, const char* name);
+
+// No struct has grown yet, so the first release's size is also the current one.
+template <class Struct>
+const Struct& read_sized(const Struct* pointer, const char* name) {
+  require(pointer != nullptr, name, " is NULL; it is required");
+  if (pointer->size != sizeof(Struct)) check_other_size(pointer, pointer->size, sizeof(Struct), name);
+  return *pointer;
+}
+
+template <class Value>
+Value& result_slot(Value* pointer, const char* name) {
+  require(pointer != nullptr, name, " is NULL; it must point to where the result goes");
+  return *pointer;
+}
+
+Context read_context(const ng_context* context);
+Options read_options(const ng_options* options);
+const Backend& backend_for(int32_t device);
+
+}  // namespace ng::api

@@ -1,0 +1,82 @@
+// Conversions between FP32 and the narrow formats. They hold only selects, so loops over them vectorise.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+
+namespace ng::cpu {
+
+inline constexpr uint32_t kSignBit = 0x80000000U;
+inline constexpr uint32_t kInfinityBits = 0x7F800000U;
+inline constexpr uint32_t kNanBits = 0x7FC00000U;
+
+constexpr uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+constexpr float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
+
+// As integers, magnitudes keep their order and NaN is the largest.
+constexpr int32_t magnitude_bits(float value) { return static_cast<int32_t>(bits_of(value) & ~kSignBit); }
+constexpr bool is_nan(float value) { return magnitude_bits(value) > static_cast<int32_t>(kInfinityBits); }
+
+// Clamps that keep a NaN.
+constexpr float at_most(float value, float bound) { return value > bound ? bound : value; }
+constexpr float at_least(float value, float bound) { return value < bound ? bound : value; }
+
+namespace detail {
+
+// The unsigned code of a small float with the given mantissa bits and exponent bias, rounded to nearest even.
+// Adding a power of two whose last place is the target's makes the FPU round, subnormals included.
+template <uint32_t Mantissa, uint32_t Bias>
+constexpr uint32_t encode_magnitude(float magnitude) {
+  constexpr uint32_t kLeastExponent = 128 - Bias;
+  const uint32_t own_exponent = bits_of(magnitude) >> 23;
+  const uint32_t exponent = own_exponent < kLeastExponent ? kLeastExponent : own_exponent;
+  const uint32_t rounder = (exponent + 23 - Mantissa) << 23;
+  return ((exponent - kLeastExponent) << Mantissa) + (bits_of(magnitude + float_of(rounder)) - rounder);
+}
+
+template <uint32_t Mantissa, uint32_t Bias>
+constexpr uint32_t decode_magnitude(uint32_t code) {
+  constexpr float kSubnormalStep = float_of((128 - Bias - Mantissa) << 23);
+  const uint32_t subnormal = bits_of(static_cast<float>(static_cast<int32_t>(code)) * kSubnormalStep);
+  const uint32_t normal = (code << (23 - Mantissa)) + ((127 - Bias) << 23);
+  return code < (1U << Mantissa) ? subnormal : normal;
+}
+
+}  // namespace detail
+
+constexpr float from_e4m3(uint8_t code) {
+  const uint32_t magnitude = code & 0x7FU;
+  const uint32_t bits = magnitude == 0x7FU ? kNanBits : detail::decode_magnitude<3, 7>(magnitude);
+  return float_of(bits | ((code & 0x80U) << 24));
+}
+
+// Saturates, infinities included.
+constexpr uint8_t to_e4m3(float value) {
+  const uint32_t code = detail::encode_magnitude<3, 7>(at_most(float_of(magnitude_bits(value)), kE4m3Max));
+  return static_cast<uint8_t>(is_nan(value) ? 0x7FU : code | ((bits_of(value) & kSignBit) >> 24));
+}
+
+constexpr float from_float16(uint16_t code) {
+  const uint32_t magnitude = code & 0x7FFFU;
+  const uint32_t special = kInfinityBits | (magnitude << 13);
+  const uint32_t bits = magnitude >= 0x7C00U ? special : detail::decode_magnitude<10, 15>(magnitude);
+  return float_of(bits | ((code & 0x8000U) << 16));
+}
+
+constexpr uint16_t to_float16(float value) {
+  constexpr float kFirstInfinite = 65536.0F;
+  const uint32_t code =
+      detail::encode_magnitude<10, 15>(at_most(float_of(magnitude_bits(value)), kFirstInfinite));
+  return static_cast<uint16_t>(is_nan(value) ? 0x7FFFU : code | ((bits_of(value) & kSignBit) >> 16));
+}
+
+constexpr float from_bfloat16(uint16_t code) { return float_of(static_cast<uint32_t>(code) << 16); }
+
+constexpr uint16_t to_bfloat16(float value) {
+  const uint32_t bits = bits_of(value);
+  return static_cast<uint16_t>(is_nan(value) ? 0x7FFFU : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+}
+
+}  // namespace ng::cpu

@@ -1,0 +1,51 @@
+// The product for AVX2 with FMA and F16C.
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#define NG_SIMD __attribute__((target("avx2,fma,f16c")))
+#include "cpu/product_kernel.hpp"
+
+namespace ng::cpu {
+namespace {
+
+struct Avx2 {
+  using Vector = __m256;
+  static constexpr int kLanes = 8;
+  static constexpr int kTileRows = 3;
+  static constexpr int kTileCols = 4;
+  static constexpr int kDecodeWidth = 16;
+  static constexpr float kScaleFactor = 256.0F;
+
+  NG_SIMD_INLINE static Vector load(const float* source) { return _mm256_loadu_ps(source); }
+  NG_SIMD_INLINE static Vector multiply_add(Vector a, Vector b, Vector sum) {
+    return _mm256_fmadd_ps(a, b, sum);
+  }
+
+  // An e4m3 code moved into fp16's fields is 1/256 of its value, subnormals included. Fp16's top exponent bit
+  // is left over: it must be set for NaN alone, the one code where adding 1 carries into that bit.
+  template <int Width>
+  NG_SIMD_INLINE static void decode(const uint8_t* codes, float scale, Vector* vectors) {
+    static_assert(Width == 16);
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
+    const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
+    const __m256i next = _mm256_add_epi16(moved, _mm256_set1_epi16(0x80));
+    const __m256i halves = _mm256_xor_si256(moved, _mm256_and_si256(next, _mm256_set1_epi16(0x4000)));
+    vectors[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * scale;
+    vectors[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale;
+  }
+
+  NG_SIMD_INLINE static void add_totals(const Vector* sums, float* out) {
+    const Vector halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
+    _mm_storeu_ps(out,
+                  _mm_loadu_ps(out) + (_mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1)));
+  }
+};
+
+}  // namespace
+
+void multiply_avx2(const Product& product) { ProductKernel<Avx2>::run(product); }
+
+}  // namespace ng::cpu
+
+#endif

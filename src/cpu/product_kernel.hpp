@@ -1,0 +1,175 @@
+// The product, written once for any vector type. The including file defines NG_SIMD, the attribute that
+// enables its instructions. Compiler flags would do that too, but would leak them into shared inline
+// functions.
+//
+// Vector lanes run along K, as the weights are stored. Each output is summed lane by lane over a chunk of K,
+// and the chunks' totals are added in order. Few rows decode the weights in registers; many rows decode a
+// panel once and reuse it from L1. The arithmetic is the same, so the bits are too.
+//
+// `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, store, multiply_add, add_totals, and
+// decode<N>(codes, scale, vectors) for N = 16 and N = kDecodeWidth.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/elements.hpp"
+#include "cpu/product.hpp"
+
+#define NG_SIMD_INLINE NG_SIMD __attribute__((always_inline)) inline
+#define NG_UNROLL _Pragma("GCC unroll 16")
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): a vector type loses its attributes inside std::array
+namespace ng::cpu {
+
+template <class Simd>
+class ProductKernel {
+ public:
+  NG_SIMD static void run(const Product& product) {
+    for (int m = 0; m < product.rows; ++m)
+      std::fill_n(product.out + m * product.out_stride, product.cols, 0.0F);
+    const int64_t depth = product.weights->cols;
+    if (product.rows <= kTileRows) {
+      // Bound by memory: walk the weights in the order they are stored.
+      for (int n = 0; n < product.cols; n += kTileCols) {
+        for (int64_t k = 0; k < depth; k += kChunk)
+          add_rows<kTileRows>(product, Stored(product, n, k), 0, n, k);
+      }
+      return;
+    }
+    // Bound by arithmetic: keep one chunk of the input in L2 while the weights pass by.
+    Panel panel;
+    for (int64_t k = 0; k < depth; k += kChunk) {
+      for (int n = 0; n < product.cols; n += kTileCols) {
+        panel.fill(Stored(product, n, k));
+        for (int m = 0; m < product.rows; m += kTileRows) add_rows<kTileRows>(product, panel, m, n, k);
+      }
+    }
+  }
+
+ private:
+  using Vector = typename Simd::Vector;
+  static constexpr int kLanes = Simd::kLanes;
+  static constexpr int kTileRows = Simd::kTileRows;
+  static constexpr int kTileCols = Simd::kTileCols;
+  static constexpr int kDecodeWidth = Simd::kDecodeWidth;
+  static constexpr int kDepthMultiple = 16;
+  static constexpr int kChunk = 4 * kScaleBlock;
+
+  // One chunk of a tile's weight rows, where the caller keeps them.
+  struct Stored {
+    const uint8_t* codes;
+    int64_t stride;
+    int depth;
+    float scales[kChunk / kScaleBlock][kTileCols];
+
+    NG_SIMD_INLINE Stored(const Product& product, int n, int64_t k)
+        : codes(address_of<uint8_t>(*product.weights, product.group, product.first_row + n, k)),
+          stride(product.weights->row_stride),
+          depth(static_cast<int>(std::min<int64_t>(kChunk, product.weights->cols - k))) {
+      const Scales& layout = product.weights->scales;
+      // A tile starts on a multiple of its height, so it straddles no block taller than one row.
+      const float* first = &scale_of(*product.weights, product.group, product.first_row + n, k);
+      const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
+      for (int block = 0; block * kScaleBlock < depth; ++block) {
+        for (int row = 0; row < kTileCols; ++row) {
+          scales[block][row] = first[block * layout.col_stride + row * row_step] * Simd::kScaleFactor;
+        }
+      }
+    }
+
+    template <int Width>
+    NG_SIMD_INLINE void read(int row, int k, Vector* vectors) const {
+      const uint8_t* source = codes + row * stride + k;
+      // The next tile's rows. Rows are too short and too many for the hardware to see them coming.
+      __builtin_prefetch(source + kTileCols * stride, 0, 2);
+      Simd::template decode<Width>(source, scales[static_cast<unsigned>(k) / kScaleBlock][row], vectors);
+    }
+  };
+
+  // The same chunk, decoded.
+  struct Panel {
+    Vector values[kChunk / kLanes][kTileCols];
+    int depth;
+
+    NG_SIMD_INLINE void fill(const Stored& stored) {
+      depth = stored.depth;
+      int k = 0;
+      for (; k + kDecodeWidth <= depth; k += kDecodeWidth) fill_step<kDecodeWidth>(stored, k);
+      if (k < depth) fill_step<kDepthMultiple>(stored, k);
+    }
+
+    template <int Width>
+    NG_SIMD_INLINE void fill_step(const Stored& stored, int k) {
+      NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
+        Vector decoded[Width / kLanes];
+        stored.template read<Width>(row, k, decoded);
+        NG_UNROLL for (int part = 0; part < Width / kLanes; ++part) values[k / kLanes + part][row] =
+            decoded[part];
+      }
+    }
+
+    template <int Width>
+    NG_SIMD_INLINE void read(int row, int k, Vector* vectors) const {
+      static_assert(Width == kLanes);
+      *vectors = values[static_cast<unsigned>(k) / kLanes][row];
+    }
+  };
+
+  template <int Rows, int Width, class Weights>
+  NG_SIMD_INLINE static void step(const float* const* input, const Weights& weights, int k,
+                                  Vector (&sums)[Rows][kTileCols]) {
+    constexpr int kParts = Width / kLanes;
+    Vector inputs[Rows][kParts];
+    NG_UNROLL for (int m = 0; m < Rows; ++m) {
+      NG_UNROLL for (int part = 0; part < kParts; ++part) inputs[m][part] =
+          Simd::load(input[m] + k + part * kLanes);
+    }
+    NG_UNROLL for (int n = 0; n < kTileCols; ++n) {
+      Vector decoded[kParts];
+      weights.template read<Width>(n, k, decoded);
+      NG_UNROLL for (int part = 0; part < kParts; ++part) {
+        NG_UNROLL for (int m = 0; m < Rows; ++m) {
+          sums[m][n] = Simd::multiply_add(inputs[m][part], decoded[part], sums[m][n]);
+        }
+      }
+    }
+  }
+
+  template <int Rows>
+  NG_SIMD_INLINE static void sum_chunk(const float* const* input, const Stored& weights,
+                                       Vector (&sums)[Rows][kTileCols]) {
+    int k = 0;
+    for (; k + kDecodeWidth <= weights.depth; k += kDecodeWidth)
+      step<Rows, kDecodeWidth>(input, weights, k, sums);
+    if (k < weights.depth) step<Rows, kDepthMultiple>(input, weights, k, sums);
+  }
+
+  template <int Rows>
+  NG_SIMD_INLINE static void sum_chunk(const float* const* input, const Panel& weights,
+                                       Vector (&sums)[Rows][kTileCols]) {
+    for (int k = 0; k < weights.depth; k += kLanes) step<Rows, kLanes>(input, weights, k, sums);
+  }
+
+  // Adds one chunk's share to the tile of outputs at (m, n), which has at most `Rows` rows.
+  template <int Rows, class Weights>
+  NG_SIMD static void add_rows(const Product& product, const Weights& weights, int m, int n, int64_t k) {
+    if constexpr (Rows > 1) {
+      if (product.rows - m < Rows) return add_rows<Rows - 1>(product, weights, m, n, k);
+    }
+    const float* input[Rows];
+    Vector sums[Rows][kTileCols];
+    NG_UNROLL for (int row = 0; row < Rows; ++row) {
+      const int64_t source_row = product.input_rows == nullptr ? m + row : product.input_rows[m + row];
+      input[row] = product.input + source_row * product.weights->cols + k;
+      NG_UNROLL for (int col = 0; col < kTileCols; ++col) sums[row][col] = Vector{};
+    }
+    sum_chunk<Rows>(input, weights, sums);
+    NG_UNROLL for (int row = 0; row < Rows; ++row) {
+      Simd::add_totals(sums[row], product.out + (m + row) * product.out_stride + n);
+    }
+  }
+};
+
+}  // namespace ng::cpu
+// NOLINTEND(modernize-avoid-c-arrays)
