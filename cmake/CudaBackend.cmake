@@ -7,16 +7,18 @@ if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${NG_NVCC})
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake 3.25 cannot spell 90a, so the flag is given below
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+# CMake learns nvcc's flag for C++20 in 3.25.2, so its compiler checks run as C++17.
+set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
-find_package(CUDAToolkit REQUIRED)
-if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # known to CMake from 3.25.2
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+find_package(CUDAToolkit REQUIRED)
 
 # Shared with the benchmarks. CI reads ptxas's report for register spills.
 set(NG_CUDA_FLAGS -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -Xptxas=-v)
