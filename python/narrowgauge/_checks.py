@@ -1,0 +1,58 @@
+"""Checks of what cannot reach the C ABI: Python types, names, and the zeros that mean "unset" there."""
+
+from collections.abc import Mapping
+
+import torch
+
+# Smaller limits would round to float32's zero, which the C ABI reads as no limit.
+_SMALLEST_LIMIT = 2.0**-126
+
+
+def wrong_type(name: str, value: object, wanted: str) -> TypeError:
+    return TypeError(f"{name} has type {type(value).__name__}; it must be {wanted}")
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(name, value, "a torch.Tensor")
+
+
+def require_optional_tensor(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, torch.Tensor):
+        raise wrong_type(name, value, "a torch.Tensor or None")
+
+
+def require_number(name: str, value: object) -> None:
+    if not isinstance(value, (float, int)):
+        raise wrong_type(name, value, "a number")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def require_int(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    if not least <= value < 2**31:
+        raise ValueError(f"{name} is {value}; it must be at least {least} and below 2^31")
+
+
+def require_limit(name: str, value: float | None) -> None:
+    if value is not None:
+        require_number(name, value)
+        if not value >= _SMALLEST_LIMIT:
+            raise ValueError(f"{name} is {value}; it must be positive, or None")
+
+
+def require_choice(name: str, value: object, choices: Mapping[str, int]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def require_device(name: str, tensor: torch.Tensor, leader_name: str, leader: torch.Tensor) -> None:
+    if tensor.device != leader.device:
+        raise ValueError(
+            f"{name} is on device {tensor.device}; it must be on {leader.device}, like {leader_name}"
+        )
