@@ -1,4 +1,4 @@
-// One kernel serves every layout. A team of 1 to 512 threads owns a scale block and takes it in rounds, a
+// One kernel serves every layout. A team of 1 to 256 threads owns a scale block and takes it in rounds, a
 // round being what the team's registers hold. A group, a 128 x 128 block of 16-bit values or a row of up to
 // 16384 of them is one round, and is read once; a block of a few rounds is read again from the cache.
 //
@@ -22,7 +22,7 @@ namespace {
 
 constexpr int kLanes = 32;
 constexpr int kMinThreads = 128;
-constexpr int kMaxTeamSize = 512;
+constexpr int kMaxTeamSize = 256;
 constexpr int64_t kLargestUnsharedBlock = 65536;  // elements
 constexpr int64_t kSmallestShare = 16384;         // elements
 constexpr int64_t kMaxShares = 1024;              // enough teams to fill a GPU, and few amaxes to combine
@@ -135,7 +135,7 @@ __device__ __forceinline__ float dynamic_scale(const QuantizeProblem& problem, f
 }
 
 template <class Chunk>
-__global__ void __launch_bounds__(kMaxTeamSize, 2) quantize_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxTeamSize, 3) quantize_kernel(const __grid_constant__ Params params) {
   const View& x = params.problem.x;
   const View& out = params.problem.out;
   const int shares = params.blocks.shares;
@@ -172,12 +172,7 @@ __global__ void __launch_bounds__(kMaxTeamSize, 2) quantize_kernel(const __grid_
     for (int64_t first = begin; first < end; first += stride) {
       load_round(first);
 #pragma unroll
-      for (const Chunk& chunk : held) {
-        float values[Chunk::kWidth];
-        chunk.unpack(x.format, values);
-#pragma unroll
-        for (const float value : values) amax = max_nan(amax, fabsf(value));
-      }
+      for (const Chunk& chunk : held) amax = max_nan(amax, chunk.amax(x.format));
     }
   } else if (params.pass == Pass::kApplyShares && has_block) {
     for (int other = member; other < shares; other += params.team_size) {
@@ -201,10 +196,8 @@ __global__ void __launch_bounds__(kMaxTeamSize, 2) quantize_kernel(const __grid_
   for (int64_t first = begin; first < end; first += stride) {
     if (!still_held) load_round(first);
     for_each_chunk<Chunk>(params, block, first, [&](int slot, int64_t row, int64_t col) {
-      float values[Chunk::kWidth];
-      held[slot].unpack(x.format, values);
-      Chunk::store(static_cast<uint8_t*>(out.data) + block.out_offset + row * out.row_stride + col, values,
-                   inverse);
+      held[slot].store(static_cast<uint8_t*>(out.data) + block.out_offset + row * out.row_stride + col,
+                       x.format, inverse);
     });
   }
 }
@@ -214,8 +207,8 @@ bool is_empty(const QuantizeProblem& problem) {
 }
 
 bool rows_are_whole_chunks(const View& view, int width) {
-  const auto chunk_bytes = static_cast<uintptr_t>(width * element_bytes(view.format));
-  return reinterpret_cast<uintptr_t>(view.data) % chunk_bytes == 0 && view.cols % width == 0 &&
+  const auto vector_bytes = static_cast<uintptr_t>(std::min(width * element_bytes(view.format), 16));
+  return reinterpret_cast<uintptr_t>(view.data) % vector_bytes == 0 && view.cols % width == 0 &&
          view.row_stride % width == 0 && view.group_stride % width == 0;
 }
 
