@@ -13,13 +13,15 @@ namespace {
 
 constexpr Block kWeightBlock{128, 128};
 
-// Each argument that Python passes costs host time, so the rare ones come last and have defaults.
+// Each argument that Python passes costs about 0.3 us, so the rarer ones come later and have defaults.
 constexpr const char* kSchema =
-    "Tensor x, Tensor weights, Tensor ids, Tensor gate_up, Tensor gate_up_scale, Tensor down, "
-    "Tensor down_scale, Tensor? token_scale, Tensor? hidden_scale, int activation, float limit, "
-    "Tensor? expert_map, float routed_scale, Tensor? add, "
-    "Tensor? x_scale=None, int x_block_rows=0, int x_block_cols=0, bool batch_invariant=False, "
-    "bool fast_accumulate=False, int max_sms=0, int expected_rows=0, str? plan=None";
+    "Tensor x, Tensor weights, Tensor ids, "
+    "Tensor gate_up, Tensor gate_up_scale, Tensor down, Tensor down_scale, "
+    "float routed_scale=1.0, Tensor? add=None, Tensor? expert_map=None, "
+    "int activation=0, float limit=0.0, Tensor? token_scale=None, Tensor? hidden_scale=None, "
+    "bool batch_invariant=False, bool fast_accumulate=False, int max_sms=0, int expected_rows=0, "
+    "str? plan=None, "
+    "Tensor? x_scale=None, int x_block_rows=0, int x_block_cols=0";
 
 // Takes an op's arguments off its stack, first to last, and with them their ownership.
 class Stack {
@@ -55,20 +57,20 @@ struct Arguments {
   Tensor gate_up_scale = stack.take<Tensor>();
   Tensor down = stack.take<Tensor>();
   Tensor down_scale = stack.take<Tensor>();
-  OptionalTensor token_scale = stack.take<OptionalTensor>();
-  OptionalTensor hidden_scale = stack.take<OptionalTensor>();
-  int64_t activation = stack.take<int64_t>();
-  double limit = stack.take<double>();
-  OptionalTensor expert_map = stack.take<OptionalTensor>();
   double routed_scale = stack.take<double>();
   OptionalTensor add = stack.take<OptionalTensor>();
-  OptionalTensor x_scale = stack.take<OptionalTensor>();
-  Block x_block{stack.take<int64_t>(), stack.take<int64_t>()};
+  OptionalTensor expert_map = stack.take<OptionalTensor>();
+  int64_t activation = stack.take<int64_t>();
+  double limit = stack.take<double>();
+  OptionalTensor token_scale = stack.take<OptionalTensor>();
+  OptionalTensor hidden_scale = stack.take<OptionalTensor>();
   bool batch_invariant = stack.take<bool>();
   bool fast_accumulate = stack.take<bool>();
   int64_t max_sms = stack.take<int64_t>();
   int64_t expected_rows = stack.take<int64_t>();
   std::optional<std::string> plan = stack.take_optional_text();
+  OptionalTensor x_scale = stack.take<OptionalTensor>();
+  Block x_block{stack.take<int64_t>(), stack.take<int64_t>()};
 };
 
 // One call in the C ABI's terms. Constructing it allocates and copies nothing.
@@ -90,6 +92,9 @@ class MoeCall {
     operands_.add_scale(gate_up_, "gate_up.scale", given.gate_up_scale, kWeightBlock);
     operands_.add_scale(down_, "down.scale", given.down_scale, kWeightBlock);
     if (given.x_scale) operands_.add_scale(x_, "x.scale", *given.x_scale, given.x_block);
+    if (x_.format == NG_E4M3 && !given.x_scale) {
+      refuse("x has dtype float8_e4m3fn but no scales; it must be wrapped in a QTensor");
+    }
     choose_stand_ins();
 
     options_.size = sizeof options_;

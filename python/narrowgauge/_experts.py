@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -11,9 +12,22 @@ from narrowgauge._library import Device
 from narrowgauge._qtensor import PER_BLOCK, QTensor
 from narrowgauge._shard import shard_weights
 
-ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}  # ng_activation
+# The MoE ops' arguments: the weights with their scales, and what flatten_settings returns.
+FlatExperts = tuple[tuple[Any, ...], tuple[Any, ...]]
 
+DEFAULT_SETTINGS = (0, 0, None, None)
+
+_ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}  # ng_activation
 _ALIGNMENT = 16
+
+
+def flatten_settings(
+    activation: str, limit: float | None, token_scale: torch.Tensor | None, hidden_scale: torch.Tensor | None
+) -> tuple[Any, ...]:
+    """The ops' arguments for these settings; none if they are DEFAULT_SETTINGS."""
+    if activation == "silu" and limit is None and token_scale is None and hidden_scale is None:
+        return ()
+    return _ACTIVATIONS[activation], 0 if limit is None else limit, token_scale, hidden_scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +48,7 @@ class Experts:
     activation: str = field(default="silu", kw_only=True)
     limit: float | None = field(default=None, kw_only=True)
     input_scales: tuple[torch.Tensor | None, torch.Tensor | None] = field(default=(None, None), kw_only=True)
+    _flat: FlatExperts = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         _check_weight("gate_up", self.gate_up)
@@ -49,13 +64,17 @@ class Experts:
             raise ValueError(
                 f"gate_up and down have H = {hidden} and I = {intermediate}; both must be multiples of 16"
             )
-        require_choice("activation", self.activation, ACTIVATIONS)
+        require_choice("activation", self.activation, _ACTIVATIONS)
         require_limit("limit", self.limit)
         if not isinstance(self.input_scales, (tuple, list)) or len(self.input_scales) != 2:
             raise TypeError(f"input_scales is {self.input_scales!r}; it must be a pair (tokens, hidden)")
         object.__setattr__(self, "input_scales", tuple(self.input_scales))
         for index, scale in enumerate(self.input_scales):
             _check_input_scale(f"input_scales[{index}]", scale, self.gate_up.data)
+
+        tensors = (self.gate_up.data, self.gate_up.scale, self.down.data, self.down.scale)
+        settings = flatten_settings(self.activation, self.limit, *self.input_scales)
+        object.__setattr__(self, "_flat", (tensors, settings))
 
     def to(self, device: Device) -> Experts:
         """The same experts on `device`."""

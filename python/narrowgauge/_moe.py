@@ -1,12 +1,15 @@
-"""The MoE layer. An eager call's host time matters, so whatever the op can check is left to it."""
+"""The MoE layer. An eager call's host time matters, so whatever the op can check is left to it.
+
+Default factors and limits are ints throughout the package: a float makes torch.compile(dynamic=True) trace
+the caller a second time, to specialise on it.
+"""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from narrowgauge._checks import require_number, require_optional_tensor, require_tensor, wrong_type
-from narrowgauge._experts import ACTIVATIONS, Experts
+from narrowgauge._experts import DEFAULT_SETTINGS, Experts, FlatExperts
 from narrowgauge._library import ops
 from narrowgauge._options import Options
 from narrowgauge._qtensor import QTensor
@@ -14,6 +17,7 @@ from narrowgauge._qtensor import QTensor
 # A flat run of an op's arguments; bindings/torch/moe.cpp has the schema.
 Arguments = tuple[Any, ...]
 
+_DEFAULT_OPTIONS = Options()
 _moe = ops.moe.default
 _moe_out = ops.moe_out.default
 
@@ -25,7 +29,7 @@ def moe(
     ids: Tensor,
     *,
     expert_map: Tensor | None = None,
-    routed_scale: float = 1.0,
+    routed_scale: float = 1,
     add: Tensor | None = None,
     out: Tensor | None = None,
     options: Options | None = None,
@@ -43,9 +47,9 @@ def moe(
         out: where to write the result. It may be `x` or `add`; other overlaps are refused.
         options: how the call may be computed.
     """
-    return run(
-        flatten(x, _flatten_experts(experts), weights, ids, expert_map, routed_scale, add, options), out
-    )
+    if not isinstance(experts, Experts):
+        raise wrong_type("experts", experts, "an Experts")
+    return run(flatten(x, experts._flat, weights, ids, expert_map, routed_scale, add, options), out)
 
 
 def run(arguments: Arguments, out: Tensor | None) -> Tensor:
@@ -59,7 +63,7 @@ def run(arguments: Arguments, out: Tensor | None) -> Tensor:
 
 def flatten(
     x: Tensor | QTensor,
-    experts: Arguments,
+    experts: FlatExperts,
     weights: Tensor,
     ids: Tensor,
     expert_map: Tensor | None,
@@ -67,37 +71,30 @@ def flatten(
     add: Tensor | None,
     options: Options | None,
 ) -> Arguments:
-    if not (isinstance(weights, Tensor) and isinstance(ids, Tensor) and isinstance(routed_scale, float)):
+    """The op's arguments, built from the back so that trailing defaults are left out."""
+    if not (
+        isinstance(weights, Tensor) and isinstance(ids, Tensor) and isinstance(routed_scale, (int, float))
+    ):
         require_tensor("weights", weights)
         require_tensor("ids", ids)
         require_number("routed_scale", routed_scale)
-    if expert_map is not None or add is not None:
-        require_optional_tensor("expert_map", expert_map)
-        require_optional_tensor("add", add)
+    tensors, settings = experts
 
-    rare: Arguments
+    tail: Arguments
     if isinstance(x, Tensor):
-        if x.dtype == torch.float8_e4m3fn:
-            raise ValueError(f"x has dtype {x.dtype} but no scales; it must be wrapped in a QTensor")
-        rare = () if options is None else (None, 0, 0, *_flatten_options(options))
+        tail = () if options is None else _flatten_options(options)
     elif isinstance(x, QTensor):
-        rare = (x.scale, *x.block) if options is None else (x.scale, *x.block, *_flatten_options(options))
+        tail = (*_flatten_options(_DEFAULT_OPTIONS if options is None else options), x.scale, *x.block)
         x = x.data
     else:
         raise wrong_type("x", x, "a torch.Tensor or a QTensor")
-    return (x, weights, ids, *experts, expert_map, routed_scale, add, *rare)
-
-
-def flatten_settings(activation: str, limit: float | None) -> tuple[int, float]:
-    return ACTIVATIONS[activation], 0.0 if limit is None else limit
-
-
-def _flatten_experts(experts: Experts) -> Arguments:
-    if not isinstance(experts, Experts):
-        raise wrong_type("experts", experts, "an Experts")
-    gate_up, down = experts.gate_up, experts.down
-    settings = flatten_settings(experts.activation, experts.limit)
-    return (gate_up.data, gate_up.scale, down.data, down.scale, *experts.input_scales, *settings)
+    if tail or settings:
+        tail = (settings or DEFAULT_SETTINGS) + tail
+    if tail or routed_scale != 1 or add is not None or expert_map is not None:
+        require_optional_tensor("add", add)
+        require_optional_tensor("expert_map", expert_map)
+        tail = (routed_scale, add, expert_map) + tail
+    return (x, weights, ids) + tensors + tail
 
 
 def _flatten_options(options: Options) -> Arguments:
@@ -119,13 +116,15 @@ def _query_arguments(
     ids: Tensor,
     *,
     expert_map: Tensor | None = None,
-    routed_scale: float = 1.0,
+    routed_scale: float = 1,
     add: Tensor | None = None,
     out: Tensor | None = None,
     options: Options | None = None,
 ) -> Arguments:
+    if not isinstance(experts, Experts):
+        raise wrong_type("experts", experts, "an Experts")
     require_optional_tensor("out", out)
-    return (out, *flatten(x, _flatten_experts(experts), weights, ids, expert_map, routed_scale, add, options))
+    return (out, *flatten(x, experts._flat, weights, ids, expert_map, routed_scale, add, options))
 
 
 def moe_plans(*args: Any, **kwargs: Any) -> list[str]:

@@ -45,7 +45,7 @@ def quantize(
             raise ValueError(f"counts has shape {list(counts.shape)}; it must be {list(x.shape[:-2])}")
         counts = counts.flatten()
     matrices = x.flatten(0, -3) if stacked else x
-    settings = (*block, counts, 0.0 if amax_limit is None else amax_limit, pow2)
+    settings = (*block, counts, 0 if amax_limit is None else amax_limit, pow2)
     if scale is None:
         data, found = _quantize(matrices, *settings)
         scale = found.view(scale_shape(x.shape, block)) if stacked else found

@@ -25,7 +25,7 @@ def route(
     bias: torch.Tensor | None = None,
     groups: int = 1,
     top_groups: int = 1,
-    scale: float = 1.0,
+    scale: float = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Picks each token's experts, best first, and returns float32 weights and int32 ids, both [T, top_k].
 

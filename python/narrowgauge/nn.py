@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowgauge import _moe
 from narrowgauge._checks import wrong_type
-from narrowgauge._experts import Experts
+from narrowgauge._experts import Experts, flatten_settings
 from narrowgauge._options import Options
 from narrowgauge._qtensor import PER_BLOCK, QTensor
 
@@ -61,22 +61,17 @@ class MoE(torch.nn.Module):
         ids: Tensor,
         *,
         expert_map: Tensor | None = None,
-        routed_scale: float = 1.0,
+        routed_scale: float = 1,
         add: Tensor | None = None,
         out: Tensor | None = None,
         options: Options | None = None,
     ) -> Tensor:
         """See `narrowgauge.moe`."""
-        # Building an Experts, or going through Module.__getattr__, would cost more host time than the op.
+        # Building an Experts, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
         experts = (
-            buffers["gate_up"],
-            buffers["gate_up_scale"],
-            buffers["down"],
-            buffers["down_scale"],
-            buffers["token_scale"],
-            buffers["hidden_scale"],
-            *_moe.flatten_settings(self._activation, self._limit),
+            (buffers["gate_up"], buffers["gate_up_scale"], buffers["down"], buffers["down_scale"]),
+            flatten_settings(self._activation, self._limit, buffers["token_scale"], buffers["hidden_scale"]),
         )
         return _moe.run(_moe.flatten(x, experts, weights, ids, expert_map, routed_scale, add, options), out)
 
