@@ -1,0 +1,1 @@
+"""The benchmark behind `narrowgauge bench`. docs/cli.md describes its method."""

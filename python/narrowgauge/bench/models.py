@@ -1,0 +1,153 @@
+"""The MoE layer shapes that can be timed: presets, and whatever a config.json describes."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+SCALE_BLOCK = 128
+_MAX_EXPERTS = 1024
+_MAX_TOP_K = 32
+_SIZE_MULTIPLE = 16
+
+
+def scale_blocks(length: int) -> int:
+    """How many scale blocks cover an axis."""
+    return -(-length // SCALE_BLOCK)
+
+
+@dataclass(frozen=True)
+class Model:
+    """The routed experts of one layer, split over `tp` ranks along the intermediate axis."""
+
+    name: str
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    tp: int = 1
+
+    def __post_init__(self) -> None:
+        for label, size in (("hidden", self.hidden), ("intermediate", self.intermediate)):
+            if size % _SIZE_MULTIPLE:
+                raise ValueError(
+                    f"{self.name}: the {label} size is {size}; it must be a multiple of {_SIZE_MULTIPLE}"
+                )
+        if self.experts > _MAX_EXPERTS:
+            raise ValueError(f"{self.name}: there are {self.experts} experts; the most is {_MAX_EXPERTS}")
+        if self.top_k > (most := min(self.experts, _MAX_TOP_K)):
+            raise ValueError(f"{self.name}: top-k is {self.top_k}; it must be at most {most}")
+        if self.intermediate % self.tp:
+            raise ValueError(
+                f"{self.name}: tp is {self.tp}; it must divide the intermediate size, {self.intermediate}"
+            )
+
+    @property
+    def rank_intermediate(self) -> int:
+        """The widest rank's slice, padded out to whole scale blocks as `Experts.shard` pads it."""
+        if self.tp == 1:
+            return self.intermediate
+        # A slice takes a new block wherever gate's rows or up's, which start at row I, pass into another.
+        cuts = {
+            *range(0, self.intermediate, SCALE_BLOCK),
+            *range(-self.intermediate % SCALE_BLOCK, self.intermediate, SCALE_BLOCK),
+        }
+        width = self.intermediate // self.tp
+        starts = range(0, self.intermediate, width)
+        return SCALE_BLOCK * max(1 + sum(start < cut < start + width for cut in cuts) for start in starts)
+
+    @property
+    def expert_bytes(self) -> int:
+        """One expert's FP8 weights and float32 scales on that rank."""
+        hidden, intermediate = self.hidden, self.rank_intermediate
+        scales = scale_blocks(hidden) * (scale_blocks(2 * intermediate) + scale_blocks(intermediate))
+        return 3 * hidden * intermediate + 4 * scales
+
+    @property
+    def title(self) -> str:
+        """The name, and the split if there is one."""
+        return self.name if self.tp == 1 else f"{self.name} at TP {self.tp}"
+
+    @property
+    def sizes(self) -> str:
+        """The sizes that are timed."""
+        return f"E = {self.experts}, H = {self.hidden}, I = {self.rank_intermediate}, top-{self.top_k}"
+
+
+PRESETS = {
+    model.name.lower(): model
+    for model in (
+        Model("DeepSeek-V3", hidden=7168, intermediate=2048, experts=256, top_k=8, tp=8),
+        Model("DeepSeek-R1", hidden=7168, intermediate=2048, experts=256, top_k=8, tp=8),
+        Model("Kimi-K2", hidden=7168, intermediate=2048, experts=384, top_k=8, tp=16),
+        Model("Qwen3-30B-A3B", hidden=2048, intermediate=768, experts=128, top_k=8),
+        Model("Qwen3-235B", hidden=4096, intermediate=1536, experts=128, top_k=8, tp=4),
+        Model("GLM-4.5", hidden=5120, intermediate=1536, experts=160, top_k=8, tp=4),
+        Model("GLM-4.5-Air", hidden=4096, intermediate=1408, experts=128, top_k=8),
+        Model("Mixtral-8x7B", hidden=4096, intermediate=14336, experts=8, top_k=2),
+        Model("gpt-oss-120b", hidden=2880, intermediate=2880, experts=128, top_k=4),
+        Model("small", hidden=512, intermediate=256, experts=16, top_k=4),
+    )
+}
+
+# Model families name the same size differently. The first key present wins: where a config has both,
+# "intermediate_size" is the width of the dense layers.
+_CONFIG_KEYS = {
+    "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
+    "top_k": (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "top_k_experts",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+    ),
+    "hidden": ("hidden_size", "d_model"),
+    "intermediate": (
+        "moe_intermediate_size",
+        "expert_ffn_hidden_size",
+        "intermediate_size",
+        "ffn_hidden_size",
+    ),
+}
+_NESTED_CONFIGS = ("thinker_config", "text_config", "language_config", "llm_config", "ffn_config")
+
+
+def find_model(source: str, tp: int | None = None) -> Model:
+    """A preset by name, or the model of a config.json or its folder. `tp` overrides the preset's split."""
+    model = PRESETS.get(source.lower())
+    if model is None:
+        path = Path(source).expanduser()
+        if not path.exists():
+            raise ValueError(
+                f"the model {source!r} is neither a file, a folder nor a preset ({', '.join(PRESETS)})"
+            )
+        model = _read_config(path / "config.json" if path.is_dir() else path)
+    return model if tp is None else replace(model, tp=tp)
+
+
+def _read_config(path: Path) -> Model:
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} holds a {type(config).__name__}; a model's config is a JSON object")
+    for key in _NESTED_CONFIGS:
+        if isinstance(config.get(key), dict):
+            config |= config[key]
+    name = path.absolute().parent.name if path.name == "config.json" else path.stem
+    return Model(name, **{size: _read_size(path, config, keys) for size, keys in _CONFIG_KEYS.items()})
+
+
+def _read_size(path: Path, config: dict[str, Any], keys: tuple[str, ...]) -> int:
+    key = next((key for key in keys if config.get(key) is not None), None)
+    if key is None:
+        raise ValueError(f"{path} does not describe an MoE model: it has none of {', '.join(keys)}")
+    value = config[key]
+    if isinstance(value, list) and value and value.count(value[0]) == len(value):
+        value = value[0]  # given layer by layer
+    if type(value) not in (int, float) or value < 1 or value % 1 != 0:
+        raise ValueError(f"{path}: {key} is {json.dumps(value)}; it must be one positive integer")
+    return int(value)

@@ -1,0 +1,62 @@
+"""The layer from DeepGEMM's contiguous grouped product, which is all of it that DeepGEMM has on Hopper."""
+
+import importlib
+
+import torch
+
+import narrowgauge as ng
+from narrowgauge.bench.check import swiglu
+from narrowgauge.bench.peers.base import Peer
+from narrowgauge.bench.timing import Step
+from narrowgauge.bench.workload import Call
+
+_GROUP_ALIGNMENT = 128
+
+
+def _padded_layout(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The row of each entry of `ids` when experts start on aligned rows, and each row's expert, or -1."""
+    sorted_ids, order = ids.flatten().long().sort()
+    counts = torch.bincount(sorted_ids, minlength=experts)
+    padding = -counts % _GROUP_ALIGNMENT
+    sorted_places = torch.arange(len(order), device=ids.device) + (padding.cumsum(0) - padding)[sorted_ids]
+    row_experts = torch.full((len(order) + int(padding.sum()),), -1, dtype=torch.int32, device=ids.device)
+    row_experts[sorted_places] = sorted_ids.int()
+    return torch.empty_like(order).scatter_(0, order, sorted_places).view_as(ids), row_experts
+
+
+class DeepGemm(Peer):
+    """DeepGEMM on the checkpoint's own weights and scales."""
+
+    description = (
+        "DeepGEMM's contiguous grouped products and ng.quantize; gather, activation and sum in unfused torch ops; "
+        "the sort is not timed"
+    )
+
+    def __init__(self) -> None:
+        self._grouped_gemm = importlib.import_module("deep_gemm").m_grouped_fp8_gemm_nt_contiguous
+
+    def prepare(self, call: Call) -> Step:
+        places, row_experts = _padded_layout(call.ids, len(call.experts.down.data))
+        rows = len(row_experts)
+        row_weights = call.x.new_zeros(rows, 1)
+        row_weights[places, 0] = call.weights.to(call.x.dtype)
+
+        def spread(per_token: torch.Tensor) -> torch.Tensor:
+            padded = per_token.new_empty(rows, per_token.shape[1])
+            padded[places] = per_token[:, None]
+            return padded
+
+        def product(data: torch.Tensor, scale: torch.Tensor, weights: ng.QTensor) -> torch.Tensor:
+            out = call.x.new_empty(rows, weights.data.shape[1])
+            self._grouped_gemm((data, scale), (weights.data, weights.scale), out, row_experts)
+            return out
+
+        def step() -> torch.Tensor:
+            x = ng.quantize(call.x, ng.PER_GROUP)
+            data = spread(x.data.view(torch.int64)).view(x.data.dtype)  # eight elements to a copy
+            gate_up = product(data, spread(x.scale), call.experts.gate_up)
+            hidden = ng.quantize(swiglu(gate_up) * row_weights, ng.PER_GROUP)
+            outputs = product(hidden.data, hidden.scale, call.experts.down)
+            return outputs.index_select(0, places.flatten()).view(*places.shape, -1).sum(1)
+
+        return step

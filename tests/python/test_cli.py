@@ -1,0 +1,158 @@
+"""The `narrowgauge` command, as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from narrowgauge.bench import runner
+from narrowgauge.bench.limits import Limits
+from narrowgauge.bench.peers import PEERS, Peer
+from narrowgauge.cli import main
+
+TINY = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.fixture
+def bench(tmp_path, capsys, monkeypatch):
+    """Runs a tiny benchmark on the CPU against fixed limits. Returns its status, its JSON and its text."""
+    (tmp_path / "tiny.json").write_text(json.dumps(TINY))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "measure_limits", lambda device: Limits(0.01, "reads", 0.1, "products"))
+
+    def run(*options):
+        fixed = ["--device", "cpu", "--model", "tiny.json", "--runs", "1", "--json", "saved.json"]
+        status = main(["bench", *fixed, *options])
+        return status, json.loads((tmp_path / "saved.json").read_text()), capsys.readouterr().out
+
+    return run
+
+
+def test_info_names_the_back_end_and_the_reason():
+    lines = subprocess.check_output([sys.executable, "-m", "narrowgauge", "info"], text=True).splitlines()
+    facts = dict(line.split(maxsplit=1) for line in lines)
+    assert facts["narrowgauge"].startswith(ng.__version__)
+    assert "unusable" not in facts["cpu"]
+    assert facts["default"].startswith("cpu (no GPU" if "unusable" in facts["cuda:0"] else "cuda:0")
+
+
+def test_bench_on_the_cpu_puts_only_json_on_standard_output(capsys):
+    assert main(["bench", "--device", "cpu", "--tokens", "1,3", "--runs", "3", "--json"]) == 0
+    printed = capsys.readouterr()
+    cells = json.loads(printed.out)["cells"]
+    assert [cell["tokens"] for cell in cells] == [1, 3]
+    for cell in cells:
+        assert cell["ours"]["time_us"] == sorted(cell["ours"]["runs_us"])[1]
+        assert 0 < cell["ours"]["error"] < 0.1 and cell["limit_us"] > 0
+    assert all(heading in printed.err for heading in ("TB/s", "TFLOP/s", "limit"))
+
+
+def test_plans_can_be_listed_forced_and_all_timed(bench):
+    status, report, text = bench("--tokens", "2", "--all-plans", "--batch-invariant")
+    (cell,) = report["cells"]
+    assert status == 0 and cell["plan"] == cell["plans"][0]
+    assert all(cell["by_plan"][plan]["time_us"] and plan in text for plan in cell["plans"])
+    last = cell["plans"][-1]
+    for request in (last, str(len(cell["plans"]) - 1)):
+        status, report, text = bench("--tokens", "2", "--plan", request, "--explain", "--batch-invariant")
+        assert status == 0 and report["cells"][0]["plan"] == last and last in text
+
+
+@pytest.mark.parametrize("plan", ["no such plan", "999"])
+def test_an_unknown_plan_fails_the_run(bench, plan):
+    status, _, text = bench("--tokens", "2", "--plan", plan)
+    assert status == 1 and plan in text
+
+
+def test_a_wrong_result_gets_no_time_and_fails_the_run(bench, monkeypatch):
+    time_steps = runner.time_steps
+
+    def spoil_two_tokens(*args):
+        times, outputs = time_steps(*args)
+        return times, [-out if len(out) == 2 else out for out in outputs]
+
+    monkeypatch.setattr(runner, "time_steps", spoil_two_tokens)
+    status, report, text = bench("--tokens", "1", "2", "3")
+    assert status == 1 and "wrong result" in text
+    assert [cell["ours"]["time_us"] is None for cell in report["cells"]] == [False, True, False]
+
+
+def test_an_interrupted_run_keeps_the_finished_cells(bench, monkeypatch):
+    make_workload = runner.make_workload
+
+    def interrupt_two_tokens(layer, tokens, *rest):
+        if tokens == 2:
+            raise KeyboardInterrupt
+        return make_workload(layer, tokens, *rest)
+
+    monkeypatch.setattr(runner, "make_workload", interrupt_two_tokens)
+    status, report, _ = bench("--tokens", "1,2")
+    assert status == 130
+    assert [cell["ours"]["failure"] for cell in report["cells"]] == [None, "not run"]
+
+
+def test_peers_that_are_missing_or_fail_are_reported_and_stop_nothing(bench, monkeypatch):
+    class Failing(Peer):
+        description, needs_gpu = "always fails", False
+
+        def prepare(self, call):
+            raise RuntimeError("out of [memory]")
+
+    class Missing(Failing):
+        def __init__(self):
+            raise ImportError("not installed")
+
+    monkeypatch.setitem(PEERS, "failing", Failing)
+    monkeypatch.setitem(PEERS, "missing", Missing)
+    status, report, text = bench("--tokens", "2", "--peers", "missing,failing,vllm,torch-bf16")
+    assert status == 0 and report["cells"][0]["peers"]["torch-bf16"]["time_us"] > 0
+    assert report["missing_peers"] == {"missing": "ImportError: not installed", "vllm": "needs a GPU"}
+    assert "failing failed: RuntimeError: out of [memory]" in text and "missing: not run" in text
+
+
+def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, monkeypatch):
+    _, _, text = bench("--tokens", "1,4", "--routing", "skewed", "--peers", "torch-bf16")
+    monkeypatch.delattr(runner, "time_steps")
+    assert main(["bench", "--load", "saved.json", "--plot"]) == 0
+    assert capsys.readouterr().out == text
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--model nonesuch", "'nonesuch' is neither a file, a folder nor a preset (deepseek-v3,"),
+        ("--model .", "config.json"),
+        ("--model small --tp 3", "tp is 3; it must divide the intermediate size, 256"),
+        ("--tokens 4,0", "--tokens is '4,0'"),
+        ("--peers none,vllm", "--peers is 'none,vllm'"),
+        ("--device tpu", "--device is 'tpu'"),
+        ("--device cuda:99", "cannot be used"),
+        ("--json nowhere/out.json", "a folder that exists"),
+        ("--plot out.txt", ".png"),
+        ("--load empty.json", "not a report saved by --json"),
+        ("--load empty.json --tokens 1", "cannot go with --tokens"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_timed(tmp_path, capsys, monkeypatch, options, message):
+    (tmp_path / "empty.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(runner, "measure_limits")
+    assert main(["bench", *options.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_on_the_gpu(capsys):
+    options = "--device cuda --model qwen3-30b-a3b --tokens 1,256 --runs 1 --peers torch-bf16 --json"
+    status = main(["bench", *options.split()])
+    printed = capsys.readouterr()
+    assert status == 0, printed.err
+    report = json.loads(printed.out)
+    assert report["device"] == torch.cuda.get_device_name(0)
+    for cell in report["cells"]:
+        assert cell["cycled_bytes"] >= 200e6 and cell["host_us"] > 0
+        assert cell["ours"]["time_us"] > 0 and cell["peers"]["torch-bf16"]["failure"] is None
