@@ -1,0 +1,79 @@
+// The CPU product on its own, in every instruction set that this processor runs.
+#include <cmath>
+#include <random>
+
+#include "api/tensor.hpp"
+#include "cpu/product.hpp"
+#include "host_tensor.hpp"
+
+namespace ng::test {
+namespace {
+
+using plan::InstructionSet;
+
+std::vector<InstructionSet> usable_instruction_sets() {
+  std::vector sets{InstructionSet::kPortable, InstructionSet::kAvx2, InstructionSet::kAvx512};
+  std::erase_if(sets, [](InstructionSet set) { return set > cpu::best_instruction_set(); });
+  return sets;
+}
+
+std::vector<float> multiply(InstructionSet set, const HostTensor& input, int rows,
+                            const HostTensor& weights) {
+  const api::Tensor view = api::read_tensor(&weights, "weights", api::only(NG_E4M3), 2);
+  std::vector<float> out(rows * view.rows, NAN);
+  cpu::multiply(set, {.input = static_cast<const float*>(input.data),
+                      .rows = rows,
+                      .weights = &view,
+                      .cols = static_cast<int>(view.rows),
+                      .out = out.data(),
+                      .out_stride = view.rows});
+  return out;
+}
+
+TEST(CpuProduct, DecodesEveryE4m3CodeExactly) {
+  constexpr int64_t kDepth = 48;
+  HostTensor weights(NG_E4M3, {256, kDepth});
+  for (int code = 0; code < 256; ++code) weights.bytes[code * kDepth + code % kDepth] = code;
+  HostTensor ones(NG_FLOAT32, {5, kDepth});
+  ones.fill(1);
+  for (const InstructionSet set : usable_instruction_sets()) {
+    for (const int rows : {1, 5}) {
+      const std::vector<float> out = multiply(set, ones, rows, weights);
+      for (int code = 0; code < 256; ++code) {
+        const double value = weights.get(code * kDepth + code % kDepth);
+        EXPECT_TRUE(std::isnan(value) ? std::isnan(out[code]) : out[code] == value)
+            << name_of(set) << ", " << code;
+      }
+    }
+  }
+}
+
+TEST(CpuProduct, IsAccurateForEveryScaleLayoutAndSameForAnyHeight) {
+  constexpr int kRows = 8;
+  constexpr int64_t kCols = 136;
+  constexpr int64_t kDepth = 1168;
+  std::mt19937 random(0);
+  std::normal_distribution<float> normal;
+  HostTensor input(NG_FLOAT32, {kRows, kDepth});
+  input.fill_with([&] { return normal(random); });
+  for (const auto& [block_rows, block_cols] : {std::pair{128, 128}, {1, 128}, {1, -1}, {-1, -1}}) {
+    HostTensor weights(NG_E4M3, {kCols, kDepth}, block_rows, block_cols);
+    weights.fill_with([&] { return normal(random); });
+    for (float& scale : weights.scales) scale = normal(random);
+    for (const InstructionSet set : usable_instruction_sets()) {
+      const std::vector<float> out = multiply(set, input, kRows, weights);
+      for (int64_t i = 0; i < std::ssize(out); ++i) {
+        double exact = 0;
+        for (int64_t k = 0; k < kDepth; ++k)
+          exact += input.dequantized(0, i / kCols, k) * weights.dequantized(0, i % kCols, k);
+        ASSERT_NEAR(out[i], exact, 2e-4) << name_of(set);
+      }
+      for (int rows = 1; rows < kRows; ++rows) {
+        EXPECT_EQ(multiply(set, input, rows, weights), std::vector(out.begin(), out.begin() + rows * kCols));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ng::test
