@@ -1,0 +1,30 @@
+// Gated activations in FP32. Cheaper forms (tanh.approx) are inexact enough to flip many FP8 roundings.
+#pragma once
+
+#include "cuda/parts/numbers.cuh"
+
+namespace ng::gpu {
+
+// 1 / (1 + 2^x), without the scaling for subnormals that exp2f and a division would add.
+__device__ __forceinline__ float logistic2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;\nadd.f32 %0, %0, 1.0;\nrcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// `limit` is infinite where there is none.
+template <ng_activation kActivation>
+__device__ __forceinline__ float gated(float gate, float up, float limit) {
+  constexpr float kLog2E = 1.4426950408889634F;
+  gate = min_nan(gate, limit);
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(limit));
+  if constexpr (kActivation == NG_SILU) {
+    return gate * logistic2(-kLog2E * gate) * up;
+  } else if constexpr (kActivation == NG_GELU_TANH) {
+    constexpr float kLinear = -2 * 0.7978845608028654F * kLog2E;
+    return gate * logistic2(gate * fmaf(kLinear * 0.044715F * gate, gate, kLinear)) * up;
+  } else {
+    return gate * 0.5F * erfcf(gate * -0.7071067811865476F) * up;
+  }
+}
+
+}  // namespace ng::gpu

@@ -1,0 +1,128 @@
+// The CUDA back end: one object for each device, made at its first use.
+#include "core/backend.hpp"
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "cuda/moe/route.hpp"
+#include "cuda/quantize/quantize.hpp"
+#include "cuda/runtime/launch.hpp"
+#include "cuda/sm90/moe.hpp"
+
+namespace ng {
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+// Makes a device current for one call, and restores the caller's.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device) {
+    gpu::check(cudaGetDevice(&previous_), "find the current device");
+    // Also when it is the same: a new thread has no context yet, and the tensor map encoder needs one.
+    gpu::check(cudaSetDevice(device), "select the device");
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+cudaDeviceProp properties_of(int device) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) fail(NG_UNSUPPORTED_DEVICE, "no NVIDIA driver is installed");
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    fail(NG_UNSUPPORTED_DEVICE, "the NVIDIA driver supports CUDA ", driver / 1000, '.', driver % 1000 / 10,
+         "; this build needs a driver for CUDA ", CUDART_VERSION / 1000);
+  }
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
+    cudaGetLastError();
+    fail(NG_UNSUPPORTED_DEVICE, "CUDA finds no GPU: ", cudaGetErrorString(result));
+  }
+  require(device < count, "device is ", device, "; it must be below the number of GPUs, ", count);
+  cudaDeviceProp properties{};
+  gpu::check(cudaGetDeviceProperties(&properties, device), "describe the device");
+  if (properties.major != 9 || properties.minor != 0) {
+    fail(NG_UNSUPPORTED_DEVICE, "device ", device, " (", properties.name, ") has compute capability ", properties.major,
+         '.', properties.minor, "; the kernels need Hopper, 9.0");
+  }
+  return properties;
+}
+
+class HopperBackend final : public Backend {
+ public:
+  HopperBackend(int index, const cudaDeviceProp& properties)
+      : index_(index),
+        name_(properties.name),
+        device_{properties.multiProcessorCount, static_cast<int>(properties.sharedMemPerBlockOptin),
+                properties.l2CacheSize} {
+    const DeviceScope scope(index_);
+    sm90::load_moe_kernels(device_);
+    gpu::load_quantize_kernels();
+    gpu::load_route_kernels();
+  }
+
+  [[nodiscard]] std::string describe() const override {
+    return concat("sm90 (wgmma, TMA) on ", name_, ", ", device_.sms, " SMs");
+  }
+
+  [[nodiscard]] std::vector<std::string> moe_plans(const MoeProblem& problem) const override {
+    return sm90::list_moe_plans(problem, device_);
+  }
+
+  [[nodiscard]] size_t moe_workspace(const MoeProblem& problem) const override {
+    const sm90::MoePlan plan = sm90::choose_moe_plan(problem, device_);
+    return problem.tokens() == 0 ? 0 : sm90::workspace_for(problem, plan).bytes;
+  }
+
+  void moe(const MoeProblem& problem, const Context& context) const override {
+    const sm90::MoePlan plan = sm90::choose_moe_plan(problem, device_);
+    const DeviceScope scope(index_);
+    sm90::run_moe(problem, plan, device_, context);
+  }
+
+  [[nodiscard]] size_t quantize_workspace(const QuantizeProblem& problem) const override {
+    return gpu::quantize_workspace(problem);
+  }
+
+  void quantize(const QuantizeProblem& problem, const Context& context) const override {
+    require_workspace(context, gpu::quantize_workspace(problem));
+    const DeviceScope scope(index_);
+    gpu::quantize(problem, context);
+  }
+
+  void route(const RouteProblem& problem, const Context& context) const override {
+    const DeviceScope scope(index_);
+    gpu::route(problem, context.stream);
+  }
+
+ private:
+  int index_;
+  std::string name_;
+  sm90::Device device_;
+};
+
+}  // namespace
+
+const Backend& cuda_backend(int device) {
+  static std::array<std::atomic<const Backend*>, kMaxDevices> backends;
+  static std::mutex making;
+  require(device >= 0 && device < kMaxDevices, "device is ", device, "; it must be below ", kMaxDevices);
+  std::atomic<const Backend*>& backend = backends.at(static_cast<size_t>(device));
+  if (backend.load() == nullptr) {
+    const std::scoped_lock lock(making);
+    // Never freed: other threads may still be calling when the process exits.
+    if (backend.load() == nullptr) backend.store(new HopperBackend(device, properties_of(device)));
+  }
+  return *backend.load();
+}
+
+}  // namespace ng

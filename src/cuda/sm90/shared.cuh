@@ -1,0 +1,57 @@
+// The shared memory of the Hopper MoE kernel.
+#pragma once
+
+#include "cuda/moe/tiles.cuh"
+#include "cuda/parts/ring.cuh"
+#include "cuda/trace.cuh"
+#include "plan/sm90_layout.hpp"
+
+namespace ng::sm90 {
+
+using gpu::Cursor;
+using gpu::lane_index;
+using gpu::MoeParams;
+
+inline constexpr int kMathThreads = kMathWarps * 32;
+inline constexpr int kJobs = 4;
+
+// A ticket, as the block's roles see it.
+struct Job {
+  Work work;
+  int pairs[kMaxWidth];  // of the tile's rows
+};
+
+struct Control {
+  Job jobs[kJobs];
+  alignas(16) uint32_t row_offsets[round_up(kMaxWidth, 32)];  // the token loader's own
+  gpu::Ring<kJobs> job_ring;
+  uint64_t job_done[kJobs];  // the math warps have issued all of the job's stores
+  gpu::Ring<kMaxStages> stage_ring;
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
+
+__device__ __forceinline__ Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
+
+__device__ __forceinline__ uint8_t* stage_at(const MoeParams& params, int slot) {
+  return shared_memory + kControlBytes + slot * params.stage_bytes;
+}
+
+__device__ __forceinline__ int* shared_expert_table(const MoeParams& params) {
+  return reinterpret_cast<int*>(stage_at(params, params.stages));
+}
+
+// Where a stage's row of combined scales starts.
+__device__ __forceinline__ int scale_row_offset(const MoeParams& params, int row) {
+  return kWeightBytes + params.schedule.width * (kScaleBlock + 4 * row);
+}
+
+// A math thread owns tokens 2t, 2t + 1, 2t + 8 and 2t + 9 of every sixteen. Their scales lie side by side.
+__device__ __forceinline__ int scale_position(int token) {
+  return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
+}
+
+__device__ __forceinline__ void sync_math_threads() { ptx::bar_sync(1, kMathThreads); }
+
+}  // namespace ng::sm90
