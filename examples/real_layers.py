@@ -75,7 +75,9 @@ def float64_moe(
     """The layer in float64, with or without rounding the tokens and hidden activations to FP8."""
 
     def operand(values: torch.Tensor) -> torch.Tensor:
-        return ng.quantize(values.float(), ng.PER_GROUP).dequantize().double() if quantise else values.double()
+        return (
+            ng.quantize(values.float(), ng.PER_GROUP).dequantize().double() if quantise else values.double()
+        )
 
     tokens = operand(x)
     out = torch.zeros_like(tokens)
@@ -124,7 +126,9 @@ def build_layer(name: str, mlps: list[Mlp], activation: str) -> Layer:
     ids = torch.stack([own, (own + 1) % len(mlps)], dim=1)
     weights = torch.tensor([0.75, 0.25]).repeat(len(x), 1)
     gate_up, down = torch.stack([mlp.gate_up for mlp in mlps]), torch.stack([mlp.down for mlp in mlps])
-    experts = ng.Experts(ng.quantize(gate_up, ng.PER_BLOCK), ng.quantize(down, ng.PER_BLOCK), activation=activation)
+    experts = ng.Experts(
+        ng.quantize(gate_up, ng.PER_BLOCK), ng.quantize(down, ng.PER_BLOCK), activation=activation
+    )
     unquantised = float64_moe(x, gate_up, down, weights, ids, activation=activation, quantise=False)
     return Layer(name, x, experts, weights, ids, unquantised.float())
 
@@ -222,9 +226,13 @@ def report(layers: list[Layer]) -> bool:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--export", type=Path, metavar="FILE", help="save a few layers as safetensors, and exit")
+    source.add_argument(
+        "--export", type=Path, metavar="FILE", help="save a few layers as safetensors, and exit"
+    )
     source.add_argument("--layers", type=Path, metavar="FILE", help="run the layers that --export saved")
     args = parser.parse_args(argv)
     try:

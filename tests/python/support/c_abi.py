@@ -1,0 +1,117 @@
+"""include/narrowgauge.h through ctypes, for tests that must own the workspace or the quantiser's output."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
+
+import torch
+
+import narrowgauge as ng
+from narrowgauge._library import library_path
+
+FORMATS = {
+    torch.float32: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    torch.float8_e4m3fn: 4,
+    torch.int32: 5,
+    torch.int64: 6,
+}
+
+
+def struct(**fields):
+    """Every struct starts with its own size. Returns the type, and a function that makes a pointer to one."""
+    kind = type("Struct", (ctypes.Structure,), {"_fields_": [("size", c_size_t), *fields.items()]})
+    return POINTER(kind), lambda **values: ctypes.pointer(kind(size=ctypes.sizeof(kind), **values))
+
+
+Tensor, new_tensor = struct(
+    data=c_void_p,
+    format=c_int32,
+    rank=c_int32,
+    shape=c_int64 * 3,
+    strides=c_int64 * 3,
+    scale=c_void_p,
+    scale_strides=c_int64 * 3,
+    block=c_int64 * 2,
+)
+_, new_context = struct(device=c_int32, stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
+Options, new_options = struct(
+    batch_invariant=c_int32, fast_accumulate=c_int32, max_sms=c_int32, expected_rows=c_int32, plan=c_char_p
+)
+_, new_moe_args = struct(
+    **dict.fromkeys(["x", "gate_up", "down", "weights", "ids", "expert_map", "add", "out"], Tensor),
+    **dict.fromkeys(["token_scale", "hidden_scale", "routed_scale"], c_void_p),
+    activation=c_int32,
+    limit=c_float,
+    options=Options,
+)
+_, new_quantize_args = struct(
+    x=Tensor, out=Tensor, counts=Tensor, static_scale=c_int32, pow2=c_int32, amax_limit=c_float
+)
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(str(library_path()))
+    loaded.ng_last_error.restype = c_char_p
+    return loaded
+
+
+def invoke(function, *args):
+    if getattr(library(), function)(*args) != 0:
+        raise ValueError(library().ng_last_error().decode())
+
+
+def describe(value):
+    if value is None:
+        return None
+    scales = {}
+    if isinstance(value, ng.QTensor):
+        scales = {
+            "scale": value.scale.data_ptr(),
+            "scale_strides": value.scale.stride(),
+            "block": tuple(value.block),
+        }
+        value = value.data
+    layout = {"rank": value.dim(), "shape": tuple(value.shape), "strides": value.stride()}
+    return new_tensor(data=value.data_ptr(), format=FORMATS[value.dtype], **layout, **scales)
+
+
+def moe_args(call, out):
+    """For a call with SiLU and dynamic scales, whose only option is its plan."""
+    tensors = {"x": call.x, "gate_up": call.experts.gate_up, "down": call.experts.down, "out": out}
+    tensors |= {"weights": call.weights, "ids": call.ids, "expert_map": call.expert_map, "add": call.add}
+    options = new_options(plan=call.options.plan and call.options.plan.encode())
+    return new_moe_args(**{name: describe(value) for name, value in tensors.items()}, options=options)
+
+
+def quantize_args(x, out, counts=None):
+    return new_quantize_args(x=describe(x), out=describe(out), counts=describe(counts))
+
+
+def device_number(device):
+    return -1 if device.type == "cpu" else torch.cuda.current_device()
+
+
+def workspace_bytes(operation, args, device):
+    size = c_size_t()
+    invoke(f"ng_{operation}_workspace", args, device_number(device), ctypes.byref(size))
+    return size.value
+
+
+def moe_plans(args, device):
+    text = c_char_p()
+    invoke("ng_moe_plans", args, device_number(device), ctypes.byref(text))
+    return text.value.decode().splitlines()
+
+
+def run(operation, args, workspace):
+    device = workspace.device
+    context = new_context(
+        device=device_number(device),
+        stream=None if device.type == "cpu" else torch.cuda.current_stream().cuda_stream,
+        workspace=workspace.data_ptr(),
+        workspace_bytes=workspace.numel(),
+    )
+    invoke(f"ng_{operation}", args, context)

@@ -1,0 +1,168 @@
+"""The library's arithmetic in plain torch, written from docs/numerics.md and sharing no code with a back end.
+
+Everything runs on its arguments' device. Sums are float64; only the quantiser is FP32, as it is defined to be.
+"""
+
+import math
+
+import torch
+from torch.nn.functional import pad
+
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
+SMALLEST_SCALE = 2.0**-126
+GROUP = (1, 128)
+ELEMENTS_PER_BATCH = 2**24  # bounds the float64 temporaries
+
+
+def block_lengths(shape, block):
+    return [
+        length if side == -1 else min(side, length) for length, side in zip(shape[-2:], block, strict=True)
+    ]
+
+
+def scale_shape(shape, block):
+    rows, cols = block_lengths(shape, block)
+    return (*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / cols))
+
+
+def scale_of_each_element(scale, shape, block):
+    rows, cols = block_lengths(shape, block)
+    scale = scale.expand(scale_shape(shape, block))
+    return scale.repeat_interleave(rows, -2)[..., : shape[-2], :].repeat_interleave(cols, -1)[
+        ..., : shape[-1]
+    ]
+
+
+def dynamic_scale(x, block, amax_limit=None, pow2=False):
+    rows, cols = block_lengths(x.shape, block)
+    magnitudes = pad(x.float().abs(), (0, -x.shape[-1] % cols, 0, -x.shape[-2] % rows))
+    amax = magnitudes.unflatten(-1, (-1, cols)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
+    if amax_limit is not None:
+        amax = amax.clamp(max=amax_limit)
+    # The divisor is a tensor because torch turns division by a number into multiplication by its inverse.
+    scale = (amax / torch.full_like(amax, E4M3_MAX)).clamp(min=SMALLEST_SCALE)
+    if pow2:
+        mantissa = torch.frexp(scale).mantissa
+        scale = torch.where((mantissa == 0.5) | ~scale.isfinite(), scale, scale / mantissa)
+    return scale
+
+
+def quantize(x, block, *, scale=None, amax_limit=None, pow2=False):
+    """Returns the e4m3 data and the scales."""
+    if scale is None:
+        scale = dynamic_scale(x, block, amax_limit, pow2)
+    inverse = torch.ones_like(scale) / scale.clamp(min=SMALLEST_SCALE)
+    scaled = x.float() * scale_of_each_element(inverse, x.shape, block)
+    return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3), scale
+
+
+def dequantize(data, scale, block):
+    return data.float().double() * scale_of_each_element(scale, data.shape, block)
+
+
+def rounded_to_fp8(values, static_scale):
+    scale = None if static_scale is None else static_scale.reshape(())
+    return dequantize(*quantize(values, GROUP, scale=scale), GROUP)
+
+
+def activate(gate, up, activation, limit):
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    match activation:
+        case "silu":
+            passed = gate.sigmoid()
+        case "gelu":
+            passed = (1 + (gate / math.sqrt(2)).erf()) / 2
+        case "gelu_tanh":
+            passed = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate * gate * gate)).tanh()) / 2
+    return gate * passed * up
+
+
+def local_ids(ids, expert_count, expert_map=None):
+    """The expert that each id names, or `expert_count` where it names none."""
+    ids = ids.long()
+    if expert_map is not None:
+        mapped = expert_map.long()[ids.clamp(0, len(expert_map) - 1)]
+        ids = torch.where((ids >= 0) & (ids < len(expert_map)), mapped, -1)
+    return torch.where((ids >= 0) & (ids < expert_count), ids, expert_count)
+
+
+def batches_of_similar_experts(counts, hidden, intermediate):
+    """Yields (experts, most rows). Padding each batch to its busiest expert at most doubles the work."""
+    batch, most = [], 0
+    for expert in sorted((e for e, count in enumerate(counts) if count), key=lambda e: -counts[e]):
+        elements = 2 * intermediate * hidden + most * (hidden + 2 * intermediate)
+        if batch and (2 * counts[expert] < most or len(batch) * elements > ELEMENTS_PER_BATCH):
+            yield batch, most
+            batch = []
+        if not batch:
+            most = counts[expert]
+        batch.append(expert)
+    if batch:
+        yield batch, most
+
+
+def run_experts(tokens, experts, chosen):
+    """[len(chosen), rows, H] to the same shape."""
+
+    def transposed(weight):
+        data = weight.data.view(torch.uint8)[chosen].view(E4M3)
+        return dequantize(data, weight.scale[chosen], weight.block).mT
+
+    gate, up = (tokens @ transposed(experts.gate_up)).chunk(2, dim=-1)
+    hidden = activate(gate, up, experts.activation, experts.limit)
+    return rounded_to_fp8(hidden, experts.input_scales[1]) @ transposed(experts.down)
+
+
+def moe(x, experts, weights, ids, *, expert_map=None, routed_scale=1.0, add=None):
+    if isinstance(x, torch.Tensor):
+        tokens = rounded_to_fp8(x, experts.input_scales[0])
+    else:
+        tokens = dequantize(x.data, x.scale, x.block)
+    expert_count, hidden, intermediate = experts.down.data.shape
+    expert_of_slot = local_ids(ids, expert_count, expert_map).flatten()
+    weight_of_slot = weights.double().flatten()
+    sorted_slots = expert_of_slot.argsort()
+    counts = expert_of_slot.bincount(minlength=expert_count + 1)
+    starts = counts.cumsum(0) - counts
+
+    total = torch.zeros_like(tokens)
+    for batch, most in batches_of_similar_experts(counts[:expert_count].tolist(), hidden, intermediate):
+        chosen = torch.tensor(batch, device=ids.device)
+        rank = torch.arange(most, device=ids.device)
+        live = rank < counts[chosen, None]
+        slots = sorted_slots[starts[chosen, None] + rank * live]
+        rows = slots // ids.shape[1]
+        results = run_experts(tokens[rows], experts, chosen) * weight_of_slot[slots, None]
+        total.index_add_(0, rows[live], results[live])
+    total *= routed_scale
+    return total if add is None else total + add.double()
+
+
+def best_first(keys, count, rounding):
+    """The indices of each row's `count` best keys, and whether FP32 rounding could swap each with the next."""
+    keys, indices = keys.sort(dim=1, descending=True, stable=True)
+    keys = keys[:, : count + 1]
+    gaps = keys[:, :-1] - keys[:, 1:]
+    return indices[:, :count], (gaps > 0) & (gaps < 4e-6 * (keys[:, :-1].abs() + rounding))
+
+
+def route(
+    logits, top_k, *, scoring="softmax", renormalize=True, bias=None, groups=1, top_groups=1, scale=1.0
+):
+    """Returns the weights, the ids, and which rows are too close to call in FP32. Logits are finite."""
+    p = logits.double().softmax(dim=1) if scoring == "softmax" else logits.double().sigmoid()
+    keys, rounding = (p, 0.0) if bias is None else (p + bias.double(), bias.double().abs().max())
+    close_groups = False
+    if groups > 1:
+        grouped = keys.unflatten(1, (groups, -1))
+        kept, close = best_first(grouped.topk(2, dim=2).values.sum(dim=2), top_groups, rounding)
+        close_groups = close[:, top_groups - 1 :].any(dim=1)
+        penalty = torch.full_like(grouped[..., 0], -math.inf).scatter_(1, kept, 0.0)
+        keys = (grouped + penalty[..., None]).flatten(1)
+    ids, close_experts = best_first(keys, top_k, rounding)
+    weights = p.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return weights * scale, ids, close_experts.any(dim=1) | close_groups

@@ -1,0 +1,94 @@
+"""Promise 6: any shape, and every tile width, K length and count of column slabs."""
+
+import pytest
+import torch
+
+from support.calls import poison_what_is_unused, random_call, rows_for, unit_call
+from support.checks import (
+    assert_accurate,
+    assert_accurate_under_every_plan,
+    assert_rows_under_every_plan,
+    outputs_by_plan,
+)
+
+
+@pytest.mark.parametrize(
+    ("counts", "hidden", "intermediate"),
+    [
+        pytest.param(range(6), 272, 144, id="to-5"),
+        pytest.param(range(18), 272, 144, id="to-17", marks=pytest.mark.sanitize),
+        pytest.param(range(66), 272, 144, id="to-65"),
+        pytest.param(range(1, 200, 8), 272, 144, id="each-tile-width", marks=pytest.mark.sanitize),
+        pytest.param(range(341), 144, 48, id="to-340"),
+    ],
+)
+def test_every_count_of_rows_for_an_expert(device, counts, hidden, intermediate):
+    ids = torch.repeat_interleave(torch.tensor(counts)[torch.randperm(len(counts))])
+    ids = ids[torch.randperm(len(ids)), None].to(device)
+    call = random_call(
+        device, tokens=len(ids), experts=len(counts), top_k=1, hidden=hidden, intermediate=intermediate
+    )
+    assert_accurate_under_every_plan(poison_what_is_unused(call.but(ids=ids)))
+
+
+def test_every_batch_size_with_all_tokens_on_the_same_experts(device):
+    call = random_call(device, tokens=340, experts=2, hidden=144, intermediate=48)
+    expected = call.expected()
+    for tokens in range(1, 341):
+        for plan, out in outputs_by_plan(call.rows(0, tokens)):
+            assert_accurate(out, expected[:tokens], f"{plan} at {tokens} tokens")
+
+
+@pytest.mark.parametrize("batch", [8, 200])
+@pytest.mark.parametrize("blocks", range(1, 11))
+@pytest.mark.parametrize("axis", ["hidden", "intermediate"])
+def test_k_from_one_block_to_more_than_a_pipeline_holds(device, axis, blocks, batch):
+    sizes = {"hidden": 128, "intermediate": 128, axis: 128 * blocks}
+    assert_accurate_under_every_plan(random_call(device, tokens=rows_for(batch), experts=3, **sizes), batch)
+
+
+@pytest.mark.parametrize("length", range(128, 1281, 128))
+def test_short_k_finishes_with_the_exact_sum(device, length):
+    assert_rows_under_every_plan(unit_call(device, repeat=256, hidden=length, intermediate=length), 1.5)
+
+
+@pytest.mark.parametrize("width", range(16, 272, 16))
+def test_every_ragged_width(device, width):
+    # Up's first row then lies at every multiple of 16 within a scale block.
+    assert_accurate_under_every_plan(random_call(device, experts=3, hidden=400 - width, intermediate=width))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "batch"),
+    [
+        pytest.param(2064, 16, marks=pytest.mark.sanitize),
+        pytest.param(2064, 400, marks=pytest.mark.sanitize),
+        (2880, 1),
+        (4096, 2),
+        (4096, 100),
+        (5008, 700),
+    ],
+)
+def test_wide_tokens(device, hidden, batch):
+    call = random_call(device, tokens=rows_for(batch), experts=4, top_k=3, hidden=hidden, intermediate=80)
+    assert_accurate_under_every_plan(call.but(add=torch.randn_like(call.x)), batch)
+
+
+@pytest.mark.parametrize("batch", [1, 5, 64, pytest.param(300, marks=pytest.mark.sanitize)])
+def test_most_experts_and_largest_top_k(device, batch):
+    call = random_call(device, tokens=rows_for(batch), experts=1024, top_k=32, hidden=48, intermediate=16)
+    call.ids[:, 0] = 1023
+    assert_accurate_under_every_plan(call, batch)
+
+
+@pytest.mark.parametrize("batch", [1, 70])
+def test_smallest_layer(device, batch):
+    call = random_call(device, tokens=rows_for(batch), experts=1, top_k=1, hidden=16, intermediate=16)
+    assert_accurate_under_every_plan(call, batch)
+
+
+@pytest.mark.parametrize(("counts", "width"), [((1, 0, 129, 7), 256), ((384, 384, 0, 0), 384)], ids=str)
+def test_unpadded_groups_and_odd_numbers_of_tiles(device, counts, width):
+    experts = [expert for expert, count in enumerate(counts) for _ in range(count)]
+    call = unit_call(device, [[expert] for expert in experts], hidden=width, intermediate=width)
+    assert_rows_under_every_plan(call, [0.5 * (expert + 1) for expert in experts])

@@ -1,0 +1,208 @@
+"""`quantize` follows its formula bit for bit."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import narrowgauge as ng
+from support import c_abi, reference
+from support.calls import BLOCKS, random_values
+from support.checks import assert_same_bits, refused
+from support.memory import Guarded, bits, column_major, is_poison, misaligned, padded, poisoned, relocated
+from support.reference import E4M3, scale_shape
+from support.streams import captured
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ALL_BLOCKS = [(rows, cols) for rows in (1, 128, -1) for cols in (1, 128, -1)]
+named_blocks = pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+
+
+def assert_same_numbers(actual, expected):
+    """The same bits, except that any NaN will do for a NaN."""
+    assert_same_bits(
+        *(t.float().nan_to_num(nan=-1234.5, posinf=math.inf, neginf=-math.inf) for t in (actual, expected))
+    )
+
+
+def assert_follows_the_formula(x, block, **settings):
+    quantized = ng.quantize(x, block, **settings)
+    data, scale = reference.quantize(x, block, **settings)
+    assert (quantized.block, quantized.format, quantized.data.dtype) == (block, "e4m3", E4M3)
+    assert quantized.scale.dtype == torch.float32
+    assert_same_numbers(quantized.scale, scale.expand(scale_shape(x.shape, block)))
+    assert_same_numbers(quantized.data, data)
+    return quantized
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("block", ALL_BLOCKS, ids=str)
+def test_dynamic_and_static_scales_in_every_layout(device, block):
+    for dtype, shape in zip(DTYPES, [(2, 130, 272), (257, 384), (3, 5, 131)], strict=True):
+        x = random_values(shape, device, dtype)
+        scale = assert_follows_the_formula(x, block).scale
+        assert_follows_the_formula(x, block, scale=scale * (torch.rand_like(scale) + 0.25))
+
+
+@settings(max_examples=150)
+@given(
+    groups=st.sampled_from([(), (), (1,), (3,), (2, 2)]),
+    rows=st.integers(1, 8) | st.integers(1, 300),
+    cols=st.integers(1, 300) | st.integers(1, 80).map(lambda n: 16 * n),
+    block=st.sampled_from([*BLOCKS.values(), *ALL_BLOCKS]),
+    dtype=st.sampled_from(DTYPES),
+    layout=st.sampled_from([torch.clone, padded, misaligned, column_major]),
+    size=st.sampled_from([1.0, 1e-6, 3e3]),
+    amax_limit=st.sampled_from([None, 1.3]),
+    pow2=st.booleans(),
+)
+def test_any_shape_and_strides(device, groups, rows, cols, block, dtype, layout, size, amax_limit, pow2):
+    torch.manual_seed(rows * cols)
+    x = layout(random_values((*groups, rows, cols), device, dtype) * size)
+    assert_follows_the_formula(x, block, amax_limit=amax_limit, pow2=pow2)
+
+
+@named_blocks
+@pytest.mark.parametrize("shape", [(3, 70_000), (70_000, 16), (1030, 2064), (70_000, 1, 16)], ids=str)
+def test_long_axes(device, block, shape):
+    x = random_values(shape, device)
+    x.view(-1)[-1] = 1000
+    assert_follows_the_formula(x, block)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scale", [1.0, 0.3, 2.0**-126, 1e-40, 0.0, 1e36])
+def test_every_16_bit_value(device, dtype, scale):
+    # Ties, subnormals, saturation, both zeros, both infinities and NaN.
+    x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype).view(512, 128)
+    assert_follows_the_formula(x, ng.PER_TENSOR, scale=torch.tensor(scale, device=device))
+
+
+@pytest.mark.parametrize("pow2", [False, True])
+def test_every_bf16_amax(device, pow2):
+    amax = torch.arange(0x7F80, device=device).to(torch.int16).view(torch.bfloat16)
+    x = (amax[:, None].float() * torch.linspace(-1, 0.9, 16, device=device)).bfloat16()
+    assert_follows_the_formula(x, ng.PER_GROUP, pow2=pow2)
+
+
+@pytest.mark.parametrize(("pow2", "scale", "element"), [(True, 2.0**-7, 384), (False, 3 / 448, 448)])
+def test_threes(device, pow2, scale, element):
+    quantized = ng.quantize(torch.full((1, 128), 3.0, device=device), ng.PER_GROUP, pow2=pow2)
+    assert quantized.scale.item() == torch.tensor(scale).item()
+    assert (quantized.data.float() == element).all()
+
+
+@named_blocks
+def test_zeros_get_the_smallest_scale(device, block):
+    quantized = ng.quantize(torch.zeros(130, 144, device=device), block)
+    assert (quantized.scale == 2.0**-126).all()
+    assert (bits(quantized.data) == 0).all()
+
+
+@named_blocks
+@pytest.mark.parametrize("garbage", [math.nan, math.inf])
+@pytest.mark.parametrize("settings", [{}, {"amax_limit": 1.0}, {"pow2": True}], ids=str)
+def test_nan_and_inf_stay_in_their_block(device, block, garbage, settings):
+    x = random_values((2, 130, 272), device)
+    x[1, 129, 130] = garbage
+    values = assert_follows_the_formula(x, block, **settings).dequantize()
+    assert values[0].isfinite().all()
+    assert values[1, 129, 130].isnan() or (garbage == math.inf and "amax_limit" in settings)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("block", [*BLOCKS.values(), (-1, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_rows_past_a_count_are_neither_read_nor_written(device, block, dtype):
+    counts = [0, 1, 128, 129, 200, 201, -1, 2**31 - 1 if dtype == torch.int32 else 2**32]
+    live = [min(max(count, 0), 200) for count in counts]
+    counts = torch.tensor(counts, dtype=dtype, device=device)
+    x = random_values((len(live), 200, 272), device)
+    for group, rows in enumerate(live):
+        x[group, rows:] = math.nan
+
+    # Python allocates its own result, so only the C ABI can show what is left unwritten.
+    data, scale = Guarded(x.shape, E4M3, device), Guarded(scale_shape(x.shape, block), torch.float32, device)
+    in_poison = ng.QTensor(data.tensor, scale.tensor, block)
+    args = c_abi.quantize_args(x, in_poison, counts)
+    workspace = Guarded((c_abi.workspace_bytes("quantize", args, device),), torch.uint8, device)
+    c_abi.run("quantize", args, workspace.tensor)
+    assert data.intact() and scale.intact() and workspace.intact()
+
+    from_python = ng.quantize(x, block, counts=counts)
+    for group, rows in enumerate(live):
+        assert is_poison(in_poison.data[group, rows:])
+        if block[0] == 1:
+            assert is_poison(in_poison.scale[group, rows:])
+        if rows:
+            expected_data, expected_scale = reference.quantize(x[group, :rows], block)
+            for quantized in (in_poison, from_python):
+                assert_same_bits(quantized.data[group, :rows], expected_data)
+                assert_same_bits(quantized.scale[group, : len(expected_scale)], expected_scale)
+
+
+@named_blocks
+def test_a_graph_replays_with_smaller_values(device, block):
+    # A maximum left over from the previous replay would show.
+    x = random_values((300, 400), device)
+    data, scale = (
+        poisoned(x.shape, torch.uint8, device),
+        poisoned(scale_shape(x.shape, block), torch.float32, device),
+    )
+
+    def work():
+        quantized = ng.quantize(x, block)
+        data.copy_(bits(quantized.data))
+        scale.copy_(quantized.scale)
+
+    replay = captured(device, work)
+    for _ in range(2):
+        x.div_(3)
+        replay()
+        expected_data, expected_scale = reference.quantize(x, block)
+        assert_same_bits(data.view(E4M3), expected_data)
+        assert_same_bits(scale, expected_scale)
+
+
+@named_blocks
+def test_rows_past_2_31(device, block):
+    x = random_values((3, 144), device)
+    quantized = ng.quantize(relocated(x, (2**30, 1)), block)
+    assert_same_bits(quantized.data, reference.quantize(x, block)[0])
+
+
+@named_blocks
+@pytest.mark.parametrize("shape", [(0, 128), (0, 4, 128), (2, 0, 128)], ids=str)
+def test_empty(device, block, shape):
+    quantized = ng.quantize(torch.empty(shape, device=device), block)
+    assert quantized.shape == quantized.dequantize().shape == shape
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "change"),
+    [
+        ("x", "list", lambda x: {"x": [1.0]}),
+        ("x", "64", lambda x: {"x": x.double()}),
+        ("x", "int32", lambda x: {"x": x.int()}),
+        ("x", "256", lambda x: {"x": x[0, 0]}),
+        ("block", "64", lambda x: {"block": (1, 64)}),
+        ("block", "0", lambda x: {"block": (0, 128)}),
+        ("block", "128", lambda x: {"block": 128}),
+        ("scale", "3", lambda x: {"scale": x.new_ones(2, 4, 3)}),
+        ("scale", "float16", lambda x: {"scale": x.new_ones(2, 4, 2).half()}),
+        ("scale", "meta", lambda x: {"scale": torch.ones(2, 4, 2, device="meta")}),
+        ("amax_limit", "0", lambda x: {"amax_limit": 0.0}),
+        ("amax_limit", "-1", lambda x: {"amax_limit": -1.0}),
+        ("amax_limit", "nan", lambda x: {"amax_limit": math.nan}),
+        ("amax_limit", "static", lambda x: {"amax_limit": 2.0, "scale": x.new_ones(2, 4, 2)}),
+        ("pow2", "static", lambda x: {"pow2": True, "scale": x.new_ones(2, 4, 2)}),
+        ("counts", "3", lambda x: {"counts": x.new_ones(3).int()}),
+        ("counts", "32", lambda x: {"counts": x.new_ones(2)}),
+    ],
+)
+def test_refusals(device, argument, value, change):
+    x = torch.ones(2, 4, 256, device=device)
+    with refused(argument, value):
+        ng.quantize(**{"x": x, "block": ng.PER_GROUP} | change(x))
