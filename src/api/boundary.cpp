@@ -4,13 +4,13 @@
 #include <array>
 #include <cstdio>
 #include <span>
-#include <utility>
 
 namespace ng::api {
 namespace {
 
 // A fixed buffer, so that reporting an error cannot fail.
 thread_local std::array<char, 2048> last_error{};
+thread_local std::string last_text;
 
 }  // namespace
 
@@ -20,9 +20,8 @@ ng_status record_failure(ng_status status, const char* message) noexcept {
 }
 
 const char* keep_text(std::string text) {
-  thread_local std::string kept;
-  kept = std::move(text);
-  return kept.c_str();
+  last_text.swap(text);
+  return last_text.c_str();
 }
 
 void check_other_size(const void* start, size_t size, size_t known_size, const char* name) {

@@ -27,8 +27,8 @@ class OffsetSearch {
   }
 
   // The problem is NP-hard in general: a search that runs too long answers yes, the safe side.
-  bool reaches(int64_t low, int64_t high,
-               size_t first = 0) {  // NOLINT(misc-no-recursion): six levels at most
+  // NOLINTNEXTLINE(misc-no-recursion): one level for each axis
+  bool reaches(int64_t low, int64_t high, size_t first = 0) {
     if (high < 0) return false;
     if (first == count_) return low <= 0;
     int64_t inner_reach = 0;

@@ -16,11 +16,14 @@ Element* address_of(const View& view, int64_t group, int64_t row, int64_t col) {
   return static_cast<Element*>(address);
 }
 
-// The scale that covers an element.
+// The scale that covers an element. A block's side is 1, 128 or the whole axis, whose stride is 0; so there
+// is no need for a division by a variable, which would slow the product.
 inline float& scale_of(const View& view, int64_t group, int64_t row, int64_t col) {
   const Scales& scales = view.scales;
-  return scales.data[group * scales.group_stride + row / scales.block_rows * scales.row_stride +
-                     col / scales.block_cols * scales.col_stride];
+  const int64_t block_row = scales.block_rows == 1 ? row : row / kScaleBlock;
+  const int64_t block_col = scales.block_cols == 1 ? col : col / kScaleBlock;
+  return scales
+      .data[group * scales.group_stride + block_row * scales.row_stride + block_col * scales.col_stride];
 }
 
 inline float float_at(const View& view, int64_t row, int64_t col) {

@@ -17,8 +17,8 @@ struct Product {
 
   const View* weights = nullptr;  // columns: a multiple of 16; a scale covers 128 of them, or all
   int64_t group = 0;
-  int64_t first_row = 0;
-  int cols = 0;  // a multiple of 8
+  int64_t first_row = 0;  // a multiple of 8
+  int cols = 0;           // the same
 
   float* out = nullptr;
   int64_t out_stride = 0;

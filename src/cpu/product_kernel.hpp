@@ -7,7 +7,7 @@
 // panel once and reuse it from L1. The arithmetic is the same, so the bits are too.
 //
 // `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, store, multiply_add, add_totals, and
-// decode<N>(codes, scale, vectors) for N = 16 and N = kDecodeWidth.
+// decode<N>(codes, scale * kScaleFactor, vectors) for N = 16 and N = kDecodeWidth.
 #pragma once
 
 #include <algorithm>
