@@ -26,8 +26,7 @@ test: test-cpp test-python
 
 test-cpp:
 	@$(SETUP) build
-	@$(IN_VENV) scripts/build $(BUILD) --tests
-	@$(IN_VENV) ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	@$(IN_VENV) scripts/build $(BUILD) --test
 
 test-python: build
 	@$(SETUP) run test

@@ -14,7 +14,7 @@ def _load() -> None:
     binding = _FOLDER / "libnarrowgauge_torch.so"
     if not binding.exists():
         raise ImportError(f"{binding} is missing; in a checkout, `make build` makes it")
-    if torch.__version__ < (2, 11):
+    if torch.__version__ < "2.11.0a0":  # compares as a version
         raise ImportError(f"torch is version {torch.__version__}; narrowgauge needs 2.11 or later")
     torch.ops.load_library(str(binding))
 
