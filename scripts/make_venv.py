@@ -1,7 +1,7 @@
 """Prepares .venv with the named dependency groups of pyproject.toml, and makes the checkout importable there.
 
 Only missing packages are installed, so no network is needed where everything is present. If the Python that
-creates .venv has a recent enough torch, .venv sees that Python's packages too.
+runs this has a recent enough torch, .venv sees that Python's packages too.
 """
 
 import importlib.metadata
@@ -51,14 +51,14 @@ def is_installed(requirement: str) -> bool:
         return False
 
 
-def create() -> None:
-    print(f"Creating {VENV}", flush=True)
-    venv.create(VENV, symlinks=True)
-    if is_installed(next(requirement for requirement in GROUPS["build"] if requirement.startswith("torch"))):
-        # --system-site-packages would skip this Python's packages if it is itself a virtual environment.
+def share_packages() -> None:
+    """Lets .venv see this Python's packages, if they hold a torch that .venv would otherwise download."""
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(VENV)}))
+    torch = next(requirement for requirement in GROUPS["build"] if requirement.startswith("torch"))
+    if packages.exists() and not (packages / "torch").exists() and is_installed(torch):
+        # --system-site-packages would skip them if this Python is itself a virtual environment.
         folders = [*site.getsitepackages(), site.getusersitepackages()]
         lines = [f"import site; site.addsitedir({folder!r})\n" for folder in sys.path if folder in folders]
-        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(VENV)}))
         (packages / "outer-packages.pth").write_text("".join(lines))
 
 
@@ -95,7 +95,9 @@ def install(group: str) -> None:
 def main(groups: list[str]) -> None:
     if Path(sys.prefix).resolve() != VENV.resolve():
         if not VENV_PYTHON.exists():
-            create()
+            print(f"Creating {VENV}", flush=True)
+            venv.create(VENV, symlinks=True)
+        share_packages()
         os.execv(VENV_PYTHON, [str(VENV_PYTHON), __file__, *groups])
     for group in groups:
         install(group)

@@ -27,6 +27,8 @@ std::tuple<Tensor, Tensor> run(const Tensor& x, const OptionalTensor& static_sca
   out.format = NG_E4M3;
   Tensor data = materialize(out, device);
   Tensor scale = static_scale ? *static_scale : allocate(scale_layout(out, block), device);
+  // An empty axis still has its one whole-axis scale, which the C ABI does not write.
+  if (!static_scale && x.numel() == 0) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(scale.get()));
   operands.add_scale(out, "scale", scale, block);
 
   ng_quantize_args args{};

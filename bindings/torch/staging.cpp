@@ -1,6 +1,7 @@
 #include "staging.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "tensors.hpp"
 
@@ -22,12 +23,21 @@ int64_t row_bytes(const ng_tensor& matrix) {
   return ((matrix.shape[1] - 1) * matrix.strides[1] + 1) * element_bytes(matrix);
 }
 
-// Column slices of one buffer interleave without touching.
+// Whether `a` and `b` keep to separate parts of every `period` bytes: the first a_bytes and b_bytes from
+// each.
+bool take_turns(const ng_tensor& a, int64_t a_bytes, const ng_tensor& b, int64_t b_bytes, int64_t period) {
+  if (period == 0) return false;
+  const int64_t b_start = ((address(b) - address(a)) % period + period) % period;
+  return b_start >= a_bytes && b_start + b_bytes <= period;
+}
+
+// Slices of one buffer can interleave without touching, by rows or by elements.
 bool side_by_side(const ng_tensor& a, const ng_tensor& b) {
-  if (a.rank != 2 || b.rank != 2 || row_pitch(a) != row_pitch(b) || row_pitch(a) == 0) return false;
-  const int64_t pitch = row_pitch(a);
-  const int64_t b_start = ((address(b) - address(a)) % pitch + pitch) % pitch;
-  return b_start >= row_bytes(a) && b_start + row_bytes(b) <= pitch;
+  if (a.rank != 2 || b.rank != 2) return false;
+  const int64_t row_period = std::gcd(row_pitch(a), row_pitch(b));
+  const int64_t step = std::gcd(a.strides[1] * element_bytes(a), b.strides[1] * element_bytes(b));
+  return take_turns(a, row_bytes(a), b, row_bytes(b), row_period) ||
+         take_turns(a, element_bytes(a), b, element_bytes(b), std::gcd(row_period, step));
 }
 
 }  // namespace
