@@ -2,7 +2,8 @@
  *
  * Every struct starts with its own size, so that later releases can add fields: zero the struct, then set
  * `size = sizeof(the struct)`. Zero is the default of every field. A call that does not return NG_OK for a
- * bad argument has written nothing, and ng_last_error() says why. Every function may be called from any thread.
+ * bad argument has written nothing, and ng_last_error() says why. Every function may be called from any
+ * thread.
  */
 #ifndef NARROWGAUGE_H
 #define NARROWGAUGE_H
@@ -18,9 +19,9 @@ extern "C" {
 
 typedef enum ng_status {
   NG_OK = 0,
-  NG_INVALID_ARGUMENT = 1, /* a shape, format, stride or option breaks a rule */
+  NG_INVALID_ARGUMENT = 1,   /* a shape, format, stride or option breaks a rule */
   NG_UNSUPPORTED_DEVICE = 2, /* this build, driver or GPU cannot run the call */
-  NG_RUNTIME_ERROR = 3 /* CUDA or the operating system reported a failure */
+  NG_RUNTIME_ERROR = 3       /* CUDA or the operating system reported a failure */
 } ng_status;
 
 typedef enum ng_format {
@@ -35,7 +36,7 @@ typedef enum ng_format {
 typedef enum ng_activation { NG_SILU = 0, NG_GELU = 1, NG_GELU_TANH = 2 } ng_activation;
 typedef enum ng_scoring { NG_SOFTMAX = 0, NG_SIGMOID = 1 } ng_scoring;
 
-#define NG_CPU (-1) /* the device number of the host; CUDA devices count from 0 */
+#define NG_CPU (-1)        /* the device number of the host; CUDA devices count from 0 */
 #define NG_WHOLE_AXIS (-1) /* in ng_tensor.block */
 #define NG_MAX_RANK 3
 
@@ -57,7 +58,7 @@ typedef struct ng_tensor {
 typedef struct ng_context {
   size_t size;
   int32_t device;
-  void* stream; /* a cudaStream_t; unused on the CPU */
+  void* stream;    /* a cudaStream_t; unused on the CPU */
   void* workspace; /* 16-byte aligned, may hold any bytes, and belongs to one call at a time */
   size_t workspace_bytes;
 } ng_context;
@@ -66,9 +67,9 @@ typedef struct ng_options {
   size_t size;
   int32_t batch_invariant; /* a token's bits do not depend on the rest of the batch */
   int32_t fast_accumulate; /* allow sums that stay in the tensor core for more than 128 of K */
-  int32_t max_sms; /* use at most this many SMs (threads, on the CPU); 0: all */
-  int32_t expected_rows; /* live rows per expert, a hint to the plan; 0: unknown */
-  const char* plan; /* one line of ng_moe_plans(); NULL: let the library choose */
+  int32_t max_sms;         /* use at most this many SMs (threads, on the CPU); 0: all */
+  int32_t expected_rows;   /* live rows per expert, a hint to the plan; 0: unknown */
+  const char* plan;        /* one line of ng_moe_plans(); NULL: let the library choose */
 } ng_options;
 
 NG_API const char* ng_version(void);
@@ -86,37 +87,38 @@ NG_API ng_status ng_describe_device(int32_t device, const char** text);
 /* out[t] = routed_scale * sum over j of weights[t, j] * expert[ids[t, j]](x[t]) + add[t] */
 typedef struct ng_moe_args {
   size_t size;
-  const ng_tensor* x; /* [T, H] bf16 or fp16, or e4m3, which is used as given */
-  const ng_tensor* gate_up; /* [E, 2I, H] e4m3 in 128 x 128 blocks, gate rows first */
-  const ng_tensor* down; /* [E, H, I] e4m3 in 128 x 128 blocks */
-  const ng_tensor* weights; /* [T, top_k] fp32, bf16 or fp16 */
-  const ng_tensor* ids; /* [T, top_k] int32 or int64; an id that names no expert adds nothing */
+  const ng_tensor* x;          /* [T, H] bf16 or fp16, or e4m3, which is used as given */
+  const ng_tensor* gate_up;    /* [E, 2I, H] e4m3 in 128 x 128 blocks, gate rows first */
+  const ng_tensor* down;       /* [E, H, I] e4m3 in 128 x 128 blocks */
+  const ng_tensor* weights;    /* [T, top_k] fp32, bf16 or fp16 */
+  const ng_tensor* ids;        /* [T, top_k] int32 or int64; an id that names no expert adds nothing */
   const ng_tensor* expert_map; /* optional [global experts] int32 or int64: the local id, or -1 */
-  const ng_tensor* add; /* optional [T, H] in out's format */
-  const ng_tensor* out; /* [T, H] in x's format (bf16 for e4m3); may be x or add */
-  const float* token_scale; /* optional static scale of the tokens, one value on the device */
-  const float* hidden_scale; /* the same for the hidden activations */
-  const float* routed_scale; /* optional, on the host; NULL: 1 */
-  int32_t activation; /* ng_activation */
-  float limit; /* act(min(gate, limit)) * clamp(up, -limit, limit); 0: no limit */
-  const ng_options* options; /* optional */
+  const ng_tensor* add;        /* optional [T, H] in out's format */
+  const ng_tensor* out;        /* [T, H] in x's format (bf16 for e4m3); may be x or add */
+  const float* token_scale;    /* optional static scale of the tokens, one value on the device */
+  const float* hidden_scale;   /* the same for the hidden activations */
+  const float* routed_scale;   /* optional, on the host; NULL: 1 */
+  int32_t activation;          /* ng_activation */
+  float limit;                 /* act(min(gate, limit)) * clamp(up, -limit, limit); 0: no limit */
+  const ng_options* options;   /* optional */
 } ng_moe_args;
 
 /* The queries read shapes, formats, strides and options, never data: data pointers may be NULL. */
 NG_API ng_status ng_moe_workspace(const ng_moe_args* args, int32_t device, size_t* bytes);
-/* The plans that could serve this call, one a line, the chosen one first. Valid until this thread's next call. */
+/* The plans that could serve this call, one a line, the chosen one first. Valid until this thread's next
+ * call. */
 NG_API ng_status ng_moe_plans(const ng_moe_args* args, int32_t device, const char** text);
 NG_API ng_status ng_moe(const ng_moe_args* args, const ng_context* context);
 
 /* s = max(amax / 448, 2^-126) for each block of `out`, and out = e4m3(x * (1 / s)). */
 typedef struct ng_quantize_args {
   size_t size;
-  const ng_tensor* x; /* [R, C] or [G, R, C] fp32, bf16 or fp16 */
-  const ng_tensor* out; /* e4m3 of x's shape */
+  const ng_tensor* x;      /* [R, C] or [G, R, C] fp32, bf16 or fp16 */
+  const ng_tensor* out;    /* e4m3 of x's shape */
   const ng_tensor* counts; /* optional [G] int32 or int64: rows past a count are neither read nor written */
-  int32_t static_scale; /* read out's scales instead of writing them */
-  int32_t pow2; /* round each scale up to a power of two */
-  float amax_limit; /* cap on amax; 0: none */
+  int32_t static_scale;    /* read out's scales instead of writing them */
+  int32_t pow2;            /* round each scale up to a power of two */
+  float amax_limit;        /* cap on amax; 0: none */
 } ng_quantize_args;
 
 NG_API ng_status ng_quantize_workspace(const ng_quantize_args* args, int32_t device, size_t* bytes);
@@ -125,15 +127,15 @@ NG_API ng_status ng_quantize(const ng_quantize_args* args, const ng_context* con
 /* Picks each token's top_k experts, best first, the lowest id on ties. Needs no workspace. */
 typedef struct ng_route_args {
   size_t size;
-  const ng_tensor* logits; /* [T, E] fp32, bf16 or fp16 */
-  const ng_tensor* bias; /* optional [E] fp32, bf16 or fp16: steers the choice but not the weight */
+  const ng_tensor* logits;  /* [T, E] fp32, bf16 or fp16 */
+  const ng_tensor* bias;    /* optional [E] fp32, bf16 or fp16: steers the choice but not the weight */
   const ng_tensor* weights; /* out: [T, top_k] fp32 */
-  const ng_tensor* ids; /* out: [T, top_k] int32 */
-  const float* scale; /* optional factor on the weights, on the host; NULL: 1 */
-  int32_t scoring; /* ng_scoring */
-  int32_t renormalize; /* divide the chosen weights by their sum */
-  int32_t groups; /* consecutive groups of experts; 0: one */
-  int32_t top_groups; /* how many groups a token may choose from; 0: one */
+  const ng_tensor* ids;     /* out: [T, top_k] int32 */
+  const float* scale;       /* optional factor on the weights, on the host; NULL: 1 */
+  int32_t scoring;          /* ng_scoring */
+  int32_t renormalize;      /* divide the chosen weights by their sum */
+  int32_t groups;           /* consecutive groups of experts; 0: one */
+  int32_t top_groups;       /* how many groups a token may choose from; 0: one */
 } ng_route_args;
 
 NG_API ng_status ng_route(const ng_route_args* args, const ng_context* context);

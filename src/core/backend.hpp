@@ -32,8 +32,8 @@ class Backend {
 };
 
 inline void require_workspace(const Context& context, size_t needed) {
-  require(context.workspace_bytes >= needed, "workspace_bytes is ", context.workspace_bytes, "; this call needs ",
-          needed);
+  require(context.workspace_bytes >= needed, "workspace_bytes is ", context.workspace_bytes,
+          "; this call needs ", needed);
 }
 
 // Each is ready to run when returned, and lives as long as the process.

@@ -86,7 +86,8 @@ struct MoeProblem {
   }
 };
 
-// x and out have contiguous rows, with any length and alignment. Blocks are 1, 128 or the whole axis on each side.
+// x and out have contiguous rows, with any length and alignment. Blocks are 1, 128 or the whole axis on each
+// side.
 struct QuantizeProblem {
   View x, out, counts;
   bool static_scale = false;

@@ -9,6 +9,8 @@
                                    : (blockIdx.x * 16 + (event)) * 512 + min((int)(value) >> 3, 511))] = \
         now << 3 | ((value)&7);                                                                          \
   }
+#define NG_SKIP(bit) ((params.flags & bit) != 0)
 #else
+#define NG_SKIP(bit) false
 #define NG_TRACE(params, condition, event, value)
 #endif

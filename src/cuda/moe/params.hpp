@@ -1,4 +1,4 @@
-// What the two kernels of an MoE pass are told. A pair is one (token, top-k slot), numbered token x top_k + slot.
+// What the MoE kernels are told. A pair is one (token, top-k slot), numbered token x top_k + slot.
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +7,41 @@
 #include "plan/moe_schedule.hpp"
 
 namespace ng::gpu {
+
+struct TopK {
+  int count;
+  uint32_t reciprocal;  // ceil(2^31 / count)
+
+  // Exact while pair x count < 2^31.
+  [[nodiscard]] NG_HOST_DEVICE int token_of(int pair) const {
+    return static_cast<int>(uint64_t{2U * static_cast<uint32_t>(pair)} * reciprocal >> 32);
+  }
+};
+
+// One pass's share of the call's inputs.
+struct Inputs {
+  View x, weights, ids, expert_map;
+  const float* token_scale;
+  int first_token;  // of this pass; x, weights and ids start there, but not the scales of x
+  int experts;
+};
+
+// The layer itself, and one pass's share of the output.
+struct Layer {
+  CUtensorMap gate_up_map, down_map;
+  Scales gate_up_scales, down_scales;
+  int hidden_size, intermediate_size;
+  TopK top_k;
+  const float* hidden_scale;
+  ng_activation activation;
+  float limit;  // infinite where there is none
+  float routed_scale;
+  View add, out;
+  int flags;
+  unsigned long long* trace;
+};
+
+// ---- For plans that work tile by tile
 
 // A NaN that no router weight keeps: it marks a pair that has no expert.
 inline constexpr uint32_t kNoExpert = 0xFFFFFFFF;
@@ -19,12 +54,8 @@ struct GroupRows {
   int row_scales;  // a multiple of four
 };
 
-struct MoeParams {
-  CUtensorMap gate_up_map, down_map;
+struct MoeParams : Layer {
   MoeSchedule schedule;
-  Scales gate_up_scales, down_scales;
-  int hidden_size, intermediate_size, top_k;
-  uint32_t top_k_reciprocal;  // ceil(2^31 / top_k)
 
   // Written by the first kernel.
   GroupRows tokens;
@@ -34,38 +65,29 @@ struct MoeParams {
   int* counters;
 
   // Written by the second.
-  GroupRows hidden;  // one row for each sorted pair
-  uint8_t* split_sums;
+  GroupRows hidden;   // one row for each sorted pair
   uint8_t* partials;  // [place in the ring][pair][kPartialBytes]
 
-  const float* hidden_scale;
-  ng_activation activation;
-  float limit;
-  float routed_scale;
-  View add, out;
-
   int stages, stage_bytes;
-  int lookahead;  // blocks of K still to load when a block draws its next ticket
-  int flags;
-  unsigned long long* trace;
-
-#ifdef __CUDACC__
-  // Exact while pair x top_k < 2^31.
-  __device__ __forceinline__ int token_of(int pair) const {
-    return static_cast<int>(__umulhi(2 * pair, top_k_reciprocal));
-  }
-#endif
+  int lookahead;  // stages still to load when a block draws its next ticket
+  int combine_lookahead;
 };
 
 struct PrepareParams {
   MoeParams moe;
-  View x, weights, ids, expert_map;
-  int64_t first_token;  // of this pass; x, weights and ids start there, but not the scales of x
-  const float* token_scale;
-  int counter_count;
+  Inputs inputs;
   int sort_blocks, weight_blocks;
-  int prefetch_stages;  // how much of the first tickets' weights to pull into L2
-  int prefetch_tickets;
+};
+
+// ---- For plans that work pair by pair
+
+struct PairParams : Layer {
+  Inputs inputs;
+  float* hidden;  // [pair][I]
+  int pairs;
+  int stages;
+  int column_groups;  // of sixteen, that a down block owns
+  int handover;       // stages still to load when an up block lets the down kernel start
 };
 
 }  // namespace ng::gpu

@@ -14,7 +14,8 @@ __device__ __forceinline__ Work work_of(int ticket, const MoeSchedule& schedule,
   // Two rounds of a 32-way search cover kMaxExperts.
   return schedule.work(ticket, table, [&](int row_tile) {
     const auto last_not_after = [&](int expert) {
-      return __popc(__ballot_sync(kWholeWarp, table.tile_begin[min(expert, schedule.experts)] <= row_tile)) - 1;
+      return __popc(__ballot_sync(kWholeWarp, table.tile_begin[min(expert, schedule.experts)] <= row_tile)) -
+             1;
     };
     const int coarse = 32 * last_not_after(32 * lane_index());
     return coarse + last_not_after(coarse + lane_index());

@@ -1,6 +1,8 @@
 // Gated activations in FP32. Cheaper forms (tanh.approx) are inexact enough to flip many FP8 roundings.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/parts/numbers.cuh"
 
 namespace ng::gpu {
@@ -24,6 +26,21 @@ __device__ __forceinline__ float gated(float gate, float up, float limit) {
     return gate * logistic2(gate * fmaf(kLinear * 0.044715F * gate, gate, kLinear)) * up;
   } else {
     return gate * 0.5F * erfcf(gate * -0.7071067811865476F) * up;
+  }
+}
+
+// Calls body(activation) with the activation as a compile-time constant.
+template <class Body>
+__device__ __forceinline__ void with_activation(ng_activation activation, Body body) {
+#ifdef NG_TRACING
+  activation = NG_SILU;
+#endif
+  if (activation == NG_SILU) {
+    body(std::integral_constant<ng_activation, NG_SILU>{});
+  } else if (activation == NG_GELU_TANH) {
+    body(std::integral_constant<ng_activation, NG_GELU_TANH>{});
+  } else {
+    body(std::integral_constant<ng_activation, NG_GELU>{});
   }
 }
 

@@ -14,16 +14,24 @@ struct QuantizedLane {
   float scale;
 };
 
+// Over each run of kLanes lanes.
+template <int kLanes>
+__device__ __forceinline__ float max_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = max_nan(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
 // The whole warp must call this together.
-__device__ __forceinline__ QuantizedLane quantize_group(const float (&values)[kLaneValues], const float* static_scale) {
+__device__ __forceinline__ QuantizedLane quantize_group(const float (&values)[kLaneValues],
+                                                        const float* static_scale) {
   float amax[4] = {};
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) amax[i % 4] = max_nan(amax[i % 4], fabsf(values[i]));
-  float group_amax = max_nan(max_nan(amax[0], amax[1]), max_nan(amax[2], amax[3]));
-#pragma unroll
-  for (int distance = 1; distance < kGroupLanes; distance *= 2) {
-    group_amax = max_nan(group_amax, __shfl_xor_sync(kWholeWarp, group_amax, distance));
-  }
+  const float group_amax =
+      max_over_lanes<kGroupLanes>(max_nan(max_nan(amax[0], amax[1]), max_nan(amax[2], amax[3])));
   const float scale = static_scale != nullptr ? *static_scale : scale_for(group_amax);
   const float inverse = inverse_of(scale);
   return {{pack_e4m3(values, inverse), pack_e4m3(values + 4, inverse), pack_e4m3(values + 8, inverse),

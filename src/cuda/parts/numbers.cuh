@@ -22,16 +22,21 @@ __device__ __forceinline__ float min_nan(float a, float b) {
   return result;
 }
 
-__device__ __forceinline__ float scale_for(float amax) { return max_nan(__fdiv_rn(amax, kE4m3Max), kMinScale); }
+__device__ __forceinline__ float scale_for(float amax) {
+  return max_nan(__fdiv_rn(amax, kE4m3Max), kMinScale);
+}
 
 // The floor keeps a static scale of zero from turning zeros into NaN.
 __device__ __forceinline__ float inverse_of(float scale) { return __frcp_rn(max_nan(scale, kMinScale)); }
 
-// Four values times `inverse`, to nearest even and saturating, the first in the low byte.
-__device__ __forceinline__ uint32_t pack_e4m3(const float* values, float inverse) {
-  const uint32_t low = __nv_cvt_float2_to_fp8x2({values[0] * inverse, values[1] * inverse}, __NV_SATFINITE, __NV_E4M3);
-  const uint32_t high = __nv_cvt_float2_to_fp8x2({values[2] * inverse, values[3] * inverse}, __NV_SATFINITE, __NV_E4M3);
-  return low | high << 16;
+// Two values, to nearest even and saturating, the first in the low byte.
+__device__ __forceinline__ uint32_t pack_e4m3(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+__device__ __forceinline__ uint32_t pack_e4m3(const float* four, float inverse) {
+  return pack_e4m3(four[0] * inverse, four[1] * inverse) | pack_e4m3(four[2] * inverse, four[3] * inverse)
+                                                               << 16;
 }
 
 __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
@@ -51,6 +56,13 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t pair, ng_format format) {
 __device__ __forceinline__ uint32_t pack_pair(float low, float high, ng_format format) {
   const __half2 pair = __floats2half2_rn(low, high);
   return format == NG_FLOAT16 ? reinterpret_cast<const uint32_t&>(pair) : pack_bf16(low, high);
+}
+
+// scale x sums + added, where `added` and the result are four values of a 16-bit format.
+__device__ __forceinline__ uint2 finish_outputs(float4 sums, float scale, uint2 added, ng_format format) {
+  const float2 low = unpack_pair(added.x, format), high = unpack_pair(added.y, format);
+  return {pack_pair(fmaf(sums.x, scale, low.x), fmaf(sums.y, scale, low.y), format),
+          pack_pair(fmaf(sums.z, scale, high.x), fmaf(sums.w, scale, high.y), format)};
 }
 
 // One element of an fp32, bf16 or fp16 view.

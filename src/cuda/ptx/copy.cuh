@@ -18,8 +18,8 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-__device__ __forceinline__ void cp_async_bulk_tensor(uint32_t destination, const CUtensorMap* map, int x, int y, int z,
-                                                     uint64_t* barrier, L2Policy policy) {
+__device__ __forceinline__ void cp_async_bulk_tensor(uint32_t destination, const CUtensorMap* map, int x,
+                                                     int y, int z, uint64_t* barrier, L2Policy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
@@ -27,16 +27,29 @@ __device__ __forceinline__ void cp_async_bulk_tensor(uint32_t destination, const
       : "memory");
 }
 
-__device__ __forceinline__ void cp_async_bulk_prefetch_tensor(const CUtensorMap* map, int x, int y, int z,
-                                                              L2Policy policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(map), "r"(x),
-               "r"(y), "r"(z), "l"(policy)
-               : "memory");
+__device__ __forceinline__ void cp_async_bulk_tensor(uint32_t destination, const CUtensorMap* map, int x,
+                                                     int y, int z, int w, uint64_t* barrier,
+                                                     L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
 }
 
-// Bypasses L1.
+__device__ __forceinline__ void cp_async_bulk(uint32_t destination, const void* source, int bytes,
+                                              uint64_t* barrier, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+// Bypasses L1. On a miss, L2 fetches 256 bytes. It takes no L2 policy: with one, ptxas 13.0 can emit an
+// illegal instruction.
 __device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source));
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source));
 }
 
 __device__ __forceinline__ void cp_async_4(uint32_t destination, const void* source) {
@@ -47,7 +60,8 @@ __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wai
 
 // One arrival, made when this thread's cp.async copies have landed.
 __device__ __forceinline__ void cp_async_mbarrier_arrive(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
 }
 
 __device__ __forceinline__ int ld_acquire(const int* source) {
@@ -60,17 +74,14 @@ __device__ __forceinline__ void red_release_increment(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-__device__ __forceinline__ uint4 ld_global_16(const void* source, L2Policy policy) {
-  uint4 value;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(source), "l"(policy));
-  return value;
+__device__ __forceinline__ void st_global_16(void* destination, uint4 value, L2Policy policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(destination), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy));
 }
 
 __device__ __forceinline__ void st_global_8(void* destination, uint2 value, L2Policy policy) {
-  asm volatile("st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;" ::"l"(destination), "r"(value.x), "r"(value.y),
-               "l"(policy));
+  asm volatile("st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;" ::"l"(destination), "r"(value.x),
+               "r"(value.y), "l"(policy));
 }
 
 // Drops a 128-byte line from L2 without writing it back. Its contents become undefined.

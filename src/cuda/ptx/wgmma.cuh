@@ -6,9 +6,12 @@
 namespace ng::ptx {
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit_group() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
-// Returns when at most kPending groups are in flight. Naming `sums` stops the compiler from reading them earlier.
+// Returns when at most kPending groups are in flight. Naming `sums` stops the compiler from reading them
+// earlier.
 template <int kPending, int kCount>
 __device__ __forceinline__ void wgmma_wait_group(float (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -54,8 +57,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
                  "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" NG_NAMES_##N "}, %0, %1, p, 1, 1;\n}" \
                  : "+l"(a), "+l"(b), "+r"(accumulate), NG_SUMS_##N);                                        \
   }
-NG_WGMMA(8) NG_WGMMA(16) NG_WGMMA(32) NG_WGMMA(48) NG_WGMMA(64) NG_WGMMA(80)
-NG_WGMMA(96) NG_WGMMA(112) NG_WGMMA(128) NG_WGMMA(144)
+NG_WGMMA(8) NG_WGMMA(16) NG_WGMMA(32) NG_WGMMA(48) NG_WGMMA(64) NG_WGMMA(128) NG_WGMMA(144)
 // clang-format on
 
 }  // namespace ng::ptx

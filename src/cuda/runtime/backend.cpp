@@ -51,8 +51,8 @@ cudaDeviceProp properties_of(int device) {
   cudaDeviceProp properties{};
   gpu::check(cudaGetDeviceProperties(&properties, device), "describe the device");
   if (properties.major != 9 || properties.minor != 0) {
-    fail(NG_UNSUPPORTED_DEVICE, "device ", device, " (", properties.name, ") has compute capability ", properties.major,
-         '.', properties.minor, "; the kernels need Hopper, 9.0");
+    fail(NG_UNSUPPORTED_DEVICE, "device ", device, " (", properties.name, ") has compute capability ",
+         properties.major, '.', properties.minor, "; the kernels need Hopper, 9.0");
   }
   return properties;
 }
@@ -79,14 +79,14 @@ class HopperBackend final : public Backend {
   }
 
   [[nodiscard]] size_t moe_workspace(const MoeProblem& problem) const override {
-    const sm90::MoePlan plan = sm90::choose_moe_plan(problem, device_);
-    return problem.tokens() == 0 ? 0 : sm90::workspace_for(problem, plan).bytes;
+    return sm90::workspace_bytes(sm90::choose_moe_plan(problem, device_), problem);
   }
 
   void moe(const MoeProblem& problem, const Context& context) const override {
     const sm90::MoePlan plan = sm90::choose_moe_plan(problem, device_);
+    require_workspace(context, sm90::workspace_bytes(plan, problem));
     const DeviceScope scope(index_);
-    sm90::run_moe(problem, plan, device_, context);
+    sm90::run_moe(plan, problem, device_, context);
   }
 
   [[nodiscard]] size_t quantize_workspace(const QuantizeProblem& problem) const override {
@@ -94,7 +94,6 @@ class HopperBackend final : public Backend {
   }
 
   void quantize(const QuantizeProblem& problem, const Context& context) const override {
-    require_workspace(context, gpu::quantize_workspace(problem));
     const DeviceScope scope(index_);
     gpu::quantize(problem, context);
   }

@@ -33,8 +33,12 @@ void launch(void (*kernel)(Params), const Grid& grid, void* stream, const Params
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  static_cast<cudaStream_t>(stream), &overlap, 1};
+  const cudaLaunchConfig_t config{grid.blocks,
+                                  grid.threads,
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(stream),
+                                  &overlap,
+                                  1};
   check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
 }
 

@@ -1,115 +1,115 @@
-// The weighted sum over top-k, in slot order and FP32. A unit is one token's 256 columns, and belongs to one warp.
+// The weighted sum over top-k, in slot order and FP32. A warp sums one token's 256 columns at a time.
 #pragma once
 
-#include "cuda/parts/counters.cuh"
 #include "cuda/parts/numbers.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace ng::sm90 {
 
-inline constexpr int kSlotsInFlight = 32 / kMaxUnitsPerWarp;
-
-// Lane 4w + q loaded the sums of two neighbouring quads of store_partials: sum[4e + 2 half + r] is
-// column 128 half + 16w + 8r + 2q + e. One exchange gives each lane four consecutive columns of each half.
-__device__ __forceinline__ void store_output(const MoeParams& params, int token, int first_column,
-                                             const float (&sum)[8]) {
-  const int lane = lane_index();
-  const bool odd = lane % 2 != 0;
+// Adds kSlots of a token's expert outputs. Both pointers are to shared memory.
+template <int kSlots>
+__device__ __forceinline__ void add_slots(float (&sum)[8], const uint4* partials, const uint32_t* weights) {
+  uint4 loaded[kSlots];
+  uint32_t weight[kSlots];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float four[4];
+  for (int slot = 0; slot < kSlots; ++slot) {
+    weight[slot] = weights[slot];
+    loaded[slot] = partials[slot * kPartialBytes / 16];
+  }
 #pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const float upper_row = sum[4 * e + 2 * half], lower_row = sum[4 * e + 2 * half + 1];
-      const float received = __shfl_xor_sync(gpu::kWholeWarp, odd ? upper_row : lower_row, 1);
-      four[e] = __fmul_rn(odd ? received : upper_row, params.routed_scale);
-      four[2 + e] = __fmul_rn(odd ? lower_row : received, params.routed_scale);
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const uint32_t words[] = {loaded[slot].x, loaded[slot].y, loaded[slot].z, loaded[slot].w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 pair = gpu::unpack_bf16(words[i / 2]);
+      // A predicate, where the compiler would make a branch or a select.
+      asm("{\n.reg .pred live;\nsetp.ne.u32 live, %3, %4;\n@live fma.rn.f32 %0, %1, %2, %0;\n}"
+          : "+f"(sum[i])
+          : "f"(i % 2 == 0 ? pair.x : pair.y), "f"(__uint_as_float(weight[slot])), "r"(weight[slot]),
+            "n"(gpu::kNoExpert));
     }
-    const int column = first_column + half * kScaleBlock + lane / 4 * 16 + lane % 2 * 8 + (lane & 2) * 2;
-    if (column >= params.hidden_size) continue;
-    const ng_format format = params.out.format;
-    if (params.add.present()) {
-      const uint2 added =
-          *reinterpret_cast<const uint2*>(static_cast<const uint16_t*>(params.add.data) + token * params.add.row_stride + column);
-      const float2 low = gpu::unpack_pair(added.x, format), high = gpu::unpack_pair(added.y, format);
-      four[0] += low.x;
-      four[1] += low.y;
-      four[2] += high.x;
-      four[3] += high.y;
-    }
-    ptx::st_global_8(static_cast<uint16_t*>(params.out.data) + token * params.out.row_stride + column,
-                     {gpu::pack_pair(four[0], four[1], format), gpu::pack_pair(four[2], four[3], format)},
-                     params.flags & 16 ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNormal);
   }
 }
 
-__device__ __forceinline__ void combine(const MoeParams& params, const Work& work, int warp) {
-  const int units = gpu::uniform(work.rows);
-  // Lane 8u + s looks after slot s of the warp's unit u.
+// Lane 4w + q loaded two neighbouring quads of store_partials: sum[4e + 2 half + r] is column
+// 128 half + 16w + 8r + 2q + e. One exchange gives each lane four consecutive columns of a half.
+__device__ __forceinline__ int own_output_column() {
   const int lane = lane_index();
-  const int own_unit = lane / kSlotsInFlight * kMathWarps + warp;
-  const unsigned in_slab = work.first_row + own_unit;
-  const int own_column = static_cast<int>(in_slab / params.schedule.tokens);
-  const int own_token = static_cast<int>(in_slab) - own_column * params.schedule.tokens;
-  const int own_partials = (work.place * params.schedule.tokens + static_cast<int>(in_slab)) * params.top_k;
-  const auto load_weight = [&](int first_slot) {
-    const int slot = first_slot + lane % kSlotsInFlight;
-    const bool exists = own_unit < units && slot < params.top_k;
-    return exists ? params.pair_weights[own_token * params.top_k + slot] : gpu::kNoExpert;
-  };
+  return lane / 4 * 16 + lane % 2 * 8 + (lane & 2) * 2;
+}
 
-  uint32_t weight = load_weight(0);
-  if (warp == 0) gpu::wait_for(params.counters, work.input);
-  sync_math_threads();
+__device__ __forceinline__ float4 own_outputs(const float (&sum)[8], int half, bool odd_lane) {
+  float four[4];
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const float upper_row = sum[4 * e + 2 * half], lower_row = sum[4 * e + 2 * half + 1];
+    const float received = __shfl_xor_sync(gpu::kWholeWarp, odd_lane ? upper_row : lower_row, 1);
+    four[e] = odd_lane ? received : upper_row;
+    four[2 + e] = odd_lane ? lower_row : received;
+  }
+  return {four[0], four[1], four[2], four[3]};
+}
 
-  float sums[kMaxUnitsPerWarp][8] = {};
-  for (int first_slot = 0; first_slot < params.top_k; first_slot += kSlotsInFlight) {
-    const unsigned live = __ballot_sync(gpu::kWholeWarp, weight != gpu::kNoExpert);
-    uint4 partials[kMaxUnitsPerWarp][kSlotsInFlight];
-    const uint8_t* from[kMaxUnitsPerWarp];
+template <ng_format kFormat>
+__device__ __forceinline__ void combine(const MoeParams& params, const Job& job, int tokens, int warp,
+                                        Cursor& stage, int n) {
+  auto& ring = control().stage_ring;
+  const int top_k = params.top_k.count;
+  const int lane = lane_index();
+  const int column = job.work.column * kTileColumns + own_output_column();
+  const bool inside[] = {column < params.hidden_size, column + kScaleBlock < params.hidden_size};
+  const bool has_add = params.add.present();
+  auto* out = static_cast<uint16_t*>(params.out.data) + params.out.offset(0, job.work.first_row, column);
+  const auto* add =
+      static_cast<const uint16_t*>(params.add.data) + params.add.offset(0, job.work.first_row, column);
+  const uint8_t* lines = partials_at(params, job.work.place, job.work.first_row * top_k);
+
+  for (int first = 0; first < tokens; first += params.schedule.stage_tokens) {
+    const int end = min(first + params.schedule.stage_tokens, tokens);
+    const auto* partials = reinterpret_cast<const uint4*>(stage_at(params, stage.slot)) + lane;
+    ring.wait_full(stage);
+    NG_TRACE(params, threadIdx.x == 0 && first == 0, 10, n);
+    // Nobody reads these lines again, so spare L2 from keeping them and memory from receiving them.
+    const int line = first * top_k * (kPartialBytes / 128) + warp * 32 + lane;
+    if ((params.flags & 1) && line < end * top_k * (kPartialBytes / 128)) ptx::discard_l2(lines + line * 128);
+
+#pragma unroll 1
+    for (int token = first + warp; token < end; token += kMathWarps) {
+      uint2 added[2] = {};
 #pragma unroll
-    for (int unit = 0; unit < kMaxUnitsPerWarp; ++unit) {
-      const uint32_t first = __shfl_sync(gpu::kWholeWarp, own_partials, unit * kSlotsInFlight) + first_slot;
-      from[unit] = params.partials + static_cast<uint64_t>(first) * kPartialBytes;
+      for (int half = 0; half < 2; ++half) {
+        if (has_add && inside[half])
+          added[half] =
+              *reinterpret_cast<const uint2*>(add + token * params.add.row_stride + half * kScaleBlock);
+      }
+      float sum[8] = {};
+      const uint4* own = partials + (token - first) * top_k * (kPartialBytes / 16);
+      const uint32_t* weights = job.router_weights + token * top_k;
+      int slot = 0;
+#pragma unroll 1
+      for (; slot + 8 <= top_k; slot += 8)
+        add_slots<8>(sum, own + slot * (kPartialBytes / 16), weights + slot);
+#pragma unroll 1
+      for (; slot < top_k; ++slot) add_slots<1>(sum, own + slot * (kPartialBytes / 16), weights + slot);
+
+      uint2 result[2];
 #pragma unroll
-      for (int slot = 0; slot < kSlotsInFlight; ++slot) {
-        partials[unit][slot] = {};
-        if (live >> (unit * kSlotsInFlight + slot) & 1) {
-          partials[unit][slot] =
-              ptx::ld_global_16(from[unit] + slot * kPartialBytes + lane * 16, ptx::L2Policy::kEvictFirst);
-        }
+      for (int half = 0; half < 2; ++half) {
+        result[half] = gpu::finish_outputs(own_outputs(sum, half, lane % 2 != 0), params.routed_scale,
+                                           added[half], kFormat);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (inside[half])
+          ptx::st_global_8(out + token * params.out.row_stride + half * kScaleBlock, result[half],
+                           ptx::L2Policy::kEvictFirst);
       }
     }
-    const float factor = weight == gpu::kNoExpert ? 0.0F : __uint_as_float(weight);
-    weight = load_weight(first_slot + kSlotsInFlight);
-#pragma unroll
-    for (int unit = 0; unit < kMaxUnitsPerWarp; ++unit) {
-      if ((live >> (unit * kSlotsInFlight)) == 0) break;
-#pragma unroll
-      for (int slot = 0; slot < kSlotsInFlight; ++slot) {
-        const float slot_factor = __shfl_sync(gpu::kWholeWarp, factor, unit * kSlotsInFlight + slot);
-        const uint4& loaded = partials[unit][slot];
-        const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-#pragma unroll
-        for (int word = 0; word < 4; ++word) {
-          const float2 pair = gpu::unpack_bf16(words[word]);
-          sums[unit][2 * word] = fmaf(pair.x, slot_factor, sums[unit][2 * word]);
-          sums[unit][2 * word + 1] = fmaf(pair.y, slot_factor, sums[unit][2 * word + 1]);
-        }
-      }
-      // Nobody reads these lines again, so spare L2 from keeping them and memory from receiving them.
-      __syncwarp();
-      if ((params.flags & 1) && (live >> (unit * kSlotsInFlight + lane / 4) & 1)) ptx::discard_l2(from[unit] + lane * 128);
-    }
+    ring.release(stage);
+    stage.advance(params.stages);
   }
-
-#pragma unroll
-  for (int unit = 0; unit < kMaxUnitsPerWarp; ++unit) {
-    if (unit * kMathWarps + warp >= units) break;
-    const int token = __shfl_sync(gpu::kWholeWarp, own_token, unit * kSlotsInFlight);
-    const int column = work.column + __shfl_sync(gpu::kWholeWarp, own_column, unit * kSlotsInFlight);
-    store_output(params, token, column * kTileColumns, sums[unit]);
-  }
+  NG_TRACE(params, threadIdx.x == 0, 6, n);
 }
 
 }  // namespace ng::sm90

@@ -14,52 +14,6 @@ __device__ __forceinline__ int first_own_token() { return 2 * (lane_index() % 4)
 // This thread's place among the 64 that share a token. It holds four of the token's sums.
 __device__ __forceinline__ int own_quad() { return static_cast<int>(gpu::thread_index() / 4); }
 
-// ---- Up tiles whose K is split
-
-__device__ __forceinline__ float4* split_sums_at(const MoeParams& params, int place, int token) {
-  return reinterpret_cast<float4*>(params.split_sums + place * kSplitSumBytes) + token * kTileColumns / 4 + own_quad();
-}
-
-__device__ __forceinline__ void store_split_sums(const MoeParams& params, const Work& work,
-                                                 const Tile<kSplitWidth>& tile) {
-#pragma unroll
-  for (int own = 0; own < kSplitWidth / 4; ++own) {
-    const int token = own / 2 * 8 + own % 2 + first_own_token();
-    const int i = own / 2 * 4 + own % 2;
-    if (token >= work.rows) break;
-    *split_sums_at(params, work.place, token) = {tile.sums[0][i], tile.sums[0][i + 2], tile.sums[1][i],
-                                                 tile.sums[1][i + 2]};
-  }
-}
-
-// The order of the additions is fixed, whichever part finished first.
-__device__ __forceinline__ void add_split_sums(const MoeParams& params, const Work& work, Tile<kSplitWidth>& tile) {
-  if (gpu::warp_index() == 0) gpu::wait_for(params.counters, work.input);
-  sync_math_threads();
-  float4 parts[kSplitWidth / 4][kMaxSplits - 1] = {};
-#pragma unroll
-  for (int own = 0; own < kSplitWidth / 4; ++own) {
-    const int token = own / 2 * 8 + own % 2 + first_own_token();
-#pragma unroll
-    for (int part = 0; part < kMaxSplits - 1; ++part) {
-      if (token < work.rows && part < params.schedule.splits - 1) {
-        parts[own][part] = __ldcg(split_sums_at(params, work.place - 1 - part, token));
-      }
-    }
-  }
-#pragma unroll
-  for (int own = 0; own < kSplitWidth / 4; ++own) {
-    const int i = own / 2 * 4 + own % 2;
-#pragma unroll
-    for (const float4& part : parts[own]) {
-      tile.sums[0][i] += part.x;
-      tile.sums[0][i + 2] += part.y;
-      tile.sums[1][i] += part.z;
-      tile.sums[1][i + 2] += part.w;
-    }
-  }
-}
-
 // ---- Up tiles: activation, then quantisation
 
 // A token's 128 activations are spread over all the math warps, so they meet in shared memory, 32 tokens a
@@ -71,7 +25,8 @@ static_assert(3 * kRowStep * kTokenPitch * 4 <= stage_bytes(kRowStep) &&
               2 * kRoundTokens * kTokenPitch * 4 <= stage_bytes(2 * kRoundTokens));
 
 template <ng_activation kActivation, int kWidth>
-__device__ __forceinline__ void activate_round(const Tile<kWidth>& tile, int first, int rows, float limit, float* to) {
+__device__ __forceinline__ void activate_round(const Tile<kWidth>& tile, int first, int rows, float limit,
+                                               float* to) {
 #pragma unroll
   for (int step = 0; step < kRoundTokens; step += kRowStep) {
     if (first + step >= kWidth || (step > 0 && first + step >= rows)) break;
@@ -115,14 +70,11 @@ __device__ __forceinline__ void store_hidden(const MoeParams& params, const Work
   for (int first = 0; first < kWidth; first += kRoundTokens) {
     if (first >= rows) break;
     float* buffer = reinterpret_cast<float*>(stage) + first / kRoundTokens % 2 * kRoundTokens * kTokenPitch;
-    float* own = buffer + first_own_token() * kTokenPitch + gpu::thread_index() / 32 * kWarpPitch + lane_index() / 4;
-    if (params.activation == NG_SILU) {
-      activate_round<NG_SILU>(tile, first, rows, params.limit, own);
-    } else if (params.activation == NG_GELU_TANH) {
-      activate_round<NG_GELU_TANH>(tile, first, rows, params.limit, own);
-    } else {
-      activate_round<NG_GELU>(tile, first, rows, params.limit, own);
-    }
+    float* own =
+        buffer + first_own_token() * kTokenPitch + gpu::thread_index() / 32 * kWarpPitch + lane_index() / 4;
+    gpu::with_activation(params.activation, [&](auto activation) {
+      activate_round<activation()>(tile, first, rows, params.limit, own);
+    });
     sync_math_threads();
     quantize_round(params, work, first, buffer);
   }
@@ -135,8 +87,7 @@ __device__ __forceinline__ void store_hidden(const MoeParams& params, const Work
 template <int kWidth>
 __device__ __forceinline__ void store_partials(const MoeParams& params, const Job& job, int rows,
                                                const Tile<kWidth>& tile) {
-  const int pairs = params.schedule.tokens * params.top_k;
-  uint8_t* to = params.partials + (job.work.place * pairs * kPartialBytes + own_quad() * 8);
+  uint8_t* to = partials_at(params, job.work.place, 0) + own_quad() * 8;
   const int* own_pairs = job.pairs + first_own_token();
   const int own_rows = rows - first_own_token();
 #pragma unroll

@@ -1,13 +1,15 @@
-// The block-scaled product of 256 weight rows and up to kMaxWidth tokens. Weights are wgmma's M operand, so the
-// width can follow the tile's row count. Math warp w owns rows 16w to 16w + 15 of both halves of the weights.
+// The block-scaled product of 256 weight rows and up to kMaxWidth tokens. Weights are wgmma's M operand, so
+// the width can follow the tile's row count. Math warp w owns rows 16w to 16w + 15 of both halves of the
+// weights.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/product.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace ng::sm90 {
 
-// With g = lane / 4 and t = lane % 4, sums[half][4j + 2r + e] is row g + 8r of the warp and token 8j + 2t + e.
+// With g = lane / 4 and t = lane % 4, sums[half][4j + 2r + e] is row g + 8r of the warp and token 8j + 2t +
+// e.
 template <int kWidth>
 struct Tile {
   float sums[2][kWidth / 2] = {};
@@ -18,24 +20,10 @@ struct MathPosition {
   int scale_offset[2];        // of this warp's scales for each half, in a stage
 };
 
-// One half of the weights times the tokens, over one block of K. `stage` is a shared address in sixteenths.
-template <int kSums>
-__device__ __forceinline__ void start_product(float (&block_sums)[kSums], int half, uint32_t stage,
-                                              const MathPosition& position) {
-  const uint32_t weights = stage + position.warpgroup_offset + half * kWeightBytes / 2 / 16;
-  const uint32_t tokens = stage + kWeightBytes / 16;
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int k = 0; k < kScaleBlock; k += 32) {
-    ptx::wgmma_e4m3(block_sums, ptx::wgmma_descriptor(weights + k / 16), ptx::wgmma_descriptor(tokens + k / 16), k);
-  }
-  ptx::wgmma_commit_group();
-}
-
-// The tensor core keeps too few bits to sum further than a block, so each block's sums are scaled and added
-// to the tile in FP32. kPending: products started after this one.
+// kPending: products started after this one.
 template <int kPending, int kSums, int kTileSums>
-__device__ __forceinline__ void promote(float (&sums)[kTileSums], float (&block_sums)[kSums], const float4* scales) {
+__device__ __forceinline__ void promote(float (&sums)[kTileSums], float (&block_sums)[kSums],
+                                        const float4* scales) {
   constexpr int kSteps = ceil_div(kSums, 8);
   constexpr int kEarly = kSums > 64 ? 1 : 4;  // scales that the registers can hold during the wait
   float4 scale[kSteps];
@@ -50,12 +38,11 @@ __device__ __forceinline__ void promote(float (&sums)[kTileSums], float (&block_
     const float factor = i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
     sums[i] = fmaf(block_sums[i], factor, sums[i]);
   }
-  // Without this the compiler sinks the FMAs below the next product, which then needs registers of its own.
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i]));
+  pin(sums);
 }
 
-// While one warpgroup promotes, the other has the tensor cores. The last stage is left for the caller to release.
+// While one warpgroup promotes, the other has the tensor cores. The last stage is left for the caller to
+// release.
 template <int kTokens, int kWidth>
 __device__ __forceinline__ void multiply_width(const MoeParams& params, Tile<kWidth>& tile, int k_blocks,
                                                const MathPosition& position, Cursor& stage) {
@@ -64,20 +51,21 @@ __device__ __forceinline__ void multiply_width(const MoeParams& params, Tile<kWi
 #pragma unroll 1
   while (true) {
     const uint8_t* memory = stage_at(params, stage.slot);
-    const uint32_t address = ptx::shared_address(memory) / 16;
+    const uint32_t weights = ptx::shared_address(memory) / 16 + position.warpgroup_offset;
+    const uint32_t tokens = (ptx::shared_address(memory) + kWeightBytes) / 16;
     const auto* low_scales = reinterpret_cast<const float4*>(memory + position.scale_offset[0]) + own;
     const auto* high_scales = reinterpret_cast<const float4*>(memory + position.scale_offset[1]) + own;
     ring.wait_full(stage);
     float low[kTokens / 2];
-    start_product(low, 0, address, position);
-    if constexpr (kWidth <= 96) {
+    start_product(low, weights, tokens);
+    if constexpr (kWidth <= kNarrowWidth) {
       float high[kTokens / 2];
-      start_product(high, 1, address, position);
+      start_product(high, weights + kWeightBytes / 2 / 16, tokens);
       promote<1>(tile.sums[0], low, low_scales);
       promote<0>(tile.sums[1], high, high_scales);
     } else {
       promote<0>(tile.sums[0], low, low_scales);
-      start_product(low, 1, address, position);
+      start_product(low, weights + kWeightBytes / 2 / 16, tokens);
       promote<0>(tile.sums[1], low, high_scales);
     }
     if (--k_blocks == 0) break;

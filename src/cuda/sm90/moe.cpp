@@ -3,66 +3,106 @@
 #include <cstdlib>
 #include <limits>
 
-#include "core/backend.hpp"
 #include "cuda/moe/prepare.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/moe_kernel.hpp"
+#include "cuda/sm90/pair_kernels.hpp"
 
 namespace ng::sm90 {
 namespace {
 
 View from_row(View view, int64_t row) {
-  if (view.present()) view.data = static_cast<char*>(view.data) + row * view.row_stride * element_bytes(view.format);
+  if (view.present())
+    view.data = static_cast<char*>(view.data) + row * view.row_stride * element_bytes(view.format);
   return view;
 }
 
-// Everything that is the same in every pass.
-gpu::PrepareParams common_params(const MoeProblem& problem, const MoePlan& plan, const Workspace& layout,
-                                 void* workspace) {
+gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
+  return {.x = from_row(problem.x, first_token),
+          .weights = from_row(problem.weights, first_token),
+          .ids = from_row(problem.ids, first_token),
+          .expert_map = problem.expert_map,
+          .token_scale = problem.token_scale,
+          .first_token = static_cast<int>(first_token),
+          .experts = problem.experts()};
+}
+
+// All but the tensor maps, whose boxes depend on the kernel.
+void describe_layer(gpu::Layer& layer, const MoeProblem& problem) {
+  layer.gate_up_scales = problem.gate_up.scales;
+  layer.down_scales = problem.down.scales;
+  layer.hidden_size = problem.hidden();
+  layer.intermediate_size = problem.intermediate();
+  layer.top_k = {problem.top_k(), static_cast<uint32_t>(ceil_div(int64_t{1} << 31, problem.top_k()))};
+  layer.hidden_scale = problem.hidden_scale;
+  layer.activation = problem.activation;
+  layer.limit = problem.limit > 0 ? problem.limit : std::numeric_limits<float>::infinity();
+  layer.routed_scale = problem.routed_scale;
+  layer.add = problem.add;
+  layer.out = problem.out;
+#ifdef NG_TRACING
+  if (const char* trace = getenv("NG_TRACE_BUFFER"))
+    layer.trace = reinterpret_cast<unsigned long long*>(atoll(trace));
+#endif
+}
+
+void run(const PairPlan& plan, const MoeProblem& problem, int blocks, const Context& context) {
+  gpu::PairParams params{};
+  describe_layer(params, problem);
+  params.gate_up_map = gpu::gate_up_tensor_map(problem.gate_up, kStripRows / 2);
+  params.down_map = gpu::weight_tensor_map(problem.down, kStripRows);
+  params.inputs = inputs_from(problem, 0);
+  params.hidden = static_cast<float*>(context.workspace);
+  params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
+  params.column_groups = plan.groups;
+  params.handover = plan.handover;
+  params.flags = plan.flags;
+  params.stages = plan.up_stages;
+  launch_pair_up(params, blocks, context.stream);
+  params.stages = plan.down_stages;
+  launch_pair_down(params, context.stream);
+}
+
+void place_buffers(gpu::MoeParams& params, const TileWorkspace& layout, void* workspace) {
   const auto address = reinterpret_cast<uintptr_t>(workspace);
-  uint8_t* base = static_cast<uint8_t*>(workspace) + (round_up(address, Workspace::kAlignment) - address);
+  uint8_t* base = static_cast<uint8_t*>(workspace) + (round_up(address, TileWorkspace::kAlignment) - address);
   const auto group_rows = [base](size_t data, size_t scales, int columns) {
     const int groups = ceil_div(columns, kScaleBlock);
     return gpu::GroupRows{base + data, reinterpret_cast<float*>(base + scales), groups * kScaleBlock,
                           round_up(groups, kScaleBatch)};
   };
+  params.tokens = group_rows(layout.tokens, layout.token_scales, params.hidden_size);
+  params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
+  params.sorted_pairs = reinterpret_cast<int*>(base + layout.sorted_pairs);
+  params.pair_weights = reinterpret_cast<uint32_t*>(base + layout.pair_weights);
+  params.counters = reinterpret_cast<int*>(base + layout.counters);
+  params.hidden = group_rows(layout.hidden, layout.hidden_scales, params.intermediate_size);
+  params.partials = base + layout.partials;
+}
 
-  gpu::PrepareParams params{};
-  params.expert_map = problem.expert_map;
-  params.token_scale = problem.token_scale;
-  params.counter_count = layout.counter_count;
-  params.sort_blocks = plan.sort_blocks;
-  params.prefetch_stages = plan.prefetch;
+void run(const TilePlan& plan, const MoeProblem& problem, int blocks, const Context& context) {
+  gpu::PrepareParams prepare{};
+  prepare.sort_blocks = plan.sort_blocks;
+  gpu::MoeParams& params = prepare.moe;
+  describe_layer(params, problem);
+  place_buffers(params, workspace_for(plan, problem), context.workspace);
+  params.gate_up_map = gpu::weight_tensor_map(problem.gate_up, kTileColumns / 2);
+  params.down_map = gpu::weight_tensor_map(problem.down, kTileColumns / 2);
+  params.stages = plan.stages;
+  params.stage_bytes = stage_bytes(plan.width);
+  params.lookahead = plan.lookahead;
+  params.combine_lookahead = plan.combine_lookahead;
+  params.flags = plan.flags;
 
-  gpu::MoeParams& moe = params.moe;
-  moe.gate_up_map = gpu::weight_tensor_map(problem.gate_up);
-  moe.down_map = gpu::weight_tensor_map(problem.down);
-  moe.gate_up_scales = problem.gate_up.scales;
-  moe.down_scales = problem.down.scales;
-  moe.hidden_size = problem.hidden();
-  moe.intermediate_size = problem.intermediate();
-  moe.top_k = problem.top_k();
-  moe.top_k_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 31, problem.top_k()));
-  moe.tokens = group_rows(layout.tokens, layout.token_scales, problem.hidden());
-  moe.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
-  moe.sorted_pairs = reinterpret_cast<int*>(base + layout.sorted_pairs);
-  moe.pair_weights = reinterpret_cast<uint32_t*>(base + layout.pair_weights);
-  moe.counters = reinterpret_cast<int*>(base + layout.counters);
-  moe.hidden = group_rows(layout.hidden, layout.hidden_scales, problem.intermediate());
-  moe.split_sums = base + layout.split_sums;
-  moe.partials = base + layout.partials;
-  moe.hidden_scale = problem.hidden_scale;
-  moe.activation = problem.activation;
-  moe.limit = problem.limit > 0 ? problem.limit : std::numeric_limits<float>::infinity();
-  moe.routed_scale = problem.routed_scale;
-  moe.stages = plan.stages;
-  moe.stage_bytes = stage_bytes(plan.width);
-  moe.lookahead = plan.lookahead;
-  moe.flags = plan.flags;
-#ifdef NG_TRACING
-  if (const char* trace = getenv("NG_TRACE_BUFFER")) moe.trace = reinterpret_cast<unsigned long long*>(atoll(trace));
-#endif
-  return params;
+  for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
+    const auto tokens = static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first));
+    prepare.inputs = inputs_from(problem, first);
+    params.add = from_row(problem.add, first);
+    params.out = from_row(problem.out, first);
+    params.schedule = schedule_for(plan, problem, tokens);
+    gpu::launch_prepare(prepare, context.stream);
+    launch_moe_kernel(params, blocks, context.stream);
+  }
 }
 
 }  // namespace
@@ -70,28 +110,13 @@ gpu::PrepareParams common_params(const MoeProblem& problem, const MoePlan& plan,
 void load_moe_kernels(const Device& device) {
   gpu::load_prepare_kernel();
   load_moe_kernel(device.shared_bytes);
+  load_pair_kernels(device.shared_bytes);
 }
 
-void run_moe(const MoeProblem& problem, const MoePlan& plan, const Device& device, const Context& context) {
+void run_moe(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {
   if (problem.tokens() == 0) return;
-  const Workspace layout = workspace_for(problem, plan);
-  require_workspace(context, layout.bytes);
-  gpu::PrepareParams params = common_params(problem, plan, layout, context.workspace);
-  const int blocks = blocks_for(problem, device);
-  params.prefetch_tickets = blocks;
-
-  for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
-    const auto tokens = static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first));
-    params.first_token = first;
-    params.x = from_row(problem.x, first);
-    params.weights = from_row(problem.weights, first);
-    params.ids = from_row(problem.ids, first);
-    params.moe.add = from_row(problem.add, first);
-    params.moe.out = from_row(problem.out, first);
-    params.moe.schedule = schedule_for(problem, plan, tokens);
-    gpu::launch_prepare(params, context.stream);
-    launch_moe_kernel(params.moe, blocks, context.stream);
-  }
+  std::visit([&](const auto& kind) { run(kind, problem, device.blocks_for(problem.options), context); },
+             plan);
 }
 
 }  // namespace ng::sm90

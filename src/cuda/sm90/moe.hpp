@@ -6,6 +6,6 @@
 namespace ng::sm90 {
 
 void load_moe_kernels(const Device& device);
-void run_moe(const MoeProblem& problem, const MoePlan& plan, const Device& device, const Context& context);
+void run_moe(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context);
 
 }  // namespace ng::sm90

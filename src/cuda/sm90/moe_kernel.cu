@@ -1,19 +1,25 @@
-// The whole layer after the sort, in one persistent kernel: up tiles, down tiles and the combine are tickets of
-// one queue (plan/moe_schedule.hpp), so memory stays busy from one phase to the next.
+// The whole layer after the sort, in one persistent kernel: up tiles, down tiles and the combine are tickets
+// of one queue (plan/moe_schedule.hpp), so memory stays busy from one phase to the next.
 //
-// A block is eight math warps and four helpers. The lead turns tickets into jobs, which all the others follow.
+// A block is eight math warps and four helpers. The lead turns tickets into jobs, which all the others
+// follow.
 #include "cuda/sm90/moe_kernel.hpp"
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 #include "cuda/sm90/combine.cuh"
 #include "cuda/sm90/epilogues.cuh"
+#include "cuda/sm90/full_tile.cuh"
 #include "cuda/sm90/loaders.cuh"
 
 namespace ng::sm90 {
 namespace {
 
 enum Warp { kLeadWarp = kMathWarps, kTokenWarp, kScaleWarp, kSignalWarp, kWarps };
+
+__device__ __forceinline__ WorkKind kind_of(const Job& job) {
+  return static_cast<WorkKind>(gpu::uniform(static_cast<int>(job.work.kind)));
+}
 
 // Calls handle(job, its cursor) for each job until the lead says stop.
 template <class Handle>
@@ -22,7 +28,7 @@ __device__ __forceinline__ void for_each_job(Handle handle) {
   for (Cursor at;; at.advance(kJobs)) {
     control().job_ring.wait_full(at);
     const Job& job = control().jobs[at.slot];
-    if (gpu::uniform(static_cast<int>(job.work.kind)) == static_cast<int>(WorkKind::kStop)) return;
+    if (kind_of(job) == WorkKind::kStop) return;
     handle(job, at, n++ * 8 + (int)job.work.kind);
   }
 }
@@ -30,55 +36,62 @@ __device__ __forceinline__ void for_each_job(Handle handle) {
 __device__ __forceinline__ void lead(const MoeParams& params) {
   Control& shared = control();
   const MoeSchedule& schedule = params.schedule;
-  const auto draw = [&] { return lane_index() == 0 ? atomicAdd(params.counters + MoeSchedule::kTicketCounter, 1) : 0; };
+  const auto draw = [&] {
+    return lane_index() == 0 ? atomicAdd(params.counters + MoeSchedule::kTicketCounter, 1) : 0;
+  };
   NG_TRACE(params, lane_index() == 0, 0, 0);
   int drawn = draw();
 
   int* table = shared_expert_table(params);
-  for (int i = lane_index(); i < 2 * (schedule.experts + 1); i += 32) {
-    ptx::cp_async_4(ptx::shared_address(table + i), params.expert_table + i);
-  }
+  copy_words(table, params.expert_table, 2 * (schedule.experts + 1));
   ptx::cp_async_wait_all();
   __syncwarp();
 
-  Cursor stage;
+  int stages_published = 0;
   int n = 0;
   for (Cursor at;; at.advance(kJobs), n += 8) {
     const int ticket = gpu::uniform(drawn);
     NG_TRACE(params, lane_index() == 0, 1, n);
     const Work work = gpu::work_of(ticket, schedule, gpu::expert_table_at(table, schedule.experts));
-    const bool product = work.kind <= WorkKind::kDown;
     Job& job = shared.jobs[at.slot];
     shared.job_ring.wait_empty(at);
     if (lane_index() == 0) job.work = work;
-    for (int row = lane_index(); product && row < work.rows; row += 32) {
-      ptx::cp_async_4(ptx::shared_address(job.pairs + row), params.sorted_pairs + work.first_row + row);
+    if (work.kind == WorkKind::kUp) copy_words(job.pairs, params.sorted_pairs + work.first_row, work.rows);
+    if (work.kind == WorkKind::kCombine) {
+      copy_words(job.router_weights, params.pair_weights + work.first_row * params.top_k.count,
+                 work.rows * params.top_k.count);
     }
     ptx::cp_async_mbarrier_arrive(&shared.job_ring.full[at.slot]);
     gpu::warp_arrive(&shared.job_ring.full[at.slot]);
     NG_TRACE(params, lane_index() == 0, 2, n + (int)work.kind);
+#ifdef NG_TRACING
+    if (params.trace && lane_index() == 0)
+      params.trace[(blockIdx.x * 16 + 12) * 512 + min(n / 8, 511)] = clock64() << 3;
+#endif
     if (work.kind == WorkKind::kStop) return;
 
     // A ticket drawn early is one that an idle block cannot take, so draw only just in time.
-    const int draw_at = max(work.k_begin, work.k_end - params.lookahead);
-#pragma unroll 1
-    for (int k_block = work.k_begin; k_block < draw_at; ++k_block) load_weight_block(params, work, k_block, stage);
-    if (!product && work.slab == schedule.slabs - 1) ptx::mbarrier_wait(&shared.job_done[at.slot], at.lap);
+    stages_published += work.stages;
+    const int lookahead = work.kind == WorkKind::kCombine ? params.combine_lookahead : params.lookahead;
+    while (gpu::uniform(stages_published - shared.stages_loaded) > lookahead) __nanosleep(100);
     drawn = draw();
-#pragma unroll 1
-    for (int k_block = draw_at; k_block < work.k_end; ++k_block) load_weight_block(params, work, k_block, stage);
     NG_TRACE(params, lane_index() == 0, 3, n);
   }
 }
 
 __device__ __forceinline__ void feed_tokens(const MoeParams& params) {
-  Cursor stage;
+  OperandCursor stage;
   bool all_up_finished = false;
   for_each_job([&](const Job& job, Cursor at, int n) {
-    if (gpu::uniform(static_cast<int>(job.work.kind)) != static_cast<int>(WorkKind::kCombine)) {
+    if (kind_of(job) != WorkKind::kCombine) {
+      // A down tile needs its pairs only to store, so they travel with its first stage.
+      if (kind_of(job) == WorkKind::kDown)
+        copy_words(job.pairs, params.sorted_pairs + job.work.first_row, job.work.rows);
       wait_for_hidden(params, job.work, all_up_finished);
       NG_TRACE(params, lane_index() == 0, 4, n);
-      load_tokens(params, job, stage);
+      load_operands(params, job, stage);
+    } else {
+      load_partials(params, job, stage);
     }
     control().job_ring.release(at);
   });
@@ -90,7 +103,7 @@ __device__ __forceinline__ void feed_scales(const MoeParams& params) {
   bool all_up_finished = false;
   int free_slab = 0;
   for_each_job([&](const Job& job, Cursor at, int n) {
-    if (gpu::uniform(static_cast<int>(job.work.kind)) != static_cast<int>(WorkKind::kCombine)) {
+    if (kind_of(job) != WorkKind::kCombine) {
       wait_for_hidden(params, job.work, all_up_finished);
       // Holding back a tile's scales holds back its stores.
       if (const int slab = gpu::uniform(job.work.slab); slab > free_slab) {
@@ -98,40 +111,56 @@ __device__ __forceinline__ void feed_scales(const MoeParams& params) {
         gpu::wait_for(params.counters, params.schedule.ring_is_free(free_slab));
       }
       load_scales(params, job, stage);
+    } else {
+      for (int left = gpu::uniform(job.work.stages); left > 0; --left) pass_stage(params, stage);
     }
     control().job_ring.release(at);
   });
 }
 
-// Publishing a job's stores means waiting until they have landed. This warp does so in the math warps' place.
+// Publishing a job's stores means waiting until they have landed. This warp does so in the math warps' place,
+// for all the jobs that are done by then at once, since under load the wait can outlast a job.
 __device__ __forceinline__ void signal(const MoeParams& params) {
-  for_each_job([&](const Job& job, Cursor at, int n) {
-    const int finished = job.work.finished;
-    const bool up = job.work.kind == WorkKind::kUp;
-    ptx::mbarrier_wait(&control().job_done[at.slot], at.lap);
-    control().job_ring.release(at);
-    if (lane_index() < (up ? 2 : 1)) {
-      ptx::red_release_increment(params.counters + (lane_index() == 0 ? finished : MoeSchedule::kAllUpCounter));
-    }
-    NG_TRACE(params, lane_index() == 0, 8, n);
-  });
+  Control& shared = control();
+  int n = 0;
+  for (Cursor at;;) {
+    shared.job_ring.wait_full(at);
+    if (kind_of(shared.jobs[at.slot]) == WorkKind::kStop) return;
+    ptx::mbarrier_wait(&shared.job_done[at.slot], at.lap);
+    int counter = -1;
+    int lane = lane_index();
+    const int n0 = n;
+    do {
+      const Work& work = shared.jobs[at.slot].work;
+      if (lane == 0) counter = work.finished;
+      if (lane == 1 && work.kind == WorkKind::kUp) counter = MoeSchedule::kAllUpCounter;
+      shared.job_ring.release(at);
+      at.advance(kJobs);
+      lane -= 2;
+      ++n;
+    } while (__all_sync(gpu::kWholeWarp, lane_index() - lane < 32 &&
+                                             ptx::mbarrier_test_wait(&shared.job_done[at.slot], at.lap)));
+    if (counter >= 0) ptx::red_release_increment(params.counters + counter);
+    NG_TRACE(params, lane_index() < n - n0, 8, (n0 + lane_index()) * 8);
+  }
 }
 
 // An up or down tile of kNarrowest to kWidth rows.
 template <int kNarrowest, int kWidth>
-__device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job, WorkKind kind, int rows, int warp,
-                                         Cursor& stage, int n) {
-  const bool past_block = kind != WorkKind::kDown && params.intermediate_size % kScaleBlock + 16 * warp >= kScaleBlock;
+__device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job, WorkKind kind, int rows,
+                                         int warp, Cursor& stage, int n) {
+  const bool past_block =
+      kind != WorkKind::kDown && params.intermediate_size % kScaleBlock + 16 * warp >= kScaleBlock;
   const MathPosition position{static_cast<uint32_t>(warp / 4 * 64 * kScaleBlock / 16),
                               {scale_row_offset(params, 0), scale_row_offset(params, past_block ? 2 : 1)}};
+#ifdef NG_TRACING
+  control().stage_ring.wait_full(stage);
+  NG_TRACE(params, threadIdx.x == 0, 10, n);
+#endif
   Tile<kWidth> tile;
-  multiply<kNarrowest>(params, tile, rows, gpu::uniform(job.work.k_end - job.work.k_begin), position, stage);
+  multiply<kNarrowest>(params, tile, rows, gpu::uniform(job.work.stages), position, stage);
   NG_TRACE(params, threadIdx.x == 0, 6, n);
 
-  if constexpr (kWidth == kSplitWidth) {
-    if (kind == WorkKind::kUpPart) store_split_sums(params, job.work, tile);
-    if (kind == WorkKind::kUp && params.schedule.splits > 1) add_split_sums(params, job.work, tile);
-  }
   if (kind == WorkKind::kUp) store_hidden(params, job.work, rows, tile, stage_at(params, stage.slot));
   control().stage_ring.release(stage);
   stage.advance(params.stages);
@@ -141,17 +170,21 @@ __device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job
 __device__ __forceinline__ void compute(const MoeParams& params, int warp) {
   Cursor stage;
   for_each_job([&](const Job& job, Cursor at, int n) {
-    const auto kind = static_cast<WorkKind>(gpu::uniform(static_cast<int>(job.work.kind)));
+    const WorkKind kind = kind_of(job);
     const int rows = gpu::uniform(job.work.rows);
     NG_TRACE(params, threadIdx.x == 0, 5, n);
     if (kind == WorkKind::kCombine) {
-      combine(params, job.work, warp);
-    } else if (rows <= kSplitWidth) {
-      run_tile<8, kSplitWidth>(params, job, kind, rows, warp, stage, n);
-    } else if (rows <= 96) {
-      run_tile<32, 96>(params, job, kind, rows, warp, stage, n);
-    } else if (rows <= 128) {
-      run_tile<112, 128>(params, job, kind, rows, warp, stage, n);
+      if (params.out.format == NG_FLOAT16)
+        combine<NG_FLOAT16>(params, job, rows, warp, stage, n);
+      else
+        combine<NG_BFLOAT16>(params, job, rows, warp, stage, n);
+    } else if (rows <= kRowStep) {
+      run_tile<8, kRowStep>(params, job, kind, rows, warp, stage, n);
+    } else if (rows <= kNarrowWidth) {
+      run_tile<32, kNarrowWidth>(params, job, kind, rows, warp, stage, n);
+    } else if (rows <= kFullRows &&
+               (kind == WorkKind::kDown || params.intermediate_size % kScaleBlock == 0)) {
+      run_full_tile(params, job, kind, warp, stage, n);
     } else {
       run_tile<kMaxWidth, kMaxWidth>(params, job, kind, rows, warp, stage, n);
     }
@@ -165,6 +198,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) moe_kernel(const __grid_consta
   const int warp = gpu::warp_index();
   if (threadIdx.x == 0) {
     Control& shared = control();
+    shared.stages_loaded = 0;
     shared.job_ring.init(32 + 1, 3);  // the signalling warp releases a job for the math warps too
     shared.stage_ring.init(kStageArrivals, kMathWarps);
     for (uint64_t& done : shared.job_done) ptx::mbarrier_init(&done, kMathWarps);
@@ -178,14 +212,22 @@ __global__ void __launch_bounds__(kWarps * 32, 1) moe_kernel(const __grid_consta
   if (warp < kMathWarps) {
     ptx::setmaxnreg_inc<232>();
     ptx::griddepcontrol_wait();
+    if (NG_SKIP(1024) && warp >= 4) {
+      control().stage_ring.wait_full(Cursor{2, 0});
+      __nanosleep(500);
+    }
     compute(params, warp);
   } else {
     ptx::setmaxnreg_dec<40>();
     ptx::griddepcontrol_wait();
-    if (warp == kLeadWarp) lead(params);
-    else if (warp == kTokenWarp) feed_tokens(params);
-    else if (warp == kScaleWarp) feed_scales(params);
-    else signal(params);
+    if (warp == kLeadWarp)
+      lead(params);
+    else if (warp == kTokenWarp)
+      feed_tokens(params);
+    else if (warp == kScaleWarp)
+      feed_scales(params);
+    else
+      signal(params);
   }
 }
 

@@ -13,17 +13,21 @@ using gpu::lane_index;
 using gpu::MoeParams;
 
 inline constexpr int kMathThreads = kMathWarps * 32;
-inline constexpr int kJobs = 4;
+inline constexpr int kJobs = 6;
 
 // A ticket, as the block's roles see it.
 struct Job {
   Work work;
-  int pairs[kMaxWidth];  // of the tile's rows
+  union {
+    int pairs[kMaxWidth];                                      // of a tile's rows
+    uint32_t router_weights[kMaxCombineStages * kStagePairs];  // of a combine's pairs
+  };
 };
 
 struct Control {
   Job jobs[kJobs];
   alignas(16) uint32_t row_offsets[round_up(kMaxWidth, 32)];  // the token loader's own
+  volatile int stages_loaded;
   gpu::Ring<kJobs> job_ring;
   uint64_t job_done[kJobs];  // the math warps have issued all of the job's stores
   gpu::Ring<kMaxStages> stage_ring;
@@ -40,6 +44,10 @@ __device__ __forceinline__ uint8_t* stage_at(const MoeParams& params, int slot) 
 
 __device__ __forceinline__ int* shared_expert_table(const MoeParams& params) {
   return reinterpret_cast<int*>(stage_at(params, params.stages));
+}
+
+__device__ __forceinline__ uint8_t* partials_at(const MoeParams& params, int place, int pair) {
+  return params.partials + (place * params.schedule.tokens * params.top_k.count + pair) * kPartialBytes;
 }
 
 // Where a stage's row of combined scales starts.

@@ -1,0 +1,50 @@
+#include "plan/sm90_pair_plan.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+int down_blocks(const MoeProblem& problem, int groups) {
+  return ceil_div(problem.hidden(), groups * kStripRows);
+}
+
+}  // namespace
+
+PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device) {
+  int groups = 1;
+  while (groups < kMaxColumnGroups && down_blocks(problem, groups) > device.blocks_for(problem.options))
+    groups *= 2;
+  plan::choose(plan.groups, groups);
+  plan::choose(plan.up_stages, 4);
+  plan::choose(plan.down_stages, 8);
+  plan::choose(plan.handover, 4);
+  plan::choose(plan.flags, 0);
+  return plan;
+}
+
+const char* obstacle(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
+  const int blocks = device.blocks_for(problem.options);
+  if (problem.options.batch_invariant) return "it cannot be batch_invariant";
+  if (problem.tokens() > kMaxDecodeTokens) return "it takes at most 16 tokens";
+  if (problem.tokens() * problem.top_k() > std::min(blocks, kMaxDecodePairs)) {
+    return "tokens x top-k must be at most 128, and at most the SMs in use";
+  }
+  if (kScaleBlock % (plan.groups * kStripRows) != 0) return "groups must be 1, 2 or 4";
+  if (down_blocks(problem, plan.groups) > blocks || problem.hidden() > kMaxDecodeBlocks * kScaleBlock) {
+    return "H must be at most 16 x groups x the SMs in use";
+  }
+  if (problem.intermediate() > kMaxDecodeChannels) return "I must be at most 32768";
+  if (std::max(pair_up_shared_bytes(problem.hidden(), plan.up_stages),
+               pair_down_shared_bytes(plan.down_stages)) > device.shared_bytes) {
+    return "its stages must fit this GPU's shared memory";
+  }
+  if (static_cast<int64_t>(workspace_bytes(plan, problem)) > problem.workspace_limit()) {
+    return "its activations must fit the workspace limit";
+  }
+  return nullptr;
+}
+
+size_t workspace_bytes(const PairPlan& /*plan*/, const MoeProblem& problem) {
+  return static_cast<size_t>(problem.tokens() * problem.top_k() * problem.intermediate()) * sizeof(float);
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,138 @@
+#include "plan/sm90_tile_plan.hpp"
+
+#include <utility>
+
+namespace ng::sm90 {
+namespace {
+
+using plan::choose;
+
+constexpr int64_t kModestWorkspace = 500'000'000;
+
+int down_columns(const MoeProblem& problem) { return ceil_div(problem.hidden(), kTileColumns); }
+
+// Rows for each expert, were the routing uniform. The kernel follows the real routing, so this only steers
+// speed.
+double expected_rows(const MoeProblem& problem, int tokens) {
+  if (problem.options.expected_rows > 0) {
+    return problem.options.expected_rows * static_cast<double>(tokens) /
+           static_cast<double>(std::max<int64_t>(problem.tokens(), 1));
+  }
+  const int64_t ids = problem.expert_map.present() ? problem.expert_map.cols : problem.experts();
+  return static_cast<double>(tokens) * problem.top_k() / static_cast<double>(ids);
+}
+
+// Chooses the open fields for passes of plan.pass_tokens.
+TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
+  const int tokens = plan.pass_tokens;
+  const int pairs = tokens * problem.top_k();
+  const int blocks = device.blocks_for(problem.options);
+  const double rows = expected_rows(problem, tokens);
+
+  // Wide enough for an expert that every token picks.
+  choose(plan.width, tokens <= kNarrowWidth ? round_up(tokens, kRowStep) : kMaxWidth);
+  int stages = 4;
+  while (stages > 2 && shared_bytes(plan.width, stages, problem.experts()) > device.shared_bytes) --stages;
+  choose(plan.stages, stages);
+
+  // Narrow slabs keep the expert outputs in L2 until they are combined, but each slab reads the hidden
+  // activations again. Where that saves no traffic, slabs are as wide as a modest workspace allows.
+  const int64_t column_bytes = int64_t{pairs} * kPartialBytes;
+  const int64_t hidden_bytes = int64_t{pairs} * problem.intermediate();
+  const bool in_l2 = 5 * (column_bytes + hidden_bytes) <= 3 * int64_t{device.l2_bytes};
+  const int64_t spare_bytes = kModestWorkspace - hidden_bytes - int64_t{tokens} * problem.hidden();
+  const int64_t widest = in_l2 ? std::max<int64_t>(device.l2_bytes / 6 / column_bytes, 1)
+                               : std::max<int64_t>(spare_bytes / column_bytes, 4);
+  choose(plan.slab,
+         static_cast<int>(ceil_div(down_columns(problem), ceil_div(int64_t{down_columns(problem)}, widest))));
+  plan.slab = std::min(plan.slab, down_columns(problem));
+  choose(plan.ring, in_l2 ? 4 : 1);
+  plan.ring = std::min(plan.ring, ceil_div(down_columns(problem), plan.slab));
+  const bool crowded = in_l2 && 4 * column_bytes > device.l2_bytes;
+  choose(plan.delay, crowded ? blocks / 2 : 2 * blocks);
+  choose(plan.spread, 1 << 14);
+  choose(plan.combine_stages,
+         static_cast<int>(std::clamp<int64_t>(ceil_div(int64_t{pairs} * plan.slab, kStagePairs * blocks / 2),
+                                              1, kMaxCombineStages)));
+  choose(plan.lookahead, crowded ? 1 : rows > 48 ? 4 : 2);
+  choose(plan.combine_lookahead, crowded ? 1 : rows > 16 ? 3 : 0);
+  choose(plan.sort_blocks, std::clamp(pairs / 1024, 1, std::min(blocks, 32)));
+  choose(plan.flags, 25);
+  return plan;
+}
+
+bool fits_workspace(const TilePlan& plan, const MoeProblem& problem) {
+  return static_cast<int64_t>(workspace_bytes(plan, problem)) <= problem.workspace_limit();
+}
+
+}  // namespace
+
+// Takes the tokens in as few passes as the workspace allows, unless the plan asks for more.
+TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Device& device) {
+  const int64_t tokens = std::max<int64_t>(problem.tokens(), 1);
+  int64_t most = std::min<int64_t>(tokens, kMaxPassPairs / problem.top_k());
+  if (forced.pass_tokens != plan::kOpen) most = std::min<int64_t>(most, forced.pass_tokens);
+  while (true) {
+    TilePlan plan = forced;
+    plan.pass_tokens = static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
+    plan = fill(plan, problem, device);
+    if (plan.pass_tokens == 1 || fits_workspace(plan, problem)) return plan;
+    most = int64_t{plan.pass_tokens} * 7 / 8;
+  }
+}
+
+const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
+  if (plan.width != kMaxWidth && (plan.width > kNarrowWidth || plan.width % kRowStep != 0)) {
+    return "width must be 16, 32, 48, 64 or 144";
+  }
+  if (shared_bytes(plan.width, plan.stages, problem.experts()) > device.shared_bytes) {
+    return "its stages must fit this GPU's shared memory";
+  }
+  return fits_workspace(plan, problem) ? nullptr : "one token must fit the workspace limit";
+}
+
+MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens) {
+  const int stage_tokens = kStagePairs / problem.top_k();
+  const int column_combines = ceil_div(tokens, plan.combine_stages * stage_tokens);
+  return {
+      .tokens = tokens,
+      .experts = problem.experts(),
+      .width = plan.width,
+      .up_columns = ceil_div(problem.intermediate(), kScaleBlock),
+      .up_k_blocks = ceil_div(problem.hidden(), kScaleBlock),
+      .down_columns = down_columns(problem),
+      .slab_columns = plan.slab,
+      .slabs = ceil_div(down_columns(problem), plan.slab),
+      .ring = plan.ring,
+      .combine_delay = plan.delay,
+      // The schedule multiplies a ticket among the mixed ones by the combines, in 32 bits.
+      .combine_spread = int64_t{column_combines} * plan.slab > (1 << 14) ? 0 : std::min(plan.spread, 1 << 16),
+      .stage_tokens = stage_tokens,
+      .combine_stages = plan.combine_stages,
+      .column_combines = column_combines};
+}
+
+TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
+  const MoeSchedule schedule = schedule_for(plan, problem, plan.pass_tokens);
+  const int64_t tokens = plan.pass_tokens;
+  const int64_t pairs = tokens * problem.top_k();
+
+  TileWorkspace workspace;
+  size_t end = 0;
+  const auto take = [&end](int64_t bytes) {
+    return std::exchange(end, end + static_cast<size_t>(round_up(bytes, TileWorkspace::kAlignment)));
+  };
+  workspace.counters = take(int64_t{schedule.counter_count()} * 4);
+  workspace.expert_table = take(int64_t{problem.experts() + 1} * 8);
+  workspace.sorted_pairs = take(pairs * 4);
+  workspace.pair_weights = take(pairs * 4);
+  workspace.tokens = take(tokens * schedule.up_k_blocks * kScaleBlock);
+  workspace.token_scales = take(tokens * round_up(schedule.up_k_blocks, kScaleBatch) * 4);
+  workspace.hidden = take(pairs * schedule.up_columns * kScaleBlock);
+  workspace.hidden_scales = take(pairs * round_up(schedule.up_columns, kScaleBatch) * 4);
+  workspace.partials = take(std::min(plan.ring * plan.slab, schedule.down_columns) * pairs * kPartialBytes);
+  workspace.bytes = end + TileWorkspace::kAlignment;
+  return workspace;
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,68 @@
+// The plan for any batch: the pairs are sorted by expert, and one kernel works through a queue of tiles.
+#pragma once
+
+#include <array>
+
+#include "plan/plan_text.hpp"
+#include "plan/sm90_device.hpp"
+#include "plan/sm90_layout.hpp"
+
+namespace ng::sm90 {
+
+inline constexpr int kMaxPassPairs = 1 << 22;  // keeps tickets, and pair x top-k, within 31 bits
+
+struct TilePlan {
+  int pass_tokens = plan::kOpen;  // taken at a time, which bounds the workspace
+  int width = plan::kOpen;        // the most rows in a tile
+  int stages = plan::kOpen;
+  int slab = plan::kOpen;            // down tiles across a column slab
+  int ring = plan::kOpen;            // slabs of expert outputs that exist at once
+  int delay = plan::kOpen;           // tickets by which a combine trails its slab
+  int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
+  int combine_stages = plan::kOpen;  // in one ticket
+  int lookahead = plan::kOpen;       // stages still to load when a block draws its next ticket
+  int sort_blocks = plan::kOpen;
+  int combine_lookahead = plan::kOpen;
+  int flags = plan::kOpen;
+
+  static constexpr std::string_view kName = "sm90-tiles";
+  static constexpr auto fields() {
+    using Field = plan::Field<TilePlan>;
+    constexpr int kMany = 1 << 20;
+    return std::array{Field{"pass", &TilePlan::pass_tokens, 1, kMaxPassPairs},
+                      Field{"width", &TilePlan::width, kRowStep, kMaxWidth},
+                      Field{"stages", &TilePlan::stages, 2, kMaxStages},
+                      Field{"slab", &TilePlan::slab, 1, kMany},
+                      Field{"ring", &TilePlan::ring, 1, kMany},
+                      Field{"delay", &TilePlan::delay, 0, kMany},
+                      Field{"spread", &TilePlan::spread, 0, kMany},
+                      Field{"combine", &TilePlan::combine_stages, 1, kMaxCombineStages},
+                      Field{"lookahead", &TilePlan::lookahead, 0, 16},
+                      Field{"cl", &TilePlan::combine_lookahead, 0, 16},
+                      Field{"flags", &TilePlan::flags, 0, kMany},
+                      Field{"sorters", &TilePlan::sort_blocks, 1, 256}};
+  }
+};
+
+// Byte offsets from the workspace's first kAlignment boundary.
+struct TileWorkspace {
+  static constexpr int kAlignment = 256;
+
+  size_t counters = 0, expert_table = 0, sorted_pairs = 0, pair_weights = 0;
+  size_t tokens = 0, token_scales = 0, hidden = 0, hidden_scales = 0, partials = 0;
+  size_t bytes = 0;  // with room to reach that boundary
+};
+
+TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Device& device);
+
+// The rule that keeps a complete plan from serving a problem, or null.
+const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device);
+
+MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens);
+TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem);
+
+inline size_t workspace_bytes(const TilePlan& plan, const MoeProblem& problem) {
+  return workspace_for(plan, problem).bytes;
+}
+
+}  // namespace ng::sm90
