@@ -48,8 +48,8 @@ Plan parse(std::string_view text) {
             "\" must be field=value, for a field of ", Plan::kName);
     int& value = plan.*field->member;
     const char* end = word.data() + word.size();
-    require(std::from_chars(word.data() + name.size() + 1, end, value).ptr == end && value >= field->least &&
-                value <= field->most,
+    const auto parsed = std::from_chars(word.data() + name.size() + 1, end, value);
+    require(parsed.ec == std::errc{} && parsed.ptr == end && value >= field->least && value <= field->most,
             "options.plan has ", word, "; it must be from ", field->least, " to ", field->most);
   }
   return plan;

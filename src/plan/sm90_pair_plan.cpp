@@ -16,8 +16,10 @@ PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device
   plan::choose(plan.groups, groups);
   plan::choose(plan.up_stages, 4);
   plan::choose(plan.down_stages, 8);
-  plan::choose(plan.handover, 4);
-  plan::choose(plan.flags, 0);
+  // The up blocks drift apart as they run, so a longer run hands over earlier.
+  const int64_t up_bytes = problem.tokens() * problem.top_k() * 2 * problem.intermediate() * problem.hidden();
+  const int64_t block_stages = up_bytes / kStripStageBytes / device.blocks_for(problem.options);
+  plan::choose(plan.handover, static_cast<int>(std::clamp<int64_t>(block_stages / 6, 4, 10)));
   return plan;
 }
 

@@ -14,7 +14,6 @@ struct PairPlan {
   int down_stages = plan::kOpen;
   int groups = plan::kOpen;    // of sixteen output columns, that a down block owns
   int handover = plan::kOpen;  // stages still to load when an up block lets the down kernel start
-  int flags = plan::kOpen;
 
   static constexpr std::string_view kName = "sm90-pairs";
   static constexpr auto fields() {
@@ -22,8 +21,7 @@ struct PairPlan {
     return std::array{Field{"up_stages", &PairPlan::up_stages, kMinStripStages, kMaxStripStages},
                       Field{"down_stages", &PairPlan::down_stages, kMinStripStages, kMaxStripStages},
                       Field{"groups", &PairPlan::groups, 1, kMaxColumnGroups},
-                      Field{"handover", &PairPlan::handover, 0, 1024},
-                      Field{"flags", &PairPlan::flags, 0, 1024}};
+                      Field{"handover", &PairPlan::handover, 0, 1024}};
   }
 };
 

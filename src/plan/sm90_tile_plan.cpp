@@ -8,6 +8,7 @@ namespace {
 using plan::choose;
 
 constexpr int64_t kModestWorkspace = 500'000'000;
+constexpr int kSmallSlabBytes = 2 << 20;
 
 int down_columns(const MoeProblem& problem) { return ceil_div(problem.hidden(), kTileColumns); }
 
@@ -22,47 +23,58 @@ double expected_rows(const MoeProblem& problem, int tokens) {
   return static_cast<double>(tokens) * problem.top_k() / static_cast<double>(ids);
 }
 
+// Narrow slabs keep the expert outputs in L2 until they are combined, but each slab reads the hidden
+// activations again. Where both do not fit, slabs are as wide as a modest workspace allows.
+void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& device) {
+  const int64_t pairs = int64_t{plan.pass_tokens} * problem.top_k();
+  const int64_t columns = down_columns(problem);
+  const int64_t column_bytes = pairs * kPartialBytes;
+  const int64_t hidden_bytes = pairs * problem.intermediate();
+  choose(plan.in_l2, 5 * (column_bytes + hidden_bytes) <= 3 * int64_t{device.l2_bytes} ? 1 : 0);
+
+  int64_t widest = std::max<int64_t>(
+      (kModestWorkspace - hidden_bytes - int64_t{plan.pass_tokens} * problem.hidden()) / column_bytes, 4);
+  if (plan.in_l2 != 0) {
+    // Nothing hides the last slab's combine, so all but the smallest batches have several slabs.
+    const int64_t slab_bytes = std::clamp<int64_t>(columns * column_bytes / 4, kSmallSlabBytes,
+                                                   std::max(device.l2_bytes / 6, kSmallSlabBytes));
+    widest = std::max<int64_t>(slab_bytes / column_bytes, 1);
+  }
+  choose(plan.slab, static_cast<int>(ceil_div(columns, ceil_div(columns, widest))));
+  plan.slab = std::min(plan.slab, down_columns(problem));
+  choose(plan.ring, plan.in_l2 != 0 ? 4 : 1);
+  plan.ring = std::min(plan.ring, ceil_div(down_columns(problem), plan.slab));
+}
+
 // Chooses the open fields for passes of plan.pass_tokens.
 TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   const int tokens = plan.pass_tokens;
   const int pairs = tokens * problem.top_k();
   const int blocks = device.blocks_for(problem.options);
-  const double rows = expected_rows(problem, tokens);
 
   // Wide enough for an expert that every token picks.
   choose(plan.width, tokens <= kNarrowWidth ? round_up(tokens, kRowStep) : kMaxWidth);
   int stages = 4;
   while (stages > 2 && shared_bytes(plan.width, stages, problem.experts()) > device.shared_bytes) --stages;
   choose(plan.stages, stages);
+  choose(plan.sort_blocks, std::clamp(pairs / 2048, 1, std::min(blocks, 32)));
+  choose_slabs(plan, problem, device);
 
-  // Narrow slabs keep the expert outputs in L2 until they are combined, but each slab reads the hidden
-  // activations again. Where that saves no traffic, slabs are as wide as a modest workspace allows.
-  const int64_t column_bytes = int64_t{pairs} * kPartialBytes;
-  const int64_t hidden_bytes = int64_t{pairs} * problem.intermediate();
-  const bool in_l2 = 5 * (column_bytes + hidden_bytes) <= 3 * int64_t{device.l2_bytes};
-  const int64_t spare_bytes = kModestWorkspace - hidden_bytes - int64_t{tokens} * problem.hidden();
-  const int64_t widest = in_l2 ? std::max<int64_t>(device.l2_bytes / 6 / column_bytes, 1)
-                               : std::max<int64_t>(spare_bytes / column_bytes, 4);
-  choose(plan.slab,
-         static_cast<int>(ceil_div(down_columns(problem), ceil_div(int64_t{down_columns(problem)}, widest))));
-  plan.slab = std::min(plan.slab, down_columns(problem));
-  choose(plan.ring, in_l2 ? 4 : 1);
-  plan.ring = std::min(plan.ring, ceil_div(down_columns(problem), plan.slab));
-  const bool crowded = in_l2 && 4 * column_bytes > device.l2_bytes;
-  choose(plan.delay, crowded ? blocks / 2 : 2 * blocks);
+  // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
+  const int64_t slab_pairs = int64_t{pairs} * plan.slab;
+  const bool crowded = plan.in_l2 != 0 && 4 * slab_pairs * kPartialBytes > device.l2_bytes;
+  choose(plan.delay, crowded ? blocks : 2 * blocks);
   choose(plan.spread, 1 << 14);
-  choose(plan.combine_stages,
-         static_cast<int>(std::clamp<int64_t>(ceil_div(int64_t{pairs} * plan.slab, kStagePairs * blocks / 2),
-                                              1, kMaxCombineStages)));
-  choose(plan.lookahead, crowded ? 1 : rows > 48 ? 4 : 2);
-  choose(plan.combine_lookahead, crowded ? 1 : rows > 16 ? 3 : 0);
-  choose(plan.sort_blocks, std::clamp(pairs / 1024, 1, std::min(blocks, 32)));
-  choose(plan.flags, 25);
+  const bool busy_math = expected_rows(problem, tokens) > kNarrowWidth * 3.0 / 4;
+  choose(plan.lookahead, crowded ? 1 : busy_math ? 4 : 2);
+  choose(plan.combine_stages, static_cast<int>(std::clamp<int64_t>(
+                                  ceil_div(slab_pairs, kStagePairs * blocks * 2 / 3), 1, kMaxCombineStages)));
   return plan;
 }
 
 bool fits_workspace(const TilePlan& plan, const MoeProblem& problem) {
-  return static_cast<int64_t>(workspace_bytes(plan, problem)) <= problem.workspace_limit();
+  return problem.tokens() == 0 ||
+         static_cast<int64_t>(workspace_bytes(plan, problem)) <= problem.workspace_limit();
 }
 
 }  // namespace

@@ -22,8 +22,7 @@ struct TilePlan {
   int combine_stages = plan::kOpen;  // in one ticket
   int lookahead = plan::kOpen;       // stages still to load when a block draws its next ticket
   int sort_blocks = plan::kOpen;
-  int combine_lookahead = plan::kOpen;
-  int flags = plan::kOpen;
+  int in_l2 = plan::kOpen;  // whether the expert outputs are meant to stay in L2 until they are combined
 
   static constexpr std::string_view kName = "sm90-tiles";
   static constexpr auto fields() {
@@ -38,8 +37,7 @@ struct TilePlan {
                       Field{"spread", &TilePlan::spread, 0, kMany},
                       Field{"combine", &TilePlan::combine_stages, 1, kMaxCombineStages},
                       Field{"lookahead", &TilePlan::lookahead, 0, 16},
-                      Field{"cl", &TilePlan::combine_lookahead, 0, 16},
-                      Field{"flags", &TilePlan::flags, 0, kMany},
+                      Field{"in_l2", &TilePlan::in_l2, 0, 1},
                       Field{"sorters", &TilePlan::sort_blocks, 1, 256}};
   }
 };

@@ -46,7 +46,7 @@ struct TokenLane {
   }
 
   // The whole warp must call this together. The group's first lane has its scale.
-  __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs) const {
+  __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs, const float* static_scale) const {
     if (inputs.x.format == NG_E4M3) return {raw[0], given_scale};
     float values[kLaneValues];
     const auto unpack = [&](ng_format format) {
@@ -58,7 +58,7 @@ struct TokenLane {
       }
     };
     inputs.x.format == NG_FLOAT16 ? unpack(NG_FLOAT16) : unpack(NG_BFLOAT16);
-    return quantize_group(values, inputs.token_scale);
+    return quantize_group(values, static_scale);
   }
 };
 

@@ -37,8 +37,6 @@ struct Layer {
   float limit;  // infinite where there is none
   float routed_scale;
   View add, out;
-  int flags;
-  unsigned long long* trace;
 };
 
 // ---- For plans that work tile by tile
@@ -70,13 +68,18 @@ struct MoeParams : Layer {
 
   int stages, stage_bytes;
   int lookahead;  // stages still to load when a block draws its next ticket
-  int combine_lookahead;
+  bool partials_in_l2;
 };
 
 struct PrepareParams {
   MoeParams moe;
   Inputs inputs;
-  int sort_blocks, weight_blocks;
+  int sort_blocks;
+
+  // Filled in by launch_prepare.
+  int sort_share;  // pairs that a sorting block places
+  int weight_blocks, blocks;
+  bool rehearse;
 };
 
 // ---- For plans that work pair by pair

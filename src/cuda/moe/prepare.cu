@@ -7,7 +7,6 @@
 #include "cuda/moe/inputs.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
-#include "cuda/trace.cuh"
 
 namespace ng::gpu {
 namespace {
@@ -15,28 +14,44 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kExpertsPerThread = kMaxExperts / kThreads;
 constexpr int kPairsInFlight = 8;
+constexpr int kBlocksPerSm = 2;
 constexpr int kGroupsPerThread = 2;
 constexpr int kGroupsPerBlock = kThreads / kGroupLanes * kGroupsPerThread;
 
-// Calls visit(pair, expert) for the pairs in [begin, end) that have one.
+// With few tokens this kernel's time goes on fetching its instructions. So while the stream's previous kernel
+// finishes, it goes through body(false), which touches no global memory, and then through body(true).
+template <class Body>
+__device__ __forceinline__ void rehearse_and_run(const PrepareParams& params, Body body) {
+#pragma unroll 1
+  for (int real = params.rehearse ? 0 : 1; real < 2; ++real) {
+    if (real != 0) ptx::griddepcontrol_wait();
+    int opaque = real;
+    asm volatile("" : "+r"(opaque));  // or the compiler would make two copies of the body
+    body(opaque != 0);
+  }
+}
+
+// Calls visit(pair, expert) for the pairs in [begin, end) that have one. It runs once even if there are none.
 template <class Id, class Visit>
 __device__ __forceinline__ void for_each_pair(const PrepareParams& params, int begin, int end, Visit visit) {
-  for (int first = begin + static_cast<int>(threadIdx.x); first < end; first += kPairsInFlight * kThreads) {
-    Id ids[kPairsInFlight];
+  constexpr int kAtOnce = 4;
+  const View& view = params.inputs.ids;
+  int first = begin + static_cast<int>(threadIdx.x);
+#pragma unroll 1
+  do {
+    Id ids[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kPairsInFlight; ++i) {
+    for (int i = 0; i < kAtOnce; ++i) {
       const int pair = first + i * kThreads;
-      if (pair >= end) break;
-      ids[i] = static_cast<const Id*>(
-          params.inputs.ids.data)[pair_offset(params.moe.top_k, params.inputs.ids, pair)];
+      ids[i] = pair < end ? static_cast<const Id*>(view.data)[pair_offset(params.moe.top_k, view, pair)] : -1;
     }
 #pragma unroll
-    for (int i = 0; i < kPairsInFlight; ++i) {
-      if (first + i * kThreads >= end) break;
+    for (int i = 0; i < kAtOnce; ++i) {
       const int expert = expert_of(params.inputs, ids[i]);
       if (expert >= 0) visit(first + i * kThreads, expert);
     }
-  }
+    first += kAtOnce * kThreads;
+  } while (first < end);
 }
 
 // The same from pair 0, sixteen bytes a load, where the ids are contiguous. Returns how many pairs it
@@ -46,7 +61,7 @@ __device__ __forceinline__ int for_each_plain_pair(const PrepareParams& params, 
   constexpr int kPerLoad = 16 / sizeof(Id);
   const View& ids = params.inputs.ids;
   if (ids.col_stride != 1 || ids.row_stride != ids.cols || reinterpret_cast<uintptr_t>(ids.data) % 16 != 0 ||
-      params.inputs.expert_map.present() || end <= kThreads) {
+      params.inputs.expert_map.present() || end <= 4 * kThreads) {
     return 0;
   }
   const int loads = end / kPerLoad;
@@ -73,7 +88,7 @@ __device__ __forceinline__ int for_each_plain_pair(const PrepareParams& params, 
 // Every sorting block counts all the pairs, and so learns alone where its own share of them goes.
 // The order inside an expert varies from run to run; no result depends on it.
 template <class Id>
-__device__ __forceinline__ void sort_pairs(const PrepareParams& params) {
+__device__ __forceinline__ void sort_pairs(const PrepareParams& params, int block, bool real) {
   using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
   __shared__ int before[kMaxExperts];  // pairs ahead of this block's share; later, its next free row
@@ -81,21 +96,19 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params) {
 
   const MoeParams& moe = params.moe;
   const int experts = moe.schedule.experts;
-  const int pairs = moe.schedule.tokens * moe.top_k.count;
-  const int share = ceil_div(pairs, params.sort_blocks);
-  const int share_begin = static_cast<int>(blockIdx.x) * share;
+  const int pairs = real ? moe.schedule.tokens * moe.top_k.count : 0;
+  const int share = params.sort_share;
+  const int share_begin = block * share;
   const int first_expert = static_cast<int>(threadIdx.x) * kExpertsPerThread;
+  __syncthreads();  // an earlier turn has finished with them
   for (int i = 0; i < kExpertsPerThread; ++i) before[first_expert + i] = rest[first_expert + i] = 0;
   __syncthreads();
-  ptx::griddepcontrol_wait();
-  NG_TRACE(moe, threadIdx.x == 0, 100, 0);
 
   const auto count = [&](int pair, int expert) {
     atomicAdd((pair < share_begin ? before : rest) + expert, 1);
   };
   for_each_pair<Id>(params, for_each_plain_pair<Id>(params, pairs, count), pairs, count);
   __syncthreads();
-  NG_TRACE(moe, threadIdx.x == 0, 101, 0);
 
   uint64_t sums[kExpertsPerThread];  // rows in the low word, row tiles in the high
   for (int i = 0; i < kExpertsPerThread; ++i) {
@@ -105,7 +118,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params) {
   uint64_t total;
   Scan(scan_storage).ExclusiveSum(sums, sums, total);
   const auto record = [&](int expert, uint64_t sum) {
-    if (blockIdx.x != 0) return;
+    if (block != 0 || !real) return;
     moe.expert_table[expert] = static_cast<int>(sum);
     moe.expert_table[experts + 1 + expert] = static_cast<int>(sum >> 32);
   };
@@ -116,23 +129,25 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params) {
   }
   if (threadIdx.x == 0) record(experts, total);
   __syncthreads();
-  NG_TRACE(moe, threadIdx.x == 0, 102, 0);
 
   for_each_pair<Id>(params, share_begin, min(share_begin + share, pairs),
                     [&](int pair, int expert) { moe.sorted_pairs[atomicAdd(before + expert, 1)] = pair; });
-  NG_TRACE(moe, threadIdx.x == 0, 104, 0);
 }
 
-__device__ __forceinline__ void copy_weights_and_zero_counters(const PrepareParams& params, int block) {
-  ptx::griddepcontrol_wait();
+__device__ __forceinline__ void copy_weights_and_zero_counters(const PrepareParams& params, int block,
+                                                               bool real) {
+  const MoeParams& moe = params.moe;
+  const Inputs& inputs = params.inputs;
   const int index = block * kThreads + static_cast<int>(threadIdx.x);
-  for (int i = index; i < params.moe.schedule.counter_count(); i += params.weight_blocks * kThreads)
-    params.moe.counters[i] = 0;
-  if (index >= params.moe.schedule.tokens * params.moe.top_k.count) return;
-  const int64_t id = load_integer(params.inputs.ids, pair_offset(params.moe.top_k, params.inputs.ids, index));
-  const uint32_t weight = __float_as_uint(
-      load_float(params.inputs.weights, pair_offset(params.moe.top_k, params.inputs.weights, index)));
-  params.moe.pair_weights[index] = expert_of(params.inputs, id) < 0 ? kNoExpert : min(weight, kNoExpert - 1);
+  const bool live = real && index < moe.schedule.tokens * moe.top_k.count;
+  const int64_t id = live ? load_integer(inputs.ids, pair_offset(moe.top_k, inputs.ids, index)) : -1;
+  const float weight =
+      live ? load_float(inputs.weights, pair_offset(moe.top_k, inputs.weights, index)) : 0.0F;
+#pragma unroll 1
+  for (int i = index; real && i < moe.schedule.counter_count(); i += params.weight_blocks * kThreads)
+    moe.counters[i] = 0;
+  const uint32_t word = expert_of(inputs, id) < 0 ? kNoExpert : min(__float_as_uint(weight), kNoExpert - 1);
+  if (live) moe.pair_weights[index] = word;
 }
 
 // Tokens that are e4m3 already are copied, which pads their rows and lays their scales out alike.
@@ -145,33 +160,40 @@ __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int
     token[i] = static_cast<int>(group / row_groups);
     column[i] = static_cast<int>(group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
   }
-  ptx::griddepcontrol_wait();
-
-  TokenLane lanes[kGroupsPerThread];
+  rehearse_and_run(params, [&](bool real) {
+    const int tokens = real ? params.moe.schedule.tokens : 0;
+    TokenLane lanes[kGroupsPerThread];
 #pragma unroll
-  for (int i = 0; i < kGroupsPerThread; ++i) {
-    if (token[i] < params.moe.schedule.tokens) lanes[i].load(params.inputs, token[i], column[i]);
-  }
+    for (int i = 0; i < kGroupsPerThread; ++i) {
+      if (token[i] < tokens) lanes[i].load(params.inputs, token[i], column[i]);
+    }
 #pragma unroll
-  for (int i = 0; i < kGroupsPerThread; ++i) {
-    const QuantizedLane result = lanes[i].quantize(params.inputs);
-    if (token[i] >= params.moe.schedule.tokens) continue;
-    *reinterpret_cast<uint4*>(out.data + token[i] * out.row_bytes + column[i]) = result.bytes;
-    if (threadIdx.x % kGroupLanes == 0)
-      out.scales[token[i] * out.row_scales + column[i] / kScaleBlock] = result.scale;
-  }
-  NG_TRACE(params.moe, threadIdx.x == 0 && block == 0, 105, 0);
+    for (int i = 0; i < kGroupsPerThread; ++i) {
+      const QuantizedLane result =
+          lanes[i].quantize(params.inputs, real ? params.inputs.token_scale : nullptr);
+      if (token[i] >= tokens) continue;
+      *reinterpret_cast<uint4*>(out.data + token[i] * out.row_bytes + column[i]) = result.bytes;
+      if (threadIdx.x % kGroupLanes == 0)
+        out.scales[token[i] * out.row_scales + column[i] / kScaleBlock] = result.scale;
+    }
+  });
 }
 
-__global__ void __launch_bounds__(kThreads, 2) prepare_kernel(const __grid_constant__ PrepareParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    prepare_kernel(const __grid_constant__ PrepareParams params) {
   ptx::griddepcontrol_launch_dependents();
-  const int block = static_cast<int>(blockIdx.x) - params.sort_blocks;
-  if (block < 0) {
-    params.inputs.ids.format == NG_INT32 ? sort_pairs<int32_t>(params) : sort_pairs<int64_t>(params);
-  } else if (block < params.weight_blocks) {
-    copy_weights_and_zero_counters(params, block);
-  } else {
-    quantize_tokens(params, block - params.weight_blocks);
+  // One turn, unless the call is limited to some SMs.
+  for (int turn = static_cast<int>(blockIdx.x); turn < params.blocks; turn += static_cast<int>(gridDim.x)) {
+    const int block = turn - params.sort_blocks;
+    if (block >= params.weight_blocks) {
+      quantize_tokens(params, block - params.weight_blocks);
+    } else if (block >= 0) {
+      rehearse_and_run(params, [&](bool real) { copy_weights_and_zero_counters(params, block, real); });
+    } else if (params.inputs.ids.format == NG_INT32) {
+      rehearse_and_run(params, [&](bool real) { sort_pairs<int32_t>(params, turn, real); });
+    } else {
+      rehearse_and_run(params, [&](bool real) { sort_pairs<int64_t>(params, turn, real); });
+    }
   }
 }
 
@@ -179,12 +201,16 @@ __global__ void __launch_bounds__(kThreads, 2) prepare_kernel(const __grid_const
 
 void load_prepare_kernel() { load_kernel(prepare_kernel); }
 
-void launch_prepare(PrepareParams& params, void* stream) {
+void launch_prepare(PrepareParams& params, const Placement& placement) {
   const MoeSchedule& schedule = params.moe.schedule;
-  params.weight_blocks = ceil_div(schedule.tokens * params.moe.top_k.count, kThreads);
-  const int token_blocks = ceil_div(schedule.tokens * schedule.up_k_blocks, kGroupsPerBlock);
-  const auto blocks = static_cast<unsigned>(params.sort_blocks + params.weight_blocks + token_blocks);
-  launch(prepare_kernel, {blocks, kThreads}, stream, params);
+  const int pairs = schedule.tokens * params.moe.top_k.count;
+  params.sort_share = ceil_div(pairs, params.sort_blocks);
+  params.weight_blocks = ceil_div(pairs, kThreads);
+  params.blocks = params.sort_blocks + params.weight_blocks +
+                  ceil_div(schedule.tokens * schedule.up_k_blocks, kGroupsPerBlock);
+  params.rehearse = placement.whole_device && params.blocks <= kBlocksPerSm * placement.sms;
+  const int blocks = placement.whole_device ? params.blocks : std::min(params.blocks, placement.sms);
+  launch(prepare_kernel, placement.grid(blocks, kThreads), placement.stream, params);
 }
 
 }  // namespace ng::gpu

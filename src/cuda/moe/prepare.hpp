@@ -2,12 +2,11 @@
 #pragma once
 
 #include "cuda/moe/params.hpp"
+#include "cuda/runtime/launch.hpp"
 
 namespace ng::gpu {
 
 void load_prepare_kernel();
-
-// Sets params.weight_blocks itself.
-void launch_prepare(PrepareParams& params, void* stream);
+void launch_prepare(PrepareParams& params, const Placement& placement);
 
 }  // namespace ng::gpu

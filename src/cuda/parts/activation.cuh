@@ -32,9 +32,6 @@ __device__ __forceinline__ float gated(float gate, float up, float limit) {
 // Calls body(activation) with the activation as a compile-time constant.
 template <class Body>
 __device__ __forceinline__ void with_activation(ng_activation activation, Body body) {
-#ifdef NG_TRACING
-  activation = NG_SILU;
-#endif
   if (activation == NG_SILU) {
     body(std::integral_constant<ng_activation, NG_SILU>{});
   } else if (activation == NG_GELU_TANH) {

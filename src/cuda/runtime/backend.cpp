@@ -7,7 +7,7 @@
 
 #include "cuda/moe/route.hpp"
 #include "cuda/quantize/quantize.hpp"
-#include "cuda/runtime/launch.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "cuda/sm90/moe.hpp"
 
 namespace ng {
@@ -15,23 +15,29 @@ namespace {
 
 constexpr int kMaxDevices = 64;
 
-// Makes a device current for one call, and restores the caller's.
+// Makes a device current for one call. It restores the caller's context rather than its device, because a
+// thread that had none would otherwise gain one on device 0.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : device_(device) {
-    gpu::check(cudaGetDevice(&previous_), "find the current device");
-    // Also when it is the same: a new thread has no context yet, and the tensor map encoder needs one.
+  explicit DeviceScope(int device) {
+    static const auto get_context = gpu::driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    static const auto set_context = gpu::driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    int current = -1;
+    if (get_context(&previous_) == CUDA_SUCCESS && previous_ != nullptr)
+      gpu::check(cudaGetDevice(&current), "find the current device");
+    if (current == device) return;
     gpu::check(cudaSetDevice(device), "select the device");
+    restore_ = set_context;
   }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (restore_ != nullptr) restore_(previous_);
   }
 
  private:
-  int device_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
 cudaDeviceProp properties_of(int device) {

@@ -18,12 +18,31 @@ template <class Params>
 void load_kernel(void (*kernel)(Params), int max_shared_bytes = 0) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
         "load a kernel");
+  // Otherwise an SM is set up for one kernel's needs, and the next cannot join it there.
+  if (max_shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "load a kernel");
+  }
 }
 
 struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
+  bool starts_early = true;
+};
+
+// Where a call's kernels run. Those of a call that is limited to some SMs do not start early, since they
+// would wait on the SMs that the caller wants left free.
+struct Placement {
+  void* stream;
+  int sms;
+  bool whole_device;
+
+  [[nodiscard]] Grid grid(int blocks, int threads, int shared_bytes = 0) const {
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, whole_device};
+  }
 };
 
 // The kernel may start before the stream's previous one has finished: it must call
@@ -32,7 +51,7 @@ template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, void* stream, const Params& params) {
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  overlap.val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
   const cudaLaunchConfig_t config{grid.blocks,
                                   grid.threads,
                                   static_cast<size_t>(grid.shared_bytes),

@@ -2,20 +2,10 @@
 
 #include <array>
 
-#include "cuda/runtime/launch.hpp"
+#include "cuda/runtime/driver.hpp"
 
 namespace ng::gpu {
 namespace {
-
-// Looked up at run time, so that the library loads on machines without a driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault,
-                                         nullptr),
-        "look up cuTensorMapEncodeTiled");
-  if (function == nullptr) fail(NG_UNSUPPORTED_DEVICE, "the CUDA driver lacks cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
 
 struct Axis {
   int64_t length, stride;
@@ -24,7 +14,7 @@ struct Axis {
 
 template <size_t kOuterAxes>
 CUtensorMap encode(const View& weights, const std::array<Axis, kOuterAxes>& outer_axes) {
-  static const auto encoder = find_encoder();
+  static const auto encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   std::array<cuuint64_t, kOuterAxes + 1> shape{static_cast<cuuint64_t>(weights.cols)};
   std::array<cuuint64_t, kOuterAxes> strides{};
   std::array<cuuint32_t, kOuterAxes + 1> box{kScaleBlock};

@@ -52,9 +52,9 @@ __device__ __forceinline__ float4 own_outputs(const float (&sum)[8], int half, b
 }
 
 template <ng_format kFormat>
-__device__ __forceinline__ void combine(const MoeParams& params, const Job& job, int tokens, int warp,
-                                        Cursor& stage, int n) {
+__device__ __forceinline__ void combine(const MoeParams& params, const Job& job, int warp, Cursor& stage) {
   auto& ring = control().stage_ring;
+  const int tokens = gpu::uniform(job.work.rows);
   const int top_k = params.top_k.count;
   const int lane = lane_index();
   const int column = job.work.column * kTileColumns + own_output_column();
@@ -69,10 +69,6 @@ __device__ __forceinline__ void combine(const MoeParams& params, const Job& job,
     const int end = min(first + params.schedule.stage_tokens, tokens);
     const auto* partials = reinterpret_cast<const uint4*>(stage_at(params, stage.slot)) + lane;
     ring.wait_full(stage);
-    NG_TRACE(params, threadIdx.x == 0 && first == 0, 10, n);
-    // Nobody reads these lines again, so spare L2 from keeping them and memory from receiving them.
-    const int line = first * top_k * (kPartialBytes / 128) + warp * 32 + lane;
-    if ((params.flags & 1) && line < end * top_k * (kPartialBytes / 128)) ptx::discard_l2(lines + line * 128);
 
 #pragma unroll 1
     for (int token = first + warp; token < end; token += kMathWarps) {
@@ -107,9 +103,12 @@ __device__ __forceinline__ void combine(const MoeParams& params, const Job& job,
       }
     }
     ring.release(stage);
+    // Nobody reads these lines again, so spare L2 from keeping them and memory from receiving them.
+    const int line = first * top_k * (kPartialBytes / 128) + warp * 32 + lane;
+    if (params.partials_in_l2 && line < end * top_k * (kPartialBytes / 128))
+      ptx::discard_l2(lines + line * 128);
     stage.advance(params.stages);
   }
-  NG_TRACE(params, threadIdx.x == 0, 6, n);
 }
 
 }  // namespace ng::sm90

@@ -78,8 +78,8 @@ __device__ __forceinline__ void load_operands(const MoeParams& params, const Job
     shared.stage_ring.wait_empty(stage);
     if (ptx::elect_sync()) {
       uint64_t* full = &shared.stage_ring.full[stage.slot];
-      ptx::mbarrier_arrive_expect_tx(full, NG_SKIP(128) ? 0 : kWeightBytes);
-      for (int half = 0; half < 2 && !NG_SKIP(128); ++half) {
+      ptx::mbarrier_arrive_expect_tx(full, kWeightBytes);
+      for (int half = 0; half < 2; ++half) {
         ptx::cp_async_bulk_tensor(ptx::shared_address(stage_at(params, stage.slot)) + half * kWeightBytes / 2,
                                   map, k, weight_rows[half], expert, full, policy);
       }
@@ -87,7 +87,7 @@ __device__ __forceinline__ void load_operands(const MoeParams& params, const Job
     const uint32_t to = ptx::shared_address(stage_at(params, stage.slot)) + in_stage;
 #pragma unroll
     for (int batch = 0; batch < kMaxWidth; batch += 2 * kRowStep) {
-      if (batch >= rows || NG_SKIP(32)) break;
+      if (batch >= rows) break;
       const auto* offsets = reinterpret_cast<const uint4*>(shared.row_offsets + batch + first_row);
       const uint4 low = offsets[0], high = offsets[kRowStep / 4];
       const uint32_t offset[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -169,13 +169,13 @@ __device__ __forceinline__ void load_scales(const MoeParams& params, const Job& 
   const int scale_rows = params.intermediate_size % kScaleBlock == 0 ? 2 : kScaleRows;
   const int k_blocks = gpu::uniform(work.stages);
   for (int batch = 0; batch < k_blocks; batch += kScaleBatch) {
-    const float weight_scales = NG_SKIP(64) ? 1.f : load_weight_scale(params, work, batch);
+    const float weight_scales = load_weight_scale(params, work, batch);
     const gpu::GroupRows& source = source_of(params, work);
     const int rows_left = work.rows - lane_index();
     float token_scales[kRowsPerLane][kScaleBatch] = {};
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      if (32 * i >= rows_left || NG_SKIP(64)) continue;
+      if (32 * i >= rows_left) continue;
       const int row = source_row(params, job, 32 * i + lane_index());
       *reinterpret_cast<float4*>(token_scales[i]) =
           __ldcg(reinterpret_cast<const float4*>(source.scales + (row * source.row_scales + batch)));

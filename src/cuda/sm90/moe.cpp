@@ -1,6 +1,5 @@
 #include "cuda/sm90/moe.hpp"
 
-#include <cstdlib>
 #include <limits>
 
 #include "cuda/moe/prepare.hpp"
@@ -40,27 +39,22 @@ void describe_layer(gpu::Layer& layer, const MoeProblem& problem) {
   layer.routed_scale = problem.routed_scale;
   layer.add = problem.add;
   layer.out = problem.out;
-#ifdef NG_TRACING
-  if (const char* trace = getenv("NG_TRACE_BUFFER"))
-    layer.trace = reinterpret_cast<unsigned long long*>(atoll(trace));
-#endif
 }
 
-void run(const PairPlan& plan, const MoeProblem& problem, int blocks, const Context& context) {
+void run(const PairPlan& plan, const MoeProblem& problem, const gpu::Placement& placement, void* workspace) {
   gpu::PairParams params{};
   describe_layer(params, problem);
   params.gate_up_map = gpu::gate_up_tensor_map(problem.gate_up, kStripRows / 2);
   params.down_map = gpu::weight_tensor_map(problem.down, kStripRows);
   params.inputs = inputs_from(problem, 0);
-  params.hidden = static_cast<float*>(context.workspace);
+  params.hidden = static_cast<float*>(workspace);
   params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
   params.column_groups = plan.groups;
   params.handover = plan.handover;
-  params.flags = plan.flags;
   params.stages = plan.up_stages;
-  launch_pair_up(params, blocks, context.stream);
+  launch_pair_up(params, placement);
   params.stages = plan.down_stages;
-  launch_pair_down(params, context.stream);
+  launch_pair_down(params, placement);
 }
 
 void place_buffers(gpu::MoeParams& params, const TileWorkspace& layout, void* workspace) {
@@ -80,19 +74,18 @@ void place_buffers(gpu::MoeParams& params, const TileWorkspace& layout, void* wo
   params.partials = base + layout.partials;
 }
 
-void run(const TilePlan& plan, const MoeProblem& problem, int blocks, const Context& context) {
+void run(const TilePlan& plan, const MoeProblem& problem, const gpu::Placement& placement, void* workspace) {
   gpu::PrepareParams prepare{};
   prepare.sort_blocks = plan.sort_blocks;
   gpu::MoeParams& params = prepare.moe;
   describe_layer(params, problem);
-  place_buffers(params, workspace_for(plan, problem), context.workspace);
+  place_buffers(params, workspace_for(plan, problem), workspace);
   params.gate_up_map = gpu::weight_tensor_map(problem.gate_up, kTileColumns / 2);
   params.down_map = gpu::weight_tensor_map(problem.down, kTileColumns / 2);
   params.stages = plan.stages;
   params.stage_bytes = stage_bytes(plan.width);
   params.lookahead = plan.lookahead;
-  params.combine_lookahead = plan.combine_lookahead;
-  params.flags = plan.flags;
+  params.partials_in_l2 = plan.in_l2 != 0;
 
   for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
     const auto tokens = static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first));
@@ -100,8 +93,8 @@ void run(const TilePlan& plan, const MoeProblem& problem, int blocks, const Cont
     params.add = from_row(problem.add, first);
     params.out = from_row(problem.out, first);
     params.schedule = schedule_for(plan, problem, tokens);
-    gpu::launch_prepare(prepare, context.stream);
-    launch_moe_kernel(params, blocks, context.stream);
+    gpu::launch_prepare(prepare, placement);
+    launch_moe_kernel(params, placement);
   }
 }
 
@@ -110,13 +103,15 @@ void run(const TilePlan& plan, const MoeProblem& problem, int blocks, const Cont
 void load_moe_kernels(const Device& device) {
   gpu::load_prepare_kernel();
   load_moe_kernel(device.shared_bytes);
-  load_pair_kernels(device.shared_bytes);
+  load_pair_up_kernel(device.shared_bytes);
+  load_pair_down_kernel(device.shared_bytes);
 }
 
 void run_moe(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {
   if (problem.tokens() == 0) return;
-  std::visit([&](const auto& kind) { run(kind, problem, device.blocks_for(problem.options), context); },
-             plan);
+  const int sms = device.blocks_for(problem.options);
+  const gpu::Placement placement{context.stream, sms, sms == device.sms};
+  std::visit([&](const auto& kind) { run(kind, problem, placement, context.workspace); }, plan);
 }
 
 }  // namespace ng::sm90

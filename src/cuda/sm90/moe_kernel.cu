@@ -1,45 +1,42 @@
 // The whole layer after the sort, in one persistent kernel: up tiles, down tiles and the combine are tickets
 // of one queue (plan/moe_schedule.hpp), so memory stays busy from one phase to the next.
 //
-// A block is eight math warps and four helpers. The lead turns tickets into jobs, which all the others
-// follow.
+// A block is eight math warps and four helpers. The scheduler turns tickets into jobs, which the rest follow.
 #include "cuda/sm90/moe_kernel.hpp"
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 #include "cuda/sm90/combine.cuh"
-#include "cuda/sm90/epilogues.cuh"
-#include "cuda/sm90/full_tile.cuh"
 #include "cuda/sm90/loaders.cuh"
+#include "cuda/sm90/store_hidden.cuh"
+#include "cuda/sm90/store_partials.cuh"
 
 namespace ng::sm90 {
 namespace {
 
-enum Warp { kLeadWarp = kMathWarps, kTokenWarp, kScaleWarp, kSignalWarp, kWarps };
+enum Warp { kScheduleWarp = kMathWarps, kOperandWarp, kScaleWarp, kSignalWarp, kWarps };
 
 __device__ __forceinline__ WorkKind kind_of(const Job& job) {
   return static_cast<WorkKind>(gpu::uniform(static_cast<int>(job.work.kind)));
 }
 
-// Calls handle(job, its cursor) for each job until the lead says stop.
+// Calls handle(job, its cursor) for each job until the scheduler says stop.
 template <class Handle>
 __device__ __forceinline__ void for_each_job(Handle handle) {
-  int n = 0;
   for (Cursor at;; at.advance(kJobs)) {
     control().job_ring.wait_full(at);
     const Job& job = control().jobs[at.slot];
     if (kind_of(job) == WorkKind::kStop) return;
-    handle(job, at, n++ * 8 + (int)job.work.kind);
+    handle(job, at);
   }
 }
 
-__device__ __forceinline__ void lead(const MoeParams& params) {
+__device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
   Control& shared = control();
   const MoeSchedule& schedule = params.schedule;
   const auto draw = [&] {
     return lane_index() == 0 ? atomicAdd(params.counters + MoeSchedule::kTicketCounter, 1) : 0;
   };
-  NG_TRACE(params, lane_index() == 0, 0, 0);
   int drawn = draw();
 
   int* table = shared_expert_table(params);
@@ -48,10 +45,8 @@ __device__ __forceinline__ void lead(const MoeParams& params) {
   __syncwarp();
 
   int stages_published = 0;
-  int n = 0;
-  for (Cursor at;; at.advance(kJobs), n += 8) {
+  for (Cursor at;; at.advance(kJobs)) {
     const int ticket = gpu::uniform(drawn);
-    NG_TRACE(params, lane_index() == 0, 1, n);
     const Work work = gpu::work_of(ticket, schedule, gpu::expert_table_at(table, schedule.experts));
     Job& job = shared.jobs[at.slot];
     shared.job_ring.wait_empty(at);
@@ -63,32 +58,26 @@ __device__ __forceinline__ void lead(const MoeParams& params) {
     }
     ptx::cp_async_mbarrier_arrive(&shared.job_ring.full[at.slot]);
     gpu::warp_arrive(&shared.job_ring.full[at.slot]);
-    NG_TRACE(params, lane_index() == 0, 2, n + (int)work.kind);
-#ifdef NG_TRACING
-    if (params.trace && lane_index() == 0)
-      params.trace[(blockIdx.x * 16 + 12) * 512 + min(n / 8, 511)] = clock64() << 3;
-#endif
     if (work.kind == WorkKind::kStop) return;
 
     // A ticket drawn early is one that an idle block cannot take, so draw only just in time.
     stages_published += work.stages;
-    const int lookahead = work.kind == WorkKind::kCombine ? params.combine_lookahead : params.lookahead;
+    const int lookahead =
+        work.kind == WorkKind::kCombine ? min(params.lookahead, work.stages - 1) : params.lookahead;
     while (gpu::uniform(stages_published - shared.stages_loaded) > lookahead) __nanosleep(100);
     drawn = draw();
-    NG_TRACE(params, lane_index() == 0, 3, n);
   }
 }
 
-__device__ __forceinline__ void feed_tokens(const MoeParams& params) {
+__device__ __forceinline__ void feed_operands(const MoeParams& params) {
   OperandCursor stage;
   bool all_up_finished = false;
-  for_each_job([&](const Job& job, Cursor at, int n) {
+  for_each_job([&](const Job& job, Cursor at) {
     if (kind_of(job) != WorkKind::kCombine) {
       // A down tile needs its pairs only to store, so they travel with its first stage.
       if (kind_of(job) == WorkKind::kDown)
         copy_words(job.pairs, params.sorted_pairs + job.work.first_row, job.work.rows);
       wait_for_hidden(params, job.work, all_up_finished);
-      NG_TRACE(params, lane_index() == 0, 4, n);
       load_operands(params, job, stage);
     } else {
       load_partials(params, job, stage);
@@ -102,7 +91,7 @@ __device__ __forceinline__ void feed_scales(const MoeParams& params) {
   Cursor stage;
   bool all_up_finished = false;
   int free_slab = 0;
-  for_each_job([&](const Job& job, Cursor at, int n) {
+  for_each_job([&](const Job& job, Cursor at) {
     if (kind_of(job) != WorkKind::kCombine) {
       wait_for_hidden(params, job.work, all_up_finished);
       // Holding back a tile's scales holds back its stores.
@@ -122,74 +111,73 @@ __device__ __forceinline__ void feed_scales(const MoeParams& params) {
 // for all the jobs that are done by then at once, since under load the wait can outlast a job.
 __device__ __forceinline__ void signal(const MoeParams& params) {
   Control& shared = control();
-  int n = 0;
   for (Cursor at;;) {
     shared.job_ring.wait_full(at);
     if (kind_of(shared.jobs[at.slot]) == WorkKind::kStop) return;
     ptx::mbarrier_wait(&shared.job_done[at.slot], at.lap);
-    int counter = -1;
-    int lane = lane_index();
-    const int n0 = n;
+    int counter = -1;  // two lanes for each job
+    int next_lane = 0;
     do {
       const Work& work = shared.jobs[at.slot].work;
-      if (lane == 0) counter = work.finished;
-      if (lane == 1 && work.kind == WorkKind::kUp) counter = MoeSchedule::kAllUpCounter;
+      if (lane_index() == next_lane) counter = work.finished;
+      if (lane_index() == next_lane + 1 && work.kind == WorkKind::kUp) counter = MoeSchedule::kAllUpCounter;
       shared.job_ring.release(at);
       at.advance(kJobs);
-      lane -= 2;
-      ++n;
-    } while (__all_sync(gpu::kWholeWarp, lane_index() - lane < 32 &&
-                                             ptx::mbarrier_test_wait(&shared.job_done[at.slot], at.lap)));
+      next_lane += 2;
+    } while (next_lane < 32 &&
+             __all_sync(gpu::kWholeWarp, ptx::mbarrier_test_wait(&shared.job_done[at.slot], at.lap)));
     if (counter >= 0) ptx::red_release_increment(params.counters + counter);
-    NG_TRACE(params, lane_index() < n - n0, 8, (n0 + lane_index()) * 8);
   }
 }
 
-// An up or down tile of kNarrowest to kWidth rows.
-template <int kNarrowest, int kWidth>
-__device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job, WorkKind kind, int rows,
-                                         int warp, Cursor& stage, int n) {
-  const bool past_block =
-      kind != WorkKind::kDown && params.intermediate_size % kScaleBlock + 16 * warp >= kScaleBlock;
-  const MathPosition position{static_cast<uint32_t>(warp / 4 * 64 * kScaleBlock / 16),
-                              {scale_row_offset(params, 0), scale_row_offset(params, past_block ? 2 : 1)}};
-#ifdef NG_TRACING
-  control().stage_ring.wait_full(stage);
-  NG_TRACE(params, threadIdx.x == 0, 10, n);
-#endif
-  Tile<kWidth> tile;
-  multiply<kNarrowest>(params, tile, rows, gpu::uniform(job.work.stages), position, stage);
-  NG_TRACE(params, threadIdx.x == 0, 6, n);
-
-  if (kind == WorkKind::kUp) store_hidden(params, job.work, rows, tile, stage_at(params, stage.slot));
+// A narrow tile's epilogue borrows the last stage, and so it ends by releasing that.
+template <class Narrow>
+__device__ __forceinline__ void finish(const MoeParams& params, const Job& job, bool up, int rows,
+                                       const Narrow& tile, Cursor& stage) {
+  if (up) store_hidden(params, job.work, rows, tile, stage_at(params, stage.slot));
   control().stage_ring.release(stage);
   stage.advance(params.stages);
-  if (kind == WorkKind::kDown) store_partials(params, job, rows, tile);
+  if (!up) store_partials(params, job, rows, tile);
+}
+
+__device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job, bool up, int warp,
+                                         Cursor& stage) {
+  const TileShape shape{gpu::uniform(job.work.rows), gpu::uniform(job.work.stages),
+                        kScaleBlock - (up ? params.intermediate_size % kScaleBlock : 0)};
+  const bool ragged = shape.block_end != kScaleBlock;
+  if (shape.rows <= kRowStep) {
+    NarrowTile<kRowStep> tile;
+    multiply<8>(params, tile, shape, warp, stage);
+    finish(params, job, up, shape.rows, tile, stage);
+  } else if (shape.rows <= kNarrowWidth) {
+    NarrowTile<kNarrowWidth> tile;
+    multiply<2 * kRowStep>(params, tile, shape, warp, stage);
+    finish(params, job, up, shape.rows, tile, stage);
+  } else {
+    FullTile tile;
+    if (shape.rows <= kFullRows && !ragged) {
+      multiply(params, tile, shape, warp, stage);
+    } else {
+      Overflow overflow;
+      multiply(params, tile, overflow, shape, warp, stage);
+      finish(params, job, up, shape.rows, overflow, stage);
+    }
+    up ? store_hidden(params, job.work, tile, ragged) : store_partials(params, job, tile);
+  }
 }
 
 __device__ __forceinline__ void compute(const MoeParams& params, int warp) {
   Cursor stage;
-  for_each_job([&](const Job& job, Cursor at, int n) {
+  for_each_job([&](const Job& job, Cursor at) {
     const WorkKind kind = kind_of(job);
-    const int rows = gpu::uniform(job.work.rows);
-    NG_TRACE(params, threadIdx.x == 0, 5, n);
-    if (kind == WorkKind::kCombine) {
-      if (params.out.format == NG_FLOAT16)
-        combine<NG_FLOAT16>(params, job, rows, warp, stage, n);
-      else
-        combine<NG_BFLOAT16>(params, job, rows, warp, stage, n);
-    } else if (rows <= kRowStep) {
-      run_tile<8, kRowStep>(params, job, kind, rows, warp, stage, n);
-    } else if (rows <= kNarrowWidth) {
-      run_tile<32, kNarrowWidth>(params, job, kind, rows, warp, stage, n);
-    } else if (rows <= kFullRows &&
-               (kind == WorkKind::kDown || params.intermediate_size % kScaleBlock == 0)) {
-      run_full_tile(params, job, kind, warp, stage, n);
+    if (kind != WorkKind::kCombine) {
+      run_tile(params, job, kind == WorkKind::kUp, warp, stage);
+    } else if (params.out.format == NG_FLOAT16) {
+      combine<NG_FLOAT16>(params, job, warp, stage);
     } else {
-      run_tile<kMaxWidth, kMaxWidth>(params, job, kind, rows, warp, stage, n);
+      combine<NG_BFLOAT16>(params, job, warp, stage);
     }
     gpu::warp_arrive(&control().job_done[at.slot]);
-    NG_TRACE(params, threadIdx.x == 0, 7, n);
   });
 }
 
@@ -205,29 +193,25 @@ __global__ void __launch_bounds__(kWarps * 32, 1) moe_kernel(const __grid_consta
     ptx::fence_proxy_async();
     ptx::prefetch_tensormap(&params.gate_up_map);
     ptx::prefetch_tensormap(&params.down_map);
-    NG_TRACE(params, true, 9, 0);
   }
   __syncthreads();
 
   if (warp < kMathWarps) {
     ptx::setmaxnreg_inc<232>();
     ptx::griddepcontrol_wait();
-    if (NG_SKIP(1024) && warp >= 4) {
-      control().stage_ring.wait_full(Cursor{2, 0});
-      __nanosleep(500);
-    }
     compute(params, warp);
   } else {
     ptx::setmaxnreg_dec<40>();
     ptx::griddepcontrol_wait();
-    if (warp == kLeadWarp)
-      lead(params);
-    else if (warp == kTokenWarp)
-      feed_tokens(params);
-    else if (warp == kScaleWarp)
+    if (warp == kScheduleWarp) {
+      schedule_jobs(params);
+    } else if (warp == kOperandWarp) {
+      feed_operands(params);
+    } else if (warp == kScaleWarp) {
       feed_scales(params);
-    else
+    } else {
       signal(params);
+    }
   }
 }
 
@@ -235,9 +219,9 @@ __global__ void __launch_bounds__(kWarps * 32, 1) moe_kernel(const __grid_consta
 
 void load_moe_kernel(int max_shared_bytes) { gpu::load_kernel(moe_kernel, max_shared_bytes); }
 
-void launch_moe_kernel(const MoeParams& params, int blocks, void* stream) {
+void launch_moe_kernel(const MoeParams& params, const gpu::Placement& placement) {
   const int bytes = shared_bytes(params.schedule.width, params.stages, params.schedule.experts);
-  gpu::launch(moe_kernel, {static_cast<unsigned>(blocks), kWarps * 32, bytes}, stream, params);
+  gpu::launch(moe_kernel, placement.grid(placement.sms, kWarps * 32, bytes), placement.stream, params);
 }
 
 }  // namespace ng::sm90

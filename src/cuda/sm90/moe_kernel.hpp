@@ -2,10 +2,11 @@
 #pragma once
 
 #include "cuda/moe/params.hpp"
+#include "cuda/runtime/launch.hpp"
 
 namespace ng::sm90 {
 
 void load_moe_kernel(int max_shared_bytes);
-void launch_moe_kernel(const gpu::MoeParams& params, int blocks, void* stream);
+void launch_moe_kernel(const gpu::MoeParams& params, const gpu::Placement& placement);
 
 }  // namespace ng::sm90

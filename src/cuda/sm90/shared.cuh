@@ -3,8 +3,7 @@
 
 #include "cuda/moe/tiles.cuh"
 #include "cuda/parts/ring.cuh"
-#include "cuda/trace.cuh"
-#include "plan/sm90_layout.hpp"
+#include "cuda/sm90/block.cuh"
 
 namespace ng::sm90 {
 
@@ -12,7 +11,6 @@ using gpu::Cursor;
 using gpu::lane_index;
 using gpu::MoeParams;
 
-inline constexpr int kMathThreads = kMathWarps * 32;
 inline constexpr int kJobs = 6;
 
 // A ticket, as the block's roles see it.
@@ -33,8 +31,6 @@ struct Control {
   gpu::Ring<kMaxStages> stage_ring;
 };
 static_assert(sizeof(Control) <= kControlBytes);
-
-extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
 
 __device__ __forceinline__ Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
 
@@ -60,6 +56,33 @@ __device__ __forceinline__ int scale_position(int token) {
   return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
 }
 
-__device__ __forceinline__ void sync_math_threads() { ptx::bar_sync(1, kMathThreads); }
+__device__ __forceinline__ const float* scale_row(const MoeParams& params, const uint8_t* stage, int row) {
+  return reinterpret_cast<const float*>(stage + scale_row_offset(params, row));
+}
+
+// A job's sizes, known to be the same in every lane.
+struct TileShape {
+  int rows, k_blocks;
+  int block_end;  // the first weight row of the high half that belongs to the next scale block, or 128
+
+  __device__ __forceinline__ int high_scale_row(int weight_row) const {
+    return weight_row < block_end ? 1 : 2;
+  }
+};
+
+// Calls body(stage memory, its shared address in sixteenths) for each block of K, and keeps the last stage.
+template <class Body>
+__device__ __forceinline__ void for_each_block(const MoeParams& params, const TileShape& shape, Cursor& stage,
+                                               Body body) {
+#pragma unroll 1
+  for (int left = shape.k_blocks;;) {
+    const uint8_t* memory = stage_at(params, stage.slot);
+    control().stage_ring.wait_full(stage);
+    body(memory, ptx::shared_address(memory) / 16);
+    if (--left == 0) return;
+    control().stage_ring.release(stage);
+    stage.advance(params.stages);
+  }
+}
 
 }  // namespace ng::sm90

@@ -6,8 +6,8 @@
 #include "cuda/parts/group_quantizer.cuh"
 #include "cuda/parts/ring.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/sm90/block.cuh"
 #include "cuda/sm90/product.cuh"
-#include "plan/sm90_layout.hpp"
 
 namespace ng::sm90 {
 
@@ -15,7 +15,19 @@ namespace ng::sm90 {
 inline constexpr int kLoadWarps = 4;
 inline constexpr int kStripsPerLoader = kMathWarps / kLoadWarps;
 inline constexpr int kStripThreads = (kMathWarps + kLoadWarps) * 32;
-inline constexpr int kVectorsAtOnce = kMathWarps * 32 / gpu::kGroupLanes;
+inline constexpr int kVectorsAtOnce = kMathThreads / gpu::kGroupLanes;
+
+// Two blocks of one kernel on an SM would share its bandwidth while another SM idles. Registers keep the up
+// blocks apart, and shared memory the down blocks; one of each still fits.
+constexpr int kUpRegisters = 88;
+constexpr int kDownRegisters = 80;
+static_assert(2 * kUpRegisters * kStripThreads > 65536 &&
+              (kUpRegisters + kDownRegisters) * kStripThreads <= 65536);
+
+// Exact for values below 2^20, and far quicker than integer division.
+__device__ __forceinline__ int small_quotient(int value, int divisor) {
+  return static_cast<int>(__fdividef(value + 0.5F, divisor));
+}
 
 struct StripRing {
   gpu::Ring<kMaxStripStages> barriers;

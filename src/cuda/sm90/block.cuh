@@ -1,0 +1,15 @@
+// What every Hopper kernel's block has: eight math warps first, and shared memory aligned for the swizzle.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+#include "plan/sm90_layout.hpp"
+
+namespace ng::sm90 {
+
+inline constexpr int kMathThreads = kMathWarps * 32;
+
+extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
+
+__device__ __forceinline__ void sync_math_threads() { ptx::bar_sync(1, kMathThreads); }
+
+}  // namespace ng::sm90
