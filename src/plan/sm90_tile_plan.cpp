@@ -30,7 +30,7 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
   const int64_t columns = down_columns(problem);
   const int64_t column_bytes = pairs * kPartialBytes;
   const int64_t hidden_bytes = pairs * problem.intermediate();
-  choose(plan.in_l2, 5 * (column_bytes + hidden_bytes) <= 3 * int64_t{device.l2_bytes} ? 1 : 0);
+  choose(plan.in_l2, column_bytes + hidden_bytes * 5 / 4 <= int64_t{device.l2_bytes} * 3 / 5 ? 1 : 0);
 
   int64_t widest = std::max<int64_t>(
       (kModestWorkspace - hidden_bytes - int64_t{plan.pass_tokens} * problem.hidden()) / column_bytes, 4);
@@ -42,7 +42,8 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
   }
   choose(plan.slab, static_cast<int>(ceil_div(columns, ceil_div(columns, widest))));
   plan.slab = std::min(plan.slab, down_columns(problem));
-  choose(plan.ring, plan.in_l2 != 0 ? 4 : 1);
+  // A second wide slab pays where down is busy with maths, and so has bandwidth to spare for a combine.
+  choose(plan.ring, plan.in_l2 != 0 ? 4 : hidden_bytes > column_bytes ? 2 : 1);
   plan.ring = std::min(plan.ring, ceil_div(down_columns(problem), plan.slab));
 }
 
@@ -63,7 +64,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
   const int64_t slab_pairs = int64_t{pairs} * plan.slab;
   const bool crowded = plan.in_l2 != 0 && 4 * slab_pairs * kPartialBytes > device.l2_bytes;
-  choose(plan.delay, crowded ? blocks : 2 * blocks);
+  choose(plan.delay, crowded ? blocks / 2 : 2 * blocks);
   choose(plan.spread, 1 << 14);
   const bool busy_math = expected_rows(problem, tokens) > kNarrowWidth * 3.0 / 4;
   choose(plan.lookahead, crowded ? 1 : busy_math ? 4 : 2);

@@ -12,8 +12,9 @@ Step = Callable[[], torch.Tensor]
 
 _WARM_UP_REPLAYS = 2
 _TIMED_REPLAYS = 5
-_EAGER_BURSTS = 9
-_CALLS_PER_BURST = 16  # far fewer launches than the driver queues, so the host never waits for the GPU
+_EAGER_BURSTS = 5
+# Enough that waking the host after a synchronisation counts for little, and fewer than the driver queues.
+_CALLS_PER_BURST = 128
 
 
 def time_steps(
