@@ -86,8 +86,7 @@ struct MoeProblem {
   }
 };
 
-// x and out have contiguous rows, with any length and alignment. Blocks are 1, 128 or the whole axis on each
-// side.
+// x and out have contiguous rows, with any length and alignment. A block's side is 1, 128 or an axis.
 struct QuantizeProblem {
   View x, out, counts;
   bool static_scale = false;

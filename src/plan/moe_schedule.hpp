@@ -52,9 +52,9 @@ struct MoeSchedule {
   int up_columns, up_k_blocks;
   int down_columns;
   int slab_columns, slabs;
-  int ring;           // slabs of expert outputs that exist at once
-  int combine_delay;  // down tickets between a slab's last and its combine's first, so that it rarely waits
-  int combine_spread;
+  int ring;             // slabs of expert outputs that exist at once
+  int combine_delay;    // down tickets between a slab's last and its combine's first, so that it rarely waits
+  int combine_spread;   // down tickets that a slab's combines are mixed into
   int stage_tokens;     // that the combine sums in one pipeline stage
   int combine_stages;   // per ticket
   int column_combines;  // tickets per column
@@ -120,7 +120,7 @@ struct MoeSchedule {
  private:
   NG_HOST_DEVICE static int least(int a, int b) { return a < b ? a : b; }
 
-  // Division is slow on a GPU, and a decode step mostly has these two easy cases.
+  // Division is slow on a GPU, and a small batch mostly has these two easy cases.
   NG_HOST_DEVICE static int quotient(int value, int divisor) {
     if (divisor == 1) return value;
     return value < divisor ? 0
@@ -141,8 +141,7 @@ struct MoeSchedule {
     return (slab - quotient(slab, ring) * ring) * slab_columns;
   }
 
-  // Fills in the expert, rows and column of tile `index` of row tiles x `columns`; returns the expert's row
-  // tiles.
+  // Fills in tile `index` of row tiles x `columns`. Returns how many row tiles its expert has.
   template <class FindExpert>
   NG_HOST_DEVICE int locate(Work& work, int index, int columns, const ExpertTable& table,
                             FindExpert find_expert) const {

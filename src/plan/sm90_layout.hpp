@@ -28,10 +28,9 @@ constexpr int shared_bytes(int width, int stages, int experts) {
 }
 
 // Global memory.
-inline constexpr int kPartialBytes = kTileColumns * 2;  // one pair's bf16 share of a down tile
-inline constexpr int kStagePairs =
-    kWeightBytes / kPartialBytes;      // that the combine loads in the weights' place
-inline constexpr int kScaleBatch = 4;  // token scales are loaded four at a time
+inline constexpr int kPartialBytes = kTileColumns * 2;            // one pair's bf16 share of a down tile
+inline constexpr int kStagePairs = kWeightBytes / kPartialBytes;  // in a stage of the combine
+inline constexpr int kScaleBatch = 4;                             // token scales are loaded four at a time
 
 // ---- The decode kernels
 

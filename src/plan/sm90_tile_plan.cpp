@@ -12,8 +12,7 @@ constexpr int kSmallSlabBytes = 2 << 20;
 
 int down_columns(const MoeProblem& problem) { return ceil_div(problem.hidden(), kTileColumns); }
 
-// Rows for each expert, were the routing uniform. The kernel follows the real routing, so this only steers
-// speed.
+// Rows for each expert, were the routing uniform. This steers speed, never a result.
 double expected_rows(const MoeProblem& problem, int tokens) {
   if (problem.options.expected_rows > 0) {
     return problem.options.expected_rows * static_cast<double>(tokens) /
@@ -63,11 +62,11 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
 
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
   const int64_t slab_pairs = int64_t{pairs} * plan.slab;
-  const bool crowded = plan.in_l2 != 0 && 4 * slab_pairs * kPartialBytes > device.l2_bytes;
-  choose(plan.delay, crowded ? blocks / 2 : 2 * blocks);
+  const bool crowded = plan.in_l2 != 0 && 5 * slab_pairs * kPartialBytes > device.l2_bytes;
+  choose(plan.delay, crowded ? blocks * 2 / 3 : 2 * blocks);
   choose(plan.spread, 1 << 14);
   const bool busy_math = expected_rows(problem, tokens) > kNarrowWidth * 3.0 / 4;
-  choose(plan.lookahead, crowded ? 1 : busy_math ? 4 : 2);
+  choose(plan.lookahead, crowded ? 0 : busy_math ? 4 : 2);
   choose(plan.combine_stages, static_cast<int>(std::clamp<int64_t>(
                                   ceil_div(slab_pairs, kStagePairs * blocks * 2 / 3), 1, kMaxCombineStages)));
   return plan;

@@ -19,8 +19,7 @@ __device__ __forceinline__ int expert_of(const Inputs& inputs, int64_t id) {
   return id >= 0 && id < inputs.experts ? static_cast<int>(id) : -1;
 }
 
-// One lane's sixteen values of a token, as stored. Loading and quantising are apart so that loads can
-// overlap.
+// One lane's sixteen values of a token, as stored. Loading is a step apart, so that loads can overlap.
 struct TokenLane {
   uint4 raw[2] = {};
   float given_scale = 0.0F;

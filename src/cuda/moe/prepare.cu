@@ -54,8 +54,7 @@ __device__ __forceinline__ void for_each_pair(const PrepareParams& params, int b
   } while (first < end);
 }
 
-// The same from pair 0, sixteen bytes a load, where the ids are contiguous. Returns how many pairs it
-// covered.
+// The same from pair 0, sixteen bytes a load, where the ids are contiguous. Returns the pairs covered.
 template <class Id, class Visit>
 __device__ __forceinline__ int for_each_plain_pair(const PrepareParams& params, int end, Visit visit) {
   constexpr int kPerLoad = 16 / sizeof(Id);

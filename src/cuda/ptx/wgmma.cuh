@@ -10,8 +10,7 @@ __device__ __forceinline__ void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Returns when at most kPending groups are in flight. Naming `sums` stops the compiler from reading them
-// earlier.
+// Returns when at most kPending groups are in flight. Naming `sums` keeps their reads after it.
 template <int kPending, int kCount>
 __device__ __forceinline__ void wgmma_wait_group(float (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");

@@ -45,8 +45,8 @@ struct Placement {
   }
 };
 
-// The kernel may start before the stream's previous one has finished: it must call
-// ptx::griddepcontrol_wait() before it reads or writes global memory.
+// Unless grid.starts_early is off, the kernel may start before the stream's previous one has finished: it
+// must call ptx::griddepcontrol_wait() before it reads or writes global memory.
 template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, void* stream, const Params& params) {
   cudaLaunchAttribute overlap{};

@@ -26,8 +26,7 @@ CUtensorMap encode(const View& weights, const std::array<Axis, kOuterAxes>& oute
     box[i + 1] = static_cast<cuuint32_t>(outer_axes[i].box);
   }
   CUtensorMap map;
-  // Memory serves scattered 128-byte rows 5% slower than 256-byte ones, so L2 fetches the next block of K
-  // too.
+  // Memory serves scattered 128-byte rows 5% slower than 256-byte ones, so L2 fetches two blocks of K.
   const CUresult result =
       encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, kOuterAxes + 1, weights.data, shape.data(), strides.data(),
               box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

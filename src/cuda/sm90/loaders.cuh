@@ -98,13 +98,13 @@ __device__ __forceinline__ void load_operands(const MoeParams& params, const Job
           ptx::cp_async_16((to ^ (i % 4 * 16)) + row * kScaleBlock, from + offset[i]);
       }
     }
+    // wgmma reads the rows on the strength of this barrier alone: a proxy fence would stall every block of K.
     ptx::cp_async_mbarrier_arrive(&shared.stage_ring.full[stage.slot]);
     stage.advance(params.stages);
   }
 }
 
-// A combine's stage holds the expert outputs of some consecutive tokens. Pairs without an expert are not
-// read.
+// A combine's stage holds the expert outputs of some consecutive tokens. Those of dead pairs are not read.
 __device__ __forceinline__ void load_partials(const MoeParams& params, const Job& job, OperandCursor& stage) {
   auto& ring = control().stage_ring;
   gpu::wait_for(params.counters, job.work.input);

@@ -1,5 +1,4 @@
-// Decode, down. A block owns some output columns and walks all the pairs, so the sum over top-k stays in
-// registers.
+// Decode, down. A block owns some output columns and walks all the pairs, so the top-k sum needs no combine.
 #include "cuda/moe/inputs.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/pair_kernels.hpp"

@@ -102,7 +102,7 @@ __device__ __forceinline__ void load_up(const PairParams& params, const UpShare&
 }
 
 __global__ void __maxnreg__(kUpRegisters) pair_up_kernel(const __grid_constant__ PairParams params) {
-  ptx::setmaxnreg_inc<kUpRegisters>();  // changes nothing, but makes the compiler ask for all of them
+  ptx::setmaxnreg_inc<kUpRegisters>();  // changes nothing, but makes the compiler reserve them all
   auto& shared = *reinterpret_cast<UpControl*>(shared_memory);
   const int k_blocks = ceil_div(params.hidden_size, kScaleBlock);
   uint8_t* vectors = shared_memory + kStripControlBytes;

@@ -119,8 +119,7 @@ __device__ __forceinline__ void store_hidden(const MoeParams& params, const Work
     if (live && t == 0) hidden.scales[row * hidden.row_scales + work.column] = scale[r];
 #pragma unroll
     for (int sector = 0; sector < 4; ++sector) {
-      // Transposes the quad's 4 x 4 pairs of bytes, which leaves lane t with channels 8t to 8t + 7 of the
-      // sector.
+      // Transposes the quad's 4 x 4 pairs of bytes, leaving lane t the sector's channels 8t to 8t + 7.
       uint32_t word[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

@@ -58,8 +58,7 @@ struct StripRing {
     ptx::cp_async_mbarrier_arrive(full);
   }
 
-  // With g = lane / 4, returns the scaled products of rows g and g + 8 of the warp's strip, and frees the
-  // stage.
+  // With g = lane / 4, returns the scaled products of the strip's rows g and g + 8. Frees the stage.
   __device__ __forceinline__ float2 multiply(gpu::Cursor at, const uint8_t* stages, const uint8_t* vectors,
                                              int warp, float vector_scale) {
     float sums[4];
