@@ -76,6 +76,7 @@ struct MoeProblem {
   [[nodiscard]] int64_t tokens() const { return x.rows; }
   [[nodiscard]] int top_k() const { return static_cast<int>(ids.cols); }
   [[nodiscard]] int experts() const { return static_cast<int>(down.groups); }
+  [[nodiscard]] int64_t global_experts() const { return expert_map.present() ? expert_map.cols : experts(); }
   [[nodiscard]] int hidden() const { return static_cast<int>(down.rows); }
   [[nodiscard]] int intermediate() const { return static_cast<int>(down.cols); }
 

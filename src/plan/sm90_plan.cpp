@@ -5,8 +5,7 @@ namespace {
 
 // A pair plan reads an expert once for each of its pairs: from memory the first time, and then from L2.
 bool few_repeats(const MoeProblem& problem) {
-  const int64_t ids = problem.expert_map.present() ? problem.expert_map.cols : problem.experts();
-  return 4 * (problem.tokens() - 1) * problem.top_k() <= ids;
+  return 4 * (problem.tokens() - 1) * problem.top_k() <= problem.global_experts();
 }
 
 MoePlan plan_from(std::string_view text, const MoeProblem& problem, const Device& device) {

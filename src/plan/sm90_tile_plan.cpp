@@ -18,8 +18,7 @@ double expected_rows(const MoeProblem& problem, int tokens) {
     return problem.options.expected_rows * static_cast<double>(tokens) /
            static_cast<double>(std::max<int64_t>(problem.tokens(), 1));
   }
-  const int64_t ids = problem.expert_map.present() ? problem.expert_map.cols : problem.experts();
-  return static_cast<double>(tokens) * problem.top_k() / static_cast<double>(ids);
+  return static_cast<double>(tokens) * problem.top_k() / static_cast<double>(problem.global_experts());
 }
 
 // Narrow slabs keep the expert outputs in L2 until they are combined, but each slab reads the hidden

@@ -5,15 +5,14 @@
 #include <cmath>
 
 #include "cuda/parts/numbers.cuh"
+#include "cuda/parts/warp.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace ng::gpu {
 namespace {
 
-constexpr int kLanes = 32;
 constexpr int kWarps = 4;
-constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 constexpr uint32_t kSignBit = 0x80000000U;
 static_assert(kMaxTopK <= kLanes, "each lane holds one of the chosen experts");
 
@@ -39,7 +38,7 @@ __device__ __forceinline__ float value_of(uint32_t key) {
 }
 
 __device__ __forceinline__ float warp_sum(float value) {
-  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kWholeWarp, value, step);
   return value;
 }
 
@@ -54,8 +53,8 @@ __device__ __forceinline__ int take_best(uint32_t* keys, int count, int lane) {
       own_index = index;
     }
   }
-  const uint32_t best_key = __reduce_max_sync(kAllLanes, own_key);
-  const int best_index = __reduce_min_sync(kAllLanes, own_key == best_key ? own_index : count);
+  const uint32_t best_key = __reduce_max_sync(kWholeWarp, own_key);
+  const int best_index = __reduce_min_sync(kWholeWarp, own_key == best_key ? own_index : count);
   if (own_index == best_index) keys[best_index] = kTaken;
   return best_index;
 }
@@ -94,7 +93,7 @@ class Scorer {
     if (!softmax_) return;
     uint32_t largest = kNanKey;
     for (int expert = lane; expert < experts; expert += kLanes) largest = max(largest, logit_keys[expert]);
-    largest_ = value_of(__reduce_max_sync(kAllLanes, largest));
+    largest_ = value_of(__reduce_max_sync(kWholeWarp, largest));
     for (int expert = lane; expert < experts; expert += kLanes) {
       total_ += expf(value_of(logit_keys[expert]) - largest_);
     }

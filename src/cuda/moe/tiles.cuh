@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/moe/params.hpp"
-#include "cuda/parts/ring.cuh"
+#include "cuda/parts/warp.cuh"
 
 namespace ng::gpu {
 

@@ -1,7 +1,7 @@
 // Waiting for other blocks' work.
 #pragma once
 
-#include "cuda/parts/ring.cuh"
+#include "cuda/parts/warp.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "plan/moe_schedule.hpp"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/parts/numbers.cuh"
-#include "cuda/parts/ring.cuh"
+#include "cuda/parts/warp.cuh"
 
 namespace ng::gpu {
 
@@ -14,11 +14,11 @@ struct QuantizedLane {
   float scale;
 };
 
-// Over each run of kLanes lanes.
-template <int kLanes>
+// Over each run of kRun lanes.
+template <int kRun>
 __device__ __forceinline__ float max_over_lanes(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
+  for (int distance = 1; distance < kRun; distance *= 2) {
     value = max_nan(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
   return value;

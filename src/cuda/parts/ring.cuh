@@ -1,25 +1,10 @@
 // The barrier protocol of a ring of buffers in shared memory.
 #pragma once
 
+#include "cuda/parts/warp.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace ng::gpu {
-
-inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
-
-// Volatile, so that what is worked out from it is not hoisted into registers that a main loop needs.
-__device__ __forceinline__ unsigned thread_index() {
-  unsigned index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
-__device__ __forceinline__ int lane_index() { return static_cast<int>(thread_index() % 32); }
-
-// Tells the compiler that every lane has the same value, so that it can use uniform registers and branches.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
-__device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(thread_index() / 32)); }
 
 // One arrival that stands for everything the warp has done so far.
 __device__ __forceinline__ void warp_arrive(uint64_t* barrier) {

@@ -13,6 +13,7 @@
 
 #include "core/backend.hpp"
 #include "cuda/parts/numbers.cuh"
+#include "cuda/parts/warp.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/quantize/chunks.cuh"
 #include "cuda/runtime/launch.hpp"
@@ -20,7 +21,6 @@
 namespace ng::gpu {
 namespace {
 
-constexpr int kLanes = 32;
 constexpr int kMinThreads = 128;
 constexpr int kMaxTeamSize = 256;
 constexpr int64_t kLargestUnsharedBlock = 65536;  // elements
@@ -118,7 +118,7 @@ __device__ __forceinline__ void for_each_chunk(const Params& params, const Block
 __device__ __forceinline__ float team_max(float value, int team_size) {
   __shared__ float warp_max[kMaxTeamSize / kLanes];
   for (int step = 1; step < team_size && step < kLanes; step *= 2) {
-    value = max_nan(value, __shfl_xor_sync(0xFFFFFFFFU, value, step));
+    value = max_nan(value, __shfl_xor_sync(kWholeWarp, value, step));
   }
   if (team_size <= kLanes) return value;
   if (threadIdx.x % kLanes == 0) warp_max[threadIdx.x / kLanes] = value;
