@@ -1,4 +1,4 @@
-/* narrowgauge: FP8 Mixture-of-Experts layers for LLM inference. This is the whole C ABI.
+/* narrowgauge: FP8 and int4 matrix products and Mixture-of-Experts layers. This is the whole C ABI.
  *
  * Every struct starts with its own size, so that later releases can add fields: zero the struct, then set
  * `size = sizeof(the struct)`. Zero is the default of every field. A call that does not return NG_OK for a
@@ -30,7 +30,8 @@ typedef enum ng_format {
   NG_FLOAT16 = 3,
   NG_E4M3 = 4,
   NG_INT32 = 5,
-  NG_INT64 = 6
+  NG_INT64 = 6,
+  NG_INT4 = 7 /* two's complement, two to a byte, the even column in the low nibble */
 } ng_format;
 
 typedef enum ng_activation { NG_SILU = 0, NG_GELU = 1, NG_GELU_TANH = 2 } ng_activation;
@@ -40,8 +41,9 @@ typedef enum ng_scoring { NG_SOFTMAX = 0, NG_SIGMOID = 1 } ng_scoring;
 #define NG_WHOLE_AXIS (-1) /* in ng_tensor.block */
 #define NG_MAX_RANK 3
 
-/* A strided view of memory that the caller owns. Strides count elements. An NG_E4M3 tensor also has scales:
- * value = data * scale, and one scale covers block[0] x block[1] elements of the last two axes. */
+/* A strided view of memory that the caller owns. Shapes and strides count elements, which for NG_INT4 are
+ * nibbles. NG_E4M3 and NG_INT4 tensors also have scales: value = data * scale, and one scale covers
+ * block[0] x block[1] elements of the last two axes. An NG_INT4 block is 1 x 128 or 1 x 64. */
 typedef struct ng_tensor {
   size_t size;
   void* data;
@@ -68,8 +70,8 @@ typedef struct ng_options {
   int32_t batch_invariant; /* a token's bits do not depend on the rest of the batch */
   int32_t fast_accumulate; /* allow sums that stay in the tensor core for more than 128 of K */
   int32_t max_sms;         /* use at most this many SMs (threads, on the CPU); 0: all */
-  int32_t expected_rows;   /* live rows per expert, a hint to the plan; 0: unknown */
-  const char* plan;        /* one line of ng_moe_plans(); NULL: let the library choose */
+  int32_t expected_rows;   /* live rows per expert or group, a hint to the plan; 0: unknown */
+  const char* plan;        /* one line of the call's plans query; NULL: let the library choose */
 } ng_options;
 
 NG_API const char* ng_version(void);
@@ -84,12 +86,43 @@ NG_API ng_status ng_init(int32_t device);
  * `*text` is valid until this thread's next call. */
 NG_API ng_status ng_describe_device(int32_t device, const char** text);
 
+/* Queries (ng_*_workspace, ng_*_plans) read shapes, formats, strides and options, never data: data pointers
+ * may be NULL. A plans query gives the plans that could serve the call, one a line, the chosen one first;
+ * `*text` is valid until this thread's next call.
+ *
+ * Activations that are not e4m3 yet are quantised with the static scale where there is one; otherwise in
+ * 1 x 128 groups beside weights in 128 x 128 blocks, and row by row beside any others. */
+
+/* out = a x b^T + bias. At most one of offsets, counts and band_groups is set:
+ *   none         a [M, K], b [N, K], out [M, N]
+ *   offsets      a [M, K], b [G, N, K], out [M, N]: rows offsets[g] up to offsets[g + 1] use b[g]
+ *   band_groups  the same shapes: the 128 rows from 128 i on use b[band_groups[i]]
+ *   counts       a [G, C, K], b [G, N, K], out [G, C, N]: the first counts[g] rows of a[g] use b[g]
+ * Counts and offsets are clamped to the rows that exist, and an offset below an earlier one is raised to it.
+ * Rows that belong to no group are not written. */
+typedef struct ng_gemm_args {
+  size_t size;
+  const ng_tensor* a;           /* e4m3, which is used as given, or bf16 or fp16 */
+  const ng_tensor* b;           /* e4m3 or int4 */
+  const ng_tensor* bias;        /* optional [N] fp32, bf16 or fp16 */
+  const ng_tensor* offsets;     /* optional [G + 1] int32 or int64 */
+  const ng_tensor* counts;      /* optional [G] int32 or int64 */
+  const ng_tensor* band_groups; /* optional [ceil(M / 128)] int32 or int64 */
+  const ng_tensor* out;         /* fp32, bf16 or fp16 */
+  const float* a_scale;         /* optional static scale of a bf16 or fp16 a, one value on the device */
+  const ng_options* options;    /* optional */
+} ng_gemm_args;
+
+NG_API ng_status ng_gemm_workspace(const ng_gemm_args* args, int32_t device, size_t* bytes);
+NG_API ng_status ng_gemm_plans(const ng_gemm_args* args, int32_t device, const char** text);
+NG_API ng_status ng_gemm(const ng_gemm_args* args, const ng_context* context);
+
 /* out[t] = routed_scale * sum over j of weights[t, j] * expert[ids[t, j]](x[t]) + add[t] */
 typedef struct ng_moe_args {
   size_t size;
   const ng_tensor* x;          /* [T, H] bf16 or fp16, or e4m3, which is used as given */
-  const ng_tensor* gate_up;    /* [E, 2I, H] e4m3 in 128 x 128 blocks, gate rows first */
-  const ng_tensor* down;       /* [E, H, I] e4m3 in 128 x 128 blocks */
+  const ng_tensor* gate_up;    /* [E, 2I, H] e4m3 or int4, gate rows first */
+  const ng_tensor* down;       /* [E, H, I] in gate_up's format and block */
   const ng_tensor* weights;    /* [T, top_k] fp32, bf16 or fp16 */
   const ng_tensor* ids;        /* [T, top_k] int32 or int64; an id that names no expert adds nothing */
   const ng_tensor* expert_map; /* optional [global experts] int32 or int64: the local id, or -1 */
@@ -103,18 +136,35 @@ typedef struct ng_moe_args {
   const ng_options* options;   /* optional */
 } ng_moe_args;
 
-/* The queries read shapes, formats, strides and options, never data: data pointers may be NULL. */
 NG_API ng_status ng_moe_workspace(const ng_moe_args* args, int32_t device, size_t* bytes);
-/* The plans that could serve this call, one a line, the chosen one first. Valid until this thread's next
- * call. */
 NG_API ng_status ng_moe_plans(const ng_moe_args* args, int32_t device, const char** text);
 NG_API ng_status ng_moe(const ng_moe_args* args, const ng_context* context);
 
-/* s = max(amax / 448, 2^-126) for each block of `out`, and out = e4m3(x * (1 / s)). */
+/* out[e, c] = expert[e](x[e, c]) for c < counts[e]. Other rows may hold anything, and are not written. */
+typedef struct ng_masked_moe_args {
+  size_t size;
+  const ng_tensor* x;       /* [E, C, H] bf16 or fp16, or e4m3, which is used as given */
+  const ng_tensor* gate_up; /* these two, the scales, activation and limit: as in ng_moe_args */
+  const ng_tensor* down;
+  const ng_tensor* counts; /* [E] int32 or int64, clamped to 0..C */
+  const ng_tensor* out;    /* [E, C, H] in x's format (bf16 for e4m3); may be x */
+  const float* token_scale;
+  const float* hidden_scale;
+  int32_t activation;
+  float limit;
+  const ng_options* options; /* optional */
+} ng_masked_moe_args;
+
+NG_API ng_status ng_masked_moe_workspace(const ng_masked_moe_args* args, int32_t device, size_t* bytes);
+NG_API ng_status ng_masked_moe_plans(const ng_masked_moe_args* args, int32_t device, const char** text);
+NG_API ng_status ng_masked_moe(const ng_masked_moe_args* args, const ng_context* context);
+
+/* s = max(amax / 448, 2^-126) for each block of `out`, and out = e4m3(x * (1 / s)).
+ * For int4, s = max(amax / 7, 2^-126), and x * (1 / s) is rounded to the nearest even of -8..7. */
 typedef struct ng_quantize_args {
   size_t size;
   const ng_tensor* x;      /* [R, C] or [G, R, C] fp32, bf16 or fp16 */
-  const ng_tensor* out;    /* e4m3 of x's shape */
+  const ng_tensor* out;    /* e4m3 or int4, of x's shape */
   const ng_tensor* counts; /* optional [G] int32 or int64: rows past a count are neither read nor written */
   int32_t static_scale;    /* read out's scales instead of writing them */
   int32_t pow2;            /* round each scale up to a power of two */
@@ -123,6 +173,21 @@ typedef struct ng_quantize_args {
 
 NG_API ng_status ng_quantize_workspace(const ng_quantize_args* args, int32_t device, size_t* bytes);
 NG_API ng_status ng_quantize(const ng_quantize_args* args, const ng_context* context);
+
+/* out = act(min(gate, limit)) * clamp(up, -limit, limit), in FP32. An e4m3 result is quantised from that, as
+ * by ng_quantize with dynamic scales. */
+typedef struct ng_act_and_mul_args {
+  size_t size;
+  const ng_tensor* gate_up; /* [R, 2I] or [G, R, 2I] fp32, bf16 or fp16, the gate first */
+  const ng_tensor* out;     /* [R, I] or [G, R, I] in gate_up's format, or e4m3 */
+  const ng_tensor* counts;  /* optional, as in ng_quantize_args */
+  int32_t activation;       /* ng_activation */
+  float limit;              /* 0: none */
+  int32_t pow2;             /* round each scale of an e4m3 result up to a power of two */
+} ng_act_and_mul_args;
+
+NG_API ng_status ng_act_and_mul_workspace(const ng_act_and_mul_args* args, int32_t device, size_t* bytes);
+NG_API ng_status ng_act_and_mul(const ng_act_and_mul_args* args, const ng_context* context);
 
 /* Picks each token's top_k experts, best first, the lowest id on ties. Needs no workspace. */
 typedef struct ng_route_args {

@@ -21,12 +21,23 @@ class Backend {
 
   [[nodiscard]] virtual std::string describe() const = 0;
 
+  [[nodiscard]] virtual std::vector<std::string> gemm_plans(const GemmProblem& problem) const = 0;
+  [[nodiscard]] virtual size_t gemm_workspace(const GemmProblem& problem) const = 0;
+  virtual void gemm(const GemmProblem& problem, const Context& context) const = 0;
+
+  [[nodiscard]] virtual std::vector<std::string> masked_moe_plans(const MaskedMoeProblem& problem) const = 0;
+  [[nodiscard]] virtual size_t masked_moe_workspace(const MaskedMoeProblem& problem) const = 0;
+  virtual void masked_moe(const MaskedMoeProblem& problem, const Context& context) const = 0;
+
   [[nodiscard]] virtual std::vector<std::string> moe_plans(const MoeProblem& problem) const = 0;
   [[nodiscard]] virtual size_t moe_workspace(const MoeProblem& problem) const = 0;
   virtual void moe(const MoeProblem& problem, const Context& context) const = 0;
 
   [[nodiscard]] virtual size_t quantize_workspace(const QuantizeProblem& problem) const = 0;
   virtual void quantize(const QuantizeProblem& problem, const Context& context) const = 0;
+
+  [[nodiscard]] virtual size_t act_and_mul_workspace(const ActivationProblem& problem) const = 0;
+  virtual void act_and_mul(const ActivationProblem& problem, const Context& context) const = 0;
 
   virtual void route(const RouteProblem& problem, const Context& context) const = 0;
 };

@@ -11,6 +11,7 @@
 
 namespace ng {
 
+// Not for NG_INT4: see bytes_of.
 NG_HOST_DEVICE constexpr int element_bytes(ng_format format) {
   switch (format) {
     case NG_E4M3:
@@ -25,7 +26,12 @@ NG_HOST_DEVICE constexpr int element_bytes(ng_format format) {
   }
 }
 
-// The scales of an e4m3 view: element (g, r, c) has the scale at (g, r / block_rows, c / block_cols).
+// Of an even number of elements, where they are nibbles.
+NG_HOST_DEVICE constexpr int64_t bytes_of(ng_format format, int64_t elements) {
+  return format == NG_INT4 ? elements / 2 : elements * element_bytes(format);
+}
+
+// The scales of an e4m3 or int4 view: element (g, r, c) has the scale at (g, r / block_rows, c / block_cols).
 struct Scales {
   float* data = nullptr;
   int64_t group_stride = 0, row_stride = 0, col_stride = 0;
@@ -62,23 +68,56 @@ struct Context {
   size_t workspace_bytes = 0;
 };
 
-// x, gate_up, down, add and out have contiguous rows that start on 16-byte boundaries.
-// weights, ids, expert_map and all scales have any strides.
-struct MoeProblem {
-  View x, gate_up, down, weights, ids, expert_map, add, out;
-  const float* token_scale = nullptr;
-  const float* hidden_scale = nullptr;
-  float routed_scale = 1.0F;
+// How activations that are not e4m3 yet get their scales.
+struct InputScaling {
+  const float* static_scale = nullptr;  // one value, on the device
+  bool per_group = true;                // otherwise: 1 x 128 groups, or whole rows
+};
+
+enum class Grouping { kNone, kOffsets, kBands, kCounts };  // see ng_gemm_args
+
+inline constexpr int kBandRows = 128;
+
+// a and b have contiguous rows that start on 16-byte boundaries; out has contiguous rows with any alignment.
+// bias, groups and all scales have any strides. No axis reaches 2^31, and b has at most kMaxExperts groups.
+// A scale of an e4m3 operand covers 1, 128 or all rows, and 128 or all columns.
+struct GemmProblem {
+  View a, b, bias, out;
+  Grouping grouping = Grouping::kNone;
+  View groups;  // the offsets, bands' groups or counts
+  InputScaling a_scaling;
+  Options options;
+};
+
+// gate_up and down have one format and one kind of block, and contiguous rows on 16-byte boundaries.
+struct Experts {
+  View gate_up, down;
+  InputScaling token_scaling;
+  const float* hidden_scale = nullptr;  // static; otherwise the hidden activations are in 1 x 128 groups
   ng_activation activation = NG_SILU;
   float limit = 0.0F;  // 0: none
+
+  [[nodiscard]] int experts() const { return static_cast<int>(down.groups); }
+  [[nodiscard]] int hidden() const { return static_cast<int>(down.rows); }
+  [[nodiscard]] int intermediate() const { return static_cast<int>(down.cols); }
+};
+
+// x and out have contiguous rows that start on 16-byte boundaries.
+struct MaskedMoeProblem : Experts {
+  View x, counts, out;
+  Options options;
+};
+
+// x, add and out have contiguous rows that start on 16-byte boundaries.
+// weights, ids, expert_map and all scales have any strides.
+struct MoeProblem : Experts {
+  View x, weights, ids, expert_map, add, out;
+  float routed_scale = 1.0F;
   Options options;
 
   [[nodiscard]] int64_t tokens() const { return x.rows; }
   [[nodiscard]] int top_k() const { return static_cast<int>(ids.cols); }
-  [[nodiscard]] int experts() const { return static_cast<int>(down.groups); }
   [[nodiscard]] int64_t global_experts() const { return expert_map.present() ? expert_map.cols : experts(); }
-  [[nodiscard]] int hidden() const { return static_cast<int>(down.rows); }
-  [[nodiscard]] int intermediate() const { return static_cast<int>(down.cols); }
 
   // The promised bound. A plan that would need more takes the tokens in several passes.
   [[nodiscard]] int64_t workspace_limit() const {
@@ -88,11 +127,20 @@ struct MoeProblem {
 };
 
 // x and out have contiguous rows, with any length and alignment. A block's side is 1, 128 or an axis.
+// An int4 out has whole blocks of 1 x 64 or 1 x 128, and rows that start on 16-byte boundaries.
 struct QuantizeProblem {
   View x, out, counts;
   bool static_scale = false;
   bool pow2 = false;
   float amax_limit = 0.0F;  // 0: none
+};
+
+// Rows as in QuantizeProblem. out is e4m3, or has gate_up's format.
+struct ActivationProblem {
+  View gate_up, out, counts;
+  ng_activation activation = NG_SILU;
+  float limit = 0.0F;  // 0: none
+  bool pow2 = false;
 };
 
 // Any strides.
