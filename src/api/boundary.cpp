@@ -24,6 +24,12 @@ const char* keep_text(std::string text) {
   return last_text.c_str();
 }
 
+const char* keep_lines(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) text += text.empty() ? line : "\n" + line;
+  return keep_text(text);
+}
+
 void check_other_size(const void* start, size_t size, size_t known_size, const char* name) {
   constexpr size_t kLargestPlausible = 4096;  // beyond this the field was never set: do not read that far
   require(size >= known_size && size <= kLargestPlausible, name, ".size is ", size,

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <exception>
 #include <string>
+#include <vector>
 
 #include "core/backend.hpp"
 
@@ -13,6 +14,7 @@ ng_status record_failure(ng_status status, const char* message) noexcept;
 
 // Keeps `text` alive until this thread's next call.
 const char* keep_text(std::string text);
+const char* keep_lines(const std::vector<std::string>& lines);
 
 template <class Call>
 ng_status guarded(const Call& call) noexcept {
@@ -45,5 +47,17 @@ Value& result_slot(Value* pointer, const char* name) {
 Context read_context(const ng_context* context);
 Options read_options(const ng_options* options);
 const Backend& backend_for(int32_t device);
+
+// A Call is made from an argument struct, which it checks as far as a query can. It has a `problem`, and
+// check_memory(context) for the rest.
+template <class Call, class Args, class Problem>
+void run(const Args* args, const ng_context* context,
+         void (Backend::*operation)(const Problem&, const Context&) const) {
+  const Args& given = read_sized(args, "args");
+  const Context where = read_context(context);
+  const Call call(given);
+  call.check_memory(where);
+  (backend_for(where.device).*operation)(call.problem, where);
+}
 
 }  // namespace ng::api

@@ -70,6 +70,12 @@ Footprint::Footprint(const void* start, int64_t element_size, const Axes& axes, 
 }
 
 Footprint Footprint::of_data(const Tensor& tensor) {
+  if (tensor.format == NG_INT4) {
+    const Axes bytes{{{tensor.group_stride / 2, tensor.groups},
+                      {tensor.row_stride / 2, tensor.rows},
+                      {1, tensor.cols / 2}}};
+    return {tensor.data, 1, bytes, tensor.name, ""};
+  }
   const Axes axes{{{tensor.group_stride, tensor.groups},
                    {tensor.row_stride, tensor.rows},
                    {tensor.col_stride, tensor.cols}}};

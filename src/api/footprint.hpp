@@ -12,8 +12,11 @@ namespace ng::api {
 class Footprint {
  public:
   static Footprint of_data(const Tensor& tensor);
-  static Footprint of_scales(const Tensor& tensor);  // empty unless the tensor is e4m3
+  static Footprint of_scales(const Tensor& tensor);  // empty unless the tensor is e4m3 or int4
   static Footprint of_bytes(const void* start, size_t bytes, const char* name);
+  static Footprint of_static_scale(const float* scale, const char* name) {
+    return of_bytes(scale, sizeof(float), name);
+  }
   static Footprint of_workspace(const Context& context) {
     return of_bytes(context.workspace, context.workspace_bytes, "workspace");
   }
@@ -45,6 +48,26 @@ class Footprint {
   Axes axes_;  // strides in bytes, made non-negative
   const char* name_;
   const char* field_;
+};
+
+// A call's output and its workspace, checked against each other.
+class Writes {
+ public:
+  Writes(const Tensor& out, const Context& context)
+      : out_(Footprint::of_data(out)), workspace_(Footprint::of_workspace(context)) {
+    out_.require_distinct_elements();
+    out_.require_apart_from(workspace_);
+  }
+
+  // One footprint, or several.
+  template <class Others>
+  void require_apart_from(const Others& others) const {
+    out_.require_apart_from(others);
+    workspace_.require_apart_from(others);
+  }
+
+ private:
+  Footprint out_, workspace_;
 };
 
 }  // namespace ng::api

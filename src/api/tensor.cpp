@@ -16,9 +16,9 @@ using Axes = std::array<int64_t, NG_MAX_RANK>;
 constexpr int64_t kMaxElements = int64_t{1} << 54;
 constexpr int kRowAlignment = 16;
 
-constexpr std::array kFormatNames{"", "float32", "bfloat16", "float16", "e4m3", "int32", "int64"};
+constexpr std::array kFormatNames{"", "float32", "bfloat16", "float16", "e4m3", "int32", "int64", "int4"};
 
-bool is_format(int32_t format) { return format >= NG_FLOAT32 && format <= NG_INT64; }
+bool is_format(int32_t format) { return format >= NG_FLOAT32 && format <= NG_INT4; }
 
 [[noreturn]] void refuse_format(const char* name, int32_t format, Formats formats) {
   std::string choices;
@@ -72,11 +72,23 @@ void require_alignment(const void* pointer, int bytes, const char* name, const c
           "; it must be aligned to ", bytes, " bytes");
 }
 
-Scales read_scales(const ng_tensor& given, const Axes& shape, const char* name) {
-  for (const int64_t side : given.block) {
-    require(side == 1 || side == kScaleBlock || side == NG_WHOLE_AXIS, name, " has block (", given.block[0],
-            ", ", given.block[1], "); each side must be 1, 128 or -1 (the whole axis)");
+void check_block(const ng_tensor& given, int64_t cols, const char* name) {
+  const auto [height, width] = given.block;
+  if (given.format == NG_INT4) {
+    require(height == 1 && (width == kScaleBlock || width == kScaleBlock / 2), name, " has block (", height,
+            ", ", width, "); an int4 block must be (1, 128) or (1, 64)");
+    require(cols % width == 0, name, " has ", cols, " columns; they must be a multiple of its group size, ",
+            width);
+    return;
   }
+  for (const int64_t side : given.block) {
+    require(side == 1 || side == kScaleBlock || side == NG_WHOLE_AXIS, name, " has block (", height, ", ",
+            width, "); each side must be 1, 128 or -1 (the whole axis)");
+  }
+}
+
+Scales read_scales(const ng_tensor& given, const Axes& shape, const char* name) {
+  check_block(given, shape[2], name);
   require_alignment(given.scale, sizeof(float), name, ".scale");
   const int64_t block_rows =
       given.block[0] == NG_WHOLE_AXIS ? std::max<int64_t>(shape[1], 1) : given.block[0];
@@ -113,8 +125,12 @@ Tensor read_tensor(const ng_tensor* tensor, const char* name, Formats formats, i
   result.group_stride = strides[0];
   result.row_stride = strides[1];
   result.col_stride = result.cols == 1 || result.empty() ? 1 : strides[2];
-  require_alignment(result.data, element_bytes(result.format), name, "");
-  if (result.format == NG_E4M3) result.scales = read_scales(given, shape, name);
+  if (result.has_scales()) {
+    result.scales = read_scales(given, shape, name);
+  } else {
+    require_alignment(result.data, element_bytes(result.format), name, "");
+  }
+  if (result.format == NG_INT4) require_aligned_rows(result);
   return result;
 }
 
@@ -124,6 +140,14 @@ void require_shape(const Tensor& tensor, std::initializer_list<int64_t> shape, c
   if (!std::equal(actual.begin(), actual.end(), shape.begin(), shape.end())) {
     fail(NG_INVALID_ARGUMENT, tensor.name, " has shape ", list_text(actual), "; it must be ", meaning, " = ",
          list_text({shape.begin(), shape.size()}));
+  }
+}
+
+void require_rows_of(const Tensor& tensor, const Tensor& model, int64_t cols, const char* meaning) {
+  if (model.rank == 2) {
+    require_shape(tensor, {model.rows, cols}, meaning);
+  } else {
+    require_shape(tensor, {model.groups, model.rows, cols}, meaning);
   }
 }
 
@@ -137,9 +161,11 @@ void require_aligned_rows(const Tensor& tensor) {
   require_contiguous_rows(tensor);
   require_alignment(tensor.data, kRowAlignment, tensor.name, "");
   const auto check = [&](const char* axis, int64_t stride) {
-    const int64_t bytes = stride * element_bytes(tensor.format);
-    require(bytes >= 0 && bytes % kRowAlignment == 0, "the ", axis, " stride of ", tensor.name, " is ", bytes,
-            " bytes; it must be a non-negative multiple of ", kRowAlignment);
+    const bool nibbles = tensor.format == NG_INT4;
+    const int64_t step = nibbles ? stride : bytes_of(tensor.format, stride);
+    const int multiple = nibbles ? 2 * kRowAlignment : kRowAlignment;
+    require(step >= 0 && step % multiple == 0, "the ", axis, " stride of ", tensor.name, " is ", step,
+            nibbles ? " nibbles" : " bytes", "; it must be a non-negative multiple of ", multiple);
   };
   check("row", tensor.row_stride);
   check("expert", tensor.group_stride);
@@ -148,8 +174,10 @@ void require_aligned_rows(const Tensor& tensor) {
 void require_data(const Tensor& tensor) {
   if (tensor.empty()) return;
   require(tensor.data != nullptr, tensor.name, ".data is NULL; only an empty tensor may have no data");
-  require(tensor.format != NG_E4M3 || tensor.scales.data != nullptr, tensor.name,
-          ".scale is NULL; an e4m3 tensor must have scales");
+  require(!tensor.has_scales() || tensor.scales.data != nullptr, tensor.name, ".scale is NULL; an ",
+          name_of(tensor.format), " tensor must have scales");
 }
+
+const char* name_of(ng_format format) { return kFormatNames[format]; }
 
 }  // namespace ng::api

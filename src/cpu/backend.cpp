@@ -16,18 +16,40 @@ class CpuBackend final : public Backend {
                   threads == 1 ? " thread" : " threads");
   }
 
+  [[nodiscard]] std::vector<std::string> gemm_plans(const GemmProblem& problem) const override {
+    return plan::list_cpu_plans(problem.options, instructions_);
+  }
+
+  [[nodiscard]] size_t gemm_workspace(const GemmProblem& problem) const override {
+    return plan::choose_cpu_plan(problem, instructions_).layout.bytes;
+  }
+
+  void gemm(const GemmProblem& problem, const Context& context) const override {
+    cpu::gemm(problem, plan_within(problem, context), context.workspace);
+  }
+
+  [[nodiscard]] std::vector<std::string> masked_moe_plans(const MaskedMoeProblem& problem) const override {
+    return plan::list_cpu_plans(problem.options, instructions_);
+  }
+
+  [[nodiscard]] size_t masked_moe_workspace(const MaskedMoeProblem& problem) const override {
+    return plan::choose_cpu_plan(problem, instructions_).layout.bytes;
+  }
+
+  void masked_moe(const MaskedMoeProblem& problem, const Context& context) const override {
+    cpu::masked_moe(problem, plan_within(problem, context), context.workspace);
+  }
+
   [[nodiscard]] std::vector<std::string> moe_plans(const MoeProblem& problem) const override {
-    return plan::list_cpu_moe_plans(problem, instructions_);
+    return plan::list_cpu_plans(problem.options, instructions_);
   }
 
   [[nodiscard]] size_t moe_workspace(const MoeProblem& problem) const override {
-    return plan::choose_cpu_moe_plan(problem, instructions_).layout.bytes;
+    return plan::choose_cpu_plan(problem, instructions_).layout.bytes;
   }
 
   void moe(const MoeProblem& problem, const Context& context) const override {
-    const plan::CpuMoePlan chosen = plan::choose_cpu_moe_plan(problem, instructions_);
-    require_workspace(context, chosen.layout.bytes);
-    cpu::moe(problem, chosen, context.workspace);
+    cpu::moe(problem, plan_within(problem, context), context.workspace);
   }
 
   [[nodiscard]] size_t quantize_workspace(const QuantizeProblem& /*problem*/) const override { return 0; }
@@ -36,9 +58,24 @@ class CpuBackend final : public Backend {
     cpu::quantize(problem);
   }
 
+  [[nodiscard]] size_t act_and_mul_workspace(const ActivationProblem& /*problem*/) const override {
+    return 0;
+  }
+
+  void act_and_mul(const ActivationProblem& problem, const Context& /*context*/) const override {
+    cpu::act_and_mul(problem);
+  }
+
   void route(const RouteProblem& problem, const Context& /*context*/) const override { cpu::route(problem); }
 
  private:
+  template <class Problem>
+  [[nodiscard]] plan::CpuPlan plan_within(const Problem& problem, const Context& context) const {
+    const plan::CpuPlan chosen = plan::choose_cpu_plan(problem, instructions_);
+    require_workspace(context, chosen.layout.bytes);
+    return chosen;
+  }
+
   plan::InstructionSet instructions_ = cpu::best_instruction_set();
 };
 

@@ -1,6 +1,7 @@
 // Addresses and single elements of a View.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -11,19 +12,22 @@ namespace ng::cpu {
 
 template <class Element = void>
 Element* address_of(const View& view, int64_t group, int64_t row, int64_t col) {
-  void* address =
-      static_cast<std::byte*>(view.data) + view.offset(group, row, col) * element_bytes(view.format);
+  void* address = static_cast<std::byte*>(view.data) + bytes_of(view.format, view.offset(group, row, col));
   return static_cast<Element*>(address);
 }
 
-// The scale that covers an element. A block's side is 1, 128 or the whole axis, whose stride is 0; so there
-// is no need for a division by a variable, which would slow the product.
+// Which block of the given side holds `index`. A side is 1, 64, 128 or the whole axis, whose stride is 0; so
+// there is no need for a division by a variable, which would slow the product.
+constexpr int64_t block_of(int64_t index, int64_t side) {
+  if (side == 1) return index;
+  return side == kScaleBlock / 2 ? index / (kScaleBlock / 2) : index / kScaleBlock;
+}
+
+// The scale that covers an element.
 inline float& scale_of(const View& view, int64_t group, int64_t row, int64_t col) {
   const Scales& scales = view.scales;
-  const int64_t block_row = scales.block_rows == 1 ? row : row / kScaleBlock;
-  const int64_t block_col = scales.block_cols == 1 ? col : col / kScaleBlock;
-  return scales
-      .data[group * scales.group_stride + block_row * scales.row_stride + block_col * scales.col_stride];
+  return scales.data[group * scales.group_stride + block_of(row, scales.block_rows) * scales.row_stride +
+                     block_of(col, scales.block_cols) * scales.col_stride];
 }
 
 inline float float_at(const View& view, int64_t row, int64_t col) {
@@ -35,6 +39,11 @@ inline float float_at(const View& view, int64_t row, int64_t col) {
 inline int64_t index_at(const View& view, int64_t row, int64_t col) {
   return view.format == NG_INT32 ? *address_of<int32_t>(view, 0, row, col)
                                  : *address_of<int64_t>(view, 0, row, col);
+}
+
+// How many of a group's `rows` are live. Without counts, all are.
+inline int64_t live_rows(const View& counts, int64_t group, int64_t rows) {
+  return counts.present() ? std::clamp<int64_t>(index_at(counts, 0, group), 0, rows) : rows;
 }
 
 }  // namespace ng::cpu

@@ -58,6 +58,20 @@ constexpr uint8_t to_e4m3(float value) {
   return static_cast<uint8_t>(is_nan(value) ? 0x7FU : code | ((bits_of(value) & kSignBit) >> 24));
 }
 
+inline constexpr float kInt4Max = 7.0F;
+
+// Reads the low nibble.
+constexpr float from_int4(uint8_t code) {
+  return static_cast<float>(static_cast<int>((code & 0xFU) ^ 8U) - 8);
+}
+
+// To nearest even, saturating. There is no code for NaN, which gives 0.
+constexpr uint8_t to_int4(float value) {
+  constexpr float kRounder = 0x1.8p23F;  // leaves the nearest integer in the low bits of a sum
+  const uint32_t code = bits_of(at_most(at_least(value, -8.0F), kInt4Max) + kRounder) & 0xFU;
+  return static_cast<uint8_t>(is_nan(value) ? 0U : code);
+}
+
 constexpr float from_float16(uint16_t code) {
   const uint32_t magnitude = code & 0x7FFFU;
   const uint32_t special = kInfinityBits | (magnitude << 13);

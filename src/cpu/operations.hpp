@@ -6,8 +6,11 @@
 
 namespace ng::cpu {
 
-void moe(const MoeProblem& problem, const plan::CpuMoePlan& plan, void* workspace);
+void gemm(const GemmProblem& problem, const plan::CpuPlan& plan, void* workspace);
+void masked_moe(const MaskedMoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
+void moe(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
 void quantize(const QuantizeProblem& problem);
+void act_and_mul(const ActivationProblem& problem);
 void route(const RouteProblem& problem);
 
 }  // namespace ng::cpu

@@ -1,4 +1,4 @@
-// The block-scaled product that every CPU operation is built on: FP32 rows times e4m3 weights, read in place.
+// The product that every CPU operation is built on: FP32 rows times e4m3 or int4 weights, read in place.
 #pragma once
 
 #include <cstdint>
@@ -15,12 +15,12 @@ struct Product {
   const int32_t* input_rows = nullptr;  // optional: row m is input's row input_rows[m]
   int rows = 0;
 
-  const View* weights = nullptr;  // columns: a multiple of 16; a scale covers 128 of them, or all
+  const View* weights = nullptr;  // as GemmProblem's b
   int64_t group = 0;
   int64_t first_row = 0;  // a multiple of 8
-  int cols = 0;           // the same
+  int cols = 0;
 
-  float* out = nullptr;
+  float* out = nullptr;  // its rows are written up to the next multiple of 8 columns
   int64_t out_stride = 0;
 };
 

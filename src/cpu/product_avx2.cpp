@@ -15,7 +15,7 @@ struct Avx2 {
   static constexpr int kTileRows = 3;
   static constexpr int kTileCols = 4;
   static constexpr int kDecodeWidth = 16;
-  static constexpr float kScaleFactor = 256.0F;
+  static constexpr float kE4m3Factor = 256.0F;
 
   NG_SIMD_INLINE static Vector load(const float* source) { return _mm256_loadu_ps(source); }
   NG_SIMD_INLINE static Vector multiply_add(Vector a, Vector b, Vector sum) {
@@ -25,7 +25,7 @@ struct Avx2 {
   // An e4m3 code moved into fp16's fields is 1/256 of its value, subnormals included. Fp16's top exponent bit
   // is left over: it must be set for NaN alone, the one code where adding 1 carries into that bit.
   template <int Width>
-  NG_SIMD_INLINE static void decode(const uint8_t* codes, float scale, Vector* vectors) {
+  NG_SIMD_INLINE static void decode_e4m3(const uint8_t* codes, float scale, Vector* vectors) {
     static_assert(Width == 16);
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
     const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
@@ -33,6 +33,15 @@ struct Avx2 {
     const __m256i halves = _mm256_xor_si256(moved, _mm256_and_si256(next, _mm256_set1_epi16(0x4000)));
     vectors[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * scale;
     vectors[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale;
+  }
+
+  // Each lane moves its own nibble to the top of a word, and back down with its sign.
+  NG_SIMD_INLINE static void decode_int4(const uint8_t* codes, float scale, Vector* vectors) {
+    const __m256i shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
+    NG_UNROLL for (int part = 0; part < 2; ++part, codes += 4) {
+      const __m256i word = _mm256_broadcastd_epi32(_mm_loadu_si32(codes));
+      vectors[part] = _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_sllv_epi32(word, shifts), 28)) * scale;
+    }
   }
 
   NG_SIMD_INLINE static void add_totals(const Vector* sums, float* out) {
@@ -44,7 +53,7 @@ struct Avx2 {
 
 }  // namespace
 
-void multiply_avx2(const Product& product) { ProductKernel<Avx2>::run(product); }
+void multiply_avx2(const Product& product) { multiply_with<Avx2>(product); }
 
 }  // namespace ng::cpu
 

@@ -20,7 +20,7 @@ struct Avx512 {
   static constexpr int kTileRows = 3;
   static constexpr int kTileCols = 8;
   static constexpr int kDecodeWidth = 32;
-  static constexpr float kScaleFactor = 256.0F;
+  static constexpr float kE4m3Factor = 256.0F;
 
   NG_SIMD_INLINE static Vector load(const float* source) { return _mm512_loadu_ps(source); }
   NG_SIMD_INLINE static Vector multiply_add(Vector a, Vector b, Vector sum) {
@@ -29,7 +29,7 @@ struct Avx512 {
 
   // Through fp16, as product_avx2.cpp explains.
   template <int Width>
-  NG_SIMD_INLINE static void decode(const uint8_t* codes, float scale, Vector* vectors) {
+  NG_SIMD_INLINE static void decode_e4m3(const uint8_t* codes, float scale, Vector* vectors) {
     const __m256i bytes =
         Width == 32 ? _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes))
                     : _mm256_zextsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
@@ -39,6 +39,17 @@ struct Avx512 {
     const __m512i halves = _mm512_ternarylogic_epi32(moved, next, _mm512_set1_epi16(0x4000), kAXorBAndC);
     vectors[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves)) * scale;
     if constexpr (Width == 32) vectors[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)) * scale;
+  }
+
+  // Each lane moves its own nibble to the bottom of a word, where it indexes the sixteen scaled values.
+  NG_SIMD_INLINE static void decode_int4(const uint8_t* codes, float scale, Vector* vectors) {
+    const Vector values = Vector{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1} * scale;
+    const __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
+    NG_UNROLL for (int part = 0; part < 2; ++part, codes += 8) {
+      const __m512i low = _mm512_broadcastd_epi32(_mm_loadu_si32(codes));
+      const __m512i words = _mm512_mask_broadcastd_epi32(low, 0xFF00, _mm_loadu_si32(codes + 4));
+      vectors[part] = _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), values);
+    }
   }
 
   // Within each 128 bits: the sums of a, b, c and d.
@@ -59,7 +70,7 @@ struct Avx512 {
 
 }  // namespace
 
-void multiply_avx512(const Product& product) { ProductKernel<Avx512>::run(product); }
+void multiply_avx512(const Product& product) { multiply_with<Avx512>(product); }
 
 }  // namespace ng::cpu
 

@@ -6,8 +6,9 @@
 // and the chunks' totals are added in order. Few rows decode the weights in registers; many rows decode a
 // panel once and reuse it from L1. The arithmetic is the same, so the bits are too.
 //
-// `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, store, multiply_add, add_totals, and
-// decode<N>(codes, scale * kScaleFactor, vectors) for N = 16 and N = kDecodeWidth.
+// `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, multiply_add, add_totals,
+// decode_e4m3<N>(codes, scale * kE4m3Factor, vectors) for N = 16 and N = kDecodeWidth, and
+// decode_int4(codes, scale, vectors) for kDecodeWidth values.
 #pragma once
 
 #include <algorithm>
@@ -22,12 +23,13 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): a vector type loses its attributes inside std::array
 namespace ng::cpu {
 
-template <class Simd>
+template <class Simd, ng_format Format>
 class ProductKernel {
  public:
   NG_SIMD static void run(const Product& product) {
-    for (int m = 0; m < product.rows; ++m)
-      std::fill_n(product.out + m * product.out_stride, product.cols, 0.0F);
+    for (int m = 0; m < product.rows; ++m) {
+      std::fill_n(product.out + m * product.out_stride, round_up(product.cols, kTileCols), 0.0F);
+    }
     const int64_t depth = product.weights->cols;
     if (product.rows <= kTileRows) {
       // Bound by memory: walk the weights in the order they are stored.
@@ -53,37 +55,51 @@ class ProductKernel {
   static constexpr int kTileRows = Simd::kTileRows;
   static constexpr int kTileCols = Simd::kTileCols;
   static constexpr int kDecodeWidth = Simd::kDecodeWidth;
-  static constexpr int kDepthMultiple = 16;
+  static constexpr bool kInt4 = Format == NG_INT4;
+  static constexpr int kDepthMultiple = kInt4 ? kDecodeWidth : 16;
+  static constexpr int kScaleStep = kInt4 ? kScaleBlock / 2 : kScaleBlock;  // the narrowest block
   static constexpr int kChunk = 4 * kScaleBlock;
 
-  // One chunk of a tile's weight rows, where the caller keeps them.
+  // One chunk of a tile's weight rows, where the caller keeps them. A ragged tile repeats its last row.
   struct Stored {
-    const uint8_t* codes;
-    int64_t stride;
+    const uint8_t* codes[kTileCols];
+    int64_t next_tile;  // in bytes
     int depth;
-    float scales[kChunk / kScaleBlock][kTileCols];
+    float scales[kChunk / kScaleStep][kTileCols];
 
-    NG_SIMD_INLINE Stored(const Product& product, int n, int64_t k)
-        : codes(address_of<uint8_t>(*product.weights, product.group, product.first_row + n, k)),
-          stride(product.weights->row_stride),
-          depth(static_cast<int>(std::min<int64_t>(kChunk, product.weights->cols - k))) {
-      const Scales& layout = product.weights->scales;
+    NG_SIMD_INLINE Stored(const Product& product, int n, int64_t k) {
+      const View& weights = *product.weights;
+      const Scales& layout = weights.scales;
+      const int64_t stride = bytes_of(Format, weights.row_stride);
+      const int last = product.cols - 1 - n;
+      next_tile = kTileCols * stride;
+      depth = static_cast<int>(std::min<int64_t>(kChunk, weights.cols - k));
+      const uint8_t* first_code = address_of<uint8_t>(weights, product.group, product.first_row + n, k);
       // A tile starts on a multiple of its height, so it straddles no block taller than one row.
-      const float* first = &scale_of(*product.weights, product.group, product.first_row + n, k);
+      const float* first_scale = &scale_of(weights, product.group, product.first_row + n, k);
       const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
-      for (int block = 0; block * kScaleBlock < depth; ++block) {
-        for (int row = 0; row < kTileCols; ++row) {
-          scales[block][row] = first[block * layout.col_stride + row * row_step] * Simd::kScaleFactor;
+      NG_UNROLL for (int row = 0; row < kTileCols; ++row) codes[row] =
+          first_code + std::min(row, last) * stride;
+      for (int step = 0; step * kScaleStep < depth; ++step) {
+        const float* column =
+            first_scale + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
+        NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
+          scales[step][row] = column[std::min(row, last) * row_step] * (kInt4 ? 1.0F : Simd::kE4m3Factor);
         }
       }
     }
 
     template <int Width>
     NG_SIMD_INLINE void read(int row, int k, Vector* vectors) const {
-      const uint8_t* source = codes + row * stride + k;
-      // The next tile's rows. Rows are too short and too many for the hardware to see them coming.
-      __builtin_prefetch(source + kTileCols * stride, 0, 2);
-      Simd::template decode<Width>(source, scales[static_cast<unsigned>(k) / kScaleBlock][row], vectors);
+      const uint8_t* source = codes[row] + static_cast<unsigned>(k) / (kInt4 ? 2 : 1);
+      const float scale = scales[static_cast<unsigned>(k) / kScaleStep][row];
+      // Rows are too short and too many for the hardware to see them coming.
+      __builtin_prefetch(source + next_tile, 0, 2);
+      if constexpr (kInt4) {
+        Simd::decode_int4(source, scale, vectors);
+      } else {
+        Simd::template decode_e4m3<Width>(source, scale, vectors);
+      }
     }
   };
 
@@ -170,6 +186,15 @@ class ProductKernel {
     }
   }
 };
+
+template <class Simd>
+void multiply_with(const Product& product) {
+  if (product.weights->format == NG_INT4) {
+    ProductKernel<Simd, NG_INT4>::run(product);
+  } else {
+    ProductKernel<Simd, NG_E4M3>::run(product);
+  }
+}
 
 }  // namespace ng::cpu
 // NOLINTEND(modernize-avoid-c-arrays)

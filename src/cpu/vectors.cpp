@@ -72,11 +72,13 @@ NG_VECTORIZED void load_floats(const void* source, ng_format format, std::span<f
   }
 }
 
-NG_VECTORIZED void store_halves(std::span<const float> values, ng_format format, uint16_t* target) {
+NG_VECTORIZED void store_floats(std::span<const float> values, ng_format format, void* target) {
   if (format == NG_BFLOAT16) {
-    convert_all<to_bfloat16>(values.data(), values.size(), target);
+    convert_all<to_bfloat16>(values.data(), values.size(), static_cast<uint16_t*>(target));
+  } else if (format == NG_FLOAT16) {
+    convert_all<to_float16>(values.data(), values.size(), static_cast<uint16_t*>(target));
   } else {
-    convert_all<to_float16>(values.data(), values.size(), target);
+    std::memcpy(target, values.data(), values.size_bytes());
   }
 }
 
@@ -107,9 +109,16 @@ NG_VECTORIZED float largest_magnitude(std::span<const float> values, float so_fa
   return float_of(largest);
 }
 
-NG_VECTORIZED void quantize_floats(std::span<const float> values, float scale, uint8_t* codes) {
+NG_VECTORIZED void quantize_floats(std::span<const float> values, float scale, ng_format format,
+                                   uint8_t* codes) {
   const float inverse = inverse_of(scale);
-  for (size_t i = 0; i < values.size(); ++i) codes[i] = to_e4m3(values[i] * inverse);
+  if (format == NG_INT4) {
+    for (size_t i = 0; i < values.size() / 2; ++i) {
+      codes[i] = to_int4(values[2 * i] * inverse) | (to_int4(values[2 * i + 1] * inverse) << 4);
+    }
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) codes[i] = to_e4m3(values[i] * inverse);
+  }
 }
 
 NG_VECTORIZED void round_to_e4m3(std::span<float> values, float scale) {

@@ -1,4 +1,4 @@
-// How the CPU back end runs an MoE layer: which instructions, how many tokens at a time, in what workspace.
+// How the CPU back end runs a call: which instructions, how many rows at a time, in what workspace.
 #pragma once
 
 #include <cstddef>
@@ -15,29 +15,37 @@ enum class InstructionSet { kPortable, kAvx2, kAvx512 };
 
 const char* name_of(InstructionSet instructions);
 
-// The workspace of one pass, as byte offsets from its first cache-line boundary. A slot is one (token,
-// choice) pair; rows are the slots that name an expert, sorted by expert.
-struct CpuMoeLayout {
+// The workspace of one pass, as byte offsets from its first cache-line boundary. Only ng_moe has the last
+// three parts: a slot is one (token, choice) pair, and its rows are the slots that name an expert, sorted.
+struct CpuLayout {
   static constexpr size_t kAlignment = 64;
 
-  size_t tokens = 0;        // float [tokens, H]
+  size_t tokens = 0;        // float [tokens, H or K]
   size_t hidden = 0;        // float [rows, I]
   size_t expert_out = 0;    // float [rows, H]
   size_t token_of_row = 0;  // int32 [rows]
   size_t row_of_slot = 0;   // int32 [slots]
   size_t bytes = 0;         // with room to reach that boundary
+
+  template <class Element>
+  static Element* part(void* workspace, size_t offset) {
+    const size_t padding = -reinterpret_cast<uintptr_t>(workspace) % kAlignment;
+    return reinterpret_cast<Element*>(static_cast<std::byte*>(workspace) + padding + offset);
+  }
 };
 
-struct CpuMoePlan {
+struct CpuPlan {
   InstructionSet instructions = InstructionSet::kPortable;
-  int64_t pass_tokens = 0;
-  CpuMoeLayout layout;
+  int64_t pass_tokens = 0;  // 0 for an empty call
+  CpuLayout layout;
 };
 
 // The plan that options.plan names, or else the fastest. Allocates nothing.
-CpuMoePlan choose_cpu_moe_plan(const MoeProblem& problem, InstructionSet best);
+CpuPlan choose_cpu_plan(const GemmProblem& problem, InstructionSet best);
+CpuPlan choose_cpu_plan(const MaskedMoeProblem& problem, InstructionSet best);
+CpuPlan choose_cpu_plan(const MoeProblem& problem, InstructionSet best);
 
-// Every plan's name, the chosen one first. A name does not depend on the shapes.
-std::vector<std::string> list_cpu_moe_plans(const MoeProblem& problem, InstructionSet best);
+// Every plan's name, the chosen one first. The names are the same for every call and shape.
+std::vector<std::string> list_cpu_plans(const Options& options, InstructionSet best);
 
 }  // namespace ng::plan
