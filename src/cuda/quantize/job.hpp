@@ -1,0 +1,65 @@
+// What the quantiser's two kernels are asked to do.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/problem.hpp"
+#include "cuda/runtime/launch.hpp"
+
+namespace ng::gpu {
+
+inline constexpr int kVectorWidth = 8;  // elements
+
+// Where values come from. A gated value is made from an element and the one `up_offset` further on.
+struct Source {
+  const void* data;
+  ng_format format;
+  ng_activation activation = NG_SILU;
+  int64_t up_offset = 0;  // 0: not gated
+  float limit = 0.0F;     // infinite where there is none
+};
+
+struct ScaleRule {
+  float amax_limit;  // infinite where there is none
+  bool pow2;
+};
+
+// x has out's shape: of a gated source, it is the gate's half. Only a gated job may have a float `out`.
+struct Job {
+  View x, out, counts;
+  Source source;
+  ScaleRule rule;
+  bool static_scale = false;
+  int max_blocks = 0;  // 0: any number
+
+  [[nodiscard]] bool gated() const { return source.up_offset != 0; }
+
+  // Whether every row of x and out is made of aligned vectors.
+  [[nodiscard]] bool vectorised() const {
+    const auto aligned = [](const View& view) {
+      const auto bytes = static_cast<uintptr_t>(std::min<int64_t>(bytes_of(view.format, kVectorWidth), 16));
+      return reinterpret_cast<uintptr_t>(view.data) % bytes == 0 && view.cols % kVectorWidth == 0 &&
+             view.row_stride % kVectorWidth == 0 && view.group_stride % kVectorWidth == 0;
+    };
+    return aligned(x) && aligned(out) && (out.format != NG_E4M3 || out.scales.block_cols % kVectorWidth == 0);
+  }
+
+  // For kernels that loop over the thread blocks that were not launched.
+  [[nodiscard]] Grid grid(int64_t blocks, int threads) const {
+    const int64_t launched = std::min<int64_t>(blocks, max_blocks > 0 ? max_blocks : INT32_MAX);
+    return {static_cast<unsigned>(launched), static_cast<unsigned>(threads), 0, max_blocks <= 0};
+  }
+};
+
+// The lean kernel, for jobs in which no row needs another. It takes every int4 and float output.
+void load_strip_kernels();
+bool strips_can_run(const Job& job);
+void run_strips(const Job& job, const Context& context);
+
+// The general kernel, for e4m3 output.
+void load_block_kernels();
+size_t blocks_workspace(const Job& job);
+void run_blocks(const Job& job, const Context& context);
+
+}  // namespace ng::gpu
