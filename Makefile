@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BUILD ?= build
 JOBS ?= $(shell nproc)
+WORKERS ?= $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8)))
 CUDA ?=
 ARGS ?=
 
@@ -10,7 +11,7 @@ SETUP := $(PYTHON) scripts/make_venv.py
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 REAL_LAYERS := $(BUILD)/real-layers.safetensors
 
-.PHONY: build run test test-cpp test-python lint check-kernels wheel bundle clean
+.PHONY: build run test test-cpp test-python test-engines lint check-kernels wheel bundle clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -29,11 +30,14 @@ test-cpp:
 	@$(IN_VENV) scripts/build $(BUILD) --test
 
 test-python: build
-	@$(SETUP) run test
-	@$(IN_VENV) python -m pytest $(ARGS)
+	@$(SETUP) run models test
+	@$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
+
+test-engines: build
+	@$(IN_VENV) python tests/engines/run.py $(ARGS)
 
 lint: build
-	@$(SETUP) run lint
+	@$(SETUP) run models lint
 	@$(IN_VENV) scripts/lint $(BUILD)
 
 check-kernels: build
@@ -48,7 +52,7 @@ bundle: build $(REAL_LAYERS)
 
 # The layers come from the CPU quantiser, so a change to a kernel does not call for a new export.
 $(REAL_LAYERS): examples/real_layers.py | build
-	@$(SETUP) test
+	@$(SETUP) models
 	.venv/bin/python examples/real_layers.py --export $@
 
 clean:
