@@ -43,8 +43,9 @@ int32_t to_int32(const char* name, int64_t value) {
 Tensor allocate(const ng_tensor& layout, int32_t device) {
   const int32_t dtype = dtype_of(layout.format);
   const int32_t device_type = device == NG_CPU ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const ng_tensor stored = as_stored(layout);
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(layout.rank, layout.shape, layout.strides, dtype, device_type, device,
+  if (aoti_torch_empty_strided(stored.rank, stored.shape, stored.strides, dtype, device_type, device,
                                &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("out of memory: torch could not allocate " + std::to_string(span_bytes(layout)) +
                              " bytes on " + device_name(device));

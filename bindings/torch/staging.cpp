@@ -1,54 +1,25 @@
 #include "staging.hpp"
 
-#include <algorithm>
-#include <numeric>
+#include <span>
+#include <utility>
 
 #include "tensors.hpp"
 
 namespace ng::binding {
-namespace {
-
-constexpr int64_t kRowAlignment = 16;
-
-intptr_t address(const ng_tensor& tensor) { return reinterpret_cast<intptr_t>(tensor.data); }
-
-bool same_view(const ng_tensor& a, const ng_tensor& b) {
-  return a.data == b.data && a.format == b.format && std::equal(a.shape, a.shape + NG_MAX_RANK, b.shape) &&
-         std::equal(a.strides, a.strides + NG_MAX_RANK, b.strides);
-}
-
-int64_t row_pitch(const ng_tensor& matrix) { return matrix.strides[0] * element_bytes(matrix); }
-
-int64_t row_bytes(const ng_tensor& matrix) {
-  return ((matrix.shape[1] - 1) * matrix.strides[1] + 1) * element_bytes(matrix);
-}
-
-// Whether `a` and `b` keep to separate parts of every `period` bytes: the first a_bytes and b_bytes from
-// each.
-bool take_turns(const ng_tensor& a, int64_t a_bytes, const ng_tensor& b, int64_t b_bytes, int64_t period) {
-  if (period == 0) return false;
-  const int64_t b_start = ((address(b) - address(a)) % period + period) % period;
-  return b_start >= a_bytes && b_start + b_bytes <= period;
-}
-
-// Slices of one buffer can interleave without touching, by rows or by elements.
-bool side_by_side(const ng_tensor& a, const ng_tensor& b) {
-  if (a.rank != 2 || b.rank != 2) return false;
-  const int64_t row_period = std::gcd(row_pitch(a), row_pitch(b));
-  const int64_t step = std::gcd(a.strides[1] * element_bytes(a), b.strides[1] * element_bytes(b));
-  return take_turns(a, row_bytes(a), b, row_bytes(b), row_period) ||
-         take_turns(a, element_bytes(a), b, element_bytes(b), std::gcd(row_period, step));
-}
-
-}  // namespace
 
 bool has_contiguous_rows(const ng_tensor& tensor) {
   return tensor.rank == 0 || tensor.strides[tensor.rank - 1] == 1;
 }
 
 bool has_aligned_rows(const ng_tensor& tensor) {
-  return has_contiguous_rows(tensor) && address(tensor) % kRowAlignment == 0 &&
-         (tensor.shape[0] <= 1 || row_pitch(tensor) % kRowAlignment == 0);
+  constexpr int64_t kRowAlignment = 16;
+  if (!has_contiguous_rows(tensor) || reinterpret_cast<intptr_t>(tensor.data) % kRowAlignment != 0)
+    return false;
+  for (int axis = 0; axis < tensor.rank - 1; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] * element_bytes(tensor) % kRowAlignment != 0)
+      return false;
+  }
+  return true;
 }
 
 Tensor materialize(ng_tensor& layout, int32_t device) {
@@ -66,24 +37,51 @@ void copy(const Tensor& from, const Tensor& to) {
   if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("torch could not copy a strided tensor");
 }
 
-void require_distinct_elements(const ng_tensor& out) {
-  const int inner = out.strides[1] <= out.strides[0] ? 1 : 0;
-  const int outer = 1 - inner;
-  const bool inner_distinct = out.shape[inner] <= 1 || out.strides[inner] > 0;
-  const bool outer_distinct =
-      out.shape[outer] <= 1 || out.strides[outer] > (out.shape[inner] - 1) * out.strides[inner];
-  if (span_bytes(out) > 0 && !(inner_distinct && outer_distinct)) {
-    refuse("out has strides [", out.strides[0], ", ", out.strides[1], "]; its elements must not overlap");
+void Staging::output(const OptionalTensor& given, ng_tensor& view, bool addressable, Written written) {
+  written_ = written;
+  if (given) {
+    out_.given = &*given;
+    given_out_ = view;
+    if (addressable) return;
+    require_distinct_elements(view);
   }
+  view = contiguous_like(view);
+  out_.view = &view;
 }
 
-void require_apart(const ng_tensor& out, const char* name, const ng_tensor& input, bool may_be_same) {
-  if (if_present(input) == nullptr || (may_be_same && same_view(out, input))) return;
-  const intptr_t begin = std::max(address(out), address(input));
-  const intptr_t end = std::min(address(out) + span_bytes(out), address(input) + span_bytes(input));
-  if (begin < end && !side_by_side(out, input)) {
-    refuse("out overlaps ", name, "; it may be exactly x or add, and must not overlap anything else");
+void Staging::input(const char* name, const Tensor& given, ng_tensor& view, bool may_be_out) {
+  const bool staged = !has_aligned_rows(view);
+  if (out_.given != nullptr && (staged || hides_output())) require_apart(given_out_, name, view, may_be_out);
+  if (!staged) return;
+  view = contiguous_like(view);
+  inputs_.at(staged_inputs_++) = {&given, &view, std::nullopt};
+}
+
+void Staging::keep_apart(const char* name, const ng_tensor& view) const {
+  if (hides_output()) require_apart(given_out_, name, view, /*may_be_same=*/false);
+}
+
+void Staging::keep_apart(const char* name, const float* scalar) const {
+  if (!hides_output() || scalar == nullptr) return;
+  ng_tensor view = contiguous(NG_FLOAT32, {});
+  view.data = const_cast<float*>(scalar);
+  keep_apart(name, view);
+}
+
+void Staging::start(int32_t device) {
+  for (Slot& input : std::span(inputs_).first(staged_inputs_)) {
+    copy(*input.given, input.stand_in.emplace(materialize(*input.view, device)));
   }
+  if (out_.view == nullptr) return;
+  const Tensor& stand_in = out_.stand_in.emplace(materialize(*out_.view, device));
+  // Only the device knows which rows will be written, so the others make the round trip.
+  if (hides_output() && written_ == Written::kSomeRows) copy(*out_.given, stand_in);
+}
+
+Tensor Staging::finish() {
+  if (!out_.stand_in) return *out_.given;
+  if (hides_output()) copy(*out_.stand_in, *out_.given);
+  return std::move(*out_.stand_in);
 }
 
 }  // namespace ng::binding

@@ -1,16 +1,18 @@
 // Contiguous stand-ins for activations and outputs that the kernels cannot address. Weights get none.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "narrowgauge.h"
+#include "overlap.hpp"
 #include "runtime.hpp"
 
 namespace ng::binding {
 
 bool has_contiguous_rows(const ng_tensor& tensor);
 
-// Whether a matrix's rows are contiguous and start on 16-byte boundaries.
+// Whether the rows are contiguous and start on 16-byte boundaries.
 bool has_aligned_rows(const ng_tensor& tensor);
 
 // Allocates memory for `layout` and points it there.
@@ -18,8 +20,38 @@ Tensor materialize(ng_tensor& layout, int32_t device);
 
 void copy(const Tensor& from, const Tensor& to);
 
-// The C ABI sees only the stand-ins, so it cannot tell how the caller's tensors overlap. These two can.
-void require_distinct_elements(const ng_tensor& out);
-void require_apart(const ng_tensor& out, const char* name, const ng_tensor& input, bool may_be_same);
+// The stand-ins of one call. Declaring a tensor only rewrites its view, so that queries cost no memory.
+// The output is declared first. Tensors and views must outlive this object.
+class Staging {
+ public:
+  enum class Written { kWhole, kSomeRows };
+
+  // Without `given`, `view` is the layout of the result.
+  void output(const OptionalTensor& given, ng_tensor& view, bool addressable, Written written);
+  // An input that needs aligned rows.
+  void input(const char* name, const Tensor& given, ng_tensor& view, bool may_be_out);
+  // An input that is read in place.
+  void keep_apart(const char* name, const ng_tensor& view) const;
+  void keep_apart(const char* name, const float* scalar) const;
+
+  // Before and after the kernels. finish returns the output.
+  void start(int32_t device);
+  Tensor finish();
+
+ private:
+  struct Slot {
+    const Tensor* given = nullptr;
+    ng_tensor* view = nullptr;  // null: used in place
+    OptionalTensor stand_in;
+  };
+
+  [[nodiscard]] bool hides_output() const { return out_.given != nullptr && out_.view != nullptr; }
+
+  Slot out_;
+  ng_tensor given_out_{};
+  Written written_ = Written::kWhole;
+  std::array<Slot, 2> inputs_;
+  size_t staged_inputs_ = 0;
+};
 
 }  // namespace ng::binding

@@ -22,6 +22,12 @@ def require_optional_tensor(name: str, value: object) -> None:
         raise wrong_type(name, value, "a torch.Tensor or None")
 
 
+def require_floats(name: str, tensor: torch.Tensor) -> None:
+    require_tensor(name, tensor)
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"{name} has dtype {tensor.dtype}; it must be float32, bfloat16 or float16")
+
+
 def require_number(name: str, value: object) -> None:
     if not isinstance(value, (float, int)):
         raise wrong_type(name, value, "a number")
@@ -46,7 +52,7 @@ def require_limit(name: str, value: float | None) -> None:
             raise ValueError(f"{name} is {value}; it must be positive, or None")
 
 
-def require_choice(name: str, value: object, choices: Mapping[str, int]) -> None:
+def require_choice(name: str, value: object, choices: Mapping[str, object]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
@@ -56,3 +62,16 @@ def require_device(name: str, tensor: torch.Tensor, leader_name: str, leader: to
         raise ValueError(
             f"{name} is on device {tensor.device}; it must be on {leader.device}, like {leader_name}"
         )
+
+
+def require_static_scale(
+    name: str, scale: torch.Tensor | None, leader_name: str, leader: torch.Tensor
+) -> None:
+    require_optional_tensor(name, scale)
+    if scale is None:
+        return
+    if scale.dtype != torch.float32 or scale.numel() != 1:
+        raise ValueError(
+            f"{name} has dtype {scale.dtype} and shape {list(scale.shape)}; it must be one float32 value"
+        )
+    require_device(name, scale, leader_name, leader)

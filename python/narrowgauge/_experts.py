@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from narrowgauge._checks import require_choice, require_device, require_int, require_limit, wrong_type
+from narrowgauge._activation import ACTIVATIONS
+from narrowgauge._calls import Arguments
+from narrowgauge._checks import (
+    require_choice,
+    require_device,
+    require_int,
+    require_limit,
+    require_static_scale,
+    wrong_type,
+)
 from narrowgauge._library import Device
-from narrowgauge._qtensor import PER_BLOCK, QTensor
+from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_ROW, PER_TENSOR, WIDTH_MULTIPLE, QTensor
 from narrowgauge._shard import shard_weights
 
 # The MoE ops' arguments: the weights with their scales, and what flatten_settings returns.
-FlatExperts = tuple[tuple[Any, ...], tuple[Any, ...]]
+FlatExperts = tuple[Arguments, Arguments]
 
-DEFAULT_SETTINGS = (0, 0, None, None)
-
-_ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}  # ng_activation
-_ALIGNMENT = 16
+DEFAULT_SETTINGS = (BLOCK_SIDE, 0, 0, None, None)
 
 
 def flatten_settings(
-    activation: str, limit: float | None, token_scale: torch.Tensor | None, hidden_scale: torch.Tensor | None
-) -> tuple[Any, ...]:
-    """The ops' arguments for these settings; none if they are DEFAULT_SETTINGS."""
+    block_columns: int,
+    activation: str,
+    limit: float | None,
+    token_scale: torch.Tensor | None,
+    hidden_scale: torch.Tensor | None,
+) -> Arguments:
+    """The ops' arguments for these settings, or a start of them that DEFAULT_SETTINGS completes."""
     if activation == "silu" and limit is None and token_scale is None and hidden_scale is None:
-        return ()
-    return _ACTIVATIONS[activation], 0 if limit is None else limit, token_scale, hidden_scale
+        return () if block_columns == BLOCK_SIDE else (block_columns,)
+    return block_columns, ACTIVATIONS[activation], 0 if limit is None else limit, token_scale, hidden_scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +44,13 @@ class Experts:
     """Gated MLPs, stored as a checkpoint stores them. The tensors are read in place and never copied.
 
     Attributes:
-        gate_up: [E, 2I, H] in PER_BLOCK scales, gate rows first.
-        down: [E, H, I] in PER_BLOCK scales.
+        gate_up: [E, 2I, H], gate rows first.
+        down: [E, H, I]. Both are e4m3 PER_BLOCK; or e4m3, each PER_ROW or PER_TENSOR; or int4 with one
+            size of group.
         activation: "silu", "gelu" or "gelu_tanh".
         limit: with a limit l, an expert computes act(min(gate, l)) * clamp(up, -l, l).
         input_scales: static scales of the tokens and of the hidden activations, each one float32 value on
-            the weights' device, or None for dynamic PER_GROUP scales.
+            the weights' device, or None for dynamic scales.
     """
 
     gate_up: QTensor
@@ -53,6 +63,11 @@ class Experts:
     def __post_init__(self) -> None:
         _check_weight("gate_up", self.gate_up)
         _check_weight("down", self.down)
+        if _kind(self.gate_up) != _kind(self.down):
+            raise ValueError(
+                f"down has format {self.down.format!r} and block {self.down.block}; beside gate_up of format "
+                f"{self.gate_up.format!r} and block {self.gate_up.block} it must be {_kind(self.gate_up)}"
+            )
         require_device("down", self.down.data, "gate_up", self.gate_up.data)
         count, hidden, intermediate = self.down.shape
         if self.gate_up.shape != (count, 2 * intermediate, hidden):
@@ -60,20 +75,20 @@ class Experts:
                 f"gate_up has shape {list(self.gate_up.shape)}; beside down of shape {list(self.down.shape)}, "
                 f"which is [E, H, I], it must be [E, 2I, H] = {[count, 2 * intermediate, hidden]}"
             )
-        if hidden % _ALIGNMENT or intermediate % _ALIGNMENT:
+        if hidden % WIDTH_MULTIPLE or intermediate % WIDTH_MULTIPLE:
             raise ValueError(
                 f"gate_up and down have H = {hidden} and I = {intermediate}; both must be multiples of 16"
             )
-        require_choice("activation", self.activation, _ACTIVATIONS)
+        require_choice("activation", self.activation, ACTIVATIONS)
         require_limit("limit", self.limit)
         if not isinstance(self.input_scales, (tuple, list)) or len(self.input_scales) != 2:
             raise TypeError(f"input_scales is {self.input_scales!r}; it must be a pair (tokens, hidden)")
         object.__setattr__(self, "input_scales", tuple(self.input_scales))
         for index, scale in enumerate(self.input_scales):
-            _check_input_scale(f"input_scales[{index}]", scale, self.gate_up.data)
+            require_static_scale(f"input_scales[{index}]", scale, "gate_up", self.gate_up.data)
 
         tensors = (self.gate_up.data, self.gate_up.scale, self.down.data, self.down.scale)
-        settings = flatten_settings(self.activation, self.limit, *self.input_scales)
+        settings = flatten_settings(self.down.block[1], self.activation, self.limit, *self.input_scales)
         object.__setattr__(self, "_flat", (tensors, settings))
 
     def to(self, device: Device) -> Experts:
@@ -104,17 +119,12 @@ def _check_weight(name: str, weight: QTensor) -> None:
         raise wrong_type(name, weight, "a QTensor")
     if weight.data.dim() != 3:
         raise ValueError(f"{name} has shape {list(weight.shape)}; it must have three axes, experts first")
-    if weight.block != PER_BLOCK:
-        raise ValueError(f"{name} has block {weight.block}; it must be PER_BLOCK, {PER_BLOCK}")
+    if weight.format == "e4m3" and weight.block not in (PER_BLOCK, PER_ROW, PER_TENSOR):
+        raise ValueError(f"{name} has block {weight.block}; it must be PER_BLOCK, PER_ROW or PER_TENSOR")
 
 
-def _check_input_scale(name: str, scale: torch.Tensor | None, weight: torch.Tensor) -> None:
-    if scale is None:
-        return
-    if not isinstance(scale, torch.Tensor):
-        raise wrong_type(name, scale, "a torch.Tensor or None")
-    if scale.dtype != torch.float32 or scale.numel() != 1:
-        raise ValueError(
-            f"{name} has dtype {scale.dtype} and shape {list(scale.shape)}; it must be one float32 value"
-        )
-    require_device(name, scale, "gate_up", weight)
+def _kind(weight: QTensor) -> str:
+    """What gate_up and down must have in common."""
+    if weight.format != "e4m3":
+        return f"int4 in groups of {weight.block[1]}"
+    return "e4m3 PER_BLOCK" if weight.block == PER_BLOCK else "e4m3 PER_ROW or PER_TENSOR"

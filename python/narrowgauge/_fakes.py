@@ -8,18 +8,20 @@ from torch import Tensor
 
 from narrowgauge._checks import require_device
 from narrowgauge._library import ops
+from narrowgauge._products import OUT_FORMATS
 from narrowgauge._qtensor import scale_shape
 
 _registrations = torch.library.Library("narrowgauge", "FRAGMENT")
+_OUT_DTYPES = {format: dtype for dtype, format in OUT_FORMATS.items()}
 
 
-def _register(name: str, results: Callable[..., Any]) -> None:
+def register(name: str, results: Callable[..., Any]) -> None:
     names = [argument.name for argument in getattr(ops, name).default._schema.arguments]
 
     # One meta tensor among real ones also brings a call here, and must not pass for success.
     def fake(*args: Any) -> Any:
         tensors = {key: value for key, value in zip(names, args, strict=False) if isinstance(value, Tensor)}
-        leader = "x" if "x" in tensors else names[0]
+        leader = next(key for key in tensors if key != "out")
         for key, tensor in tensors.items():
             require_device(key, tensor, leader, tensors[leader])
         return results(*args)
@@ -27,6 +29,19 @@ def _register(name: str, results: Callable[..., Any]) -> None:
     torch.library.register_fake(f"narrowgauge::{name}", fake, lib=_registrations)
     # Inference only: results never require a gradient. This also skips torch's slow fallback for autograd.
     _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def _gemm(a: Tensor, *args: Any) -> Tensor:
+    b, out_format = args[3], args[7]
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=_OUT_DTYPES[out_format])
+
+
+def _linear(x: Tensor, w: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[0]))
+
+
+def _halved(x: Tensor, *_: Any, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=dtype)
 
 
 def _moe(x: Tensor, *_: Any) -> Tensor:
@@ -48,8 +63,24 @@ def _quantize(x: Tensor, block_rows: int, block_cols: int, *_: Any) -> tuple[Ten
     )
 
 
-_register("moe", _moe)
-_register("moe_out", lambda *_: None)
-_register("route", _route)
-_register("quantize", _quantize)
-_register("quantize_static", _quantize_static)
+def _quantize_int4(w: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    scale = w.new_empty(scale_shape(w.shape, (1, group)), dtype=torch.float32)
+    return _halved(w, dtype=torch.int8), scale
+
+
+def _act_and_quantize(gate_up: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    return _quantize(_halved(gate_up), *settings)
+
+
+register("gemm", _gemm)
+register("linear", _linear)
+register("moe", _moe)
+register("masked_moe", _moe)
+register("route", _route)
+register("quantize", _quantize)
+register("quantize_static", _quantize_static)
+register("quantize_int4", _quantize_int4)
+register("act_and_mul", _halved)
+register("act_and_quantize", _act_and_quantize)
+for _name in ("gemm_out", "moe_out", "masked_moe_out", "pack_int4_out"):
+    register(_name, lambda *_: None)

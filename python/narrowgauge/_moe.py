@@ -1,25 +1,16 @@
-"""The MoE layer. An eager call's host time matters, so whatever the op can check is left to it.
-
-Default factors and limits are ints throughout the package: a float makes torch.compile(dynamic=True) trace
-the caller a second time, to specialise on it.
-"""
-
-from typing import Any
+"""The MoE layer, routed and masked."""
 
 from torch import Tensor
 
+from narrowgauge._calls import Arguments, runner
 from narrowgauge._checks import require_number, require_optional_tensor, require_tensor, wrong_type
 from narrowgauge._experts import DEFAULT_SETTINGS, Experts, FlatExperts
-from narrowgauge._library import ops
-from narrowgauge._options import Options
+from narrowgauge._options import Options, flatten_options
 from narrowgauge._qtensor import QTensor
 
-# A flat run of an op's arguments; bindings/torch/moe.cpp has the schema.
-Arguments = tuple[Any, ...]
-
-_DEFAULT_OPTIONS = Options()
-_moe = ops.moe.default
-_moe_out = ops.moe_out.default
+_DEFAULT_OPTIONS = flatten_options(Options())
+run_moe = runner("moe")
+_run_masked_moe = runner("masked_moe")
 
 
 def moe(
@@ -47,21 +38,46 @@ def moe(
         out: where to write the result. It may be `x` or `add`; other overlaps are refused.
         options: how the call may be computed.
     """
+    return run_moe(flatten_moe(x, experts, weights, ids, expert_map, routed_scale, add, options), out)
+
+
+def masked_moe(
+    x: Tensor | QTensor,
+    experts: Experts,
+    counts: Tensor,
+    *,
+    out: Tensor | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """out[e, c] = expert[e](x[e, c]) for c < counts[e]. No router weights are applied.
+
+    Args:
+        x: [E, C, H], bfloat16 or float16; or a QTensor, which is used as given and gives a bfloat16 result.
+            Rows past a count, and their scales, may hold anything.
+        experts: the layer's weights.
+        counts: [E], int32 or int64, clamped to 0..C. Rows past a count are not written.
+        out: where to write the result. It may be `x`; other overlaps are refused.
+        options: how the call may be computed.
+    """
+    return _run_masked_moe(flatten_masked_moe(x, experts, counts, options), out)
+
+
+def flatten_moe(
+    x: Tensor | QTensor,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    routed_scale: float,
+    add: Tensor | None,
+    options: Options | None,
+) -> Arguments:
     if not isinstance(experts, Experts):
         raise wrong_type("experts", experts, "an Experts")
-    return run(flatten(x, experts._flat, weights, ids, expert_map, routed_scale, add, options), out)
+    return flatten_moe_parts(x, experts._flat, weights, ids, expert_map, routed_scale, add, options)
 
 
-def run(arguments: Arguments, out: Tensor | None) -> Tensor:
-    if out is None:
-        result: Tensor = _moe(*arguments)
-        return result
-    require_tensor("out", out)
-    _moe_out(out, *arguments)
-    return out
-
-
-def flatten(
+def flatten_moe_parts(
     x: Tensor | QTensor,
     experts: FlatExperts,
     weights: Tensor,
@@ -71,25 +87,15 @@ def flatten(
     add: Tensor | None,
     options: Options | None,
 ) -> Arguments:
-    """The op's arguments, built from the back so that trailing defaults are left out."""
     if not (
         isinstance(weights, Tensor) and isinstance(ids, Tensor) and isinstance(routed_scale, (int, float))
     ):
         require_tensor("weights", weights)
         require_tensor("ids", ids)
         require_number("routed_scale", routed_scale)
-    tensors, settings = experts
-
-    tail: Arguments
-    if isinstance(x, Tensor):
-        tail = () if options is None else _flatten_options(options)
-    elif isinstance(x, QTensor):
-        tail = (*_flatten_options(_DEFAULT_OPTIONS if options is None else options), x.scale, *x.block)
-        x = x.data
-    else:
-        raise wrong_type("x", x, "a torch.Tensor or a QTensor")
-    if tail or settings:
-        tail = (settings or DEFAULT_SETTINGS) + tail
+    tensors, tail = experts
+    if options is not None or not isinstance(x, Tensor):
+        x, tail = _extend_settings(x, tail, options)
     if tail or routed_scale != 1 or add is not None or expert_map is not None:
         require_optional_tensor("add", add)
         require_optional_tensor("expert_map", expert_map)
@@ -97,41 +103,27 @@ def flatten(
     return (x, weights, ids) + tensors + tail
 
 
-def _flatten_options(options: Options) -> Arguments:
-    if not isinstance(options, Options):
-        raise wrong_type("options", options, "an Options or None")
-    return (
-        options.batch_invariant,
-        options.fast_accumulate,
-        options.max_sms or 0,
-        options.expected_rows or 0,
-        options.plan,
-    )
-
-
-def _query_arguments(
-    x: Tensor | QTensor,
-    experts: Experts,
-    weights: Tensor,
-    ids: Tensor,
-    *,
-    expert_map: Tensor | None = None,
-    routed_scale: float = 1,
-    add: Tensor | None = None,
-    out: Tensor | None = None,
-    options: Options | None = None,
+def flatten_masked_moe(
+    x: Tensor | QTensor, experts: Experts, counts: Tensor, options: Options | None
 ) -> Arguments:
     if not isinstance(experts, Experts):
         raise wrong_type("experts", experts, "an Experts")
-    require_optional_tensor("out", out)
-    return (out, *flatten(x, experts._flat, weights, ids, expert_map, routed_scale, add, options))
+    require_tensor("counts", counts)
+    tensors, tail = experts._flat
+    if options is not None or not isinstance(x, Tensor):
+        x, tail = _extend_settings(x, tail, options)
+    return (x, counts) + tensors + tail
 
 
-def moe_plans(*args: Any, **kwargs: Any) -> list[str]:
-    """The plans that could serve `moe(*args, **kwargs)`, the chosen one first."""
-    return str(ops.moe_plans(*_query_arguments(*args, **kwargs))).splitlines()
-
-
-def workspace_bytes(*args: Any, **kwargs: Any) -> int:
-    """The scratch memory that `moe(*args, **kwargs)` takes from torch's allocator."""
-    return int(ops.moe_workspace(*_query_arguments(*args, **kwargs)))
+def _extend_settings(
+    x: Tensor | QTensor, settings: Arguments, options: Options | None
+) -> tuple[Tensor, Arguments]:
+    """The data of x, and the experts' settings followed by the options and the rest of x."""
+    settings += DEFAULT_SETTINGS[len(settings) :] + (
+        _DEFAULT_OPTIONS if options is None else flatten_options(options)
+    )
+    if isinstance(x, Tensor):
+        return x, settings
+    if not isinstance(x, QTensor):
+        raise wrong_type("x", x, "a torch.Tensor or a QTensor")
+    return x.data, (*settings, x.scale, *x.block)

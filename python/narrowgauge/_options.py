@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from narrowgauge._calls import Arguments
 from narrowgauge._checks import require_flag, require_int, wrong_type
 
 
@@ -13,7 +14,7 @@ class Options:
         batch_invariant: a token's output bits do not depend on the rest of the batch.
         fast_accumulate: allow sums that stay in the tensor core for more than 128 of K.
         max_sms: use at most this many SMs (threads, on the CPU).
-        expected_rows: live rows for each expert; a hint to the plan that never changes what is computed.
+        expected_rows: live rows for each expert or group; a hint to the plan that never changes what is computed.
         plan: force one of the strings that `plans` returns for this call.
     """
 
@@ -35,3 +36,15 @@ class Options:
                 raise wrong_type("plan", self.plan, "one of the strings that plans() returns, or None")
             if not self.plan or "\0" in self.plan:
                 raise ValueError(f"plan is {self.plan!r}; it must be one of the strings that plans() returns")
+
+
+def flatten_options(options: Options) -> Arguments:
+    if not isinstance(options, Options):
+        raise wrong_type("options", options, "an Options or None")
+    return (
+        options.batch_invariant,
+        options.fast_accumulate,
+        options.max_sms or 0,
+        options.expected_rows or 0,
+        options.plan,
+    )

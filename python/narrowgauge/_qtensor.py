@@ -8,26 +8,36 @@ from typing import Final
 
 import torch
 
-from narrowgauge._checks import require_device, require_tensor
+from narrowgauge._checks import require_choice, require_device, require_tensor
 from narrowgauge._library import Device
 
 Block = tuple[int, int]
 
 WHOLE_AXIS: Final = -1
 BLOCK_SIDE: Final = 128
+INT4_GROUPS: Final = (128, 64)
+WIDTH_MULTIPLE: Final = 16  # of K, H and I
 
 PER_TENSOR: Final[Block] = (WHOLE_AXIS, WHOLE_AXIS)
 PER_ROW: Final[Block] = (1, WHOLE_AXIS)
 PER_GROUP: Final[Block] = (1, BLOCK_SIDE)
 PER_BLOCK: Final[Block] = (BLOCK_SIDE, BLOCK_SIDE)
 
+_DTYPES = {"e4m3": torch.float8_e4m3fn, "int4": torch.int8, "int4-packed": torch.int8}
+_SIDES = (1, BLOCK_SIDE, WHOLE_AXIS)
 
-def as_block(block: Sequence[int]) -> Block:
-    if not isinstance(block, (tuple, list)) or not all(isinstance(side, int) for side in block):
+
+def as_block(block: Sequence[int], format: str = "e4m3") -> Block:
+    is_pair = isinstance(block, (tuple, list)) and len(block) == 2
+    if not (is_pair and isinstance(block[0], int) and isinstance(block[1], int)):
         raise TypeError(f"block is {block!r}; it must be a pair of ints, such as PER_BLOCK")
-    if len(block) != 2 or not all(side in (1, BLOCK_SIDE, WHOLE_AXIS) for side in block):
-        raise ValueError(f"block is {block}; it must have two sides, each 1, 128 or -1 (the whole axis)")
-    return block[0], block[1]
+    rows, columns = block
+    if format != "e4m3":
+        if rows != 1 or columns not in INT4_GROUPS:
+            raise ValueError(f"block is {block}; format {format!r} needs (1, 128) or (1, 64)")
+    elif rows not in _SIDES or columns not in _SIDES:
+        raise ValueError(f"block is {block}; each side must be 1, 128 or -1 (the whole axis)")
+    return rows, columns
 
 
 def require_matrices(name: str, tensor: torch.Tensor) -> None:
@@ -37,19 +47,23 @@ def require_matrices(name: str, tensor: torch.Tensor) -> None:
 
 
 def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
-    def blocks(length: int, side: int) -> int:
-        return 1 if side == WHOLE_AXIS else (length + side - 1) // side
+    *leading, rows, columns = shape
+    return (
+        *leading,
+        1 if block[0] == WHOLE_AXIS else (rows + block[0] - 1) // block[0],
+        1 if block[1] == WHOLE_AXIS else (columns + block[1] - 1) // block[1],
+    )
 
-    return (*shape[:-2], blocks(shape[-2], block[0]), blocks(shape[-1], block[1]))
 
-
-def as_scale(scale: torch.Tensor, name: str, data: torch.Tensor, block: Block) -> torch.Tensor:
-    """A view of `scale` with one axis for each of `data`'s."""
+def as_scale(
+    scale: torch.Tensor, name: str, data: torch.Tensor, shape: Sequence[int], block: Block
+) -> torch.Tensor:
+    """A view of `scale` with one axis for each of `data`'s, whose values have `shape`."""
     require_tensor("scale", scale)
     if scale.dtype != torch.float32:
         raise ValueError(f"scale has dtype {scale.dtype}; it must be torch.float32")
     require_device("scale", scale, name, data)
-    wanted = scale_shape(data.shape, block)
+    wanted = scale_shape(shape, block)
     if tuple(scale.shape) == wanted:
         return scale
     if scale.dim() < len(wanted):
@@ -60,7 +74,7 @@ def as_scale(scale: torch.Tensor, name: str, data: torch.Tensor, block: Block) -
             return scale.view(wanted)
     raise ValueError(
         f"scale has shape {list(scale.shape)}; "
-        f"{name} of shape {list(data.shape)} in blocks of {block} needs {list(wanted)}"
+        f"{name} of shape {list(shape)} in blocks of {block} needs {list(wanted)}"
     )
 
 
@@ -68,8 +82,13 @@ def as_scale(scale: torch.Tensor, name: str, data: torch.Tensor, block: Block) -
 class QTensor:
     """value = data * scale, where one scale covers a (rows, cols) `block` of the last two axes.
 
-    Wraps its tensors without copying. `data` is float8_e4m3fn [..., R, C], and `scale` is float32
-    [..., ceil(R / rows), ceil(C / cols)]; axes of length 1 may be left out of it.
+    Wraps its tensors without copying. For values of shape [..., R, C], `scale` is float32
+    [..., ceil(R / rows), ceil(C / cols)]; axes of length 1 may be left out of it. `format` is one of:
+
+    - "e4m3": `data` is float8_e4m3fn [..., R, C].
+    - "int4": `data` is int8 [..., R, C / 2], in two's complement with the even column in the low nibble.
+      `block` is (1, 128) or (1, 64), and divides C.
+    - "int4-packed": the same, in the order that `pack_int4` gives.
     """
 
     data: torch.Tensor
@@ -78,17 +97,25 @@ class QTensor:
     format: str = "e4m3"
 
     def __post_init__(self) -> None:
-        if self.format != "e4m3":
-            raise ValueError(f"format is {self.format!r}; only 'e4m3' is supported")
-        require_matrices("data", self.data)
-        if self.data.dtype != torch.float8_e4m3fn:
-            raise ValueError(f"data has dtype {self.data.dtype}; format 'e4m3' needs torch.float8_e4m3fn")
-        object.__setattr__(self, "block", as_block(self.block))
-        object.__setattr__(self, "scale", as_scale(self.scale, "data", self.data, self.block))
+        data, format = self.data, self.format
+        require_choice("format", format, _DTYPES)
+        require_matrices("data", data)
+        if data.dtype != _DTYPES[format]:
+            raise ValueError(f"data has dtype {data.dtype}; format {format!r} needs {_DTYPES[format]}")
+        block, shape = as_block(self.block, format), self.shape
+        if format != "e4m3" and shape[-1] % block[1]:
+            raise ValueError(
+                f"data has shape {list(data.shape)}, so {shape[-1]} nibbles to a row; "
+                f"that must be a multiple of the group in block {block}"
+            )
+        object.__setattr__(self, "block", block)
+        object.__setattr__(self, "scale", as_scale(self.scale, "data", data, shape, block))
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        """The shape of the values. int4 has two in each element of `data`."""
+        shape = self.data.shape
+        return shape if self.format == "e4m3" else torch.Size((*shape[:-1], 2 * shape[-1]))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """data * scale, multiplied in float32 (in float64 for that dtype) and then rounded to `dtype`."""
@@ -98,8 +125,10 @@ class QTensor:
         for axis, side in zip((-2, -1), self.block, strict=True):
             if side > 1:
                 scale = scale.repeat_interleave(side, dim=axis).narrow(axis, 0, self.shape[axis])
-        values = self.data.to(torch.float64 if dtype == torch.float64 else torch.float32)
-        return (values * scale).to(dtype)
+        values = self.data
+        if self.format != "e4m3":
+            values = torch.stack([(values << 4) >> 4, values >> 4], dim=-1).flatten(-2)
+        return (values.to(torch.float64 if dtype == torch.float64 else torch.float32) * scale).to(dtype)
 
     def to(self, device: Device) -> QTensor:
         """The same tensor on `device`."""

@@ -2,9 +2,10 @@
 
 import torch
 
-from narrowgauge._checks import require_flag, require_limit, require_optional_tensor
+from narrowgauge._checks import require_flag, require_limit
 from narrowgauge._library import ops
-from narrowgauge._qtensor import Block, QTensor, as_block, as_scale, require_matrices, scale_shape
+from narrowgauge._qtensor import Block, QTensor, as_block, as_scale, require_matrices
+from narrowgauge._stacks import stack, unstack
 
 _quantize = ops.quantize.default
 _quantize_static = ops.quantize_static.default
@@ -34,21 +35,13 @@ def quantize(
     block = as_block(block)
     require_limit("amax_limit", amax_limit)
     require_flag("pow2", pow2)
-    require_optional_tensor("counts", counts)
     if scale is not None:
-        scale = as_scale(scale, "x", x, block)
-
-    # The C ABI has one leading axis.
-    stacked = x.dim() > 3
-    if stacked and counts is not None:
-        if counts.shape != x.shape[:-2]:
-            raise ValueError(f"counts has shape {list(counts.shape)}; it must be {list(x.shape[:-2])}")
-        counts = counts.flatten()
-    matrices = x.flatten(0, -3) if stacked else x
+        scale = as_scale(scale, "x", x, x.shape, block)
+    matrices, counts = stack(x, counts)
     settings = (*block, counts, 0 if amax_limit is None else amax_limit, pow2)
     if scale is None:
         data, found = _quantize(matrices, *settings)
-        scale = found.view(scale_shape(x.shape, block)) if stacked else found
+        scale = unstack(found, x)
     else:
-        data = _quantize_static(matrices, scale.flatten(0, -3) if stacked else scale, *settings)
-    return QTensor(data.view(x.shape) if stacked else data, scale, block)
+        data = _quantize_static(matrices, stack(scale)[0], *settings)
+    return QTensor(unstack(data, x), scale, block)

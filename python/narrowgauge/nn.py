@@ -8,19 +8,127 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge import _moe
-from narrowgauge._checks import wrong_type
+from narrowgauge._checks import (
+    require_device,
+    require_floats,
+    require_optional_tensor,
+    require_static_scale,
+    wrong_type,
+)
 from narrowgauge._experts import Experts, flatten_settings
+from narrowgauge._library import ops
+from narrowgauge._moe import flatten_moe_parts, run_moe
 from narrowgauge._options import Options
-from narrowgauge._qtensor import PER_BLOCK, QTensor
+from narrowgauge._products import flatten_linear_parts
+from narrowgauge._qtensor import Block, QTensor
 
-__all__ = ["MoE"]
+__all__ = ["Linear", "MoE"]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_linear = ops.linear.default
 
 
-class MoE(torch.nn.Module):
+class _QuantizedModule(torch.nn.Module):
+    """Holds tensors as buffers that move between devices and never change their dtype."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._layouts: dict[str, tuple[Block, str]] = {}
+
+    def _hold(self, name: str, tensor: Tensor | None) -> None:
+        if isinstance(tensor, Tensor) and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+            tensor = tensor.detach()
+        self.register_buffer(name, tensor)
+
+    def _hold_weight(self, name: str, weight: QTensor) -> None:
+        self._hold(name, weight.data)
+        # A state dict cannot be loaded into one value that stands for many.
+        self._hold(f"{name}_scale", weight.scale.contiguous() if 0 in weight.scale.stride() else weight.scale)
+        self._layouts[name] = (weight.block, weight.format)
+
+    def _weight(self, name: str) -> QTensor:
+        return QTensor(getattr(self, name), getattr(self, f"{name}_scale"), *self._layouts[name])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _QuantizedModule:
+        def keep_dtype(tensor: Tensor) -> Tensor:
+            # Casts pass over integers, so the bits travel as those. Only Module.type converts integers too.
+            bits = tensor.view(_INTEGERS[tensor.element_size()])
+            moved = fn(bits)
+            if moved is bits:
+                return tensor
+            return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
+
+        super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # torch would round any other dtype to the weight's, without its scales.
+        for name in self._layouts:
+            stored, dtype = state_dict.get(prefix + name), getattr(self, name).dtype
+            if isinstance(stored, Tensor) and stored.dtype != dtype:
+                raise ValueError(f"{prefix}{name} has dtype {stored.dtype}; it must be {dtype}")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Linear(_QuantizedModule):
+    """`linear` over `w`. The tensors become the module's buffers without being copied.
+
+    Casts such as `.half()` or `.to(dtype)` leave them as they are; the result has the dtype of the input.
+    """
+
+    weight: Tensor
+    weight_scale: Tensor
+    bias: Tensor | None
+    input_scale: Tensor | None
+
+    def __init__(self, w: QTensor, bias: Tensor | None = None, input_scale: Tensor | None = None) -> None:
+        super().__init__()
+        if not isinstance(w, QTensor):
+            raise wrong_type("w", w, "a QTensor")
+        if w.data.dim() != 2:
+            raise ValueError(f"w has shape {list(w.shape)}; it must be [N, K]")
+        self.out_features, self.in_features = w.shape
+        require_optional_tensor("bias", bias)
+        if bias is not None:
+            require_floats("bias", bias)
+            if bias.shape != (self.out_features,):
+                raise ValueError(f"bias has shape {list(bias.shape)}; it must be [N] = [{self.out_features}]")
+            require_device("bias", bias, "w", w.data)
+        require_static_scale("input_scale", input_scale, "w", w.data)
+        self._hold_weight("weight", w)
+        self._hold("bias", bias)
+        self._hold("input_scale", input_scale)
+        self._block = w.block
+
+    @property
+    def w(self) -> QTensor:
+        """A view of the current buffers."""
+        return self._weight("weight")
+
+    def forward(self, x: Tensor, *, options: Options | None = None) -> Tensor:
+        """See `narrowgauge.linear`."""
+        # Building a QTensor, or going through Module.__getattr__, would double the host time.
+        buffers = self._buffers
+        w = (buffers["weight"], buffers["weight_scale"], *self._block)
+        result: Tensor = _linear(
+            *flatten_linear_parts(x, w, buffers["bias"], buffers["input_scale"], options)
+        )
+        return result
+
+    def extra_repr(self) -> str:
+        block, format = self._layouts["weight"]
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"format={format}, block={block}"
+        )
+
+
+class MoE(_QuantizedModule):
     """`moe` over `experts`, whose tensors become the module's buffers without being copied.
 
-    Casts such as `.half()` or `.to(dtype)` leave the FP8 weights and their float32 scales as they are.
+    Casts such as `.half()` or `.to(dtype)` leave the weights and their scales as they are.
     """
 
     gate_up: Tensor
@@ -34,12 +142,11 @@ class MoE(torch.nn.Module):
         super().__init__()
         if not isinstance(experts, Experts):
             raise wrong_type("experts", experts, "an Experts")
-        self.register_buffer("gate_up", experts.gate_up.data)
-        self.register_buffer("gate_up_scale", experts.gate_up.scale)
-        self.register_buffer("down", experts.down.data)
-        self.register_buffer("down_scale", experts.down.scale)
-        self.register_buffer("token_scale", experts.input_scales[0])
-        self.register_buffer("hidden_scale", experts.input_scales[1])
+        self._hold_weight("gate_up", experts.gate_up)
+        self._hold_weight("down", experts.down)
+        self._hold("token_scale", experts.input_scales[0])
+        self._hold("hidden_scale", experts.input_scales[1])
+        self._block_columns = experts.down.block[1]
         self._activation = experts.activation
         self._limit = experts.limit
 
@@ -47,8 +154,8 @@ class MoE(torch.nn.Module):
     def experts(self) -> Experts:
         """A view of the current buffers."""
         return Experts(
-            QTensor(self.gate_up, self.gate_up_scale, PER_BLOCK),
-            QTensor(self.down, self.down_scale, PER_BLOCK),
+            self._weight("gate_up"),
+            self._weight("down"),
             activation=self._activation,
             limit=self._limit,
             input_scales=(self.token_scale, self.hidden_scale),
@@ -71,33 +178,19 @@ class MoE(torch.nn.Module):
         buffers = self._buffers
         experts = (
             (buffers["gate_up"], buffers["gate_up_scale"], buffers["down"], buffers["down_scale"]),
-            flatten_settings(self._activation, self._limit, buffers["token_scale"], buffers["hidden_scale"]),
+            flatten_settings(
+                self._block_columns,
+                self._activation,
+                self._limit,
+                buffers["token_scale"],
+                buffers["hidden_scale"],
+            ),
         )
-        return _moe.run(_moe.flatten(x, experts, weights, ids, expert_map, routed_scale, add, options), out)
+        return run_moe(
+            flatten_moe_parts(x, experts, weights, ids, expert_map, routed_scale, add, options), out
+        )
 
     def extra_repr(self) -> str:
-        count, hidden, intermediate = self.down.shape
+        count, hidden, intermediate = self._weight("down").shape
         limit = "" if self._limit is None else f", limit={self._limit}"
         return f"experts={count}, hidden={hidden}, intermediate={intermediate}, activation={self._activation}{limit}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            # Casts pass over integers, so the bits travel as those. Only Module.type converts integers too.
-            bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)
-            moved = fn(bits)
-            if moved is bits:
-                return tensor
-            return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
-
-        super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call]
-        return self
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        # torch would round any other dtype to FP8 without its scales.
-        for key in (prefix + "gate_up", prefix + "down"):
-            stored = state_dict.get(key)
-            if isinstance(stored, Tensor) and stored.dtype != torch.float8_e4m3fn:
-                raise ValueError(f"{key} has dtype {stored.dtype}; it must be torch.float8_e4m3fn")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,209 @@
+"""Matrix products, all a @ b.T. Each call has a function that flattens its arguments, which `plans` shares."""
+
+import torch
+from torch import Tensor
+
+from narrowgauge._calls import Arguments, runner
+from narrowgauge._checks import require_optional_tensor, require_tensor, wrong_type
+from narrowgauge._library import ops
+from narrowgauge._options import Options, flatten_options
+from narrowgauge._qtensor import QTensor
+
+OUT_FORMATS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # ng_format
+
+_run = runner("gemm")
+_linear = ops.linear.default
+
+
+def gemm(
+    a: QTensor,
+    b: QTensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    options: Options | None = None,
+) -> Tensor:
+    """a @ b.T + bias, as [M, N].
+
+    Args:
+        a: [M, K] e4m3.
+        b: [N, K] e4m3 or int4.
+        bias: [N] float32, bfloat16 or float16.
+        out: where to write the result, in any of those dtypes.
+        out_dtype: the result's dtype, where there is no `out`.
+        options: how the call may be computed.
+    """
+    return _run(flatten_gemm(a, b, bias, out, out_dtype, options), out)
+
+
+def linear(
+    x: Tensor,
+    w: QTensor,
+    bias: Tensor | None = None,
+    *,
+    input_scale: Tensor | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """Quantises x, and returns x @ w.T + bias as [..., N] in x's dtype.
+
+    Args:
+        x: [..., K] bfloat16 or float16.
+        w: [N, K] e4m3 or int4.
+        bias: [N] float32, bfloat16 or float16.
+        input_scale: a static scale for x, one float32 value. Without it, x is quantised PER_GROUP beside
+            PER_BLOCK weights, and PER_ROW beside others.
+        options: how the call may be computed.
+    """
+    result: Tensor = _linear(*flatten_linear(x, w, bias, input_scale, options))
+    return result
+
+
+def grouped_gemm(
+    a: QTensor,
+    b: QTensor,
+    offsets: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    options: Options | None = None,
+) -> Tensor:
+    """Rows offsets[g] up to offsets[g + 1] of the [M, N] result are those rows of a, times b[g].T.
+
+    Args:
+        a: [M, K] e4m3, sorted by group. It needs no padding.
+        b: [G, N, K] e4m3 or int4.
+        offsets: [G + 1] int32 or int64, clamped to 0..M. Rows outside every group are not written.
+        out, out_dtype, options: as in `gemm`.
+    """
+    return _run(flatten_grouped(a, b, offsets, out, out_dtype, options), out)
+
+
+def masked_gemm(
+    a: QTensor,
+    b: QTensor,
+    counts: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    options: Options | None = None,
+) -> Tensor:
+    """result[g, :counts[g]] = a[g, :counts[g]] @ b[g].T, as [G, C, N].
+
+    Args:
+        a: [G, C, K] e4m3. Rows past a count, and their scales, may hold anything.
+        b: [G, N, K] e4m3 or int4.
+        counts: [G] int32 or int64, clamped to 0..C. Rows past a count are not written.
+        out, out_dtype, options: as in `gemm`.
+    """
+    return _run(flatten_masked(a, b, counts, out, out_dtype, options), out)
+
+
+def banded_gemm(
+    a: QTensor,
+    b: QTensor,
+    band_groups: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    options: Options | None = None,
+) -> Tensor:
+    """`grouped_gemm` where the 128 rows from 128 i on use b[band_groups[i]], as DeepGEMM lays them out.
+
+    `band_groups` may have any stride. A band that names no group is not written.
+    """
+    return _run(flatten_banded(a, b, band_groups, out, out_dtype, options), out)
+
+
+def flatten_gemm(
+    a: QTensor,
+    b: QTensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    options: Options | None,
+) -> Arguments:
+    if bias is None:
+        return _flatten(a, b, (), out, out_dtype, options)
+    require_optional_tensor("bias", bias)
+    return _flatten(a, b, (bias,), out, out_dtype, options)
+
+
+def flatten_masked(
+    a: QTensor,
+    b: QTensor,
+    counts: Tensor,
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    options: Options | None,
+) -> Arguments:
+    require_tensor("counts", counts)
+    return _flatten(a, b, (None, counts), out, out_dtype, options)
+
+
+def flatten_grouped(
+    a: QTensor,
+    b: QTensor,
+    offsets: Tensor,
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    options: Options | None,
+) -> Arguments:
+    require_tensor("offsets", offsets)
+    return _flatten(a, b, (None, None, offsets), out, out_dtype, options)
+
+
+def flatten_banded(
+    a: QTensor,
+    b: QTensor,
+    band_groups: Tensor,
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    options: Options | None,
+) -> Arguments:
+    require_tensor("band_groups", band_groups)
+    return _flatten(a, b, (None, None, None, band_groups), out, out_dtype, options)
+
+
+def _flatten(
+    a: QTensor,
+    b: QTensor,
+    tail: Arguments,
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    options: Options | None,
+) -> Arguments:
+    """`tail` is the start of (bias, counts, offsets, band_groups)."""
+    if not isinstance(a, QTensor):
+        raise wrong_type("a", a, "a QTensor, such as quantize returns")
+    if not isinstance(b, QTensor):
+        raise wrong_type("b", b, "a QTensor")
+    if out_dtype is not torch.bfloat16:
+        if not isinstance(out_dtype, torch.dtype) or out_dtype not in OUT_FORMATS:
+            raise ValueError(
+                f"out_dtype is {out_dtype!r}; it must be torch.float32, torch.bfloat16 or torch.float16"
+            )
+        if isinstance(out, Tensor) and out.dtype != out_dtype:
+            raise ValueError(f"out has dtype {out.dtype}; it must be out_dtype, which is {out_dtype}")
+    if options is not None:
+        tail += (None,) * (4 - len(tail)) + flatten_options(options)
+    return (a.data, a.scale, *a.block, b.data, b.scale, *b.block, OUT_FORMATS[out_dtype], *tail)
+
+
+def flatten_linear(
+    x: Tensor, w: QTensor, bias: Tensor | None, input_scale: Tensor | None, options: Options | None
+) -> Arguments:
+    if not isinstance(w, QTensor):
+        raise wrong_type("w", w, "a QTensor")
+    return flatten_linear_parts(x, (w.data, w.scale, *w.block), bias, input_scale, options)
+
+
+def flatten_linear_parts(
+    x: Tensor, w: Arguments, bias: Tensor | None, input_scale: Tensor | None, options: Options | None
+) -> Arguments:
+    require_tensor("x", x)
+    if bias is None and input_scale is None and options is None:
+        return (x, *w)
+    require_optional_tensor("bias", bias)
+    require_optional_tensor("input_scale", input_scale)
+    return (x, *w, bias, input_scale, *(() if options is None else flatten_options(options)))
