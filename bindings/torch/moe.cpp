@@ -74,8 +74,8 @@ class LayerCall : public Base {
     args_.activation = to_int32("activation", settings.activation);
     args_.limit = static_cast<float>(settings.limit);
 
-    staging_.output(out, out_, has_aligned_rows(out_), written);
-    staging_.input("x", x, x_, /*may_be_out=*/true);
+    staging_.output(out, out_, Staging::Rows::kAligned, written);
+    staging_.input("x", x, x_, Staging::Rows::kAligned, /*may_be_out=*/true);
     staging_.keep_apart("gate_up", gate_up_);
     staging_.keep_apart("down", down_);
     staging_.keep_apart("input_scales[0]", args_.token_scale);
@@ -121,7 +121,7 @@ class MoeCall : public LayerCall<PlannedCall<ng_moe_args, ng_moe_workspace, ng_m
     args_.add = if_present(add_);
     args_.routed_scale = &routed_scale_;
 
-    if (given.add) staging_.input("add", *given.add, add_, /*may_be_out=*/true);
+    if (given.add) staging_.input("add", *given.add, add_, Staging::Rows::kAligned, /*may_be_out=*/true);
     staging_.keep_apart("weights", weights_);
     staging_.keep_apart("ids", ids_);
     staging_.keep_apart("expert_map", expert_map_);

@@ -75,9 +75,9 @@ class GemmCall : public ProductCall {
     args_.out = &out_;
 
     const bool grouped = given.counts || given.offsets || given.band_groups;
-    staging_.output(out, out_, has_contiguous_rows(out_),
+    staging_.output(out, out_, Staging::Rows::kContiguous,
                     grouped ? Staging::Written::kSomeRows : Staging::Written::kWhole);
-    staging_.input("a", given.a.data, a_, /*may_be_out=*/false);
+    staging_.input("a", given.a.data, a_, Staging::Rows::kAligned, /*may_be_out=*/false);
     staging_.keep_apart("b", b_);
     staging_.keep_apart("bias", bias_);
     staging_.keep_apart("counts", counts_);
@@ -151,8 +151,8 @@ class LinearCall : public ProductCall {
     args_.out = &out_;
     args_.a_scale = operands_.scalar("input_scale", given.input_scale);
 
-    staging_.output(out, out_, /*addressable=*/true, Staging::Written::kWhole);
-    staging_.input("x", matrix_, x_, /*may_be_out=*/false);
+    staging_.output(out, out_, Staging::Rows::kContiguous, Staging::Written::kWhole);
+    staging_.input("x", matrix_, x_, Staging::Rows::kAligned, /*may_be_out=*/false);
   }
 
   [[nodiscard]] size_t workspace_bytes() const {

@@ -1,8 +1,8 @@
 // The calls that make quantised tensors: the quantisers, the activation, and the packing of int4.
 #include <torch/csrc/stable/library.h>
 
+#include <string>
 #include <tuple>
-#include <utility>
 
 #include "staging.hpp"
 #include "tensors.hpp"
@@ -12,61 +12,74 @@ namespace {
 
 using DataAndScale = std::tuple<Tensor, Tensor>;
 
-// A call that reads the live rows of one tensor and writes those of a new one.
-class RowsCall {
+// A call that turns each live row of its input into a row of its output.
+class Conversion {
  public:
-  RowsCall(const char* name, const Tensor& input, const OptionalTensor& counts)
-      : operands_(name, input),
-        given_(input),
+  Conversion(const char* name, const Tensor& input, const OptionalTensor& counts, const OptionalTensor& out)
+      : name_(name),
+        operands_(name, input),
+        given_input_(input),
+        given_out_(out),
         input_(operands_.view(name, input)),
         counts_(operands_.view("counts", counts)) {}
 
-  [[nodiscard]] const ng_tensor& input() const { return input_; }
-
-  Tensor allocate_data(const ng_tensor& shape, int32_t format) {
-    out_ = result_like(shape, format);
-    return materialize(out_, operands_.device());
+  // The result has the input's shape, but for `inputs_per_column`, and by default its format.
+  void choose_result(std::optional<int32_t> format, int64_t inputs_per_column) {
+    ng_tensor shape = input_;
+    if (shape.rank > 0) shape.shape[shape.rank - 1] /= inputs_per_column;
+    out_ =
+        given_out_ ? operands_.view("out", *given_out_) : result_like(shape, format.value_or(input_.format));
   }
 
-  void use_scale(const Tensor& scale, Block block) { operands_.add_scale(out_, "scale", scale, block); }
+  void read_scale(const Tensor& scale, Block block) { operands_.add_scale(out_, "scale", scale, block); }
 
-  Tensor allocate_scale(Block block) {
-    Tensor scale = allocate(scale_layout(out_, block), operands_.device());
+  // Allocates the scales unless they are given, and returns them.
+  Tensor write_scale(const OptionalTensor& given, Block block) {
+    Tensor scale = given ? *given : allocate(scale_layout(out_, block), operands_.device());
+    operands_.add_scale(out_, "out.scale", scale, block);
     // An empty axis still has its one whole-axis scale, which the C ABI does not write.
-    if (given_.numel() == 0) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(scale.get()));
-    use_scale(scale, block);
+    if (!given && span_bytes(input_) == 0) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(scale.get()));
+    if (given && !has_contiguous_rows(input_))
+      require_apart(scales_of(out_), name_, input_, /*may_be_same=*/false);
     return scale;
   }
 
-  void run(ng_quantize_args args) {
+  Tensor run(ng_quantize_args args) {
     args.x = &input_;
-    run(args, ng_quantize_workspace, ng_quantize);
+    return run(args, ng_quantize_workspace, ng_quantize);
   }
 
-  void run(ng_act_and_mul_args args) {
+  Tensor run(ng_act_and_mul_args args) {
     args.gate_up = &input_;
-    run(args, ng_act_and_mul_workspace, ng_act_and_mul);
+    return run(args, ng_act_and_mul_workspace, ng_act_and_mul);
   }
 
  private:
   template <class Args>
-  void run(Args& args, auto query_workspace, auto launch) {
-    const int32_t device = operands_.device();
+  Tensor run(Args& args, auto query_workspace, auto launch) {
     args.size = sizeof args;
     args.out = &out_;
     args.counts = if_present(counts_);
-    OptionalTensor stand_in;
-    if (!has_contiguous_rows(input_)) {
-      input_ = contiguous_like(input_);
-      copy(given_, stand_in.emplace(materialize(input_, device)));
-    }
+
+    Staging staging;
+    staging.output(given_out_, out_, Staging::Rows::kContiguous,
+                   args.counts != nullptr ? Staging::Written::kSomeRows : Staging::Written::kWhole);
+    staging.input(name_, given_input_, input_, Staging::Rows::kContiguous, /*may_be_out=*/false);
+    staging.keep_apart("counts", counts_);
+    if (out_.scale != nullptr) staging.keep_apart("its scales", scales_of(out_));
+
     size_t workspace_bytes = 0;
-    check(query_workspace(&args, device, &workspace_bytes));
-    check(launch(&args, Context(device, workspace_bytes).get()));
+    check(query_workspace(&args, operands_.device(), &workspace_bytes));
+    const Context context(operands_.device(), workspace_bytes);
+    staging.start(operands_.device());
+    check(launch(&args, context.get()));
+    return staging.finish();
   }
 
+  const char* name_;
   Operands operands_;
-  const Tensor& given_;
+  const Tensor& given_input_;
+  OptionalTensor given_out_;
   ng_tensor input_, counts_, out_{};
 };
 
@@ -78,29 +91,88 @@ ng_quantize_args quantizer(bool static_scale, double amax_limit, bool pow2) {
   return args;
 }
 
-DataAndScale quantize(const Tensor& x, int64_t block_rows, int64_t block_cols, const OptionalTensor& counts,
-                      double amax_limit, bool pow2) {
-  RowsCall call("x", x, counts);
-  DataAndScale result{call.allocate_data(call.input(), NG_E4M3),
-                      call.allocate_scale({block_rows, block_cols})};
-  call.run(quantizer(/*static_scale=*/false, amax_limit, pow2));
-  return result;
+ng_act_and_mul_args gate(int64_t activation, double limit, bool pow2) {
+  ng_act_and_mul_args args{};
+  args.activation = to_int32("activation", activation);
+  args.limit = static_cast<float>(limit);
+  args.pow2 = pow2 ? 1 : 0;
+  return args;
 }
 
-Tensor quantize_static(const Tensor& x, const Tensor& scale, int64_t block_rows, int64_t block_cols,
-                       const OptionalTensor& counts, double amax_limit, bool pow2) {
-  RowsCall call("x", x, counts);
-  Tensor data = call.allocate_data(call.input(), NG_E4M3);
-  call.use_scale(scale, {block_rows, block_cols});
-  call.run(quantizer(/*static_scale=*/true, amax_limit, pow2));
-  return data;
+// Each of the next four serves two ops. They start with their outputs, which are optional.
+
+DataAndScale quantize(const OptionalTensor& out, const OptionalTensor& out_scale, const Tensor& x,
+                      int64_t block_rows, int64_t block_cols, const OptionalTensor& counts, double amax_limit,
+                      bool pow2) {
+  Conversion call("x", x, counts, out);
+  call.choose_result(NG_E4M3, 1);
+  const Tensor scale = call.write_scale(out_scale, {block_rows, block_cols});
+  return {call.run(quantizer(/*static_scale=*/false, amax_limit, pow2)), scale};
+}
+
+Tensor quantize_static(const OptionalTensor& out, const Tensor& x, const Tensor& scale, int64_t block_rows,
+                       int64_t block_cols, const OptionalTensor& counts, double amax_limit, bool pow2) {
+  Conversion call("x", x, counts, out);
+  call.choose_result(NG_E4M3, 1);
+  call.read_scale(scale, {block_rows, block_cols});
+  return call.run(quantizer(/*static_scale=*/true, amax_limit, pow2));
+}
+
+Tensor act_and_mul(const OptionalTensor& out, const Tensor& gate_up, int64_t activation, double limit,
+                   const OptionalTensor& counts) {
+  Conversion call("gate_up", gate_up, counts, out);
+  call.choose_result(std::nullopt, 2);
+  return call.run(gate(activation, limit, /*pow2=*/false));
+}
+
+DataAndScale act_and_quantize(const OptionalTensor& out, const OptionalTensor& out_scale,
+                              const Tensor& gate_up, int64_t block_rows, int64_t block_cols,
+                              int64_t activation, double limit, const OptionalTensor& counts, bool pow2) {
+  Conversion call("gate_up", gate_up, counts, out);
+  call.choose_result(NG_E4M3, 2);
+  const Tensor scale = call.write_scale(out_scale, {block_rows, block_cols});
+  return {call.run(gate(activation, limit, pow2)), scale};
+}
+
+// The op that allocates its results, and the one that writes into the caller's.
+template <auto function>
+struct Variants;
+
+template <class... Inputs, Tensor (*function)(const OptionalTensor&, Inputs...)>
+struct Variants<function> {
+  static constexpr const char* kOutputs = "Tensor(a!) out";
+  static constexpr const char* kResults = "Tensor";
+  static Tensor allocating(Inputs... inputs) { return function(std::nullopt, inputs...); }
+  static void writing(const Tensor& out, Inputs... inputs) { function(out, inputs...); }
+};
+
+template <class... Inputs, DataAndScale (*function)(const OptionalTensor&, const OptionalTensor&, Inputs...)>
+struct Variants<function> {
+  static constexpr const char* kOutputs = "Tensor(a!) out, Tensor(b!) out_scale";
+  static constexpr const char* kResults = "(Tensor, Tensor)";
+  static DataAndScale allocating(Inputs... inputs) { return function(std::nullopt, std::nullopt, inputs...); }
+  static void writing(const Tensor& out, const Tensor& scale, Inputs... inputs) {
+    function(out, scale, inputs...);
+  }
+};
+
+template <auto function>
+void define(auto& ops, const std::string& name, const std::string& inputs) {
+  ops.def((name + "(" + inputs + ") -> " + Variants<function>::kResults).c_str());
+  ops.def((name + "_out(" + Variants<function>::kOutputs + ", " + inputs + ") -> ()").c_str());
+}
+
+template <auto function>
+void implement(auto& ops, const std::string& name) {
+  ops.impl(name.c_str(), TORCH_BOX(&Variants<function>::allocating));
+  ops.impl((name + "_out").c_str(), TORCH_BOX(&Variants<function>::writing));
 }
 
 DataAndScale quantize_int4(const Tensor& w, int64_t group) {
-  RowsCall call("w", w, std::nullopt);
-  DataAndScale result{call.allocate_data(call.input(), NG_INT4), call.allocate_scale({1, group})};
-  call.run(ng_quantize_args{});
-  return result;
+  Conversion call("w", w, std::nullopt, std::nullopt);
+  call.choose_result(NG_INT4, 1);
+  const Tensor scale = call.write_scale(std::nullopt, {1, group});
+  return {call.run(ng_quantize_args{}), scale};
 }
 
 // The kernels read nibbles in a checkpoint's order, so packing only has to put them in their place.
@@ -114,59 +186,27 @@ void pack_int4_out(const Tensor& out, const Tensor& nibbles, const Tensor& scale
   if (!same_view(target, source)) copy(nibbles, out);
 }
 
-ng_tensor halved(ng_tensor gate_up) {
-  if (gate_up.rank > 0) gate_up.shape[gate_up.rank - 1] /= 2;
-  return gate_up;
-}
-
-ng_act_and_mul_args gate(int64_t activation, double limit, bool pow2) {
-  ng_act_and_mul_args args{};
-  args.activation = to_int32("activation", activation);
-  args.limit = static_cast<float>(limit);
-  args.pow2 = pow2 ? 1 : 0;
-  return args;
-}
-
-Tensor act_and_mul(const Tensor& gate_up, int64_t activation, double limit, const OptionalTensor& counts) {
-  RowsCall call("gate_up", gate_up, counts);
-  Tensor result = call.allocate_data(halved(call.input()), call.input().format);
-  call.run(gate(activation, limit, /*pow2=*/false));
-  return result;
-}
-
-DataAndScale act_and_quantize(const Tensor& gate_up, int64_t block_rows, int64_t block_cols,
-                              int64_t activation, double limit, const OptionalTensor& counts, bool pow2) {
-  RowsCall call("gate_up", gate_up, counts);
-  DataAndScale result{call.allocate_data(halved(call.input()), NG_E4M3),
-                      call.allocate_scale({block_rows, block_cols})};
-  call.run(gate(activation, limit, pow2));
-  return result;
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
-  ops.def(
-      "quantize(Tensor x, int block_rows, int block_cols, Tensor? counts, float amax_limit, bool pow2) "
-      "-> (Tensor, Tensor)");
-  ops.def(
-      "quantize_static(Tensor x, Tensor scale, int block_rows, int block_cols, Tensor? counts, "
-      "float amax_limit, bool pow2) -> Tensor");
+  const std::string block = "int block_rows, int block_cols, ";
+  const std::string quantizing = block + "Tensor? counts, float amax_limit, bool pow2";
+  const std::string gating = "int activation, float limit, Tensor? counts";
+  define<quantize>(ops, "quantize", "Tensor x, " + quantizing);
+  define<quantize_static>(ops, "quantize_static", "Tensor x, Tensor scale, " + quantizing);
+  define<act_and_mul>(ops, "act_and_mul", "Tensor gate_up, " + gating);
+  define<act_and_quantize>(ops, "act_and_quantize", "Tensor gate_up, " + block + gating + ", bool pow2");
   ops.def("quantize_int4(Tensor w, int group) -> (Tensor, Tensor)");
   ops.def("pack_int4_out(Tensor(a!) out, Tensor nibbles, Tensor scale) -> ()");
-  ops.def("act_and_mul(Tensor gate_up, int activation, float limit, Tensor? counts) -> Tensor");
-  ops.def(
-      "act_and_quantize(Tensor gate_up, int block_rows, int block_cols, int activation, float limit, "
-      "Tensor? counts, bool pow2) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowgauge, CompositeExplicitAutograd, ops) {
-  ops.impl("quantize", TORCH_BOX(&quantize));
-  ops.impl("quantize_static", TORCH_BOX(&quantize_static));
+  implement<quantize>(ops, "quantize");
+  implement<quantize_static>(ops, "quantize_static");
+  implement<act_and_mul>(ops, "act_and_mul");
+  implement<act_and_quantize>(ops, "act_and_quantize");
   ops.impl("quantize_int4", TORCH_BOX(&quantize_int4));
   ops.impl("pack_int4_out", TORCH_BOX(&pack_int4_out));
-  ops.impl("act_and_mul", TORCH_BOX(&act_and_mul));
-  ops.impl("act_and_quantize", TORCH_BOX(&act_and_quantize));
 }
 
 }  // namespace ng::binding

@@ -6,6 +6,13 @@
 #include "tensors.hpp"
 
 namespace ng::binding {
+namespace {
+
+bool has_rows(const ng_tensor& tensor, Staging::Rows rows) {
+  return rows == Staging::Rows::kAligned ? has_aligned_rows(tensor) : has_contiguous_rows(tensor);
+}
+
+}  // namespace
 
 bool has_contiguous_rows(const ng_tensor& tensor) {
   return tensor.rank == 0 || tensor.strides[tensor.rank - 1] == 1;
@@ -37,20 +44,20 @@ void copy(const Tensor& from, const Tensor& to) {
   if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("torch could not copy a strided tensor");
 }
 
-void Staging::output(const OptionalTensor& given, ng_tensor& view, bool addressable, Written written) {
+void Staging::output(const OptionalTensor& given, ng_tensor& view, Rows rows, Written written) {
   written_ = written;
   if (given) {
     out_.given = &*given;
     given_out_ = view;
-    if (addressable) return;
+    if (has_rows(view, rows)) return;
     require_distinct_elements(view);
   }
   view = contiguous_like(view);
   out_.view = &view;
 }
 
-void Staging::input(const char* name, const Tensor& given, ng_tensor& view, bool may_be_out) {
-  const bool staged = !has_aligned_rows(view);
+void Staging::input(const char* name, const Tensor& given, ng_tensor& view, Rows rows, bool may_be_out) {
+  const bool staged = !has_rows(view, rows);
   if (out_.given != nullptr && (staged || hides_output())) require_apart(given_out_, name, view, may_be_out);
   if (!staged) return;
   view = contiguous_like(view);

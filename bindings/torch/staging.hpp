@@ -24,12 +24,12 @@ void copy(const Tensor& from, const Tensor& to);
 // The output is declared first. Tensors and views must outlive this object.
 class Staging {
  public:
+  enum class Rows { kContiguous, kAligned };  // what the kernels need
   enum class Written { kWhole, kSomeRows };
 
   // Without `given`, `view` is the layout of the result.
-  void output(const OptionalTensor& given, ng_tensor& view, bool addressable, Written written);
-  // An input that needs aligned rows.
-  void input(const char* name, const Tensor& given, ng_tensor& view, bool may_be_out);
+  void output(const OptionalTensor& given, ng_tensor& view, Rows rows, Written written);
+  void input(const char* name, const Tensor& given, ng_tensor& view, Rows rows, bool may_be_out);
   // An input that is read in place.
   void keep_apart(const char* name, const ng_tensor& view) const;
   void keep_apart(const char* name, const float* scalar) const;

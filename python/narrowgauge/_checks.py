@@ -1,6 +1,6 @@
 """Checks of what cannot reach the C ABI: Python types, names, and the zeros that mean "unset" there."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -26,6 +26,16 @@ def require_floats(name: str, tensor: torch.Tensor) -> None:
     require_tensor(name, tensor)
     if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"{name} has dtype {tensor.dtype}; it must be float32, bfloat16 or float16")
+
+
+def require_out(out: object, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    if not isinstance(out, torch.Tensor):
+        raise wrong_type("out", out, "a torch.Tensor or None")
+    if out.dtype != dtype or out.shape != shape:
+        raise ValueError(
+            f"out has dtype {out.dtype} and shape {list(out.shape)}; it must have {dtype} and {list(shape)}"
+        )
+    return out
 
 
 def require_number(name: str, value: object) -> None:

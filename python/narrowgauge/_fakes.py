@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgauge._activation import halved
 from narrowgauge._checks import require_device
 from narrowgauge._library import ops
 from narrowgauge._products import OUT_FORMATS
@@ -21,7 +22,7 @@ def register(name: str, results: Callable[..., Any]) -> None:
     # One meta tensor among real ones also brings a call here, and must not pass for success.
     def fake(*args: Any) -> Any:
         tensors = {key: value for key, value in zip(names, args, strict=False) if isinstance(value, Tensor)}
-        leader = next(key for key in tensors if key != "out")
+        leader = next(key for key in tensors if not key.startswith("out"))
         for key, tensor in tensors.items():
             require_device(key, tensor, leader, tensors[leader])
         return results(*args)
@@ -41,7 +42,7 @@ def _linear(x: Tensor, w: Tensor, *_: Any) -> Tensor:
 
 
 def _halved(x: Tensor, *_: Any, dtype: torch.dtype | None = None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=dtype)
+    return x.new_empty(halved(x), dtype=dtype)
 
 
 def _moe(x: Tensor, *_: Any) -> Tensor:
@@ -72,15 +73,18 @@ def _act_and_quantize(gate_up: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return _quantize(_halved(gate_up), *settings)
 
 
-register("gemm", _gemm)
 register("linear", _linear)
-register("moe", _moe)
-register("masked_moe", _moe)
 register("route", _route)
-register("quantize", _quantize)
-register("quantize_static", _quantize_static)
 register("quantize_int4", _quantize_int4)
-register("act_and_mul", _halved)
-register("act_and_quantize", _act_and_quantize)
-for _name in ("gemm_out", "moe_out", "masked_moe_out", "pack_int4_out"):
-    register(_name, lambda *_: None)
+register("pack_int4_out", lambda *_: None)
+for _name, _results in {
+    "gemm": _gemm,
+    "moe": _moe,
+    "masked_moe": _moe,
+    "quantize": _quantize,
+    "quantize_static": _quantize_static,
+    "act_and_mul": _halved,
+    "act_and_quantize": _act_and_quantize,
+}.items():
+    register(_name, _results)
+    register(f"{_name}_out", lambda *_: None)

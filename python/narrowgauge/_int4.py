@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from narrowgauge._checks import require_device, require_floats, require_tensor
+from narrowgauge._checks import require_device, require_floats, require_out
 from narrowgauge._library import ops
 from narrowgauge._qtensor import INT4_GROUPS, QTensor, require_matrices
-from narrowgauge._stacks import stack, unstack
+from narrowgauge._stacks import stack, unstack, write_stacked
 
 _quantize_int4 = ops.quantize_int4.default
 _pack_int4_out = ops.pack_int4_out.default
@@ -30,7 +30,8 @@ def pack_int4(nibbles: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Q
     if out is None:
         out = nibbles.clone(memory_format=torch.contiguous_format)
     elif out is not nibbles:
-        _pack_into(out, nibbles, scale)
+        require_out(out, torch.int8, nibbles.shape)
+        write_stacked(_pack_int4_out, (out,), stack(nibbles), stack(scale))
     return QTensor(out, scale.detach().float(), block, "int4-packed")
 
 
@@ -47,7 +48,7 @@ def quantize_int4(w: Tensor, group: int = 128) -> QTensor:
         raise ValueError(
             f"w has shape {list(w.shape)}; its last axis must be a multiple of the group, {group}"
         )
-    data, scale = _quantize_int4(stack(w)[0], group)
+    data, scale = _quantize_int4(stack(w), group)
     return QTensor(unstack(data, w), unstack(scale, w), (1, group), "int4")
 
 
@@ -61,18 +62,3 @@ def _group_of(nibbles: Tensor, scale: Tensor) -> int:
         f"scale has shape {list(scale.shape)}; beside nibbles of shape {list(nibbles.shape)}, with K = {columns}, "
         "it must be [..., N, K / group] for a group of 64 or 128"
     )
-
-
-def _pack_into(out: Tensor, nibbles: Tensor, scale: Tensor) -> None:
-    require_tensor("out", out)
-    if out.dtype != torch.int8 or out.shape != nibbles.shape:
-        raise ValueError(
-            f"out has dtype {out.dtype} and shape {list(out.shape)}; "
-            f"it must be torch.int8 and {list(nibbles.shape)}, like nibbles"
-        )
-    if nibbles.dim() <= 3:
-        _pack_int4_out(out, nibbles, scale)
-    else:
-        # Merging the leading axes could copy them, and the result would not reach `out`.
-        for index in range(len(nibbles)):
-            _pack_into(out[index], nibbles[index], scale[index])

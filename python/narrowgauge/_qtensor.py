@@ -8,7 +8,7 @@ from typing import Final
 
 import torch
 
-from narrowgauge._checks import require_choice, require_device, require_tensor
+from narrowgauge._checks import require_choice, require_device, require_tensor, wrong_type
 from narrowgauge._library import Device
 
 Block = tuple[int, int]
@@ -53,6 +53,11 @@ def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
         1 if block[0] == WHOLE_AXIS else (rows + block[0] - 1) // block[0],
         1 if block[1] == WHOLE_AXIS else (columns + block[1] - 1) // block[1],
     )
+
+
+def has_repeats(scale: torch.Tensor) -> bool:
+    """Whether one stored value stands for several, so that `scale` cannot be written to."""
+    return any(stride == 0 and length > 1 for length, stride in zip(scale.shape, scale.stride(), strict=True))
 
 
 def as_scale(
@@ -135,3 +140,14 @@ class QTensor:
         if not isinstance(device, Device):
             raise TypeError(f"device is {device!r}; it must be a device (dequantize changes the dtype)")
         return QTensor(self.data.to(device), self.scale.to(device), self.block, self.format)
+
+
+def require_quantized_out(out: object, shape: Sequence[int], block: Block) -> QTensor:
+    if not isinstance(out, QTensor):
+        raise wrong_type("out", out, "a QTensor or None")
+    if out.format != "e4m3" or out.block != block or out.data.shape != shape:
+        raise ValueError(
+            f"out has format {out.format!r}, shape {list(out.shape)} and block {out.block}; "
+            f"it must have 'e4m3', {list(shape)} and {block}"
+        )
+    return out

@@ -4,11 +4,21 @@ import torch
 
 from narrowgauge._checks import require_flag, require_limit
 from narrowgauge._library import ops
-from narrowgauge._qtensor import Block, QTensor, as_block, as_scale, require_matrices
-from narrowgauge._stacks import stack, unstack
+from narrowgauge._qtensor import (
+    Block,
+    QTensor,
+    as_block,
+    as_scale,
+    has_repeats,
+    require_matrices,
+    require_quantized_out,
+)
+from narrowgauge._stacks import stack, stack_counts, unstack, write_stacked
 
 _quantize = ops.quantize.default
+_quantize_out = ops.quantize_out.default
 _quantize_static = ops.quantize_static.default
+_quantize_static_out = ops.quantize_static_out.default
 
 
 def quantize(
@@ -19,6 +29,7 @@ def quantize(
     amax_limit: float | None = None,
     pow2: bool = False,
     counts: torch.Tensor | None = None,
+    out: QTensor | None = None,
 ) -> QTensor:
     """Quantises `x` [..., R, C] to e4m3: s = max(amax / 448, 2^-126) for each block, and q = e4m3(x * (1 / s)).
 
@@ -29,19 +40,40 @@ def quantize(
         amax_limit: a cap on amax; larger values saturate.
         pow2: round each s up to a power of two.
         counts: the live rows of each matrix, in the shape of x's leading axes. Other rows are not read,
-            and their part of the result is left uninitialised.
+            and their part of the result is not written.
+        out: where to write the result: x's shape in `block`, with any strides.
     """
     require_matrices("x", x)
     block = as_block(block)
     require_limit("amax_limit", amax_limit)
     require_flag("pow2", pow2)
-    if scale is not None:
-        scale = as_scale(scale, "x", x, x.shape, block)
-    matrices, counts = stack(x, counts)
-    settings = (*block, counts, 0 if amax_limit is None else amax_limit, pow2)
+    settings = (*block, stack_counts(counts, x), 0 if amax_limit is None else amax_limit, pow2)
+    if out is not None:
+        out = require_quantized_out(out, x.shape, block)
+
     if scale is None:
-        data, found = _quantize(matrices, *settings)
-        scale = unstack(found, x)
-    else:
-        data = _quantize_static(matrices, stack(scale)[0], *settings)
-    return QTensor(unstack(data, x), scale, block)
+        if out is None:
+            data, found = _quantize(stack(x), *settings)
+            return QTensor(unstack(data, x), unstack(found, x), block)
+        write_stacked(_quantize_out, (out.data, out.scale), stack(x), *settings)
+        return out
+
+    scale = as_scale(scale, "x", x, x.shape, block)
+    if out is None:
+        return QTensor(unstack(_quantize_static(stack(x), stack(scale), *settings), x), scale, block)
+    must_copy = not _same_scales(out.scale, scale)
+    if must_copy and has_repeats(out.scale):
+        raise ValueError(
+            f"out.scale has strides {out.scale.stride()}; it must be `scale`, or have room for each value"
+        )
+    write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale), *settings)
+    if must_copy:
+        out.scale.detach().copy_(scale.detach())
+    return out
+
+
+def _same_scales(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b:
+        return True
+    # Traced tensors have no address.
+    return not torch.compiler.is_compiling() and a.data_ptr() == b.data_ptr() and a.stride() == b.stride()

@@ -20,7 +20,7 @@ from narrowgauge._library import ops
 from narrowgauge._moe import flatten_moe_parts, run_moe
 from narrowgauge._options import Options
 from narrowgauge._products import flatten_linear_parts
-from narrowgauge._qtensor import Block, QTensor
+from narrowgauge._qtensor import Block, QTensor, has_repeats
 
 __all__ = ["Linear", "MoE"]
 
@@ -43,7 +43,7 @@ class _QuantizedModule(torch.nn.Module):
     def _hold_weight(self, name: str, weight: QTensor) -> None:
         self._hold(name, weight.data)
         # A state dict cannot be loaded into one value that stands for many.
-        self._hold(f"{name}_scale", weight.scale.contiguous() if 0 in weight.scale.stride() else weight.scale)
+        self._hold(f"{name}_scale", weight.scale.contiguous() if has_repeats(weight.scale) else weight.scale)
         self._layouts[name] = (weight.block, weight.format)
 
     def _weight(self, name: str) -> QTensor:
