@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "gemm.hpp"
 #include "layer.hpp"
 
 namespace {
@@ -22,19 +23,43 @@ std::atomic<int64_t> allocations = 0;
 namespace ng::test {
 namespace {
 
-TEST(Allocation, NoneInMoeOrItsWorkspaceQuery) {
-  Layer layer({.tokens = 64});
+template <class Args>
+void expect_no_allocation(const Args& args, ng_status (*query)(const Args*, int32_t, size_t*),
+                          ng_status (*call)(const Args*, const ng_context*)) {
   Bytes workspace(size_t{1} << 20);
   ng_context context = cpu_context();
   context.workspace = workspace.data();
   ASSERT_TRUE(succeeded(ng_init(NG_CPU)));
   const int64_t before = allocations;
   ASSERT_GT(before, 0);
-  const ng_status query = ng_moe_workspace(&layer.args, NG_CPU, &context.workspace_bytes);
-  const ng_status call = ng_moe(&layer.args, &context);
+  const ng_status answer = query(&args, NG_CPU, &context.workspace_bytes);
+  ASSERT_LE(context.workspace_bytes, workspace.size());
+  const ng_status status = call(&args, &context);
   EXPECT_EQ(allocations, before);
-  EXPECT_EQ(query, NG_OK);
-  EXPECT_EQ(call, NG_OK);
+  EXPECT_TRUE(succeeded(answer));
+  EXPECT_TRUE(succeeded(status));
+}
+
+TEST(Allocation, NoneInLayersOrProducts) {
+  for (const Encoding& weights : {kPerBlock, kInt4By64}) {
+    expect_no_allocation(Layer({.tokens = 64, .gate_up = weights}).args, ng_moe_workspace, ng_moe);
+    expect_no_allocation(MaskedLayer({.tokens = 64, .gate_up = weights}).args, ng_masked_moe_workspace,
+                         ng_masked_moe);
+    for (const Grouping grouping : kGroupings) {
+      const Gemm gemm({.m = 64, .a = {NG_BFLOAT16}, .b = weights, .grouping = grouping});
+      expect_no_allocation(gemm.args, ng_gemm_workspace, ng_gemm);
+    }
+  }
+}
+
+TEST(Allocation, NoneInQuantizeOrActAndMul) {
+  const HostTensor x(NG_BFLOAT16, {256, 512});
+  const HostTensor nibbles(kInt4By128, {256, 512});
+  const HostTensor hidden(kPerGroup, {256, 256});
+  expect_no_allocation({.size = sizeof(ng_quantize_args), .x = &x, .out = &nibbles}, ng_quantize_workspace,
+                       ng_quantize);
+  expect_no_allocation({.size = sizeof(ng_act_and_mul_args), .gate_up = &x, .out = &hidden},
+                       ng_act_and_mul_workspace, ng_act_and_mul);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ std::vector<InstructionSet> usable_instruction_sets() {
 
 std::vector<float> multiply(InstructionSet set, const HostTensor& input, int rows,
                             const HostTensor& weights) {
-  const api::Tensor view = api::read_tensor(&weights, "weights", api::only(NG_E4M3), 2);
+  const api::Tensor view = api::read_tensor(&weights, "weights", api::kScaledFormats, 2);
   std::vector<float> out(rows * view.rows, NAN);
   cpu::multiply(set, {.input = static_cast<const float*>(input.data),
                       .rows = rows,
@@ -43,6 +43,23 @@ TEST(CpuProduct, DecodesEveryE4m3CodeExactly) {
         const double value = weights.get(code * kDepth + code % kDepth);
         EXPECT_TRUE(std::isnan(value) ? std::isnan(out[code]) : out[code] == value)
             << name_of(set) << ", " << code;
+      }
+    }
+  }
+}
+
+TEST(CpuProduct, DecodesEveryNibbleInEveryPlaceExactly) {
+  constexpr int kDepth = 64;
+  HostTensor weights(kInt4By64, {16, kDepth});
+  for (int i = 0; i < weights.count(); ++i) weights.set(i, (i / kDepth + i + i % kDepth / 16) % 16 - 8);
+  HostTensor input(NG_FLOAT32, {5, kDepth});
+  for (int k = 0; k < kDepth; ++k) {
+    input.fill(0);
+    input.set(k, 1);
+    for (const InstructionSet set : usable_instruction_sets()) {
+      for (const int rows : {1, 5}) {
+        const std::vector<float> out = multiply(set, input, rows, weights);
+        for (int n = 0; n < 16; ++n) ASSERT_EQ(out[n], weights.get(n * kDepth + k)) << name_of(set);
       }
     }
   }

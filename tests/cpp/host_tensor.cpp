@@ -1,5 +1,9 @@
 #include "host_tensor.hpp"
 
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
 #include "core/problem.hpp"
 #include "cpu/numbers.hpp"
 
@@ -19,9 +23,9 @@ HostTensor::HostTensor(ng_format element_format, std::initializer_list<int64_t> 
     elements *= shape[axis];
     blocks *= side == NG_WHOLE_AXIS ? 1 : ceil_div(shape[axis], side);
   }
-  bytes.resize(elements * element_bytes(element_format));
+  bytes.resize(bytes_of(element_format, elements));
   data = bytes.data();
-  if (format == NG_E4M3) {
+  if (format == NG_E4M3 || format == NG_INT4) {
     scales.assign(blocks, 1.0F);
     scale = scales.data();
     block[0] = block_rows;
@@ -30,7 +34,7 @@ HostTensor::HostTensor(ng_format element_format, std::initializer_list<int64_t> 
 }
 
 int64_t HostTensor::count() const {
-  return static_cast<int64_t>(bytes.size()) / element_bytes(static_cast<ng_format>(format));
+  return 2 * std::ssize(bytes) / bytes_of(static_cast<ng_format>(format), 2);
 }
 
 double HostTensor::get(int64_t index) const {
@@ -43,6 +47,10 @@ double HostTensor::get(int64_t index) const {
       return cpu::from_float16(static_cast<const uint16_t*>(data)[index]);
     case NG_E4M3:
       return cpu::from_e4m3(bytes[index]);
+    case NG_INT4: {
+      const int nibble = (bytes[index / 2] >> (index % 2 * 4)) & 15;
+      return nibble < 8 ? nibble : nibble - 16;
+    }
     case NG_INT32:
       return static_cast<const int32_t*>(data)[index];
     default:
@@ -65,6 +73,12 @@ void HostTensor::set(int64_t index, double value) {
     case NG_E4M3:
       bytes[index] = cpu::to_e4m3(single);
       break;
+    case NG_INT4: {
+      const int nibble = static_cast<int>(std::clamp(std::nearbyint(value), -8.0, 7.0)) & 15;
+      uint8_t& byte = bytes[index / 2];
+      byte = index % 2 == 0 ? (byte & 0xF0) | nibble : (byte & 0x0F) | (nibble << 4);
+      break;
+    }
     case NG_INT32:
       static_cast<int32_t*>(data)[index] = static_cast<int32_t>(value);
       break;
@@ -93,15 +107,53 @@ std::vector<double> HostTensor::values() const {
   return result;
 }
 
+void HostTensor::randomize(std::mt19937& random, double deviation) {
+  std::normal_distribution<double> normal;
+  std::uniform_real_distribution<double> factor(0.5, 2.0);
+  const double spread = format == NG_E4M3 ? 100 : format == NG_INT4 ? 4 : deviation;
+  fill_with([&] { return spread * normal(random); });
+  for (float& value : scales) value = static_cast<float>(factor(random) * deviation / spread);
+}
+
 double HostTensor::dequantized(int64_t group, int64_t row, int64_t col) const {
   const double value = get(group * strides[0] + row * strides[rank - 2] + col);
-  if (format != NG_E4M3) return value;
+  if (scales.empty()) return value;
   const int64_t block_row = block[0] == NG_WHOLE_AXIS ? 0 : row / block[0];
   const int64_t block_col = block[1] == NG_WHOLE_AXIS ? 0 : col / block[1];
   return value * scales[group * scale_strides[0] + block_row * scale_strides[rank - 2] + block_col];
 }
 
+std::vector<double> HostTensor::row(int64_t group, int64_t index) const {
+  std::vector<double> result(shape[rank - 1]);
+  for (int64_t col = 0; col < std::ssize(result); ++col) result[col] = dequantized(group, index, col);
+  return result;
+}
+
 ng_context cpu_context() { return {.size = sizeof(ng_context), .device = NG_CPU}; }
+
+ng_status run_guarded(const std::function<ng_status(size_t* bytes)>& query,
+                      const std::function<ng_status(const ng_context*)>& call) {
+  constexpr size_t kGuard = 256;
+  constexpr uint8_t kPoison = 0xFF;
+  ng_context context = cpu_context();
+  const ng_status answer = query(&context.workspace_bytes);
+  Bytes memory(context.workspace_bytes + 3 * kGuard, kPoison);
+  uint8_t* workspace = memory.data() + kGuard + (16 - reinterpret_cast<uintptr_t>(memory.data())) % 64;
+  context.workspace = workspace;
+
+  const ng_status status = call(&context);
+  EXPECT_TRUE(answer == NG_OK || answer == status) << "the query refused what the call did not";
+  if (status == NG_OK) std::fill_n(workspace, context.workspace_bytes, kPoison);
+  EXPECT_EQ(std::count(memory.begin(), memory.end(), kPoison), std::ssize(memory)) << "stray write";
+  return status;
+}
+
+std::vector<std::string> lines_of(const char* text) {
+  std::vector<std::string> lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  return lines;
+}
 
 testing::AssertionResult succeeded(ng_status status) {
   if (status == NG_OK) return testing::AssertionSuccess();

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <random>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,15 +18,30 @@ namespace ng::test {
 
 using Bytes = std::vector<uint8_t>;
 
+// The format of a tensor and, if it has scales, their block.
+struct Encoding {
+  ng_format format = NG_E4M3;
+  int64_t block_rows = 128, block_cols = 128;
+};
+
+inline constexpr Encoding kPerBlock{NG_E4M3, 128, 128};
+inline constexpr Encoding kPerGroup{NG_E4M3, 1, 128};
+inline constexpr Encoding kPerRow{NG_E4M3, 1, NG_WHOLE_AXIS};
+inline constexpr Encoding kPerTensor{NG_E4M3, NG_WHOLE_AXIS, NG_WHOLE_AXIS};
+inline constexpr Encoding kInt4By128{NG_INT4, 1, 128};
+inline constexpr Encoding kInt4By64{NG_INT4, 1, 64};
+
 class HostTensor : public ng_tensor {
  public:
-  // Contiguous zeros. An e4m3 tensor gets scales of 1.
+  // Contiguous zeros. An e4m3 or int4 tensor gets scales of 1.
   HostTensor(ng_format element_format, std::initializer_list<int64_t> lengths, int64_t block_rows = 128,
              int64_t block_cols = 128);
+  HostTensor(const Encoding& encoding, std::initializer_list<int64_t> lengths)
+      : HostTensor(encoding.format, lengths, encoding.block_rows, encoding.block_cols) {}
   HostTensor(HostTensor&&) = default;
   HostTensor& operator=(HostTensor&&) = default;
 
-  // Elements are numbered as they lie in memory; e4m3 ones are read and written without their scale.
+  // Elements are numbered as they lie in memory, and are read and written without their scale.
   [[nodiscard]] int64_t count() const;
   [[nodiscard]] double get(int64_t index) const;
   void set(int64_t index, double value);
@@ -33,16 +50,61 @@ class HostTensor : public ng_tensor {
   void assign(std::initializer_list<double> values);
   [[nodiscard]] std::vector<double> values() const;
 
+  // Values of about the given size, under uneven scales if there are any.
+  void randomize(std::mt19937& random, double deviation);
+
   // Of the contiguous tensor, scale included.
   [[nodiscard]] double dequantized(int64_t group, int64_t row, int64_t col) const;
+  [[nodiscard]] std::vector<double> row(int64_t group, int64_t index) const;
 
   Bytes bytes;
   std::vector<float> scales;
 };
 
+inline void* shifted(void* pointer, int64_t bytes) { return static_cast<uint8_t*>(pointer) + bytes; }
+
 ng_context cpu_context();
+
+// Gives the call just the workspace it asks for, off a cache-line boundary, full of NaN and between guard
+// bytes.
+ng_status run_guarded(const std::function<ng_status(size_t* bytes)>& query,
+                      const std::function<ng_status(const ng_context*)>& call);
+
+template <class Args>
+ng_status run_guarded(const Args& args, ng_status (*query)(const Args*, int32_t, size_t*),
+                      ng_status (*call)(const Args*, const ng_context*)) {
+  return run_guarded([&](size_t* bytes) { return query(&args, NG_CPU, bytes); },
+                     [&](const ng_context* context) { return call(&args, context); });
+}
+
+std::vector<std::string> lines_of(const char* text);
 
 testing::AssertionResult succeeded(ng_status status);
 testing::AssertionResult refused(ng_status status, std::string_view message_part);
+
+template <class Args>
+std::vector<std::string> plans_of(const Args& args, ng_status (*query)(const Args*, int32_t, const char**)) {
+  const char* text = "";
+  EXPECT_TRUE(succeeded(query(&args, NG_CPU, &text)));
+  return lines_of(text);
+}
+
+// A way to spoil a valid call, and part of the message that refuses it.
+template <class Call>
+struct Refusal {
+  const char* message;
+  void (*spoil)(Call&);
+};
+
+template <class Call>
+void expect_refusals(std::initializer_list<Refusal<Call>> refusals) {
+  for (const Refusal<Call>& refusal : refusals) {
+    Call call;
+    refusal.spoil(call);
+    const Bytes before = call.out.bytes;
+    EXPECT_TRUE(refused(call.run(), refusal.message));
+    EXPECT_EQ(call.out.bytes, before) << refusal.message;
+  }
+}
 
 }  // namespace ng::test

@@ -7,14 +7,7 @@
 namespace ng::test {
 namespace {
 
-struct Refusal {
-  const char* message;
-  void (*spoil)(Layer&);
-};
-
-void* shifted(void* pointer, int64_t bytes) { return static_cast<uint8_t*>(pointer) + bytes; }
-
-const std::initializer_list<Refusal> kRefusals{
+const std::initializer_list<Refusal<Layer>> kRefusals{
     {"args.size is 8", [](Layer& l) { l.args.size = 8; }},
     {"x.size is 0", [](Layer& l) { l.x.size = 0; }},
     {"options.size is 4", [](Layer& l) { l.options.size = 4; }},
@@ -47,6 +40,18 @@ const std::initializer_list<Refusal> kRefusals{
     {"down has block (64, 128)", [](Layer& l) { l.down.block[0] = 64; }},
     {"must have 128 x 128 blocks", [](Layer& l) { l.down.block[0] = 1; }},
     {"gate_up has block (-1, 128)", [](Layer& l) { l.gate_up.block[0] = NG_WHOLE_AXIS; }},
+    {"gate_up has block (128, -1)", [](Layer& l) { l.gate_up.block[1] = NG_WHOLE_AXIS; }},
+    {"down has block (-1, -1) and gate_up has block (128, 128)",
+     [](Layer& l) { l.down.block[0] = l.down.block[1] = NG_WHOLE_AXIS; }},
+    {"down has format int4; it must have gate_up's format, e4m3",
+     [](Layer& l) {
+       l.down = HostTensor(kInt4By128, {4, 128, 128});
+     }},
+    {"down has block (1, 64) and gate_up has block (1, 128)",
+     [](Layer& l) {
+       l.gate_up = HostTensor(kInt4By128, {4, 256, 128});
+       l.down = HostTensor(kInt4By64, {4, 128, 128});
+     }},
     {"x has block (1, 1)",
      [](Layer& l) {
        l.x = HostTensor(NG_E4M3, {2, 128}, 1, 1);
@@ -82,15 +87,7 @@ const std::initializer_list<Refusal> kRefusals{
     {"plan is \"\"", [](Layer& l) { l.options.plan = ""; }},
 };
 
-TEST(MoeArguments, RefusalsSayWhyAndWriteNothing) {
-  for (const Refusal& refusal : kRefusals) {
-    Layer layer;
-    const Bytes before = layer.out.bytes;
-    refusal.spoil(layer);
-    EXPECT_TRUE(refused(layer.run(), refusal.message));
-    EXPECT_EQ(layer.out.bytes, before) << refusal.message;
-  }
-}
+TEST(MoeArguments, RefusalsSayWhyAndWriteNothing) { expect_refusals(kRefusals); }
 
 TEST(MoeArguments, BadContextsAreRefused) {
   Layer layer;
@@ -121,13 +118,6 @@ TEST(MoeArguments, InterleavedSlicesOfOneBufferAreAccepted) {
   layer.x.strides[0] = layer.out.strides[0] = 256;
   ASSERT_TRUE(succeeded(layer.run()));
   for (int64_t i = 0; i < buffer.count(); ++i) ASSERT_EQ(buffer.get(i), i % 256 < 128 ? 1 : 1.5);
-}
-
-TEST(MoeArguments, WholeAxisBlocksOverShortAxesAreAccepted) {
-  Layer layer;
-  layer.down.block[0] = layer.down.block[1] = layer.gate_up.block[1] = NG_WHOLE_AXIS;
-  ASSERT_TRUE(succeeded(layer.run()));
-  EXPECT_EQ(layer.out.values(), std::vector<double>(256, 1.5));
 }
 
 TEST(MoeArguments, StridesOfAxesOfLengthOneAreIgnored) {

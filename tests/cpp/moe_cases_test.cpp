@@ -34,6 +34,17 @@ TEST(UnitMoe, RunsInBothHalfFormats) {
   }
 }
 
+TEST(UnitMoe, RunsInEverySchemeAndSeesReloadedWeights) {
+  for (const Encoding& encoding : {kPerBlock, kPerRow, kPerTensor, kInt4By128, kInt4By64}) {
+    Layer layer({.gate_up = encoding});
+    expect_rows(layer, {1.5});
+    for (float& scale : layer.down.scales) scale *= 2;
+    expect_rows(layer, {3});
+    layer.down.fill(-8);
+    expect_rows(layer, {-24});
+  }
+}
+
 TEST(UnitMoe, RepeatedIdAddsTwice) {
   Layer layer;
   layer.ids.assign({2, 2, 0, 1});

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "layer.hpp"
+#include "model.hpp"
 
 namespace ng::test {
 namespace {
@@ -13,16 +14,6 @@ namespace {
 // Two chunks of K, ragged blocks, up rows off a block boundary, and more rows for each expert than one task
 // takes.
 constexpr LayerShape kAwkward{.tokens = 150, .top_k = 3, .experts = 2, .hidden = 560, .intermediate = 144};
-
-double relative_error(const std::vector<double>& actual, const std::vector<double>& expected) {
-  double error = 0;
-  double norm = 1e-60;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    error += std::pow(actual[i] - expected[i], 2);
-    norm += std::pow(expected[i], 2);
-  }
-  return std::sqrt(error / norm);
-}
 
 void expect_accurate(Layer& layer) {
   std::vector<std::vector<double>> model(layer.shape.tokens);
@@ -61,6 +52,24 @@ TEST(RandomMoe, MatchesFloat64OverShapesAndOptions) {
     if (up_to(3) == 1) layer.args.limit = 0.75F;
     if (up_to(3) == 1) layer.args.token_scale = &saturating_scale;
     if (up_to(3) == 1) layer.args.hidden_scale = &saturating_scale;
+    expect_accurate(layer);
+  }
+}
+
+TEST(RandomMoe, MatchesFloat64InEveryScheme) {
+  const float static_scale = 0.01F;
+  for (const auto& [gate_up, down] : {std::pair{kPerRow, kPerRow},
+                                      {kPerRow, kPerTensor},
+                                      {kPerTensor, kPerRow},
+                                      {kPerTensor, kPerTensor},
+                                      {kInt4By128, kInt4By128},
+                                      {kInt4By64, kInt4By64}}) {
+    const int64_t unit = gate_up.format == NG_INT4 ? gate_up.block_cols : 48;
+    Layer layer(
+        {.tokens = 12, .hidden = 5 * unit, .intermediate = 3 * unit, .gate_up = gate_up, .down = down});
+    layer.randomize(7);
+    expect_accurate(layer);
+    layer.args.token_scale = layer.args.hidden_scale = &static_scale;
     expect_accurate(layer);
   }
 }

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -62,6 +63,16 @@ TEST(Numbers, E4m3RoundsToNearestEvenAndSaturates) { check_format(kE4m3, from_e4
 TEST(Numbers, Float16RoundsToNearestEven) { check_format(kFloat16, from_float16, to_float16, 0x7C00); }
 TEST(Numbers, Bfloat16RoundsToNearestEven) { check_format(kBfloat16, from_bfloat16, to_bfloat16, 0x7F80); }
 
+TEST(Numbers, Int4RoundsToNearestEvenAndSaturates) {
+  for (int quarters = -40; quarters <= 40; ++quarters) {
+    const float value = static_cast<float>(quarters) / 4;
+    EXPECT_EQ(from_int4(to_int4(value)), std::clamp(std::nearbyint(value), -8.0F, 7.0F)) << value;
+  }
+  EXPECT_EQ(to_int4(INFINITY), 7);
+  EXPECT_EQ(to_int4(-INFINITY), 8);
+  EXPECT_EQ(to_int4(float_of(0x7FFFFFFFU)), 0);
+}
+
 TEST(Numbers, VectorLoopsAgreeWithTheScalarConversions) {
   std::vector<uint16_t> codes(65536);
   std::iota(codes.begin(), codes.end(), 0);
@@ -71,8 +82,8 @@ TEST(Numbers, VectorLoopsAgreeWithTheScalarConversions) {
   for (const ng_format format : {NG_BFLOAT16, NG_FLOAT16}) {
     const bool brain = format == NG_BFLOAT16;
     load_floats(codes.data(), format, values);
-    store_halves(values, brain ? NG_FLOAT16 : NG_BFLOAT16, halves.data());
-    quantize_floats(values, 1.0F, bytes.data());
+    store_floats(values, brain ? NG_FLOAT16 : NG_BFLOAT16, halves.data());
+    quantize_floats(values, 1.0F, NG_E4M3, bytes.data());
     for (const uint16_t code : codes) {
       const float value = brain ? from_bfloat16(code) : from_float16(code);
       ASSERT_EQ(bits_of(values[code]), bits_of(value));

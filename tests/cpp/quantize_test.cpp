@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <span>
 
 #include "cpu/numbers.hpp"
 #include "host_tensor.hpp"
@@ -25,7 +26,7 @@ struct Quantizer {
 
 TEST(Quantize, FollowsTheFormulaForEveryBlockAndFormat) {
   constexpr int64_t kRows = 130;
-  constexpr int64_t kCols = 1027;
+  constexpr int64_t kCols = 2051;
   std::mt19937 random(0);
   std::normal_distribution<double> normal;
   for (const auto& [block_rows, format] : {std::pair{1, NG_BFLOAT16}, {128, NG_FLOAT16}, {-1, NG_FLOAT32}}) {
@@ -98,6 +99,40 @@ TEST(Quantize, RowsPastACountAreNeitherReadNorWritten) {
     EXPECT_EQ(call.out.scales,
               (block_rows == 1 ? std::vector<float>{2, 1, 1, 1, 4, 4} : std::vector<float>{2, 0x1p-126F, 4}));
   }
+}
+
+TEST(Quantize, Int4FollowsItsFormula) {
+  std::mt19937 random(0);
+  for (const Encoding& encoding : {kInt4By128, kInt4By64}) {
+    Quantizer call({2, 3, 384}, 1, 128, NG_BFLOAT16);
+    call.out = HostTensor(encoding, {2, 3, 384});
+    call.x.randomize(random, 1);
+    ASSERT_TRUE(succeeded(call.run()));
+    const std::vector<double> values = call.x.values();
+    for (int64_t first = 0; first < std::ssize(values); first += encoding.block_cols) {
+      const auto group = std::span(values).subspan(first, encoding.block_cols);
+      const auto [least, most] = std::ranges::minmax(group);
+      const float scale = static_cast<float>(std::max(-least, most)) / 7;
+      ASSERT_EQ(call.out.scales[first / encoding.block_cols], scale);
+      for (int64_t i = 0; i < encoding.block_cols; ++i) {
+        ASSERT_EQ(call.out.get(first + i), std::nearbyint(static_cast<float>(group[i]) * (1 / scale)));
+      }
+    }
+  }
+}
+
+TEST(Quantize, Int4KeepsANanInItsScaleAndReachesMinusEightWithAStaticOne) {
+  Quantizer call({1, 128}, 1, 128);
+  call.out = HostTensor(kInt4By64, {1, 128});
+  call.x.set(0, NAN);
+  ASSERT_TRUE(succeeded(call.run()));
+  EXPECT_TRUE(std::isnan(call.out.scales[0]));
+  EXPECT_EQ(call.out.scales[1], 0x1p-126F);
+  call.args.static_scale = 1;
+  call.out.scales[0] = call.out.scales[1] = 0.5F;
+  call.x.fill(-100);
+  ASSERT_TRUE(succeeded(call.run()));
+  EXPECT_EQ(call.out.bytes, Bytes(64, 0x88));
 }
 
 TEST(Quantize, EmptyTensorsAreANoOp) {
