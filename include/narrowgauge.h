@@ -205,6 +205,56 @@ typedef struct ng_route_args {
 
 NG_API ng_status ng_route(const ng_route_args* args, const ng_context* context);
 
+/* The next three calls move rows between the order of tokens and the order of buckets, which are experts or
+ * ranks. A pair is one entry (token, slot) of a [T, k] tensor. Their tensors may have any strides, and are
+ * fastest in contiguous rows on 16-byte boundaries. Index tensors are int32 or int64. */
+
+/* What a token's later slots get in a bucket that an earlier one chose. */
+typedef enum ng_repeats { NG_SEPARATE_ROW = 0, NG_SHARED_ROW = 1, NG_NO_ROW = 2 } ng_repeats;
+
+/* Gives each pair a row: bucket after bucket, and inside a bucket in order of token, then slot. */
+typedef struct ng_sort_pairs_args {
+  size_t size;
+  const ng_tensor* ids;         /* [T, k]; an id that names no bucket gets no row */
+  const ng_tensor* bucket_map;  /* optional, the bucket of each id or -1; NULL: an id is its bucket */
+  const ng_tensor* capacities;  /* optional [buckets]: the rows set aside for each; other pairs get none */
+  const ng_tensor* rows;        /* out: [T, k], each pair's row or -1 */
+  const ng_tensor* counts;      /* optional out: [buckets], the rows in use */
+  const ng_tensor* offsets;     /* optional out: [buckets + 1], where each starts and the last ends */
+  const ng_tensor* row_tokens;  /* optional out, of any length: each row's token, or -1 */
+  const ng_tensor* row_buckets; /* optional out, of any length: each row's bucket, or -1 */
+  int32_t buckets;
+  int32_t repeats; /* ng_repeats */
+} ng_sort_pairs_args;
+
+NG_API ng_status ng_sort_pairs_workspace(const ng_sort_pairs_args* args, int32_t device, size_t* bytes);
+NG_API ng_status ng_sort_pairs(const ng_sort_pairs_args* args, const ng_context* context);
+
+/* out[rows[t, j]] = x[t], and the same for the scales. Bits are copied, and other rows are not written. The
+ * fields scale, scale_strides and block of an e4m3 tensor are not read. Needs no workspace. */
+typedef struct ng_scatter_rows_args {
+  size_t size;
+  const ng_tensor* x;          /* [T, H] fp32, bf16, fp16 or e4m3 */
+  const ng_tensor* rows;       /* [T, k]; a row that out lacks is skipped; no two tokens may name one row */
+  const ng_tensor* scales;     /* optional [T, S] fp32 or int32: x's scales, or any words that go with it */
+  const ng_tensor* out;        /* [N, H] in x's format; or [G, C, H], whose row r is out[r / C, r % C] */
+  const ng_tensor* out_scales; /* given with scales: [N, S] or [G, C, S] in their format */
+} ng_scatter_rows_args;
+
+NG_API ng_status ng_scatter_rows(const ng_scatter_rows_args* args, const ng_context* context);
+
+/* out[t] = sum over j of weights[t, j] * x[rows[t, j]], in FP32 and in order of j. Needs no workspace. */
+typedef struct ng_gather_rows_args {
+  size_t size;
+  const ng_tensor* x;       /* [N, H] fp32, bf16 or fp16 */
+  const ng_tensor* rows;    /* [T, k]; a row that x lacks adds nothing, whatever its weight */
+  const ng_tensor* weights; /* optional [T, k] fp32, bf16 or fp16; NULL: ones */
+  const ng_tensor* ids;     /* optional [T, k]: a slot whose id is negative adds nothing */
+  const ng_tensor* out;     /* [T, H] fp32, bf16 or fp16 */
+} ng_gather_rows_args;
+
+NG_API ng_status ng_gather_rows(const ng_gather_rows_args* args, const ng_context* context);
+
 #ifdef __cplusplus
 }
 #endif

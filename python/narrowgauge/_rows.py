@@ -8,9 +8,16 @@ from typing import Literal
 
 from torch import Tensor
 
+from narrowgauge._fakes import register
 from narrowgauge._library import ops
 
 _REPEATS = {"separate": 0, "shared": 1, "dropped": 2}  # ng_repeats
+_sort_pairs = ops.sort_pairs.default
+_scatter_rows = ops.scatter_rows.default
+_gather_rows = ops.gather_rows.default
+
+for _name in ("sort_pairs", "scatter_rows", "gather_rows"):
+    register(_name, lambda *_: None)
 
 
 def sort_pairs(
@@ -42,8 +49,17 @@ def sort_pairs(
         row_tokens: out, of any length: each row's token; -1 for padding and past the last bucket.
         row_buckets: out, of any length: each row's bucket; -1 likewise.
     """
-    ops.sort_pairs.default(
-        ids, buckets, bucket_map, capacities, _REPEATS[repeats], rows, counts, offsets, row_tokens, row_buckets
+    _sort_pairs(
+        ids,
+        buckets,
+        bucket_map,
+        capacities,
+        _REPEATS[repeats],
+        rows,
+        counts,
+        offsets,
+        row_tokens,
+        row_buckets,
     )
 
 
@@ -59,7 +75,7 @@ def scatter_rows(
         scales: [T, S], float32 or int32: x's scales, or any other few words that travel with a row.
         out_scales: [N, S] or [G, C, S], in the dtype of `scales`.
     """
-    ops.scatter_rows.default(x, rows, scales, out, out_scales)
+    _scatter_rows(x, rows, scales, out, out_scales)
 
 
 def gather_rows(
@@ -74,4 +90,4 @@ def gather_rows(
         weights: [T, k], float32, bfloat16 or float16. Without them, rows are only added.
         ids: [T, k]. Where one is negative, the slot adds nothing, whatever `rows` holds.
     """
-    ops.gather_rows.default(x, rows, weights, ids, out)
+    _gather_rows(x, rows, weights, ids, out)

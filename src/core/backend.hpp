@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "core/problem.hpp"
+#include "core/rows.hpp"
 
 namespace ng {
 
@@ -40,6 +41,11 @@ class Backend {
   virtual void act_and_mul(const ActivationProblem& problem, const Context& context) const = 0;
 
   virtual void route(const RouteProblem& problem, const Context& context) const = 0;
+
+  [[nodiscard]] virtual size_t sort_pairs_workspace(const SortProblem& problem) const = 0;
+  virtual void sort_pairs(const SortProblem& problem, const Context& context) const = 0;
+  virtual void scatter_rows(const ScatterProblem& problem, const Context& context) const = 0;
+  virtual void gather_rows(const GatherProblem& problem, const Context& context) const = 0;
 };
 
 inline void require_workspace(const Context& context, size_t needed) {

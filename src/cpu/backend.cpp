@@ -2,6 +2,7 @@
 
 #include "cpu/operations.hpp"
 #include "cpu/product.hpp"
+#include "cpu/rows.hpp"
 #include "cpu/threads.hpp"
 #include "plan/cpu_plan.hpp"
 
@@ -67,6 +68,20 @@ class CpuBackend final : public Backend {
   }
 
   void route(const RouteProblem& problem, const Context& /*context*/) const override { cpu::route(problem); }
+
+  [[nodiscard]] size_t sort_pairs_workspace(const SortProblem& /*problem*/) const override { return 0; }
+
+  void sort_pairs(const SortProblem& problem, const Context& /*context*/) const override {
+    cpu::sort_pairs(problem);
+  }
+
+  void scatter_rows(const ScatterProblem& problem, const Context& /*context*/) const override {
+    cpu::scatter_rows(problem);
+  }
+
+  void gather_rows(const GatherProblem& problem, const Context& /*context*/) const override {
+    cpu::gather_rows(problem);
+  }
 
  private:
   template <class Problem>

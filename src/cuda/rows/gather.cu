@@ -1,0 +1,155 @@
+// A warp sums its piece of a token's rows, several of which are in flight at a time. Products are rounded
+// before they are added, as on the CPU, so both give the same bits.
+#include "cuda/parts/numbers.cuh"
+#include "cuda/rows/pieces.cuh"
+#include "cuda/rows/rows.hpp"
+
+namespace ng::gpu {
+namespace {
+
+constexpr int kLaneWords = 2;
+constexpr int kRowsInFlight = 4;
+
+__device__ __forceinline__ void add_scaled(float& sum, float value, float weight) {
+  sum = __fadd_rn(sum, __fmul_rn(value, weight));
+}
+
+// Words of eight elements, where x and out have 16-bit formats and rows of vectors.
+template <ng_format Format>
+struct Vectors {
+  using Word = uint4;
+  static constexpr int kElements = 8;
+
+  static __device__ __forceinline__ Word load(const View& x, int64_t row_start, int64_t col) {
+    return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + row_start + col);
+  }
+
+  static __device__ __forceinline__ void add(float* sums, Word word, float weight) {
+    const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float2 values = unpack_pair(pairs[pair], Format);
+      add_scaled(sums[2 * pair], values.x, weight);
+      add_scaled(sums[2 * pair + 1], values.y, weight);
+    }
+  }
+
+  static __device__ __forceinline__ void store(const View& out, int64_t offset, const float* sums) {
+    const auto pair = [&](int first) { return pack_pair(sums[first], sums[first + 1], out.format); };
+    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(out.data) + offset) = {pair(0), pair(2), pair(4),
+                                                                            pair(6)};
+  }
+};
+
+// Words of one element, for any formats and strides.
+struct Elements {
+  using Word = float;
+  static constexpr int kElements = 1;
+
+  static __device__ __forceinline__ Word load(const View& x, int64_t row_start, int64_t col) {
+    return load_float(x, row_start + col * x.col_stride);
+  }
+
+  static __device__ __forceinline__ void add(float* sums, Word word, float weight) {
+    add_scaled(*sums, word, weight);
+  }
+
+  static __device__ __forceinline__ void store(const View& out, int64_t offset, const float* sums) {
+    if (out.format == NG_FLOAT32) {
+      static_cast<float*>(out.data)[offset] = *sums;
+    } else {
+      static_cast<uint16_t*>(out.data)[offset] = static_cast<uint16_t>(pack_pair(*sums, 0.0F, out.format));
+    }
+  }
+};
+
+template <class Words>
+constexpr int kPieceCols = kLaneWords* kLanes* Words::kElements;
+
+template <class Words>
+__device__ __forceinline__ void gather_piece(const GatherProblem& problem, int64_t token, int64_t piece) {
+  constexpr int kWarpCols = kLanes * Words::kElements;
+  const auto& [x, rows, weights, ids, out] = problem;
+  const int lane = lane_index();
+  const int64_t first_col = piece * kPieceCols<Words> + lane * Words::kElements;
+  const int own_cols = static_cast<int>(min(out.cols - first_col, int64_t{kPieceCols<Words>}));
+  float sums[kLaneWords][Words::kElements]{};
+
+  for (int64_t slot = lane; slot - lane < rows.cols; slot += kLanes) {
+    bool live = false;
+    int64_t own_start = 0;
+    float own_weight = 1.0F;
+    if (slot < rows.cols) {
+      const int64_t row = load_integer(rows, rows.offset(0, token, slot));
+      const int64_t id = ids.present() ? load_integer(ids, ids.offset(0, token, slot)) : 0;
+      if (weights.present()) own_weight = load_float(weights, weights.offset(0, token, slot));
+      live = row >= 0 && row < x.rows && id >= 0;
+      if (live) own_start = row * x.row_stride;
+    }
+    for (unsigned pending = __ballot_sync(kWholeWarp, live); pending != 0;) {
+      const int count = __popc(pending);
+      typename Words::Word words[kRowsInFlight][kLaneWords]{};
+      float factors[kRowsInFlight];
+#pragma unroll
+      for (int term = 0; term < kRowsInFlight; ++term) {
+        const int holder = term < count ? take_lane(pending) : 0;
+        const int64_t row_start = __shfl_sync(kWholeWarp, own_start, holder);
+        factors[term] = __shfl_sync(kWholeWarp, own_weight, holder);
+#pragma unroll
+        for (int word = 0; word < kLaneWords; ++word) {
+          if (term < count && word * kWarpCols < own_cols) {
+            words[term][word] = Words::load(x, row_start, first_col + word * kWarpCols);
+          }
+        }
+      }
+#pragma unroll
+      for (int term = 0; term < kRowsInFlight; ++term) {
+        if (term >= count) break;
+#pragma unroll
+        for (int word = 0; word < kLaneWords; ++word)
+          Words::add(sums[word], words[term][word], factors[term]);
+      }
+    }
+  }
+#pragma unroll
+  for (int word = 0; word < kLaneWords; ++word) {
+    if (word * kWarpCols < own_cols)
+      Words::store(out, out.offset(0, token, first_col + word * kWarpCols), sums[word]);
+  }
+}
+
+template <class Words>
+__global__ void __launch_bounds__(kPieceWarps* kLanes)
+    gather_kernel(const __grid_constant__ GatherProblem problem) {
+  for_own_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words>),
+                 [&](int64_t token, int64_t piece) { gather_piece<Words>(problem, token, piece); });
+}
+
+template <class Words>
+void launch_gather(const GatherProblem& problem, void* stream) {
+  const Grid grid = grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words>));
+  launch(gather_kernel<Words>, grid, stream, problem);
+}
+
+bool has_half_vectors(const View& view) { return view.format != NG_FLOAT32 && has_vector_rows(view); }
+
+}  // namespace
+
+void load_gather_kernels() {
+  load_kernel(gather_kernel<Vectors<NG_BFLOAT16>>);
+  load_kernel(gather_kernel<Vectors<NG_FLOAT16>>);
+  load_kernel(gather_kernel<Elements>);
+}
+
+void gather_rows(const GatherProblem& problem, void* stream) {
+  if (problem.out.rows == 0 || problem.out.cols == 0) return;
+  if (!has_half_vectors(problem.x) || !has_half_vectors(problem.out)) {
+    launch_gather<Elements>(problem, stream);
+  } else if (problem.x.format == NG_BFLOAT16) {
+    launch_gather<Vectors<NG_BFLOAT16>>(problem, stream);
+  } else {
+    launch_gather<Vectors<NG_FLOAT16>>(problem, stream);
+  }
+}
+
+}  // namespace ng::gpu
