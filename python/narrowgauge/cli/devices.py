@@ -40,3 +40,16 @@ def default_device(probes: list[Probe]) -> tuple[torch.device, str]:
     if device.type == "cuda":
         return device, "the first GPU that the library serves"
     return device, f"no GPU can be used: {probes[0].detail}"
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device that a --device option names, or the default one."""
+    if name is None:
+        return default_device(probe_all())[0]
+    kind, colon, index = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (index.isdecimal() or not colon)):
+        raise ValueError(f"--device is {name!r}; it must be cpu, cuda or cuda:N")
+    found = probe(torch.device("cpu") if name == "cpu" else torch.device("cuda", int(index or 0)))
+    if not found.usable:
+        raise ValueError(f"--device is {name}, which cannot be used: {found.detail}")
+    return found.device

@@ -1,0 +1,177 @@
+"""An open checkpoint."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from narrowgauge import nn
+from narrowgauge._experts import Experts
+from narrowgauge._library import Device
+from narrowgauge.checkpoint._experts import STACKS, StoredExperts, expert_settings, find_experts, read_experts
+from narrowgauge.checkpoint._files import CheckpointError, Tensors, read_json
+from narrowgauge.checkpoint._formats import CONFIG, Settings, read_format
+from narrowgauge.checkpoint._hub import find_folder
+from narrowgauge.checkpoint._linear import read_linear
+from narrowgauge.checkpoint._matrix import Matrix, find_matrix, is_narrow, is_quantised
+from narrowgauge.checkpoint._parallel import WHOLE, Share
+
+_EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.\w+")
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One module of a checkpoint.
+
+    Attributes:
+        name: as the checkpoint spells it. All the routed experts of an MoE layer are one module.
+        kind: the method of Checkpoint that reads it, or "unquantised", or "refused".
+        description: its shape and format, or why it is refused.
+        nbytes: the memory that its weights and scales take; 0 if it is refused.
+    """
+
+    name: str
+    kind: Literal["linear", "experts", "unquantised", "refused"]
+    description: str
+    nbytes: int
+
+
+class Checkpoint:
+    """The layers of a model's folder, each read only when it is asked for. Made by `open`.
+
+    Attributes:
+        folder: where the files are.
+        config: the content of config.json.
+        format: "fp8", "compressed-tensors", "modelopt", "w4afp8" or "unquantised".
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config: dict[str, Any] = read_json(folder / CONFIG)
+        self._format = read_format(folder)
+        self.format = self._format.name
+        self._tensors = Tensors(folder)
+        settings = Settings(folder / CONFIG, self.config)
+        self._text_config = settings.section("text_config") if self.config.get("text_config") else settings
+        self._modules: dict[str, list[str]] = {}  # of each layer
+        self._expert_counts: dict[str, int] = {}
+        for module in self._tensors.leaves:
+            layer = module
+            if expert := _EXPERT.fullmatch(module):
+                layer = expert[1]
+                self._expert_counts[layer] = max(self._expert_counts.get(layer, 0), int(expert[2]) + 1)
+            self._modules.setdefault(layer, []).append(module)
+
+    def linear(
+        self,
+        *names: str | Sequence[str],
+        device: Device = "cpu",
+        tensor_parallel: Share = WHOLE,
+        split: str = "outputs",
+    ) -> nn.Linear:
+        """A dense layer. Several, such as q, k and v, become one whose outputs follow each other.
+
+        Args:
+            names: modules, such as "model.layers.0.self_attn.q_proj".
+            device: where the layer goes.
+            tensor_parallel: (rank, world), for this rank's slice of each module.
+            split: the axis that is sliced, "outputs" or "inputs". With "inputs" the ranks' results add up.
+        """
+        modules = [module for name in names for module in ([name] if isinstance(name, str) else name)]
+        if not modules:
+            raise ValueError("names is empty; it must name at least one module")
+        parts = [find_matrix(self._tensors, self._format, module) for module in modules]
+        self._warn_of_narrower_inputs(parts[0])
+        return read_linear(self._tensors, parts, device, tensor_parallel, split)
+
+    def experts(
+        self,
+        name: str,
+        *,
+        device: Device = "cpu",
+        tensor_parallel: Share = WHOLE,
+        expert_parallel: Share = WHOLE,
+    ) -> Experts:
+        """The routed experts of an MoE layer, with the activation that config.json names.
+
+        Args:
+            name: the module, such as "model.layers.0.mlp.experts".
+            device: where the experts go.
+            tensor_parallel: (rank, world), for what `Experts.shard` would give.
+            expert_parallel: (rank, world), for this rank's run of E / world consecutive experts.
+        """
+        settings = expert_settings(self._text_config)
+        stored = self._find_experts(name)
+        self._warn_of_narrower_inputs(stored.down[0])
+        return replace(
+            read_experts(self._tensors, stored, device, tensor_parallel, expert_parallel), **settings
+        )
+
+    def layers(self) -> list[Layer]:
+        """Every module, in the order of their numbers, checked against the files' headers. Reads no weights."""
+        return [self._describe(name) for name in sorted(self._modules, key=_numbers_in_order)]
+
+    def _tensor_names(self, layer: str) -> list[str]:
+        leaves = self._tensors.leaves
+        return [f"{m}.{leaf}" if m else leaf for m in self._modules[layer] for leaf in sorted(leaves[m])]
+
+    def _find_experts(self, name: str) -> StoredExperts:
+        stated = next((count for key in _EXPERT_COUNTS if (count := self._text_config.get(key, int))), 0)
+        return find_experts(self._tensors, self._format, name, max(stated, self._expert_counts.get(name, 0)))
+
+    def _describe(self, name: str) -> Layer:
+        try:
+            headers = [self._tensors.header(tensor) for tensor in self._tensor_names(name)]
+            is_stack = f"{name}.{STACKS[0]}" in self._tensors and is_narrow(
+                self._tensors, f"{name}.{STACKS[0]}"
+            )
+            if not is_stack and not any(
+                is_quantised(self._tensors, module) for module in self._modules[name]
+            ):
+                self._refuse_stray_fp8(name)
+                dtypes = " and ".join(sorted({header.dtype for header in headers}))
+                return Layer(name, "unquantised", dtypes, sum(header.nbytes for header in headers))
+            if not is_stack and name not in self._expert_counts:
+                matrix = find_matrix(self._tensors, self._format, name)
+                return Layer(name, "linear", f"{list(matrix.shape)}, {matrix.description}", matrix.nbytes)
+            expert_settings(self._text_config)
+            stored = self._find_experts(name)
+        except CheckpointError as error:
+            return Layer(name, "refused", str(error), 0)
+        hidden, intermediate = stored.down[0].shape[-2:]
+        description = f"E = {stored.count}, H = {hidden}, I = {intermediate}, {stored.down[0].description}"
+        return Layer(name, "experts", description, sum(m.nbytes for m in stored.gate_up + stored.down))
+
+    def _refuse_stray_fp8(self, layer: str) -> None:
+        for name in self._tensor_names(layer):
+            if (dtype := self._tensors.header(name).dtype).startswith("F8") and "scale" not in name:
+                raise self._tensors.error(
+                    name, f"is {dtype}, but is not a linear layer's or an expert's weight"
+                )
+
+    def _warn_of_narrower_inputs(self, matrix: Matrix) -> None:
+        if matrix.scheme.inputs == "unquantised":
+            warnings.warn(
+                f"{self._format.file} quantises weights only; narrowgauge also rounds their inputs to FP8. "
+                "`narrowgauge check --text` measures the difference",
+                stacklevel=3,
+            )
+
+
+def open(path_or_hub_id: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
+    """Opens a folder of safetensors, or a hub repository, which is downloaded to the hub's cache if need be.
+
+    Raises:
+        CheckpointError: here or when a layer is read, naming the file, the tensor and the cause.
+    """
+    return Checkpoint(find_folder(path_or_hub_id, revision))
+
+
+def _numbers_in_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)

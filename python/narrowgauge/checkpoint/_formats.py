@@ -1,0 +1,212 @@
+"""What a checkpoint's settings say about how its matrices are stored.
+
+The tensors themselves say which layers are quantised, so skip lists, whose patterns each engine matches in its
+own way, matter only where they choose between schemes.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+from narrowgauge._qtensor import PER_BLOCK, Block
+from narrowgauge.checkpoint._files import CheckpointError, read_json
+
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one matrix is stored, and how its inputs are scaled."""
+
+    # "int4" is two weights in a byte, "int4-bytes" is one, and "int4-words" is eight of q + 8 in 32 bits.
+    storage: Literal["e4m3", "int4", "int4-bytes", "int4-words"]
+    block: Block | None  # None: one scale, or one for each row
+    inputs: Literal["dynamic", "static", "static if stored", "unquantised"]
+    exponent_scales: bool = False  # a scale stored as a byte b means 2^(b - 127)
+
+
+class UnsupportedError(Exception):
+    """Why a module cannot be run; the caller adds the tensor's name."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    file: Path
+    scheme_of: Callable[[str], Scheme]  # of a module whose tensors are quantised; may raise UnsupportedError
+
+
+class Settings:
+    """A JSON object whose values are checked as they are taken."""
+
+    def __init__(self, file: Path, values: dict[str, Any], prefix: str = "") -> None:
+        self.file, self.values, self._prefix = file, values, prefix
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value = self.values.get(key)
+        if value is not None and not isinstance(value, kind):
+            self.refuse(key, f"it must be a {kind.__name__}")
+        return value
+
+    def names(self, key: str) -> list[str]:
+        names = self.get(key, list) or []
+        if not all(isinstance(name, str) for name in names):
+            self.refuse(key, "it must be a list of names")
+        return names
+
+    def section(self, key: str) -> Settings:
+        return Settings(self.file, self.get(key, dict) or {}, f"{self._prefix}{key}.")
+
+    def choice(self, key: str, *allowed: Any) -> Any:
+        value = self.values.get(key)
+        if value not in allowed:
+            self.refuse(key, f"narrowgauge runs {' or '.join(repr(v) for v in allowed if v is not None)}")
+        return value
+
+    def refuse(self, key: str, rule: str) -> NoReturn:
+        raise CheckpointError(f"{self.file}: {self._prefix}{key} is {self.values.get(key)!r}; {rule}")
+
+
+def read_format(folder: Path) -> Format:
+    config = Settings(folder / CONFIG, read_json(folder / CONFIG))
+    for settings in (
+        config.section("quantization_config"),
+        config.section("text_config").section("quantization_config"),
+        config.section("compression_config"),
+    ):
+        if "quant_algo" in settings.values:
+            return _modelopt(settings)
+        if settings.values.get("quant_method") == "modelopt" and (folder / MODELOPT_CONFIG).exists():
+            break
+        if settings.values:
+            return _READERS[settings.choice("quant_method", *_READERS)](settings)
+    if (file := folder / MODELOPT_CONFIG).exists():
+        return _modelopt(Settings(file, read_json(file)).section("quantization"))
+
+    def no_scheme(module: str) -> Scheme:
+        raise UnsupportedError("there is no quantization_config to say how")
+
+    return Format("unquantised", config.file, no_scheme)
+
+
+def _fp8(settings: Settings) -> Format:
+    settings.choice("fmt", None, "e4m3")
+    scheme = Scheme(
+        "e4m3",
+        PER_BLOCK if settings.choice("weight_block_size", None, list(PER_BLOCK)) else None,
+        settings.choice("activation_scheme", None, "dynamic", "static") or "dynamic",
+        settings.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0",
+    )
+    return Format("fp8", settings.file, lambda module: scheme)
+
+
+def _w4afp8(settings: Settings) -> Format:
+    experts = Scheme("int4", (1, settings.choice("group_size", None, 64, 128) or 128), "static if stored")
+    others = Scheme("e4m3", PER_BLOCK, "dynamic")
+    return Format("w4afp8", settings.file, lambda module: experts if ".experts." in f".{module}" else others)
+
+
+def _modelopt(settings: Settings) -> Format:
+    schemes = {
+        "FP8": Scheme("e4m3", None, "static"),
+        "FP8_PER_CHANNEL_PER_TOKEN": Scheme("e4m3", None, "dynamic"),
+        "FP8_PB_WO": Scheme("e4m3", PER_BLOCK, "dynamic"),
+    }
+    algorithm = settings.choice("quant_algo", *schemes, "MIXED_PRECISION")
+    if algorithm in schemes:
+        return Format("modelopt", settings.file, lambda module: schemes[algorithm])
+    layers = settings.section("quantized_layers")
+    for layer in layers.values:
+        layers.section(layer).choice("quant_algo", "W4A8_AWQ", "FP8_BLOCK_SCALES")
+    return _w4afp8(settings)
+
+
+def _compressed_tensors(settings: Settings) -> Format:
+    settings.section("sparsity_config").choice("format", None, "dense")
+    for key in ("transform_config", "moe_sparsity_config"):
+        if settings.values.get(key):
+            settings.refuse(key, "narrowgauge runs only checkpoints without one")
+    ignored = [_matcher(settings, "ignore", name) for name in settings.names("ignore")]
+    named: dict[str, Settings] = {}
+    patterns: list[tuple[Callable[[str], object], Settings]] = []
+    groups = settings.section("config_groups")
+    for group in map(groups.section, groups.values):
+        for target in group.names("targets"):
+            if target.startswith("re:"):
+                patterns.append((_matcher(group, "targets", target), group))
+            else:
+                named[target] = group
+
+    def scheme_of(module: str) -> Scheme:
+        if any(matches(module) for matches in ignored):
+            raise UnsupportedError("the ignore list names it")
+        by_pattern = next((group for matches, group in patterns if matches(module)), None)
+        group = named.get(module) or by_pattern or named.get("Linear")
+        if group is None:
+            raise UnsupportedError("none of the config_groups targets it")
+        return _group_scheme(group, group.get("format", str) or settings.get("format", str))
+
+    return Format("compressed-tensors", settings.file, scheme_of)
+
+
+def _matcher(settings: Settings, key: str, target: str) -> Callable[[str], object]:
+    if not target.startswith("re:"):
+        return target.__eq__
+    try:
+        return re.compile(target.removeprefix("re:")).match
+    except re.error as error:
+        settings.refuse(key, f"{target!r} is not a regular expression: {error}")
+
+
+def _group_scheme(group: Settings, format: str | None) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    if not weights.values:
+        raise UnsupportedError("its group has no settings for weights")
+    if weights.get("symmetric", bool) is False or inputs.get("symmetric", bool) is False:
+        raise UnsupportedError("it is asymmetric, and narrowgauge does not run zero points")
+    if weights.values.get("actorder") in (True, "group", "dynamic"):
+        raise UnsupportedError("narrowgauge does not run groups in activation order (actorder)")
+
+    scheme = _weight_scheme(weights, format)
+    if not inputs.values:
+        return scheme
+    if (number := _number_type(inputs)) != "float8":
+        raise UnsupportedError(f"it has {number} activations, and narrowgauge runs FP8 ones")
+    if inputs.values.get("dynamic"):
+        return replace(scheme, inputs="dynamic")
+    if (strategy := inputs.get("strategy", str)) not in (None, "tensor"):
+        raise UnsupportedError(
+            f"it has a static input scale per {strategy}, and narrowgauge runs one per tensor"
+        )
+    return replace(scheme, inputs="static")
+
+
+def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
+    number, strategy = _number_type(weights), weights.get("strategy", str)
+    group, block = weights.get("group_size", int), weights.values.get("block_structure")
+    if number == "float8" and strategy in ("tensor", "channel"):
+        return Scheme("e4m3", None, "unquantised")
+    if number == "float8" and strategy == "block" and block in (list(PER_BLOCK), "128x128"):
+        return Scheme("e4m3", PER_BLOCK, "unquantised")
+    if number == "int4" and strategy == "group" and group is not None and group in (64, 128):
+        unpacked = format in ("naive-quantized", "int-quantized")
+        return Scheme("int4-bytes" if unpacked else "int4-words", (1, group), "unquantised")
+    size = f" of {group or block}" if strategy in ("group", "tensor_group", "block") else ""
+    raise UnsupportedError(
+        f"it has {number} weights with a scale per {strategy}{size}; narrowgauge runs FP8 with a scale per "
+        "tensor, channel or 128 x 128 block, and int4 in groups of 64 or 128"
+    )
+
+
+def _number_type(settings: Settings) -> str:
+    return f"{settings.get('type', str) or 'int'}{settings.get('num_bits', int) or 8}"
+
+
+_READERS = {"fp8": _fp8, "w4afp8": _w4afp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}

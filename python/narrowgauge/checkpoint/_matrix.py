@@ -1,0 +1,251 @@
+"""One module's quantised matrix: checked from the files' headers, and then read."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
+from narrowgauge.checkpoint._files import Tensors
+from narrowgauge.checkpoint._formats import Format, Scheme, UnsupportedError
+
+ALIGNMENT = 16
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+_WEIGHTS = ("weight_packed", "weight")
+_SCALES = ("weight_scale_inv", "weight_scale")
+_INPUT_SCALES = ("input_scale", "activation_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+# Outputs and the KV cache stay in 16 bits, so their scales have no use.
+UNUSED_LEAVES = ("output_scale", "output_zero_point", "k_scale", "v_scale", "q_scale", "kv_scale")
+_KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", "bias"}
+_WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
+# For each storage: the leaf, its dtypes, and the weights in one element.
+_STORAGE = {
+    "e4m3": ("weight", ("F8_E4M3",), 1),
+    "int4": ("weight", ("I8", "U8"), 2),
+    "int4-bytes": ("weight", ("I8",), 1),
+    "int4-words": ("weight_packed", ("I32",), 8),
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The names of a matrix's tensors, or of a stack of matrices', known to fit its scheme."""
+
+    scheme: Scheme
+    shape: tuple[int, ...]
+    block: Block
+    weight: str
+    scale: str
+    input_scale: str | None
+    bias: str | None = None
+    pieces: tuple[str, ...] = ()  # of a stack that is not stored whole: equal runs of its rows, in order
+
+    @property
+    def format(self) -> str:
+        return "e4m3" if self.scheme.storage == "e4m3" else "int4"
+
+    @property
+    def nbytes(self) -> int:
+        weights = math.prod(self.shape) // (1 if self.format == "e4m3" else 2)
+        return weights + 4 * math.prod(scale_shape(self.shape, self.block))
+
+    @property
+    def description(self) -> str:
+        inputs = "static" if self.input_scale else "dynamic"
+        note = " (published with 16-bit inputs)" if self.scheme.inputs == "unquantised" else ""
+        return f"{describe_weights(self.format, self.block)}, {inputs} FP8 inputs{note}"
+
+
+def describe_weights(format: str, block: Block) -> str:
+    names = {PER_TENSOR: "per tensor", PER_ROW: "per channel", PER_BLOCK: "in 128 x 128 blocks"}
+    return f"{'FP8' if format == 'e4m3' else 'int4'} {names.get(block, f'in groups of {block[1]}')}"
+
+
+def is_quantised(tensors: Tensors, module: str) -> bool:
+    leaves = tensors.leaves.get(module, set())
+    if leaves & {"weight_packed", "qweight", *_SCALES}:
+        return True
+    return "weight" in leaves and is_narrow(tensors, f"{module}.weight")
+
+
+def is_narrow(tensors: Tensors, name: str) -> bool:
+    return tensors.header(name).dtype not in _WIDE_FLOATS
+
+
+def scheme_for(tensors: Tensors, format: Format, module: str, weight: str) -> Scheme:
+    try:
+        return format.scheme_of(module)
+    except UnsupportedError as error:
+        raise tensors.error(weight, f"is quantised, but by {format.file.name} {error}") from None
+
+
+def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
+    leaves = tensors.leaves.get(module, set())
+    weight = f"{module}.{next((leaf for leaf in _WEIGHTS if leaf in leaves), 'weight')}"
+    header = tensors.header(weight)
+    if not is_quantised(tensors, module):
+        raise tensors.error(weight, f"is stored as {header.dtype}, not quantised")
+    scheme = scheme_for(tensors, format, module, weight)
+    _refuse_other_tensors(tensors, module)
+
+    leaf, dtypes, packing = _STORAGE[scheme.storage]
+    if weight != f"{module}.{leaf}" or header.dtype not in dtypes or len(header.shape) != 2:
+        raise tensors.error(
+            weight,
+            f"is {header.dtype} {list(header.shape)}; by {format.file.name} the module's {leaf} must be "
+            f"a matrix of {dtypes[0]}",
+        )
+    shape = (header.shape[0], header.shape[1] * packing)
+    if "weight_shape" in leaves and (stated := tensors.read(f"{module}.weight_shape").tolist()) != [*shape]:
+        raise tensors.error(f"{module}.weight_shape", f"is {stated}, but {leaf} holds {[*shape]}")
+    check_depth(
+        tensors, weight, shape[1], ALIGNMENT if scheme.storage == "e4m3" else (scheme.block or PER_BLOCK)[1]
+    )
+
+    scale = find_one(tensors, [f"{module}.{leaf}" for leaf in _SCALES], weight)
+    bias = f"{module}.bias" if "bias" in leaves else None
+    if bias and (is_narrow(tensors, bias) or tensors.header(bias).shape != shape[:1]):
+        found = tensors.header(bias)
+        raise tensors.error(bias, f"is {found.dtype} {list(found.shape)}; it must be {shape[0]} floats")
+    block = scale_block(tensors, scale, scheme, shape)
+    return Matrix(scheme, shape, block, weight, scale, _find_input_scale(tensors, module, scheme), bias)
+
+
+def check_depth(tensors: Tensors, weight: str, depth: int, multiple: int) -> None:
+    if depth % multiple:
+        raise tensors.error(
+            weight, f"has rows of {depth} weights; they must be a multiple of {multiple} long"
+        )
+
+
+def find_one(tensors: Tensors, spellings: list[str], weight: str) -> str:
+    """The one of a scale's names that the checkpoint uses."""
+    found = [name for name in spellings if name in tensors]
+    if not found:
+        others = " or ".join(name.rpartition(".")[2] for name in spellings[1:])
+        raise tensors.error(
+            spellings[0],
+            f"is missing{f' (nor is there {others})' if others else ''}; {weight} needs it",
+            weight,
+        )
+    if len(found) > 1:
+        raise tensors.error(found[0], f"and {found[1]} are both there; {weight} must have only one")
+    return found[0]
+
+
+def scale_block(tensors: Tensors, scale: str, scheme: Scheme, shape: tuple[int, ...]) -> Block:
+    """The block that the scale's shape stands for, among those that the scheme allows."""
+    header = tensors.header(scale)
+    if not header.is_float and not (scheme.exponent_scales and header.dtype == "U8"):
+        raise tensors.error(scale, f"has dtype {header.dtype}; a scale must be a float")
+    grids = {
+        block: scale_shape(shape, block)
+        for block in ([scheme.block] if scheme.block else [PER_TENSOR, PER_ROW])
+    }
+    for block, grid in grids.items():
+        if header.shape == grid or (
+            len(header.shape) != len(grid) and _squeezed(header.shape) == _squeezed(grid)
+        ):
+            return block
+    wanted = " or ".join(str(list(grid)) for grid in grids.values())
+    raise tensors.error(
+        scale, f"has shape {list(header.shape)}; weights of shape {list(shape)} need {wanted}"
+    )
+
+
+def read_scale(tensors: Tensors, name: str) -> torch.Tensor:
+    scale = tensors.read(name)
+    scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+    if not scale.isfinite().all():
+        raise tensors.error(name, "holds NaN or infinity")
+    return scale
+
+
+def read_data(tensors: Tensors, matrix: Matrix) -> torch.Tensor:
+    if matrix.pieces:
+        data = torch.empty(matrix.shape, dtype=torch.float8_e4m3fn)
+        for rows, name in zip(
+            data.view(len(matrix.pieces), -1, matrix.shape[-1]), matrix.pieces, strict=True
+        ):
+            rows.copy_(tensors.read(name))
+        return data
+    data = tensors.read(matrix.weight)
+    if matrix.scheme.storage == "int4-words":
+        data = data.view(torch.uint8).bitwise_xor_(0x88)
+    if matrix.scheme.storage == "int4-bytes":
+        if data.min() < -8 or data.max() > 7:
+            raise tensors.error(matrix.weight, "holds values outside -8 to 7, so it is not int4")
+        data = data[:, 1::2] << 4 | data[:, ::2] & 15
+    return data if matrix.format == "e4m3" else data.view(torch.int8)
+
+
+def read_weight(tensors: Tensors, matrix: Matrix) -> QTensor:
+    """The matrix on the CPU, with the values that are stored."""
+    scale = read_scale(tensors, matrix.scale).reshape(scale_shape(matrix.shape, matrix.block))
+    return QTensor(read_data(tensors, matrix), scale, matrix.block, matrix.format)
+
+
+def read_input_scale(tensors: Tensors, matrices: list[Matrix]) -> torch.Tensor | None:
+    """The static scale of an input that the matrices share: the largest of theirs, which clips none of them."""
+    names = [matrix.input_scale for matrix in matrices if matrix.input_scale]
+    if not names:
+        return None
+    largest = torch.cat([read_scale(tensors, name).flatten() for name in names]).max()
+    if largest <= 0:
+        raise tensors.error(names[0], f"is {largest.item()}; a static input scale must be positive")
+    return largest.reshape(1)
+
+
+def require_alike(tensors: Tensors, matrices: list[Matrix]) -> None:
+    """Refuses matrices that cannot serve as one. FP8 with one scale and with one for each row can."""
+    first = matrices[0]
+    for matrix in matrices:
+        if (matrix.format, matrix.scheme.block) != (first.format, first.scheme.block):
+            raise tensors.error(
+                matrix.weight, f"is {matrix.description}, but {first.weight} is {first.description}"
+            )
+        if bool(matrix.input_scale) != bool(first.input_scale):
+            lacking, other = (first, matrix) if matrix.input_scale else (matrix, first)
+            raise tensors.error(
+                lacking.weight, f"has no static input_scale, but there is {other.input_scale}"
+            )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _refuse_other_tensors(tensors: Tensors, module: str) -> None:
+    for leaf in sorted(tensors.leaves[module] - _KNOWN):
+        what = "groups in activation order" if leaf.endswith("g_idx") else "a format that has this tensor"
+        raise tensors.error(f"{module}.{leaf}", f"cannot be applied: narrowgauge does not run {what}")
+    for leaf in tensors.leaves[module].intersection(_ZERO_POINTS):
+        points = tensors.read(f"{module}.{leaf}")
+        # Some symmetric checkpoints store zeros. Packed into words, a stored 0 would mean -8.
+        if points.dtype == torch.int32 or points.float().any():
+            raise tensors.error(f"{module}.{leaf}", "cannot be applied: narrowgauge does not run zero points")
+
+
+def _find_input_scale(tensors: Tensors, module: str, scheme: Scheme) -> str | None:
+    spellings = [f"{module}.{leaf}" for leaf in _INPUT_SCALES]
+    parent, _, role = module.rpartition(".")
+    if scheme.inputs == "static if stored" and role in MIXTRAL_NAMES:
+        spellings.append(f"{parent}.{MIXTRAL_NAMES[role]}.input_scale")
+    if scheme.inputs == "static" or (
+        scheme.inputs == "static if stored" and any(n in tensors for n in spellings)
+    ):
+        name = find_one(tensors, spellings, f"{module}.{_STORAGE[scheme.storage][0]}")
+        check_input_scale(tensors, name, 1)
+        return name
+    return None
+
+
+def check_input_scale(tensors: Tensors, name: str, count: int) -> None:
+    header = tensors.header(name)
+    if not header.is_float or math.prod(header.shape) not in (1, count):
+        each = f", or one for each of {count} experts" if count > 1 else ""
+        raise tensors.error(name, f"is {header.dtype} {list(header.shape)}; it must be one float{each}")

@@ -1,0 +1,87 @@
+"""What `generate` and `check` share: naming a model, loading it, and showing progress."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from narrowgauge.cli.devices import choose_device
+
+if TYPE_CHECKING:
+    from narrowgauge.checkpoint import Checkpoint
+
+T = TypeVar("T")
+
+SCHEMES = ("fp8-block", "fp8-channel", "w4a8")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a checkpoint's folder, or its id on the Hugging Face hub"
+    )
+    parser.add_argument("--revision", help="the branch, tag or commit of a hub id")
+    parser.add_argument("--quantize", choices=SCHEMES, help="quantise a 16-bit model as it is loaded")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU that can be used)")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(items, description, console=console, transient=True, disable=not console.is_terminal)
+
+
+def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
+    for package in ("safetensors", "transformers"):
+        if importlib.util.find_spec(package) is None:
+            raise ValueError(f"{package} is not installed; run `pip install 'narrowgauge[transformers]'`")
+    from narrowgauge import checkpoint
+
+    source = checkpoint.open(args.model, revision=args.revision)
+    if args.quantize and source.format != "unquantised":
+        raise ValueError(f"{args.model} is already quantised ({source.format}); leave out --quantize")
+    return source
+
+
+def load_model(source: Checkpoint, args: argparse.Namespace) -> Any:
+    if source.format == "unquantised" and not args.quantize:
+        raise ValueError(f"{args.model} is not quantised; add --quantize with one of {', '.join(SCHEMES)}")
+    device = choose_device(args.device)
+    import transformers
+
+    from narrowgauge.transformers import load, quantize
+
+    if not Console(stderr=True).is_terminal:
+        transformers.utils.logging.disable_progress_bar()
+    if not args.quantize:
+        return load(source, device, progress=partial(with_progress, description="Loading"))
+    progress = partial(with_progress, description="Quantising")
+    return quantize(load(source), args.quantize, device=device, progress=progress)
+
+
+def load_tokenizer(source: Checkpoint) -> Any:
+    import transformers
+
+    from narrowgauge.transformers._load import model_config
+
+    config = model_config(source)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder, config=config, trust_remote_code=False
+        )
+    except (ValueError, OSError, TypeError, ImportError) as error:
+        raise ValueError(f"{source.folder}: has no tokenizer that transformers can load: {error}") from error
+    # Without files, some tokenizers come up empty instead of failing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{source.folder}: has no tokenizer, such as tokenizer.json")
+    return tokenizer

@@ -1,0 +1,132 @@
+"""Quantising a model in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+import narrowgauge as ng
+from narrowgauge._checks import require_choice
+from narrowgauge._library import Device
+from narrowgauge.checkpoint._matrix import ALIGNMENT
+from narrowgauge.transformers._experts import (
+    QuantizedExperts,
+    UnsupportedExpertsError,
+    gate_settings,
+    is_experts,
+)
+from narrowgauge.transformers._load import DTYPES, Progress
+from narrowgauge.transformers._quantizer import NarrowgaugeConfig, logger, mark_quantised
+
+_FP8_BLOCKS = {"fp8-block": ng.PER_BLOCK, "fp8-channel": ng.PER_ROW}
+_INT4 = "w4a8"
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def quantize(
+    model: PreTrainedModel,
+    scheme: str,
+    *,
+    skip: Sequence[str] = (),
+    device: Device | None = None,
+    progress: Progress = iter,
+) -> PreTrainedModel:
+    """Rounds the weights of a 16-bit model's linears and experts to nearest, in place, and returns the model.
+
+    `model.config.quantization_config.left_alone` then says which layers were not quantised and why. Those that
+    narrowgauge cannot run are also logged.
+
+    Args:
+        scheme: "fp8-block", "fp8-channel" or "w4a8" (int4 in groups of 128, or of 64 where only that divides K).
+        skip: shell patterns of modules to leave alone, such as "model.layers.0.*".
+        device: moves the model there a layer at a time, so it need fit only once quantised.
+        progress: wraps the list of layers as they are quantised, as `tqdm` does.
+    """
+    require_choice("scheme", scheme, (*_FP8_BLOCKS, _INT4))
+    _require_unquantised(model)
+    if device is not None:
+        ng.init(device)
+    names = [name for name, module in model.named_modules() if _holds_matrices(module)]
+    patterns = [skip] if isinstance(skip, str) else skip
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"skip has {pattern!r}, which matches no layer; they have names such as {names[0]!r}"
+            )
+
+    left_alone = {}
+    for name in names:
+        if reason := _reason_to_keep(model, name, patterns):
+            left_alone[name] = reason
+        elif reason := _obstacle(model.get_submodule(name), scheme):
+            left_alone[name] = reason
+            logger.warning("%s is not quantised: %s", name, reason)
+    chosen = [name for name in names if name not in left_alone]
+    mark_quantised(model, NarrowgaugeConfig(scheme, chosen, left_alone))
+    for name in progress(chosen):
+        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme))
+    return (model if device is None else model.to(device)).eval().requires_grad_(False)
+
+
+def _require_unquantised(model: PreTrainedModel) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+    if getattr(model, "is_quantized", False):
+        raise ValueError("model is already quantised; quantising it again would lose accuracy")
+    if model.dtype not in DTYPES:
+        raise ValueError(f"model has dtype {model.dtype}; load it with dtype=torch.bfloat16 or torch.float16")
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise ValueError(f"model's {name} is on the meta device; every weight must be loaded")
+
+
+def _holds_matrices(module: torch.nn.Module) -> bool:
+    weights = module.parameters(recurse=False)
+    return not isinstance(module, torch.nn.Embedding) and any(weight.dim() > 1 for weight in weights)
+
+
+def _reason_to_keep(model: PreTrainedModel, name: str, skip: Sequence[str]) -> str | None:
+    if any(fnmatchcase(name, pattern) for pattern in skip):
+        return "it is in skip"
+    if model.get_submodule(name) is model.get_output_embeddings():
+        return "it is the output layer"
+    if name.rpartition(".")[2] in _ROUTERS:
+        return "it is a router"
+    return None
+
+
+def _obstacle(module: Any, scheme: str) -> str | None:
+    if is_experts(module):
+        try:
+            gate_settings(module)
+        except UnsupportedExpertsError as error:
+            return str(error)
+    elif type(module) is not torch.nn.Linear:
+        return f"it is a {type(module).__name__}, not a torch.nn.Linear"
+    multiple = 64 if scheme == _INT4 else ALIGNMENT
+    for weight in _weights(module):
+        if weight.dtype not in DTYPES:
+            return f"the model keeps it in {weight.dtype}"
+        if weight.shape[-1] % multiple:
+            return f"K is {weight.shape[-1]}, not a multiple of {multiple}"
+    return None
+
+
+def _weights(module: Any) -> list[torch.Tensor]:
+    return [module.gate_up_proj, module.down_proj] if is_experts(module) else [module.weight]
+
+
+def _quantised(module: Any, scheme: str) -> torch.nn.Module:
+    weights = [weight.detach() for weight in _weights(module)]
+    if scheme == _INT4:
+        group = 64 if any(weight.shape[-1] % 128 for weight in weights) else 128
+        quantised = [ng.quantize_int4(weight, group) for weight in weights]
+    else:
+        quantised = [ng.quantize(weight, _FP8_BLOCKS[scheme]) for weight in weights]
+    if is_experts(module):
+        return QuantizedExperts(ng.Experts(*quantised, **gate_settings(module)))
+    return ng.nn.Linear(quantised[0], None if module.bias is None else module.bias.detach())

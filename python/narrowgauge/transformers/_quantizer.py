@@ -1,0 +1,75 @@
+"""The hook by which from_pretrained leaves the quantised modules to narrowgauge."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import logging
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+METHOD = "narrowgauge"
+
+logger = logging.get_logger("transformers.narrowgauge")
+
+
+@register_quantization_config(METHOD)
+class NarrowgaugeConfig(QuantizationConfigMixin):
+    """A model's `config.quantization_config`.
+
+    Attributes:
+        scheme: the scheme given to `quantize`, or the checkpoint's format.
+        layers: the quantised modules, by the names that they came with.
+        left_alone: why `quantize` did not quantise each of the other layers.
+    """
+
+    def __init__(
+        self, scheme: str, layers: Sequence[str] = (), left_alone: Mapping[str, str] | None = None, **_: Any
+    ) -> None:
+        self.quant_method = METHOD
+        self.scheme = scheme
+        self.layers = list(layers)
+        self.left_alone = dict(left_alone or {})
+
+
+@register_quantizer(METHOD)
+class NarrowgaugeQuantizer(HfQuantizer):
+    """Takes the quantised modules out of the empty model, so that no memory is spent on them in 16 bits."""
+
+    is_trainable = False
+    is_compileable = True
+
+    def __init__(self, quantization_config: NarrowgaugeConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        # For each layer of the checkpoint that the model has: its name there, and its module without weights.
+        self.vacated: dict[str, tuple[str, torch.nn.Module]] = {}
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        transforms = get_model_conversion_mapping(model)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        modules = dict(model.named_modules())
+        for layer in self.quantization_config.layers:
+            key, converted = rename_source_key(f"{layer}.weight", renamings, converters)
+            name = key.removesuffix(".weight")
+            name = name if name in modules else f"{model.base_model_prefix}.{name}"
+            # What is not vacated, such as a weight that transformers would rearrange, is reported as missing.
+            if name in modules and converted is None:
+                self.vacated[layer] = name, modules[name]
+                model.set_submodule(name, torch.nn.Module())
+
+
+def mark_quantised(model: PreTrainedModel, config: NarrowgaugeConfig) -> None:
+    """Gives `model` the marks that from_pretrained would, so that transformers refuses to save or train it."""
+    model.hf_quantizer = NarrowgaugeQuantizer(config)
+    model.config.quantization_config = config
+    model.is_quantized = True
+    model.quantization_method = METHOD

@@ -1,0 +1,284 @@
+"""Whole models: loaded from other tools' checkpoints, quantised in memory, compiled, and refused."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import narrowgauge as ng
+from narrowgauge import checkpoint
+from narrowgauge.checkpoint import CheckpointError
+from support.checkpoints import relative_error
+
+transformers = pytest.importorskip("transformers")
+
+from narrowgauge.transformers import load, quantize  # noqa: E402
+from support.models import (  # noqa: E402
+    ARCHITECTURES,
+    LOGITS_ERROR,
+    logits,
+    save_by_compressed_tensors,
+    save_by_transformers,
+    tiny_model,
+)
+
+SCHEMES = ["fp8-block", "fp8-channel", "w4a8"]
+PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16"]
+
+
+def assert_only_the_output_layer_is_wide(model):
+    matrices = {name for name, weight in model.named_parameters() if weight.dim() > 1}
+    assert {name for name in matrices if not name.endswith("mlp.gate.weight")} <= {
+        "model.embed_tokens.weight",
+        "lm_head.weight",
+    }
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_checkpoint_written_by_transformers(device, tmp_path, architecture):
+    twin = tiny_model(architecture)
+    save_by_transformers(twin, tmp_path)
+    model = load(tmp_path, device)
+    assert type(model) is type(twin)
+    assert_only_the_output_layer_is_wide(model)
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device.type}
+    assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
+
+    for name, module in model.named_modules():
+        if isinstance(module, ng.nn.Linear):
+            assert torch.equal(module.w.dequantize(twin.dtype).cpu(), twin.get_submodule(name).weight)
+        if isinstance(module, ng.nn.MoE):
+            gate_up = module.experts.gate_up.dequantize(twin.dtype).cpu()
+            assert torch.equal(gate_up, twin.get_submodule(name).gate_up_proj)
+
+
+def test_stacked_experts_written_by_transformers(tmp_path):
+    save_by_transformers(tiny_model("mixtral"), tmp_path / "each")
+    save_by_transformers(tiny_model("mixtral"), tmp_path / "stacked", save_original_format=False)
+    for folder, tensor in (("each", "experts.0.w1.weight"), ("stacked", "experts.gate_up_proj")):
+        assert tensor in (tmp_path / folder / "model.safetensors.index.json").read_text()
+    assert torch.equal(logits(load(tmp_path / "stacked")), logits(load(tmp_path / "each")))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantises weights only")
+@pytest.mark.parametrize(
+    ("preset", "format"), [*((preset, None) for preset in PRESETS), ("W4AFP8", "pack-quantized")]
+)
+def test_checkpoint_written_by_compressed_tensors(tmp_path, preset, format):
+    pytest.importorskip("compressed_tensors")
+    twin = tiny_model("llama")
+    save_by_compressed_tensors(twin, tmp_path, preset, format)
+    model = load(tmp_path)
+    assert_only_the_output_layer_is_wide(model)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    for name, module in model.named_modules():
+        if isinstance(module, ng.nn.Linear):
+            assert torch.equal(module.w.dequantize(twin.dtype), twin.get_submodule(name).weight)
+            assert module.input_scale == (1 / 8 if preset == "FP8" else None)
+    assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
+
+
+@pytest.mark.parametrize(("preset", "cause"), [("W4A16_ASYM", "zero points"), ("W4A8", "int8 activations")])
+def test_presets_that_are_not_run(tmp_path, preset, cause):
+    pytest.importorskip("compressed_tensors")
+    save_by_compressed_tensors(tiny_model("llama"), tmp_path, preset)
+    with pytest.raises(CheckpointError, match=f"model.safetensors: .*weight_packed .*{cause}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_quantize(device, architecture, scheme):
+    twin, model = tiny_model(architecture), tiny_model(architecture)
+    assert quantize(model, scheme, device=device) is model
+    assert_only_the_output_layer_is_wide(model)
+    for name, module in model.named_modules():
+        if isinstance(module, ng.nn.Linear):
+            pairs = {"weight": module.w}
+        elif isinstance(module, ng.nn.MoE):
+            pairs = {"gate_up_proj": module.experts.gate_up, "down_proj": module.experts.down}
+        else:
+            continue
+        for leaf, weight in pairs.items():
+            original = twin.get_parameter(f"{name}.{leaf}")
+            assert relative_error(weight.dequantize(), original) < (0.15 if scheme == "w4a8" else 0.04)
+            original.copy_(weight.dequantize())
+    assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
+
+
+def test_quantize_says_what_it_leaves_alone():
+    model = tiny_model("llama", hidden_size=192, intermediate_size=160, num_hidden_layers=1)
+    quantize(model, "w4a8", skip=["*.k_proj"])
+    assert model.model.layers[0].self_attn.q_proj.w.block == (1, 64)
+    assert model.config.quantization_config.left_alone == {
+        "model.layers.0.self_attn.k_proj": "it is in skip",
+        "model.layers.0.mlp.down_proj": "K is 160, not a multiple of 64",
+        "lm_head": "it is the output layer",
+    }
+
+
+def test_experts_get_the_gate_that_the_model_computes():
+    def quantised(**changes):
+        return quantize(tiny_model("mixtral", num_hidden_layers=1, **changes), "fp8-block")
+
+    assert quantised(hidden_act="gelu_new").model.layers[0].mlp.experts.experts.activation == "gelu_tanh"
+    assert quantised(hidden_act="gelu").model.layers[0].mlp.experts.experts.activation == "gelu"
+    reasons = quantised(hidden_act="relu").config.quantization_config.left_alone
+    assert "not SiLU or GELU" in reasons["model.layers.0.mlp.experts"]
+    gpt_oss = quantize(tiny_model("gpt_oss", num_local_experts=4), "fp8-block")
+    assert "biases" in gpt_oss.config.quantization_config.left_alone["model.layers.0.mlp.experts"]
+
+
+def test_quantize_refuses_before_it_changes_anything(tmp_path):
+    model = tiny_model("llama")
+    before = logits(model)
+    with pytest.raises(ValueError, match="scheme is 'int8'"):
+        quantize(model, "int8")
+    with pytest.raises(ValueError, match="'q_prj', which matches no layer"):
+        quantize(model, "w4a8", skip=["q_prj"])
+    with pytest.raises(ValueError, match="dtype torch.float32"):
+        quantize(tiny_model("llama").float(), "w4a8")
+    assert torch.equal(logits(model), before)
+    with pytest.raises(ValueError, match="already quantised"):
+        quantize(quantize(model, "w4a8"), "fp8-block")
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(tmp_path)
+
+
+def test_generate_with_a_static_cache_is_one_graph(device, tmp_path):
+    save_by_transformers(tiny_model("qwen3_moe", num_hidden_layers=1, num_experts_per_tok=2), tmp_path)
+    model = load(tmp_path, device)
+    graphs = []
+
+    def backend(graph, inputs, **options):
+        graphs.append(graph.code)
+        return graph
+
+    settings = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+    settings._compile_all_devices = True
+    options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
+    prompt = torch.tensor([[1, 2, 3]], device=device)
+    eager = model.generate(prompt, disable_compile=True, **options)
+    torch.compiler.reset()
+    assert torch.equal(model.generate(prompt, compile_config=settings, **options), eager)
+    (graph,) = graphs
+    assert "narrowgauge.moe" in graph
+
+
+def test_experts_implementation_reads_transformers_own_fp8_modules(device, tmp_path):
+    theirs = save_by_transformers(tiny_model("qwen3_moe", hidden_act="gelu", swiglu_limit=1.5), tmp_path).to(
+        device
+    )
+    theirs.set_experts_implementation("narrowgauge")
+    x = torch.randn(5, 128, dtype=torch.bfloat16, device=device)
+    weights, ids = torch.rand(5, 2, device=device), torch.randint(4, (5, 2), device=device)  # 3 is not local
+    wanted = ng.moe(
+        x, checkpoint.open(tmp_path).experts("model.layers.1.mlp.experts", device=device), weights, ids
+    )
+    experts = theirs.model.layers[1].mlp.experts
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(x, ids, weights), wanted)
+    assert torch.equal(experts(x, ids, weights), wanted)
+
+
+def test_experts_implementation_does_not_quantise_by_stealth():
+    model = tiny_model("qwen3_moe")
+    model.set_experts_implementation("grouped_mm")
+    wanted = logits(model)
+    model.set_experts_implementation("narrowgauge")
+    assert torch.equal(logits(model), wanted)
+
+
+class TestEditedCheckpoint:
+    @pytest.fixture
+    def folder(self, tmp_path):
+        save_by_transformers(tiny_model("qwen3_moe", num_hidden_layers=1), tmp_path)
+        shards = list(tmp_path.glob("*.safetensors"))
+        tensors = {name: tensor.clone() for shard in shards for name, tensor in load_file(shard).items()}
+        for file in (*shards, *tmp_path.glob("*.index.json")):
+            file.unlink()
+        save_file(tensors, tmp_path / "model.safetensors")
+        return tmp_path
+
+    @staticmethod
+    def edit_tensors(folder, change):
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        change(tensors)
+        save_file(tensors, folder / "model.safetensors")
+
+    def test_harmless_extras(self, folder):
+        wanted = logits(load(folder))
+        (folder / "code.py").write_text("raise AssertionError('this must never run')")
+        extras = {"auto_map": {"AutoModelForCausalLM": "code.Model"}, "_attn_implementation": "no such thing"}
+        edit_json(folder / "config.json", lambda config: config.update(extras))
+        edit_json(folder / "generation_config.json", lambda config: config.update(eos_token_id=[7, 9]))
+        for name in ("config.json", "generation_config.json"):
+            (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig")
+
+        def add_draft_layer_and_cache_scales(tensors):
+            tensors |= {
+                name.replace("layers.0.", "layers.1."): tensor.clone()
+                for name, tensor in tensors.items()
+                if "layers" in name
+            }
+            tensors["model.layers.0.self_attn.k_scale"] = torch.tensor(2.0)
+
+        self.edit_tensors(folder, add_draft_layer_and_cache_scales)
+        model = load(folder)
+        assert torch.equal(logits(model), wanted)
+        assert model.generation_config.eos_token_id == [7, 9]
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"model_type": "homemade"}, "own code is never run"),
+            ({"vocab_size": 97}, r"has shape \[96, 128\]; by config.json it must be \[97, 128\]"),
+            ({"num_key_value_heads": 1}, r"k_proj holds weights of shape \[128, 128\]"),
+            ({"moe_intermediate_size": 256}, r"experts has \[E, H, I\] = \[3, 128, 128\]"),
+            ({"attention_bias": True}, "has no bias"),
+            ({"num_hidden_layers": 2}, r"layers\.1\..* is missing"),
+        ],
+    )
+    def test_config_that_does_not_fit(self, folder, changes, message):
+        edit_json(folder / "config.json", lambda config: config.update(changes))
+        with pytest.raises(CheckpointError, match=message):
+            load(folder)
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda tensors: tensors.pop("model.norm.weight"), "model.norm.weight is missing"),
+            (
+                lambda tensors: tensors.update({"model.norm.bias": torch.ones(128)}),
+                "norm.bias cannot be applied",
+            ),
+            (
+                lambda tensors: tensors.update(
+                    {
+                        "model.embed_tokens.weight": torch.ones(96, 128).to(torch.float8_e4m3fn),
+                        "model.embed_tokens.weight_scale_inv": torch.ones(1, 1),
+                    }
+                ),
+                "embed_tokens is quantised, but is a.* Embedding",
+            ),
+        ],
+    )
+    def test_tensors_that_do_not_fit(self, folder, change, message):
+        self.edit_tensors(folder, change)
+        with pytest.raises(CheckpointError, match=message):
+            load(folder)
+
+
+def test_qwen3_moe_example(capsys):
+    pytest.importorskip("accelerate")
+    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "qwen3_moe.py")
+    assert example["main"](["--tiny", "--layers", "1", "--tokens", "2", "--device", "cpu"]) == 0
+    assert "does not run here" not in capsys.readouterr().out
