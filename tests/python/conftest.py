@@ -11,6 +11,8 @@ import narrowgauge as ng
 
 pytest.register_assert_rewrite("support")
 
+from support import streams  # noqa: E402
+
 hypothesis.settings.register_profile(
     "narrowgauge",
     derandomize=True,
@@ -51,6 +53,8 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport(item):
     # Changing the report, not the exit status, also works in xdist's workers.
     report = yield
+    if streams.gpu_is_lost:
+        item.session.shouldstop = "a kernel faulted or hung"
     if report.skipped and item.get_closest_marker("gpu") and os.environ.get("NARROWGAUGE_REQUIRE_GPU") == "1":
         report.outcome = "failed"
         report.longrepr = f"NARROWGAUGE_REQUIRE_GPU=1, but this test was skipped: {report.longrepr}"
@@ -60,8 +64,16 @@ def pytest_runtest_makereport(item):
 def seeded_device(name):
     torch.manual_seed(0)
     yield torch.device(name)
-    if name == "cuda":
+    if name == "cuda" and not streams.gpu_is_lost:
         torch.cuda.synchronize()  # so that a kernel's fault is blamed on the test that launched it
+
+
+@pytest.fixture
+def release_memory():
+    """For tests of gigabytes, so that several processes can share a GPU."""
+    yield
+    if not streams.gpu_is_lost:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

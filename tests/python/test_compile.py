@@ -6,7 +6,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import narrowgauge as ng
 from support.calls import random_call, unit_call
-from support.checks import assert_rows_equal, assert_same_bits
+from support.checks import assert_result_is_right, assert_rows_equal, assert_same_bits
+from support.products import random_operation, random_product
 
 BATCHES = (5, 8, 3, 200)
 
@@ -20,8 +21,9 @@ def compile_once():
     assert backend.frame_count == 1
 
 
-def test_function(device, compile_once):
-    experts = unit_call(device).experts
+@pytest.mark.parametrize("scheme", ["block", "int4"])
+def test_function(device, compile_once, scheme):
+    experts = unit_call(device, scheme=scheme).experts
     layer = compile_once(lambda x, weights, ids: ng.moe(x, experts, weights, ids))
     for tokens in BATCHES:
         call = unit_call(device, repeat=tokens)
@@ -37,10 +39,53 @@ def test_module(device, compile_once):
         assert_rows_equal(layer(call.x, call.weights, call.ids), 1.5)
 
 
+def test_gemm_needs_no_padded_batch(device, compile_once):
+    b = random_product(device, "dense", "group_block", 1, 128, 128, data="ones").b
+    product = compile_once(lambda data, scale: ng.gemm(ng.QTensor(data, scale, ng.PER_GROUP), b))
+    for rows in BATCHES:
+        a = random_product(device, "dense", "group_block", rows, 128, 128, data="ones").a
+        out = product(a.data, a.scale)
+        assert out.shape == (rows, 128)
+        assert_rows_equal(out, 128)
+
+
+@pytest.mark.parametrize(
+    ("operation", "pair"),
+    [
+        ("dense", "row_int4"),
+        ("grouped", "group_block"),
+        ("masked", "row_row"),
+        ("masked_moe", "group_int4g64"),
+    ],
+)
+def test_products_and_the_masked_layer_into_out(device, compile_once, operation, pair):
+    calls = [
+        random_operation(device, operation, pair, [rows] * 7 if operation != "dense" else rows, 48, 384)
+        for rows in (5, 8, 9, 200)
+    ]
+    function, options = calls[0].function, ng.Options(batch_invariant=True)
+    compiled = compile_once(lambda *args, **keywords: function(*args, **keywords, options=options))
+    for call in calls:
+        out = call.poisoned_out()
+        compiled(*call.args, **call.keywords, out=out)
+        assert_result_is_right(call, out)
+
+
+@pytest.mark.parametrize("pair", ["group_block", "tensor_int4"])
+def test_linear_module(device, compile_once, pair):
+    call = random_operation(device, "linear", pair, 400, 48, 256)
+    layer, expected = compile_once(ng.nn.Linear(call.b, call.bias, call.input_scale)), call.run()
+    for rows in BATCHES:
+        out = layer(call.a[: 2 * rows].view(2, rows, 256).clone())
+        assert torch.equal(out.flatten(0, 1), expected[: 2 * rows])
+
+
 def whole_block(x, logits, experts):
     weights, ids = ng.route(logits, 2, scoring="sigmoid", scale=2.5)
     options = ng.Options(batch_invariant=True)
     shared = ng.moe(ng.quantize(x, ng.PER_GROUP), experts, weights, ids, options=options)
+    gate_up, down = (ng.QTensor(w.data[0], w.scale[0], w.block) for w in (experts.gate_up, experts.down))
+    x = ng.gemm(ng.act_and_mul(ng.linear(x, gate_up), block=ng.PER_GROUP), down)
     return ng.moe(x, experts, weights, ids, routed_scale=0.5, add=shared, out=shared)
 
 
@@ -51,7 +96,7 @@ def assert_matches_eager(compiled, device):
         assert_same_bits(compiled(x, logits, experts), whole_block(x, logits, experts))
 
 
-def test_route_quantize_and_an_in_place_layer(device, compile_once):
+def test_a_whole_block_with_an_in_place_layer(device, compile_once):
     assert_matches_eager(compile_once(whole_block), device)
 
 

@@ -7,8 +7,13 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import random_call, random_experts, random_weight, static_scales, unit_call
-from support.checks import assert_accurate_under_every_plan, assert_rows_under_every_plan, refused
+from support.calls import SCHEMES, random_call, random_experts, random_weight, static_scales, unit_call
+from support.checks import (
+    assert_accurate_under_every_plan,
+    assert_rows_under_every_plan,
+    assert_same_bits,
+    refused,
+)
 from support.memory import bits
 
 
@@ -21,8 +26,9 @@ def test_it_holds_the_tensors_themselves_and_is_frozen():
         experts.limit = 7.0
 
 
-def test_experts_can_be_moved_between_slots_in_place(device):
-    call = unit_call(device)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_experts_can_be_moved_between_slots_in_place(device, scheme):
+    call = unit_call(device, scheme=scheme)
     assert_rows_under_every_plan(call, 1.5)
     call.experts.down.scale[0] = call.experts.down.scale[3]
     bits(call.experts.down.data)[1] = 0
@@ -38,17 +44,26 @@ def test_shards_that_cut_a_scale_block(device, values):
 
 
 @pytest.mark.parametrize(
-    ("intermediate", "world"), [(256, 1), (256, 2), (768, 4), (1408, 2), (144, 3), (320, 8)]
+    ("scheme", "intermediate", "world"),
+    [
+        *(("block", *split) for split in [(256, 1), (256, 2), (768, 4), (1408, 2), (144, 3), (320, 8)]),
+        *((scheme, *split) for scheme in ("row", "tensor") for split in [(256, 2), (144, 3), (144, 6)]),
+        ("row_tensor", 48, 16),
+        ("tensor_row", 320, 2),
+        *(("int4", *split) for split in [(256, 2), (384, 2), (384, 6), (128, 16)]),
+        *(("int4g64", *split) for split in [(384, 2), (192, 2), (192, 64)]),
+    ],
 )
-def test_shards_add_up_to_the_layer(device, intermediate, world):
+def test_shards_add_up_to_the_layer(device, scheme, intermediate, world):
     # With a static scale, the hidden activations round alike however they are grouped, so the sum is exact.
-    call = random_call(device, experts=3, intermediate=intermediate)
+    call = random_call(device, experts=3, intermediate=intermediate, scheme=scheme)
     call = call.with_experts(activation="gelu", limit=2.0, input_scales=static_scales(device, 0.02, 0.01))
     shards = [call.but(experts=call.experts.shard(rank, world)) for rank in range(world)]
     torch.testing.assert_close(
         sum(shard.expected() for shard in shards), call.expected(), rtol=1e-9, atol=1e-9
     )
-    assert all(shard.experts.down.shape[2] % 128 == 0 for shard in shards)
+    whole_blocks = max(call.experts.down.block[1], 16)
+    assert all(shard.experts.down.shape[2] % whole_blocks == 0 for shard in shards)
     assert_accurate_under_every_plan(shards[-1])
 
 
@@ -56,11 +71,22 @@ def test_a_shard_is_padded_only_to_the_blocks_that_it_touches():
     experts = random_experts("cpu", 1, 16, 1536)
     assert [experts.shard(rank, 8).down.shape[2] for rank in range(8)] == [256] * 8
     assert experts.shard(1, 4).down.shape[2] == 384
+    for scheme, width in [("int4", 256), ("int4g64", 192), ("row", 192), ("tensor", 192)]:
+        experts = random_experts("cpu", 1, 128, 1536, scheme)
+        assert [experts.shard(rank, 8).down.shape[2] for rank in range(8)] == [width] * 8, scheme
+
+
+def test_a_shard_of_packed_experts(device):
+    call = random_call(device, intermediate=384, scheme="int4")
+    gate_up, down = (ng.pack_int4(w.data, w.scale) for w in (call.experts.gate_up, call.experts.down))
+    shard = call.with_experts(gate_up=gate_up, down=down).experts.shard(1, 2)
+    assert_same_bits(call.but(experts=shard).run(), call.but(experts=call.experts.shard(1, 2)).run())
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_a_shard_is_a_copy(world):
-    experts = random_experts("cpu", 2, 128, 256)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_shard_is_a_copy(scheme, world):
+    experts = random_experts("cpu", 2, 128, 256, scheme)
     shard = experts.shard(0, world)
     for whole, part in [(experts.gate_up, shard.gate_up), (experts.down, shard.down)]:
         assert part.data.untyped_storage().data_ptr() != whole.data.untyped_storage().data_ptr()
@@ -80,6 +106,14 @@ def test_a_shard_is_a_copy(world):
 def test_shard_refusals(argument, value, rank, world):
     with refused(argument, value):
         random_experts("cpu", 1, 16, 256).shard(rank, world)
+
+
+@pytest.mark.parametrize(
+    "scheme", ["block_row", "tensor_block", "int4_block", "row_int4", "int4_int4g64", "group", "band", "slab"]
+)
+def test_weights_of_different_kinds_or_in_other_blocks_are_refused(scheme):
+    with refused("(gate_up|down)", "block|format"):
+        random_experts("cpu", 2, 256, 256, scheme)
 
 
 def weight(*shape, device="cpu"):

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import ACTIVATIONS, BLOCKS, quantized, random_call, rows_for, static_scales, unit_call
+from support.calls import (
+    ACTIVATIONS,
+    BLOCKS,
+    MAIN_SCHEMES,
+    SCHEMES,
+    quantized,
+    random_call,
+    rows_for,
+    static_scales,
+    unit_call,
+)
 from support.checks import assert_accurate_under_every_plan, assert_rows_under_every_plan
 from support.memory import bits
 from support.reference import E4M3
@@ -21,12 +31,41 @@ def test_floating_tokens(device, dtype, batch):
 
 
 @small_and_large_batches
-@pytest.mark.parametrize("block", [*BLOCKS.values(), (128, -1), (-1, 128)], ids=str)
-def test_quantized_tokens_are_used_as_given(device, block, batch):
-    call = random_call(device, tokens=rows_for(batch))
+@pytest.mark.parametrize(
+    "scheme",
+    [pytest.param(name, marks=[pytest.mark.sanitize] * (name in MAIN_SCHEMES)) for name in SCHEMES[1:]],
+)
+def test_every_scheme_of_weights(device, scheme, batch):
+    dtype = torch.bfloat16 if scheme in MAIN_SCHEMES else torch.float16
+    call = random_call(device, tokens=rows_for(batch), dtype=dtype, scheme=scheme)
+    assert_accurate_under_every_plan(call, batch)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_tokens_are_quantised_by_group_only_beside_blocks(device, scheme, tokens):
+    # A scale for the whole row rounds the second group of x, the only one that counts, to zero.
+    call = unit_call(device, repeat=tokens, hidden=256, scheme=scheme)
+    call.x[:, 0] = 2.0**30
+    bits(call.experts.gate_up.data).chunk(2, dim=2)[0].zero_()
+    call.experts.gate_up.scale.mul_(2)
+    assert_rows_under_every_plan(call, 1.5 if scheme == "block" else 0)
+
+
+@small_and_large_batches
+@pytest.mark.parametrize(
+    ("scheme", "block"),
+    [("block", block) for block in [*BLOCKS.values(), (128, -1), (-1, 128)]]
+    + [(scheme, BLOCKS[name]) for scheme in MAIN_SCHEMES[1:] for name in ("tensor", "group")],
+    ids=str,
+)
+def test_quantized_tokens_are_used_as_given(device, scheme, block, batch):
+    call = random_call(device, tokens=rows_for(batch), scheme=scheme)
     # Tripled after quantising, so that the data does not fill e4m3's range and requantising would change it.
     x = quantized(call.x, block)
     x = ng.QTensor((x.data.float() / 3).to(E4M3), x.scale * 3, block)
+    # A static scale for the tokens has nothing to act on.
+    call = call.with_experts(input_scales=static_scales(device, None if scheme == "block" else 0.003, None))
     assert_accurate_under_every_plan(call.but(x=x), batch)
 
 
@@ -54,10 +93,15 @@ def test_limit_caps_the_gate_above_and_up_on_both_sides(device):
 
 
 @small_and_large_batches
-@pytest.mark.parametrize("scales", [(0.02, None), (None, 0.1), (0.02, 0.1), (0.003, 0.002)], ids=str)
-def test_static_scales(device, scales, batch):
-    # The last pair is small enough for many values to saturate.
-    call = random_call(device, tokens=rows_for(batch)).with_experts(
+@pytest.mark.parametrize(
+    ("scheme", "scales"),
+    [("block", scales) for scales in [(0.02, None), (None, 0.1), (0.02, 0.1), (0.003, 0.002)]]
+    + [("tensor", (0.02, 0.1)), ("row", (None, 0.002)), ("int4", (0.02, 0.1)), ("int4g64", (0.003, None))],
+    ids=str,
+)
+def test_static_scales(device, scheme, scales, batch):
+    # 0.003 and 0.002 are small enough for many values to saturate.
+    call = random_call(device, tokens=rows_for(batch), scheme=scheme).with_experts(
         input_scales=static_scales(device, *scales)
     )
     assert_accurate_under_every_plan(call, batch)
@@ -76,14 +120,16 @@ def test_narrow_router_weights(device, dtype):
     assert_accurate_under_every_plan(call.but(weights=call.weights.to(dtype)))
 
 
-def test_fast_accumulate_on_normal_data(device):
-    call = random_call(device, experts=2, hidden=1280, intermediate=384)
+@pytest.mark.parametrize("scheme", ["block", "row", "tensor", "int4"])
+def test_fast_accumulate_on_normal_data(device, scheme):
+    call = random_call(device, experts=2, hidden=1280, intermediate=384, scheme=scheme)
     assert_accurate_under_every_plan(call.with_options(fast_accumulate=True))
 
 
-def test_scales_are_not_rounded(device):
+@pytest.mark.parametrize("scheme", MAIN_SCHEMES)
+def test_scales_are_not_rounded(device, scheme):
     # bf16 would round each of these down by 0.38%, and the three products together by 1.1%.
-    call = random_call(device)
+    call = random_call(device, scheme=scheme)
     for weight in (call.experts.gate_up, call.experts.down):
         bits(weight.scale).bitwise_and_(0x7F800000)
         weight.scale.mul_(1.0038)
@@ -100,9 +146,12 @@ def test_subnormal_weights_are_used_as_stored(device):
 
 @pytest.mark.parametrize("tokens", [1, 300])
 @pytest.mark.parametrize("product", ["gate_up", "down"])
-def test_sums_are_carried_in_fp32_between_blocks(device, product, tokens):
+@pytest.mark.parametrize("scheme", ["block", "row", "tensor"])
+def test_sums_are_carried_in_fp32_between_blocks(device, scheme, product, tokens):
     # The outer blocks of K cancel. A tensor core's narrow accumulator would lose the middle one beside them.
-    call = unit_call(device, repeat=tokens, **{"hidden" if product == "gate_up" else "intermediate": 384})
+    call = unit_call(
+        device, repeat=tokens, scheme=scheme, **{"hidden" if product == "gate_up" else "intermediate": 384}
+    )
     weight = getattr(call.experts, product)
     bits(weight.data).copy_(bits(torch.tensor([256.0, 0.25, -256.0]).repeat_interleave(128).to(E4M3)))
     weight.scale.fill_(0.5 if product == "gate_up" else 2.0**-13)

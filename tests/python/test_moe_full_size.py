@@ -11,16 +11,21 @@ QWEN3_30B = {"experts": 128, "top_k": 8, "hidden": 2048, "intermediate": 768}
 models = pytest.mark.parametrize("model", [DEEPSEEK_V3_TP8, QWEN3_30B], ids=["deepseek", "qwen3"])
 
 
-@pytest.fixture(autouse=True)
-def release_memory():
-    yield
-    torch.cuda.empty_cache()
+pytestmark = pytest.mark.usefixtures("release_memory")
 
 
 @models
 @pytest.mark.parametrize("batch", [1, 16, 256, 4096])
 def test_uniform_routing(gpu, model, batch):
     assert_accurate_under_every_plan(random_call(gpu, tokens=rows_for(batch), **model), batch)
+
+
+@models
+@pytest.mark.parametrize("scheme", ["row", "int4"])
+def test_other_schemes(gpu, model, scheme):
+    call = random_call(gpu, tokens=2048, scheme=scheme, **model)
+    for batch in (1, 16, 256, 2048):
+        assert_accurate_under_every_plan(call.rows(0, rows_for(batch)), batch)
 
 
 @models

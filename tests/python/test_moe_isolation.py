@@ -8,7 +8,7 @@ import torch
 import narrowgauge as ng
 from support.calls import quantized, random_call, static_scales
 from support.checks import assert_accurate_under_every_plan, assert_same_bits, outputs_by_plan, run_in_poison
-from support.memory import POISON, bits
+from support.memory import POISON, bits, laid_out, unchanged
 
 small_and_large_batches = pytest.mark.parametrize("tokens", [7, 300])
 
@@ -27,8 +27,9 @@ def every_third_row(call):
 @small_and_large_batches
 @pytest.mark.parametrize("limit", [None, 1.0])
 @pytest.mark.parametrize("scales", [(None, None), (0.02, 0.1)], ids=["dynamic", "static"])
-def test_nan_in_a_token_survives_every_clamp_and_stays_in_its_row(device, scales, limit, tokens):
-    clean = random_call(device, tokens=tokens).with_experts(
+@pytest.mark.parametrize("scheme", ["block", "int4g64"])
+def test_nan_in_a_token_survives_every_clamp_and_stays_in_its_row(device, scheme, scales, limit, tokens):
+    clean = random_call(device, tokens=tokens, scheme=scheme).with_experts(
         limit=limit, input_scales=static_scales(device, *scales)
     )
     rows, x = every_third_row(clean), clean.x.clone()
@@ -79,14 +80,26 @@ def test_nan_in_an_expert_reaches_its_own_tokens_only(device, name, row, tokens)
 
 
 @small_and_large_batches
-def test_zero_rows_and_blocks(device, tokens):
-    call = random_call(device, tokens=tokens)
+@pytest.mark.parametrize("scheme", ["row", "tensor", "int4g64"])
+@pytest.mark.parametrize(("name", "row"), [("gate_up", -1), ("down", 0)], ids=["up", "down"])
+def test_nan_in_an_experts_scale_reaches_its_own_tokens_only(device, name, row, scheme, tokens):
+    clean = random_call(device, tokens=tokens, scheme=scheme)
+    clean.ids[0, 0] = 3
+    weight = laid_out(getattr(clean.experts, name), unchanged, torch.clone)
+    weight.scale[3, row, row] = math.nan
+    assert_only_rows_change(clean, clean.with_experts(**{name: weight}), (clean.ids == 3).any(dim=1))
+
+
+@small_and_large_batches
+@pytest.mark.parametrize("scheme", ["block", "row", "int4g64"])
+def test_zero_rows_and_blocks(device, scheme, tokens):
+    call = random_call(device, tokens=tokens, scheme=scheme)
     call.x[1::3] = 0
     call.x[2::3, :128] = 0
     bits(call.experts.gate_up.data)[0] = 0
     bits(call.experts.gate_up.data)[1, :128] = 0
     bits(call.experts.down.data)[2, :128, :128] = 0
-    call.experts.gate_up.scale[3, :, 1] = 0
+    call.experts.gate_up.scale[3, ::2, -1] = 0
     call.experts.down.scale[4] = 0
     assert_accurate_under_every_plan(call)
 

@@ -12,7 +12,17 @@ from support.checks import (
     assert_rows_under_every_plan,
     assert_same_bits,
 )
-from support.memory import bits, column_major, misaligned, padded, relocated, surroundings_are_poison
+from support.memory import (
+    bits,
+    column_major,
+    laid_out,
+    misaligned,
+    padded,
+    relocated,
+    sliced,
+    surroundings_are_poison,
+    unchanged,
+)
 
 small_and_large_batches = pytest.mark.parametrize("tokens", [5, 300])
 
@@ -21,9 +31,13 @@ small_and_large_batches = pytest.mark.parametrize("tokens", [5, 300])
 @pytest.mark.parametrize(
     "layout", [pytest.param(padded, marks=pytest.mark.sanitize), misaligned, column_major]
 )
-@pytest.mark.parametrize("block", [None, ng.PER_GROUP], ids=["bf16", "fp8"])
-def test_views_into_poison(device, block, layout, tokens):
-    call = random_call(device, tokens=tokens)
+@pytest.mark.parametrize(
+    ("scheme", "block"),
+    [("block", None), ("block", ng.PER_GROUP), ("row", None), ("int4g64", ng.PER_ROW)],
+    ids=str,
+)
+def test_views_into_poison(device, scheme, block, layout, tokens):
+    call = random_call(device, tokens=tokens, scheme=scheme)
     call = call.but(add=torch.randn_like(call.x), expert_map=torch.randperm(6, device=device))
     if block is not None:
         call = call.but(x=quantized(call.x, block))
@@ -43,20 +57,20 @@ def test_broadcast_inputs(device, tokens):
         assert_accurate_under_every_plan(call.but(**{name: tensor[:1].expand_as(tensor)}))
 
 
-def test_broadcast_scales(device):
-    call = random_call(device)
+@pytest.mark.parametrize("scheme", ["block", "row", "int4"])
+def test_broadcast_scales(device, scheme):
+    call = random_call(device, scheme=scheme)
     gate_up, x = call.experts.gate_up, quantized(call.x, BLOCKS["group"])
-    gate_up = ng.QTensor(gate_up.data, gate_up.scale[:1, :, :1].expand_as(gate_up.scale), gate_up.block)
+    gate_up = laid_out(gate_up, unchanged, lambda scale: scale[:1, :, :1].expand_as(scale))
     x = ng.QTensor(x.data, x.scale[:1].expand_as(x.scale), x.block)
     assert_accurate_under_every_plan(call.but(x=x).with_experts(gate_up=gate_up))
 
 
 @small_and_large_batches
-def test_every_other_expert_of_a_larger_layer(device, tokens):
-    call = random_call(device, tokens=tokens, experts=12)
-    gate_up, down = (
-        ng.QTensor(w.data[1::2], w.scale[1::2], w.block) for w in (call.experts.gate_up, call.experts.down)
-    )
+@pytest.mark.parametrize("scheme", ["block", "tensor", "int4"])
+def test_every_other_expert_of_a_larger_layer(device, scheme, tokens):
+    call = random_call(device, tokens=tokens, experts=12, scheme=scheme)
+    gate_up, down = (sliced(w, slice(1, None, 2)) for w in (call.experts.gate_up, call.experts.down))
     assert_accurate_under_every_plan(call.but(ids=call.ids // 2).with_experts(gate_up=gate_up, down=down))
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.calls import (
     ACTIVATIONS,
     BLOCKS,
+    SCHEMES,
     poison_what_is_unused,
     quantized,
     random_call,
@@ -33,6 +34,7 @@ class Shape:
     top_k: int
     hidden: int
     intermediate: int
+    scheme: str
 
     def call(self, device, seed, dtype=torch.bfloat16):
         torch.manual_seed(seed)
@@ -53,7 +55,9 @@ def shapes(draw, most_weights=2**21, most_work=2**26):
     experts = draw(up_to(*(min(bound, most_weights // size) for bound in (8, 64, 1024))))
     top_k = draw(up_to(*(min(bound, most_work // (64 * size)) for bound in (8, 32))))
     batch = draw(up_to(*(min(bound, most_work // (top_k * size)) for bound in (8, 64, 500, 3000))))
-    return Shape(batch, experts, top_k, hidden, intermediate)
+    return Shape(
+        batch, experts, top_k, hidden, intermediate, draw(st.sampled_from([*SCHEMES, "block", "block"]))
+    )
 
 
 seeds = st.integers(0, 2**32)
@@ -78,7 +82,7 @@ def test_any_shape(device, shape, seed, max_sms):
     assert_accurate_under_every_plan(call.with_options(max_sms=max_sms), shape.batch)
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(shape=shapes(most_weights=2**26, most_work=2**34), seed=seeds)
 def test_any_large_shape(gpu, shape, seed):
     assert_accurate_under_every_plan(poison_what_is_unused(shape.call(gpu, seed)), shape.batch)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import quantized, random_experts, static_scales, unit_call
+from support.calls import quantized, random_experts, unit_call
 from support.checks import assert_rows_equal, assert_same_bits, refused
 from support.memory import column_major, framed, is_poison, laid_out, misaligned
 
@@ -55,15 +55,6 @@ def relaid_weight(name, layout):
         ("add", "float", lambda c: {"add": 1.0}),
         ("options", "dict", lambda c: {"options": {"max_sms": 1}}),
         ("plan", "no such plan", lambda c: {"options": ng.Options(plan="no such plan")}),
-        (
-            "(input_scales|token_scale)",
-            "e4m3|QTensor",
-            lambda c: arguments_of(
-                c.but(x=quantized(c.x, ng.PER_ROW)).with_experts(
-                    input_scales=static_scales(c.device, 1.0, None)
-                )
-            ),
-        ),
     ],
 )
 def test_bad_arguments(device, argument, value, change):

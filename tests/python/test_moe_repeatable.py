@@ -8,8 +8,11 @@ from support.checks import assert_same_bits, outputs_by_plan, run_in_poison
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 600])
-def test_runs_give_the_same_bits(device, tokens):
-    call = random_call(device, tokens=tokens, experts=12, top_k=8, hidden=1040, intermediate=80)
+@pytest.mark.parametrize("scheme", ["block", "row", "int4g64"])
+def test_runs_give_the_same_bits(device, scheme, tokens):
+    call = random_call(
+        device, tokens=tokens, experts=12, top_k=8, hidden=1040, intermediate=80, scheme=scheme
+    )
     for plan, forced in call.under_every_plan():
         first, *others = (forced.run() for _ in range(20 if device.type == "cuda" else 2))
         for out in others:
@@ -30,6 +33,12 @@ def assert_parts_equal_the_whole(call, parts):
 def test_a_token_has_the_same_bits_in_any_batch(device):
     call = random_call(device, tokens=200, experts=4, top_k=3, hidden=4096, intermediate=128)
     assert_parts_equal_the_whole(call, [(197, 200, 1), (5, 36, 31), (40, 72, 32), (100, 133, 33)])
+
+
+@pytest.mark.parametrize("scheme", ["row", "tensor", "int4", "int4g64"])
+def test_other_schemes_give_the_same_bits_in_any_batch(device, scheme):
+    call = random_call(device, tokens=280, experts=4, scheme=scheme)
+    assert_parts_equal_the_whole(call, [(0, 4, 1), (5, 36, 31), (100, 250, 150)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -3,13 +3,23 @@
 import pytest
 import torch
 
-from support.calls import poison_what_is_unused, random_call, rows_for, unit_call
+from support.calls import MAIN_SCHEMES, poison_what_is_unused, random_call, rows_for, unit_call, whole_groups
 from support.checks import (
     assert_accurate,
     assert_accurate_under_every_plan,
     assert_rows_under_every_plan,
     outputs_by_plan,
 )
+from support.products import ROWS, thinned
+
+other_schemes = pytest.mark.parametrize("scheme", [*MAIN_SCHEMES[1:], "tensor"])
+
+
+def call_with_rows_for_each_expert(device, counts, **settings):
+    ids = torch.repeat_interleave(torch.tensor(counts)[torch.randperm(len(counts))])
+    ids = ids[torch.randperm(len(ids)), None].to(device)
+    call = random_call(device, tokens=len(ids), experts=len(counts), top_k=1, **settings)
+    return poison_what_is_unused(call.but(ids=ids))
 
 
 @pytest.mark.parametrize(
@@ -23,12 +33,29 @@ from support.checks import (
     ],
 )
 def test_every_count_of_rows_for_an_expert(device, counts, hidden, intermediate):
-    ids = torch.repeat_interleave(torch.tensor(counts)[torch.randperm(len(counts))])
-    ids = ids[torch.randperm(len(ids)), None].to(device)
-    call = random_call(
-        device, tokens=len(ids), experts=len(counts), top_k=1, hidden=hidden, intermediate=intermediate
-    )
-    assert_accurate_under_every_plan(poison_what_is_unused(call.but(ids=ids)))
+    call = call_with_rows_for_each_expert(device, counts, hidden=hidden, intermediate=intermediate)
+    assert_accurate_under_every_plan(call)
+
+
+@other_schemes
+@pytest.mark.parametrize("max_sms", [None, 3])
+def test_counts_of_rows_in_other_schemes(device, scheme, max_sms):
+    for counts in [range(6), range(18), range(66), ROWS][: None if device.type == "cuda" else 2]:
+        call = call_with_rows_for_each_expert(device, counts, scheme=scheme)
+        assert_accurate_under_every_plan(call.with_options(max_sms=max_sms))
+
+
+@other_schemes
+@pytest.mark.parametrize("batch", [8, 200])
+def test_widths_in_other_schemes(device, scheme, batch):
+    sizes = [(400 - width, width) for width in range(16, 272, 16)] + [(2880, 64), (64, 2880), (16, 16)]
+    sizes += [size for k in range(128, 13 * 128 + 1, 128) for size in [(k, 128), (128, k)]]
+    sizes = sorted({tuple(whole_groups(length, scheme) for length in size) for size in sizes})
+    for hidden, intermediate in thinned(device, sizes, 3):
+        call = random_call(
+            device, tokens=rows_for(batch), experts=3, hidden=hidden, intermediate=intermediate, scheme=scheme
+        )
+        assert_accurate_under_every_plan(call, batch)
 
 
 def test_every_batch_size_with_all_tokens_on_the_same_experts(device):

@@ -1,8 +1,6 @@
 """Promises 7 and 8: stream order, graphs, threads, no host synchronisation, and no hangs."""
 
 import functools
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,30 +13,19 @@ from support.checks import (
     assert_rows_equal,
     assert_same_bits,
 )
-from support.memory import bits, poison, poisoned
+from support.memory import overwrite, poison, poisoned
 from support.rival import holding_sms
-from support.streams import captured, new_stream, stall, synchronize
+from support.streams import (
+    captured,
+    new_stream,
+    run_back_to_back,
+    run_on_two_threads,
+    synchronize,
+    without_waiting,
+)
 
 small_and_large_batches = pytest.mark.parametrize("tokens", [2, 200])
 eager_and_in_a_graph = pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
-
-
-def tensors_of(call):
-    gate_up, down = call.experts.gate_up, call.experts.down
-    return [gate_up.data, gate_up.scale, down.data, down.scale, call.x, call.weights, call.ids]
-
-
-def overwrite(tensor, source):
-    """By a kernel, not a copy engine: only a kernel can overlap with the one launched after it."""
-    torch.bitwise_or(bits(source), 0, out=bits(tensor))
-
-
-def run_back_to_back(device, work, in_graph):
-    if in_graph:
-        work = captured(device, work)
-    stall(device)
-    work()
-    synchronize(device)  # before the graph and its memory go
 
 
 @small_and_large_batches
@@ -86,9 +73,10 @@ def test_router_quantiser_and_layer_chained(device, in_graph, tokens):
 
 @small_and_large_batches
 @eager_and_in_a_graph
-def test_inputs_written_just_before_and_just_after_a_call(device, in_graph, tokens):
-    source, call = random_call(device, tokens=tokens), random_call(device, tokens=tokens)
-    pairs = list(zip(tensors_of(call), tensors_of(source), strict=True))
+@pytest.mark.parametrize("scheme", ["block", "int4g64"])
+def test_inputs_written_just_before_and_just_after_a_call(device, scheme, in_graph, tokens):
+    source, call = (random_call(device, tokens=tokens, scheme=scheme) for _ in range(2))
+    pairs = list(zip(call.tensors(), source.tensors(), strict=True))
     expected = source.expected()
 
     def work(forced, outs):
@@ -110,8 +98,9 @@ def test_inputs_written_just_before_and_just_after_a_call(device, in_graph, toke
 
 
 @small_and_large_batches
-def test_a_graph_replays_with_other_routing_tokens_and_weights(device, tokens):
-    call, *others = (random_call(device, tokens=tokens) for _ in range(5))
+@pytest.mark.parametrize("scheme", ["block", "row_tensor", "int4"])
+def test_a_graph_replays_with_other_routing_tokens_and_weights(device, scheme, tokens):
+    call, *others = (random_call(device, tokens=tokens, scheme=scheme) for _ in range(5))
     others[1].ids.fill_(5)
     others[2].ids.fill_(-1)
     expected = [other.expected() for other in others]
@@ -119,7 +108,7 @@ def test_a_graph_replays_with_other_routing_tokens_and_weights(device, tokens):
         out = call.poisoned_out()
         replay = captured(device, functools.partial(forced.run, out))
         for other, wanted in zip(others, expected, strict=True):
-            for tensor, value in zip(tensors_of(call), tensors_of(other), strict=True):
+            for tensor, value in zip(call.tensors(), other.tensors(), strict=True):
                 overwrite(tensor, value)
             poison(out)
             replay()
@@ -158,24 +147,10 @@ def test_a_graph_survives_a_larger_eager_call(device):
 
 @pytest.mark.parametrize(("tokens", "hidden", "gpu_repeats"), [(1, 8192, 1000), (300, 512, 50)])
 def test_two_threads_on_their_own_streams(device, tokens, hidden, gpu_repeats):
-    repeats = gpu_repeats if device.type == "cuda" else 4
     calls = [unit_call(device, ids, repeat=tokens, hidden=hidden) for ids in ([[0, 1]], [[2, 3]])]
-    start = threading.Barrier(2, timeout=60)
-
-    def serve(call, outs):
-        with new_stream(device):
-            start.wait()
-            stall(device, 20)
-            for out in outs:
-                call.run(out)
-
-    with ThreadPoolExecutor(2) as pool:
-        for plan in calls[0].plans():
-            outs = poisoned((2, repeats, tokens, hidden), torch.bfloat16, device)
-            synchronize(device)
-            list(pool.map(serve, [call.with_options(plan=plan) for call in calls], outs))
-            synchronize(device)
-            assert_rows_equal(outs.flatten(1), [1.5, 3.5], plan)
+    for plan in calls[0].plans():
+        outs = run_on_two_threads([call.with_options(plan=plan) for call in calls], gpu_repeats)
+        assert_rows_equal(outs.flatten(1), [1.5, 3.5], plan)
 
 
 def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
@@ -192,17 +167,10 @@ def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
         for call in calls:
             call.x.fill_(1)
         work()  # fills the allocator's cache for this stream
-        synchronize(gpu)
-        stall(gpu, 400)
-        stalled = torch.cuda.current_stream().record_event()
-        for call in calls:
-            call.x.fill_(2)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with without_waiting(gpu):
+            for call in calls:
+                call.x.fill_(2)
             outs = work()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert not stalled.query(), "a call waited for the stream"
     synchronize(gpu)
     for call, out in zip(calls, outs, strict=True):
         assert_rows_equal(out, 6, call.options.plan)
@@ -225,8 +193,9 @@ def test_few_sms_are_enough(device, max_sms, tokens):
 
 @pytest.mark.parametrize("share", [0.0625, 0.75])
 @pytest.mark.parametrize(("tokens", "hidden"), [(4096, 128), (1, 8192), (2048, 4096)])
-def test_a_call_finishes_while_a_rival_holds_sms(gpu, tokens, hidden, share):
-    call = unit_call(gpu, repeat=tokens, hidden=hidden)
+@pytest.mark.parametrize("scheme", ["block", "int4"])
+def test_a_call_finishes_while_a_rival_holds_sms(gpu, scheme, tokens, hidden, share):
+    call = unit_call(gpu, repeat=tokens, hidden=hidden, scheme=scheme)
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)
     for plan, forced in call.under_every_plan():
         # A first allocation or a first launch may wait for the whole device, whoever makes it.

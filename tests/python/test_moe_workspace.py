@@ -9,7 +9,7 @@ import narrowgauge as ng
 from support import c_abi
 from support.calls import random_call, unit_call
 from support.checks import assert_accurate, assert_rows_equal, assert_same_bits
-from support.memory import Guarded, is_poison, poison
+from support.memory import WORKSPACE_FILLS, Guarded, is_poison, poison
 from support.reference import E4M3, scale_shape
 from support.streams import captured
 
@@ -57,31 +57,24 @@ def test_size_is_within_the_bound_at_any_batch(device, experts, top_k, hidden, i
     for tokens in [0, 1, 2, 7, 16, 33, 64, 256, 1000, 4096, 8192, 56_000, 10**6, (2**31 - 1) // top_k]:
         bound = tokens * top_k * (2 * hidden + 1.1 * intermediate + 16) + 1.1 * tokens * hidden + 16e6
         args = shapes_only(tokens, experts, top_k, hidden, intermediate)
-        for plan in c_abi.moe_plans(args, device):
+        for plan in c_abi.plans("moe", args, device):
             args.contents.options = c_abi.new_options(plan=plan.encode())
             size = c_abi.workspace_bytes("moe", args, device)
             assert size <= bound and size < 1e9, f"plan {plan!r} takes {size} bytes for {tokens} tokens"
 
 
-@pytest.mark.sanitize
+@pytest.mark.parametrize("scheme", [pytest.param("block", marks=pytest.mark.sanitize), "int4g64"])
 @pytest.mark.parametrize(("tokens", "hidden"), [(1, 2064), (9, 272), (300, 1040)])
-def test_it_may_hold_any_bytes_and_is_not_overrun(device, tokens, hidden):
-    call = random_call(device, tokens=tokens, hidden=hidden)
+def test_it_may_hold_any_bytes_and_is_not_overrun(device, tokens, hidden, scheme):
+    call = random_call(device, tokens=tokens, hidden=hidden, scheme=scheme)
     call.ids[::4, 0] = -1
     expected = call.expected()
-    fills = [
-        poison,
-        torch.Tensor.zero_,
-        torch.Tensor.random_,
-        lambda bytes_: bytes_.fill_(0x7F),
-        lambda _: None,
-    ]
     for plan, forced in call.under_every_plan():
         out = call.poisoned_out()
         args = c_abi.moe_args(forced, out)
         workspace = guarded_workspace(args, device)
         results = []
-        for fill in fills:
+        for fill in WORKSPACE_FILLS:
             fill(workspace.tensor)
             poison(out)
             c_abi.run("moe", args, workspace.tensor)
@@ -131,8 +124,10 @@ def test_a_short_one_is_refused(device):
 
 
 @pytest.mark.parametrize("tokens", [1, 256])
-def test_a_call_allocates_its_workspace_and_nothing_else(gpu, tokens):
-    call = random_call(gpu, tokens=tokens, experts=32, hidden=2048, intermediate=768)  # 150 MB of weights
+@pytest.mark.parametrize("scheme", ["block", "row", "int4"])
+def test_a_call_allocates_its_workspace_and_nothing_else(gpu, scheme, tokens):
+    # 150 million weights
+    call = random_call(gpu, tokens=tokens, experts=32, hidden=2048, intermediate=768, scheme=scheme)
     out = call.poisoned_out()
     for plan, forced in call.under_every_plan():
         before = torch.cuda.memory_allocated()

@@ -1,4 +1,4 @@
-"""`nn.MoE` is `moe` as a module."""
+"""`nn.MoE` is `moe` as a module, and `nn.Linear` is `linear`."""
 
 import copy
 import io
@@ -7,21 +7,44 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import random_call, static_scales
+from support.calls import Call, random_call, random_weight, static_scales
 from support.checks import assert_same_bits, refused
+from support.memory import tensors_in
+from support.products import random_operation
+
+MOE_SCHEMES = ["block", "row_tensor", "int4g64"]
+LINEAR_PAIRS = ["group_block", "tensor_row", "tensor_int4"]
+every_module = pytest.mark.parametrize("name", [*MOE_SCHEMES, *LINEAR_PAIRS])
 
 
-def call_with_every_setting(device):
-    call = random_call(device, tokens=9)
+def call_with_every_setting(device, name):
+    if name in LINEAR_PAIRS:
+        return random_operation(device, "linear", name, 9, 136, 272, data="normal")
+    call = random_call(device, tokens=9, scheme=name)
     return call.with_experts(activation="gelu", limit=2.0, input_scales=static_scales(device, 0.02, 0.01))
 
 
+def module_of(call):
+    return (
+        ng.nn.MoE(call.experts)
+        if isinstance(call, Call)
+        else ng.nn.Linear(call.b, call.bias, call.input_scale)
+    )
+
+
+def parameters_of(call):
+    if isinstance(call, Call):
+        return tensors_in(call.experts.gate_up, call.experts.down, *call.experts.input_scales)
+    return tensors_in(call.b, call.bias, call.input_scale)
+
+
 def forward(module, call):
-    return module(call.x, call.weights, call.ids)
+    return module(call.x, call.weights, call.ids) if isinstance(call, Call) else module(call.a)
 
 
-def test_forward_takes_every_argument_of_moe(device):
-    call = call_with_every_setting(device).with_options(batch_invariant=True)
+@pytest.mark.parametrize("scheme", MOE_SCHEMES)
+def test_forward_takes_every_argument_of_moe(device, scheme):
+    call = call_with_every_setting(device, scheme).with_options(batch_invariant=True)
     call = call.but(
         add=torch.randn_like(call.x), routed_scale=2.5, expert_map=torch.randperm(6, device=device)
     )
@@ -31,50 +54,86 @@ def test_forward_takes_every_argument_of_moe(device):
     assert_same_bits(out, call.run())
 
 
-def test_it_holds_no_copy_of_the_weights(device):
-    experts = random_call(device).experts
-    held = {tensor.data_ptr() for tensor in ng.nn.MoE(experts).state_dict().values()}
-    assert held == {t.data_ptr() for w in (experts.gate_up, experts.down) for t in (w.data, w.scale)}
+def test_linear_takes_packed_weights_leading_axes_and_options(device):
+    call = call_with_every_setting(device, "tensor_int4").but(bias=None, input_scale=None)
+    module = ng.nn.Linear(ng.pack_int4(call.b.data, call.b.scale))
+    assert (module.in_features, module.out_features) == (384, 136)
+    assert_same_bits(module(call.a.view(3, 3, 384)), call.run().view(3, 3, 136))
+    with refused("plan", "no such plan"):
+        module(call.a, options=ng.Options(plan="no such plan"))
 
 
+@every_module
+def test_it_holds_no_copy_of_the_weights(device, name):
+    call = call_with_every_setting(device, name)
+    held = {tensor.data_ptr() for tensor in module_of(call).state_dict().values()}
+    assert held == {tensor.data_ptr() for tensor in parameters_of(call)}
+
+
+@every_module
 @pytest.mark.parametrize("assign", [False, True])
-def test_state_dict_round_trip(device, assign):
-    saved, other = call_with_every_setting(device), call_with_every_setting(device)
-    other.experts.input_scales[1].mul_(0.1)
+def test_state_dict_round_trip(device, assign, name):
+    saved, other = call_with_every_setting(device, name), call_with_every_setting(device, name)
+    parameters_of(other)[-1].mul_(0.1)
     file = io.BytesIO()
-    torch.save(ng.nn.MoE(saved.experts).state_dict(), file)
+    torch.save(module_of(saved).state_dict(), file)
     file.seek(0)
-    module = ng.nn.MoE(other.experts)
+    module = module_of(other)
     module.load_state_dict(torch.load(file), assign=assign)
     assert_same_bits(forward(module, saved), saved.run())
     if not assign:  # loaded in place, where a captured graph would see it
-        assert_same_bits(saved.but(experts=other.experts).run(), saved.run())
+        assert_same_bits(forward(module_of(other), saved), saved.run())
 
 
-def test_to_a_device(device):
-    call = call_with_every_setting(device)
-    module = copy.deepcopy(ng.nn.MoE(call.experts)).to("cpu")
+@every_module
+def test_weights_of_another_dtype_are_not_loaded(name):
+    module = module_of(call_with_every_setting("cpu", name))
+    widened = {key: value.float() for key, value in module.state_dict().items()}
+    with refused("(gate_up|weight)", "float32"):
+        module.load_state_dict(widened)
+
+
+@every_module
+def test_to_a_device(device, name):
+    call = call_with_every_setting(device, name)
+    module = copy.deepcopy(module_of(call)).to("cpu")
     assert {tensor.device.type for tensor in module.state_dict().values()} == {"cpu"}
     assert_same_bits(forward(module.to(device), call), call.run())
 
 
+@every_module
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_casting_a_model_rounds_no_weight_or_scale(device, dtype):
-    call = call_with_every_setting(device)
+def test_casting_a_model_rounds_no_weight_or_scale(device, dtype, name):
+    call = call_with_every_setting(device, name)
     expected = call.run()
-    model = torch.nn.ModuleDict({"layer": ng.nn.MoE(call.experts)}).to(device, dtype)
+    model = torch.nn.ModuleDict({"layer": module_of(call)}).to(device, dtype)
     assert_same_bits(forward(model.layer, call), expected)
 
 
+@pytest.mark.parametrize("name", ["block", "group_block"])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_it_runs_in_any_grad_mode(device, mode):
-    call = random_call(device, tokens=3)
+def test_it_runs_in_any_grad_mode(device, mode, name):
+    call = call_with_every_setting(device, name)
     expected = call.run()
-    call.x.requires_grad_()
+    call.args[0].requires_grad_()
     with mode():
-        assert_same_bits(forward(ng.nn.MoE(call.experts), call).detach(), expected)
+        assert_same_bits(forward(module_of(call), call).detach(), expected)
 
 
 def test_it_needs_experts():
     with refused("experts", "Tensor"):
         ng.nn.MoE(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "change"),
+    [
+        ("w", "Tensor", {"w": torch.ones(24, 32)}),
+        ("w", "2, 24, 32", {"w": random_weight((2, 24, 32), "cpu")}),
+        ("bias", "23", {"bias": torch.ones(23)}),
+        ("input_scale", "float", {"input_scale": 0.5}),
+    ],
+)
+def test_refusals_of_linear(argument, value, change):
+    with refused(argument, value):
+        ng.nn.Linear(**{"w": random_weight((24, 32), "cpu")} | change)

@@ -9,22 +9,26 @@ from hypothesis import strategies as st
 
 import narrowgauge as ng
 from support import c_abi, reference
-from support.calls import BLOCKS, random_values
-from support.checks import assert_same_bits, refused
-from support.memory import Guarded, bits, column_major, is_poison, misaligned, padded, poisoned, relocated
+from support.calls import BLOCKS, poisoned_qtensor, random_values
+from support.checks import assert_same_bits, assert_same_numbers, refused
+from support.memory import (
+    Guarded,
+    bits,
+    column_major,
+    is_poison,
+    laid_out,
+    misaligned,
+    padded,
+    poisoned,
+    relocated,
+    surroundings_are_poison,
+)
 from support.reference import E4M3, scale_shape
 from support.streams import captured
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ALL_BLOCKS = [(rows, cols) for rows in (1, 128, -1) for cols in (1, 128, -1)]
 named_blocks = pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
-
-
-def assert_same_numbers(actual, expected):
-    """The same bits, except that any NaN will do for a NaN."""
-    assert_same_bits(
-        *(t.float().nan_to_num(nan=-1234.5, posinf=math.inf, neginf=-math.inf) for t in (actual, expected))
-    )
 
 
 def assert_follows_the_formula(x, block, **settings):
@@ -141,6 +145,26 @@ def test_rows_past_a_count_are_neither_read_nor_written(device, block, dtype):
             for quantized in (in_poison, from_python):
                 assert_same_bits(quantized.data[group, :rows], expected_data)
                 assert_same_bits(quantized.scale[group, : len(expected_scale)], expected_scale)
+
+
+@named_blocks
+@pytest.mark.parametrize("layout", [padded, misaligned, column_major])
+@pytest.mark.parametrize("static", [False, True])
+def test_into_the_callers_tensors(device, block, layout, static):
+    x, counts = random_values((2, 130, 272), device), torch.tensor([130, 128], device=device)
+    data, scale = reference.quantize(x, block, scale=torch.tensor(0.01, device=device) if static else None)
+    out = laid_out(poisoned_qtensor(x.shape, block, device), layout)
+    assert (
+        ng.quantize(x, block, scale=scale.expand_as(out.scale) if static else None, counts=counts, out=out)
+        is out
+    )
+    assert_same_bits(out.data[0], data[0])
+    assert_same_bits(out.scale[0], scale.expand_as(out.scale)[0])
+    assert (
+        is_poison(out.data[1, 128:])
+        and surroundings_are_poison(out.data)
+        and surroundings_are_poison(out.scale)
+    )
 
 
 @named_blocks

@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from support import reference
-from support.calls import random_call, unit_call
-from support.checks import assert_accurate
+from support.calls import random_call, random_masked_call, unit_call
+from support.checks import assert_accurate, assert_right, product_fault
+from support.products import Product, random_product
 
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -50,3 +51,41 @@ def test_the_accuracy_check_fails_just_outside_each_tolerance(rows, factor):
     out[rows] *= factor
     with pytest.raises(AssertionError, match="some plan"):
         assert_accurate(out, expected, "some plan")
+
+
+def test_the_masked_model_equals_the_routed_one(device):
+    call = random_masked_call(device, [3, 0, 5], scheme="int4g64")
+    live = call.live_rows()
+    ids = live.nonzero()[:, :1]
+    routed = reference.moe(call.x[live], call.experts, torch.ones_like(ids), ids)
+    torch.testing.assert_close(call.expected()[live], routed, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("columns", "factor"), [(slice(3, 4), 1.025), (slice(3, 4), math.nan), (slice(None), 1.0051)]
+)
+def test_the_check_of_products_fails_just_outside_each_tolerance(columns, factor):
+    expected, live = torch.ones(2, 256, dtype=torch.float64), torch.ones(2, dtype=torch.bool)
+    out = expected * 1.0049
+    assert product_fault(out, expected, expected, live) is None
+    out[1, columns] = factor
+    assert "rows 1;" in product_fault(out, expected, expected, live)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda out: out[2, 1:4, 8:16].add_(64), "24 of .* groups 2; rows 1-3; columns 8-15"),
+        (lambda out: out[0, 4].zero_(), "rows of no group: .* groups 0; rows 4; columns 0-23"),
+        (lambda out: out.as_strided((1,), (1,), out.storage_offset() - 1).zero_(), "outside its output"),
+    ],
+)
+def test_a_wrong_product_is_reported_with_its_shape_plan_and_place(monkeypatch, spoil, message):
+    def run_and_spoil(call, out):
+        spoil(run(call, out))
+        return out
+
+    call, run = random_product(torch.device("cpu"), "masked", "row_row", 5, 24, 32), Product.run
+    monkeypatch.setattr(Product, "run", run_and_spoil)
+    with pytest.raises(pytest.fail.Exception, match=f"(?s)M, N, K = 5, 24, 32.*{call.plans()[0]}.*{message}"):
+        assert_right(call)

@@ -16,6 +16,7 @@ FORMATS = {
     torch.float8_e4m3fn: 4,
     torch.int32: 5,
     torch.int64: 6,
+    torch.int8: 7,  # two nibbles
 }
 
 
@@ -42,6 +43,18 @@ Options, new_options = struct(
 _, new_moe_args = struct(
     **dict.fromkeys(["x", "gate_up", "down", "weights", "ids", "expert_map", "add", "out"], Tensor),
     **dict.fromkeys(["token_scale", "hidden_scale", "routed_scale"], c_void_p),
+    activation=c_int32,
+    limit=c_float,
+    options=Options,
+)
+_, new_gemm_args = struct(
+    **dict.fromkeys(["a", "b", "bias", "offsets", "counts", "band_groups", "out"], Tensor),
+    a_scale=c_void_p,
+    options=Options,
+)
+_, new_masked_moe_args = struct(
+    **dict.fromkeys(["x", "gate_up", "down", "counts", "out"], Tensor),
+    **dict.fromkeys(["token_scale", "hidden_scale"], c_void_p),
     activation=c_int32,
     limit=c_float,
     options=Options,
@@ -74,16 +87,35 @@ def describe(value):
             "block": tuple(value.block),
         }
         value = value.data
-    layout = {"rank": value.dim(), "shape": tuple(value.shape), "strides": value.stride()}
+    shape, strides = tuple(value.shape), value.stride()
+    if value.dtype == torch.int8:
+        shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), 1)
+    layout = {"rank": value.dim(), "shape": shape, "strides": strides}
     return new_tensor(data=value.data_ptr(), format=FORMATS[value.dtype], **layout, **scales)
 
 
-def moe_args(call, out):
+def arguments(call, **tensors):
     """For a call with SiLU and dynamic scales, whose only option is its plan."""
+    options = new_options(plan=call.options.plan and call.options.plan.encode())
+    return {name: describe(value) for name, value in tensors.items()} | {"options": options}
+
+
+def moe_args(call, out):
     tensors = {"x": call.x, "gate_up": call.experts.gate_up, "down": call.experts.down, "out": out}
     tensors |= {"weights": call.weights, "ids": call.ids, "expert_map": call.expert_map, "add": call.add}
-    options = new_options(plan=call.options.plan and call.options.plan.encode())
-    return new_moe_args(**{name: describe(value) for name, value in tensors.items()}, options=options)
+    return new_moe_args(**arguments(call, **tensors))
+
+
+def masked_moe_args(call, out):
+    weights = {"gate_up": call.experts.gate_up, "down": call.experts.down}
+    return new_masked_moe_args(**arguments(call, x=call.x, counts=call.counts, out=out, **weights))
+
+
+def gemm_args(call, out):
+    name = {"grouped": "offsets", "masked": "counts", "banded": "band_groups"}.get(call.kind, "offsets")
+    return new_gemm_args(
+        **arguments(call, a=call.a, b=call.b, bias=call.bias, out=out, **{name: call.groups})
+    )
 
 
 def quantize_args(x, out, counts=None):
@@ -100,9 +132,9 @@ def workspace_bytes(operation, args, device):
     return size.value
 
 
-def moe_plans(args, device):
+def plans(operation, args, device):
     text = c_char_p()
-    invoke("ng_moe_plans", args, device_number(device), ctypes.byref(text))
+    invoke(f"ng_{operation}_plans", args, device_number(device), ctypes.byref(text))
     return text.value.decode().splitlines()
 
 

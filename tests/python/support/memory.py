@@ -1,5 +1,7 @@
 """Memory laid out so that a stray read or write shows."""
 
+import dataclasses
+
 import torch
 
 import narrowgauge as ng
@@ -19,12 +21,57 @@ def poison(tensor):
     return tensor
 
 
+# What a workspace may hold on entry. The last leaves what the call before it wrote.
+WORKSPACE_FILLS = [
+    poison,
+    torch.Tensor.zero_,
+    torch.Tensor.random_,
+    lambda bytes_: bytes_.fill_(0x7F),
+    lambda _: None,
+]
+
+
 def poisoned(shape, dtype, device):
     return poison(torch.empty(shape, dtype=dtype, device=device))
 
 
+def poison_where(tensor, mask):
+    """`mask` runs over the tensor's leading axes."""
+    mask = mask.view(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
+    bits(tensor).masked_fill_(mask, POISON if tensor.element_size() == 1 else -1)
+
+
+def poison_rows(value, rows):
+    """Of a tensor or a QTensor, with the scales that no other row shares."""
+    if isinstance(value, ng.QTensor):
+        if value.block[0] == 1:
+            poison_where(value.scale, rows)
+        value = value.data
+    poison_where(value, rows)
+
+
+def poison_matrices(weight, unused):
+    poison_where(weight.data, unused)
+    poison_where(weight.scale, unused)
+
+
+def written(tensor):
+    return bits(tensor) != (POISON if tensor.element_size() == 1 else -1)
+
+
 def is_poison(tensor):
-    return bool((bits(tensor) == (POISON if tensor.element_size() == 1 else -1)).all())
+    return not written(tensor).any()
+
+
+def overwrite(tensor, source):
+    """By a kernel, not a copy engine: only a kernel can overlap with the one launched after it."""
+    torch.bitwise_or(bits(source), 0, out=bits(tensor))
+
+
+def tensors_in(*values):
+    """The tensors of each tensor, QTensor or None."""
+    parts = [(v.data, v.scale) if isinstance(v, ng.QTensor) else (v,) for v in values if v is not None]
+    return [tensor for part in parts for tensor in part]
 
 
 class Guarded:
@@ -34,10 +81,11 @@ class Guarded:
         self._buffer = poisoned(
             (torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD_BYTES,), torch.uint8, device
         )
+        self._guards = self._buffer.as_strided((2, GUARD_BYTES), (len(self._buffer) - GUARD_BYTES, 1))
         self.tensor = self._buffer[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
 
     def intact(self):
-        return is_poison(self._buffer[:GUARD_BYTES]) and is_poison(self._buffer[-GUARD_BYTES:])
+        return is_poison(self._guards)
 
 
 def relocated(tensor, strides, offset=0):
@@ -76,11 +124,25 @@ def column_major(tensor):
     return misaligned(tensor.mT).mT
 
 
+def transposed(tensor):
+    """Column-major with no gaps, as DeepEP delivers scales."""
+    return bits(tensor).mT.contiguous().mT.view(tensor.dtype)
+
+
+def unchanged(tensor):
+    return tensor
+
+
 def laid_out(value, layout, scale_layout=column_major):
     """Applies a layout to a tensor, a QTensor or None."""
     if isinstance(value, ng.QTensor):
-        return ng.QTensor(layout(value.data), scale_layout(value.scale), value.block)
+        return dataclasses.replace(value, data=layout(value.data), scale=scale_layout(value.scale))
     return None if value is None else layout(value)
+
+
+def sliced(value, index):
+    """Indexes the leading axes of a tensor, or of a QTensor whose scales do not span them."""
+    return laid_out(value, lambda data: data[index], lambda scale: scale[index])
 
 
 def surroundings_are_poison(view):

@@ -12,6 +12,8 @@ E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
 SMALLEST_SCALE = 2.0**-126
 GROUP = (1, 128)
+ROW = (1, -1)
+BLOCK = (128, 128)
 ELEMENTS_PER_BATCH = 2**24  # bounds the float64 temporaries
 
 
@@ -57,13 +59,46 @@ def quantize(x, block, *, scale=None, amax_limit=None, pow2=False):
     return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3), scale
 
 
+def to_nibbles(values):
+    values = values.to(torch.int8)
+    return (values[..., 0::2] & 15) | (values[..., 1::2] << 4)
+
+
+def from_nibbles(data):
+    return torch.stack([(data << 4) >> 4, data >> 4], dim=-1).flatten(-2)
+
+
+def quantize_int4(w, group):
+    """Returns the values, not yet two to a byte, and the scales."""
+    groups = w.float().unflatten(-1, (-1, group))
+    amax = groups.abs().amax(-1)
+    scale = (amax / torch.full_like(amax, 7)).clamp(min=SMALLEST_SCALE)
+    return (groups * (torch.ones_like(scale) / scale)[..., None]).round().clamp(-8, 7).flatten(-2), scale
+
+
 def dequantize(data, scale, block):
-    return data.float().double() * scale_of_each_element(scale, data.shape, block)
+    values = from_nibbles(data) if data.dtype == torch.int8 else data.float()
+    return values.double() * scale_of_each_element(scale, values.shape, block)
 
 
-def rounded_to_fp8(values, static_scale):
+def rounded_to_fp8(values, static_scale, block=GROUP):
     scale = None if static_scale is None else static_scale.reshape(())
-    return dequantize(*quantize(values, GROUP, scale=scale), GROUP)
+    return dequantize(*quantize(values, block, scale=scale), block)
+
+
+def activations(x, weight, static_scale):
+    """The values that stand for `x` in a product with `weight`."""
+    if isinstance(x, torch.Tensor):
+        return rounded_to_fp8(x, static_scale, GROUP if weight.block == BLOCK else ROW)
+    return dequantize(x.data, x.scale, x.block)
+
+
+def product(a, b, spans):
+    """[rows, K] by [G, N, K]. A span is (group, first row, end), and rows in no span are zero."""
+    out = a.new_zeros(len(a), b.shape[1])
+    for group, start, stop in spans:
+        torch.mm(a[start:stop], b[group].T, out=out[start:stop])
+    return out
 
 
 def activate(gate, up, activation, limit):
@@ -107,7 +142,7 @@ def run_experts(tokens, experts, chosen):
     """[len(chosen), rows, H] to the same shape."""
 
     def transposed(weight):
-        data = weight.data.view(torch.uint8)[chosen].view(E4M3)
+        data = weight.data.view(torch.uint8)[chosen].view(weight.data.dtype)
         return dequantize(data, weight.scale[chosen], weight.block).mT
 
     gate, up = (tokens @ transposed(experts.gate_up)).chunk(2, dim=-1)
@@ -116,11 +151,8 @@ def run_experts(tokens, experts, chosen):
 
 
 def moe(x, experts, weights, ids, *, expert_map=None, routed_scale=1.0, add=None):
-    if isinstance(x, torch.Tensor):
-        tokens = rounded_to_fp8(x, experts.input_scales[0])
-    else:
-        tokens = dequantize(x.data, x.scale, x.block)
-    expert_count, hidden, intermediate = experts.down.data.shape
+    tokens = activations(x, experts.gate_up, experts.input_scales[0])
+    expert_count, hidden, intermediate = experts.down.shape
     expert_of_slot = local_ids(ids, expert_count, expert_map).flatten()
     weight_of_slot = weights.double().flatten()
     sorted_slots = expert_of_slot.argsort()
@@ -138,6 +170,22 @@ def moe(x, experts, weights, ids, *, expert_map=None, routed_scale=1.0, add=None
         total.index_add_(0, rows[live], results[live])
     total *= routed_scale
     return total if add is None else total + add.double()
+
+
+def live_rows(counts, capacity):
+    return torch.arange(capacity, device=counts.device) < counts[:, None]
+
+
+def masked_moe(x, experts, counts):
+    """Rows past a count are zero."""
+    tokens = activations(x, experts.gate_up, experts.input_scales[0])
+    _, hidden, intermediate = experts.down.shape
+    out = torch.zeros_like(tokens)
+    counts = counts.clamp(0, x.shape[1])
+    for batch, most in batches_of_similar_experts(counts.tolist(), hidden, intermediate):
+        chosen = torch.tensor(batch, device=counts.device)
+        out[chosen, :most] = run_experts(tokens[chosen, :most], experts, chosen)
+    return out.masked_fill_(~live_rows(counts, x.shape[1])[..., None], 0)
 
 
 def best_first(keys, count, rounding):

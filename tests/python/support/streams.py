@@ -1,8 +1,19 @@
 """Graphs and streams. On the CPU each does nothing, so the same tests run there."""
 
 import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
+
+from support.memory import poisoned
+
+SECONDS_FOR_A_HANG = 20
+
+# Set by a kernel that faults or hangs. Every later test would fail or hang too, so conftest ends the run.
+gpu_is_lost = False
 
 
 def captured(device, work):
@@ -20,12 +31,72 @@ def synchronize(device):
         torch.cuda.synchronize(device)
 
 
+def wait_for(call):
+    """Waits for the current stream, so that a fault or a hang is reported with the call and plan that caused it."""
+    global gpu_is_lost
+    if call.device.type == "cpu":
+        return
+    stream, deadline = torch.cuda.current_stream(), time.monotonic() + SECONDS_FOR_A_HANG
+    try:
+        while time.monotonic() < deadline:
+            if stream.query():
+                return
+        reason = f"it did not finish in {SECONDS_FOR_A_HANG} s"
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+    gpu_is_lost = True
+    pytest.fail(f"{call}: {reason}", pytrace=False)  # a traceback would print tensors, and wait for the GPU
+
+
 def stall(device, milliseconds=5):
     """Holds up the current stream, so that what is launched next runs back to back and not at the host's pace."""
     if device.type == "cuda":
         torch.cuda._sleep(milliseconds * 2_000_000)
 
 
+def run_back_to_back(device, work, in_graph):
+    if in_graph:
+        work = captured(device, work)
+    stall(device)
+    work()
+    synchronize(device)  # before the graph and its memory go
+
+
 def new_stream(device):
     """A context whose work is not ordered with any other stream's."""
     return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def run_on_two_threads(calls, gpu_repeats):
+    """Repeats two calls of one shape, each on a thread and a stream of its own. Returns every output."""
+    device = calls[0].device
+    repeats = gpu_repeats if device.type == "cuda" else 4
+    outs = poisoned((2, repeats, *calls[0].out_shape), calls[0].out_dtype, device)
+    start = threading.Barrier(2, timeout=60)
+
+    def serve(call, own_outs):
+        with new_stream(device):
+            start.wait()
+            stall(device, 20)
+            for out in own_outs:
+                call.run(out)
+            wait_for(call)
+
+    synchronize(device)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(serve, calls, outs))
+    return outs
+
+
+@contextlib.contextmanager
+def without_waiting(gpu):
+    """Fails if the body waits for the current stream, which is held up meanwhile."""
+    synchronize(gpu)
+    stall(gpu, 400)
+    stalled = torch.cuda.current_stream().record_event()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not stalled.query(), "a call waited for the stream"
