@@ -58,6 +58,8 @@ struct OptionArguments {
 template <class Args, auto query_workspace, auto query_plans, auto launch>
 class PlannedCall {
  public:
+  static constexpr bool kTakesOut = true;
+
   PlannedCall(const PlannedCall&) = delete;
   PlannedCall& operator=(const PlannedCall&) = delete;
 
@@ -101,7 +103,7 @@ class PlannedCall {
   ng_options options_{};
 };
 
-// `Call` has a kName, a struct of Arguments, and a constructor that takes those and the optional output.
+// `Call` has kName, kTakesOut, a struct of Arguments, and a constructor that takes those and the output.
 template <class Call>
 class PlannedOps {
  public:
@@ -110,7 +112,7 @@ class PlannedOps {
     const std::string name = Call::kName;
     const std::string arguments = Call::Arguments::schema();
     ops.def((name + "(" + arguments + ") -> Tensor").c_str());
-    ops.def((name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
+    if (Call::kTakesOut) ops.def((name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
     ops.def((name + "_plans(Tensor? out, " + arguments + ") -> str").c_str());
     ops.def((name + "_workspace(Tensor? out, " + arguments + ") -> int").c_str());
   }
@@ -119,7 +121,7 @@ class PlannedOps {
   static void implement(Library& ops) {
     const std::string name = Call::kName;
     ops.impl(name.c_str(), run);
-    ops.impl((name + "_out").c_str(), run_into);
+    if (Call::kTakesOut) ops.impl((name + "_out").c_str(), run_into);
     ops.impl((name + "_plans").c_str(), plans);
     ops.impl((name + "_workspace").c_str(), workspace);
   }

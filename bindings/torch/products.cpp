@@ -114,6 +114,7 @@ Tensor as_matrix(const Tensor& x) {
 class LinearCall : public ProductCall {
  public:
   static constexpr const char* kName = "linear";
+  static constexpr bool kTakesOut = false;
 
   struct Arguments {
     static std::string schema() {
@@ -129,7 +130,7 @@ class LinearCall : public ProductCall {
     OptionArguments options{stack};
   };
 
-  LinearCall(const Arguments& given, const OptionalTensor& out)
+  LinearCall(const Arguments& given, const OptionalTensor& /*out*/)
       : ProductCall("x", given.x, given.options),
         given_x_(given.x),
         matrix_(as_matrix(given.x)),
@@ -137,7 +138,6 @@ class LinearCall : public ProductCall {
         w_(operands_.quantized("w", given.w.data, "w.scale", given.w.scale, given.w.block)),
         bias_(operands_.view("bias", given.bias)),
         out_(product_layout(x_, w_, x_.format)) {
-    if (out) refuse("out is given; linear always allocates its result");
     if (x_.format != NG_BFLOAT16 && x_.format != NG_FLOAT16) {
       refuse("x has dtype ", dtype_name(matrix_), "; it must be bfloat16 or float16");
     }
@@ -151,7 +151,7 @@ class LinearCall : public ProductCall {
     args_.out = &out_;
     args_.a_scale = operands_.scalar("input_scale", given.input_scale);
 
-    staging_.output(out, out_, Staging::Rows::kContiguous, Staging::Written::kWhole);
+    staging_.output(std::nullopt, out_, Staging::Rows::kContiguous, Staging::Written::kWhole);
     staging_.input("x", matrix_, x_, Staging::Rows::kAligned, /*may_be_out=*/false);
   }
 

@@ -6,7 +6,14 @@ from torch import Tensor
 
 from narrowgauge._checks import require_choice, require_flag, require_limit, require_out, require_tensor
 from narrowgauge._library import ops
-from narrowgauge._qtensor import Block, QTensor, as_block, require_matrices, require_quantized_out
+from narrowgauge._qtensor import (
+    Block,
+    QTensor,
+    as_block,
+    require_matrices,
+    require_quantized_out,
+    wrap_result,
+)
 from narrowgauge._stacks import stack, stack_counts, unstack, write_stacked
 
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}  # ng_activation
@@ -83,7 +90,7 @@ def act_and_mul(
     block = as_block(block)
     if out is None:
         data, scale = _act_and_quantize(stack(gate_up), *block, *settings, pow2)
-        return QTensor(unstack(data, gate_up), unstack(scale, gate_up), block)
+        return wrap_result(unstack(data, gate_up), unstack(scale, gate_up), block)
     out = require_quantized_out(out, halved(gate_up), block)
     write_stacked(_act_and_quantize_out, (out.data, out.scale), stack(gate_up), *block, *settings, pow2)
     return out

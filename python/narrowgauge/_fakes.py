@@ -73,18 +73,19 @@ def _act_and_quantize(gate_up: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return _quantize(_halved(gate_up), *settings)
 
 
+def _register_with_out(name: str, results: Callable[..., Any]) -> None:
+    register(name, results)
+    register(f"{name}_out", lambda *_: None)
+
+
 register("linear", _linear)
 register("route", _route)
 register("quantize_int4", _quantize_int4)
 register("pack_int4_out", lambda *_: None)
-for _name, _results in {
-    "gemm": _gemm,
-    "moe": _moe,
-    "masked_moe": _moe,
-    "quantize": _quantize,
-    "quantize_static": _quantize_static,
-    "act_and_mul": _halved,
-    "act_and_quantize": _act_and_quantize,
-}.items():
-    register(_name, _results)
-    register(f"{_name}_out", lambda *_: None)
+_register_with_out("gemm", _gemm)
+_register_with_out("moe", _moe)
+_register_with_out("masked_moe", _moe)
+_register_with_out("quantize", _quantize)
+_register_with_out("quantize_static", _quantize_static)
+_register_with_out("act_and_mul", _halved)
+_register_with_out("act_and_quantize", _act_and_quantize)

@@ -142,6 +142,15 @@ class QTensor:
         return QTensor(self.data.to(device), self.scale.to(device), self.block, self.format)
 
 
+def wrap_result(data: torch.Tensor, scale: torch.Tensor, block: Block) -> QTensor:
+    """An op's e4m3 result. Checking it again would add half to the call's host time."""
+    if torch.compiler.is_compiling():
+        return QTensor(data, scale, block)
+    result = object.__new__(QTensor)
+    result.__dict__.update(data=data, scale=scale, block=block, format="e4m3")
+    return result
+
+
 def require_quantized_out(out: object, shape: Sequence[int], block: Block) -> QTensor:
     if not isinstance(out, QTensor):
         raise wrong_type("out", out, "a QTensor or None")

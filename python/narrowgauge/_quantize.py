@@ -12,6 +12,7 @@ from narrowgauge._qtensor import (
     has_repeats,
     require_matrices,
     require_quantized_out,
+    wrap_result,
 )
 from narrowgauge._stacks import stack, stack_counts, unstack, write_stacked
 
@@ -54,13 +55,13 @@ def quantize(
     if scale is None:
         if out is None:
             data, found = _quantize(stack(x), *settings)
-            return QTensor(unstack(data, x), unstack(found, x), block)
+            return wrap_result(unstack(data, x), unstack(found, x), block)
         write_stacked(_quantize_out, (out.data, out.scale), stack(x), *settings)
         return out
 
     scale = as_scale(scale, "x", x, x.shape, block)
     if out is None:
-        return QTensor(unstack(_quantize_static(stack(x), stack(scale), *settings), x), scale, block)
+        return wrap_result(unstack(_quantize_static(stack(x), stack(scale), *settings), x), scale, block)
     must_copy = not _same_scales(out.scale, scale)
     if must_copy and has_repeats(out.scale):
         raise ValueError(
