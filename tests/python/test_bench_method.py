@@ -1,20 +1,28 @@
 """The benchmark times what it says it times, and its check catches wrong results."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import TOLERANCE, Reference
 from narrowgauge.bench.limits import Limits
-from narrowgauge.bench.models import Model
-from narrowgauge.bench.workload import Layer, Workload, draw_ids, make_workload
+from narrowgauge.bench.models import PRESETS, Model
+from narrowgauge.bench.operands import SCHEMES, Stock
+from narrowgauge.bench.suites import SUITES, dense, grouped
+from narrowgauge.bench.suites.moe import Layer, draw_ids, make_workload
+from narrowgauge.bench.suites.request import Request
+from narrowgauge.bench.workload import cycle
 
 MODEL = Model("test", hidden=144, intermediate=80, experts=32, top_k=4)
+CPU = torch.device("cpu")
+INT4 = replace(SCHEMES["row"], int4=True)
 
 
 @pytest.fixture
 def layer():
-    return Layer(MODEL, torch.device("cpu"))
+    return Layer(MODEL, Stock(CPU))
 
 
 def experts_read(call):
@@ -35,8 +43,8 @@ def test_skewed_routing_sends_half_of_the_tokens_to_the_same_experts():
 @pytest.mark.parametrize("tokens", [1, 3, 8, 100])
 @pytest.mark.parametrize("cold_experts", [1, 20, 100])
 def test_no_expert_is_read_again_before_enough_others(layer, tokens, cold_experts):
-    workload = make_workload(layer, tokens, "uniform", cold_experts * MODEL.expert_bytes)
-    assert workload.cycled_bytes >= cold_experts * MODEL.expert_bytes
+    workload = make_workload(layer, tokens, "uniform", cold_experts * layer.expert_bytes)
+    assert workload.cycled_bytes >= cold_experts * layer.expert_bytes
     reads = [experts_read(call) for call in workload.calls]
     for start in range(len(reads)):  # a window may run on into the next replay
         seen = set()
@@ -49,7 +57,7 @@ def test_no_expert_is_read_again_before_enough_others(layer, tokens, cold_expert
 
 
 def test_bytes_and_flop_follow_the_routing_that_is_timed(layer):
-    workload = make_workload(layer, 3, "uniform", 40 * MODEL.expert_bytes)
+    workload = make_workload(layer, 3, "uniform", 40 * layer.expert_bytes)
     for call, moved in zip(workload.calls, workload.bytes_moved, strict=True):
         matrices = call.experts.gate_up, call.experts.down
         expert_bytes = sum(matrix.data[0].nbytes + matrix.scale[0].nbytes for matrix in matrices)
@@ -64,9 +72,10 @@ def test_a_workload_is_the_same_every_time(layer):
 
 
 def test_the_limit_is_the_slower_of_memory_and_arithmetic():
-    limits = Limits(read_tb_per_s=2.0, read_by="", peak_tflop_per_s=1000.0, peak_by="")
-    assert limits.time_us(Workload([], [20_000_000, 40_000_000], 10**9, 0)) == pytest.approx(16.2)
-    assert limits.time_us(Workload([], [20_000_000], 10**11, 0)) == pytest.approx(100)
+    limits = Limits(2.0, "reads", 1000.0, "products", 1.0, "copies")
+    assert limits.time_us([20_000_000, 40_000_000], 10**9) == pytest.approx(16.2)
+    assert limits.time_us([20_000_000], 10**11) == pytest.approx(100)
+    assert limits.time_us([20_000_000], 0) == pytest.approx(21.2)
 
 
 def test_the_check_catches_a_lost_expert_and_a_nan(layer):
@@ -81,3 +90,91 @@ def test_the_check_catches_a_lost_expert_and_a_nan(layer):
     assert reference.worst_error(outputs) > TOLERANCE
     outputs[0][0, 7] = torch.nan
     assert not reference.worst_error(outputs) <= 1e9
+
+
+def first_series(suite, variant, **choices):
+    request = Request(Stock(CPU), formats=["fp8", "int4"], **choices)
+    return next(series for series in SUITES[suite].series(request) if series.variant == variant)
+
+
+@pytest.mark.parametrize(
+    ("suite", "variant"),
+    [
+        ("dense", "fp8 block"),
+        ("dense", "int4 row"),
+        ("linear", "fp8 tensor"),
+        ("masked", "fp8 block, poisson counts"),
+        ("grouped", "int4 row, exact counts"),
+        ("quantize", "fp8 group, masked"),
+        ("quantize", "int4"),
+        ("act_and_mul", "bf16"),
+    ],
+)
+def test_every_suites_check_catches_a_lost_last_row(suite, variant):
+    workload = first_series(suite, variant).make(9)
+    reference = Reference(workload.calls)
+    outputs = [call.bind()() for call in workload.calls]
+    assert reference.worst_error(outputs) < workload.tolerance
+    last_row = tuple(index[-1] for index in workload.calls[-1].rows())
+    (outputs[-1].data if isinstance(outputs[-1], ng.QTensor) else outputs[-1])[last_row] = 0
+    assert reference.worst_error(outputs) > workload.tolerance
+
+
+@pytest.mark.parametrize(("copy_bytes", "copies", "calls"), [(300, 1, 16), (70, 3, 18), (5, 40, 40)])
+def test_copies_are_read_in_turn_and_the_cycle_runs_on_into_the_next_replay(copy_bytes, copies, calls):
+    assert cycle(16, copy_bytes, 200) == [call % copies for call in range(calls)]
+
+
+def test_a_dense_product_cycles_through_weights_that_its_schemes_share(monkeypatch):
+    monkeypatch.setattr(Request, "cold_bytes", 100_000)
+    request = Request(Stock(CPU))
+    block, row = (dense.make_workload(request, 128, 256, SCHEMES[name], 3) for name in ("block", "row"))
+    addresses = [call.b.data.data_ptr() for call in block.calls]
+    assert len(set(addresses)) == 4 and block.cycled_bytes == 4 * (128 * 256 + 2 * 4)
+    assert addresses == [call.b.data.data_ptr() for call in row.calls]
+    assert row.bytes_moved[0] == 128 * (256 + 4) + 3 * (256 + 4 + 2 * 128)
+    assert row.flop == 2 * 3 * 128 * 256
+
+
+def test_grouped_products_count_only_live_rows_and_the_weights_that_they_need():
+    request = Request(Stock(CPU))
+    masked, packed = (
+        grouped.make_workload(request, 64, 128, "poisson", INT4, 1, masked=layout) for layout in (True, False)
+    )
+    counts = [call.counts for call in masked.calls]
+    assert counts == [call.counts for call in packed.calls] and any(0 in each for each in counts)
+    assert [call.bounds.diff().tolist() for call in packed.calls] == counts
+    moved = [sum(map(bool, each)) * 64 * (64 + 4) + sum(each) * (128 + 4 + 2 * 64) for each in counts]
+    assert masked.bytes_moved == packed.bytes_moved == moved
+
+
+def test_the_capacity_grows_to_hold_the_counts():
+    (call, *_) = first_series("masked", "int4 row, exact counts").make(33).calls
+    assert call.counts == [33] * 4 and call.a.shape[1] >= 33
+
+
+@pytest.mark.parametrize(
+    ("suite", "variant", "row_bytes"),
+    [
+        ("quantize", "fp8 group, masked", 3 * 256 + 8),
+        ("quantize", "fp8 static", 3 * 256),
+        ("quantize", "int4", 2.5 * 256 + 8),
+        ("act_and_mul", "bf16", 6 * 256),
+        ("act_and_mul", "fp8 group", 5 * 256 + 8),
+    ],
+)
+def test_a_conversion_moves_its_live_input_and_output_once(suite, variant, row_bytes):
+    workload = first_series(suite, variant, columns=[256]).make(10)
+    assert set(workload.bytes_moved) == {10 * row_bytes}
+    assert sum(workload.calls[0].counts or [10]) == 10
+
+
+def test_recorded_times_go_only_with_the_setting_that_they_were_timed_in(monkeypatch):
+    monkeypatch.setattr(Request, "on_gpu", True)  # nothing is allocated until a workload is made
+    models = [PRESETS["deepseek-v3"]]
+    assert list(first_series("moe", "fp8 block", models=models).recorded.values())[0][4096] == 1154
+    assert not first_series("moe", "fp8 block", models=models, routing="skewed").recorded
+    assert first_series("dense", "fp8 block").recorded["DeepGEMM 2.6.1"][64] == 13.2
+    assert not first_series("dense", "fp8 row").recorded
+    assert first_series("masked", "int4 row, exact counts").recorded["CUTLASS 4.2.1"][16] == 201
+    assert not first_series("masked", "int4 row, poisson counts").recorded

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from narrowgauge.bench.models import PRESETS, Model, find_model
-from narrowgauge.bench.workload import Layer
+from narrowgauge.bench.operands import Stock
+from narrowgauge.bench.suites.moe import Layer
 
 QWEN = {
     "hidden_size": 2048,
@@ -41,7 +42,7 @@ def test_no_preset_is_padded_at_its_own_split(model):
     ("intermediate", "tp"), [(768, 2), (768, 4), (1408, 2), (1536, 8), (2880, 8), (144, 3)]
 )
 def test_a_split_is_as_wide_as_the_widest_shard(intermediate, tp):
-    whole = Layer(Model("whole", 16, intermediate, 1, 1), torch.device("cpu")).copy(0)
+    whole = Layer(Model("whole", 16, intermediate, 1, 1), Stock(torch.device("cpu"))).copy(0)
     widest = max(whole.shard(rank, tp).down.shape[2] for rank in range(tp))
     assert Model("split", 16, intermediate, 1, 1, tp).rank_intermediate == widest
 

@@ -1,4 +1,4 @@
-"""The code around each peer's kernels computes the layer. GPU-only kernels are played by float32 models."""
+"""The code around each peer's kernels computes the call. GPU-only kernels are played by float32 models."""
 
 import sys
 from types import SimpleNamespace
@@ -9,16 +9,62 @@ import torch
 import narrowgauge as ng
 from narrowgauge.bench.check import TOLERANCE, Reference
 from narrowgauge.bench.models import Model
+from narrowgauge.bench.operands import Stock
 from narrowgauge.bench.peers import PEERS
-from narrowgauge.bench.workload import Layer, make_workload
+from narrowgauge.bench.suites import SUITES
+from narrowgauge.bench.suites.moe import Layer, make_workload
+from narrowgauge.bench.suites.request import Request
 
 MODEL = Model("test", hidden=256, intermediate=128, experts=6, top_k=3)
 
 
 def assert_computes_the_layer(name, tokens):
-    calls = make_workload(Layer(MODEL, torch.device("cpu")), tokens, "skewed", 0).calls[:2]
+    calls = make_workload(Layer(MODEL, Stock(torch.device("cpu"))), tokens, "skewed", 0).calls[:2]
     peer = PEERS[name]()
     assert Reference(calls).worst_error([peer.prepare(call)() for call in calls]) < TOLERANCE
+
+
+def assert_computes_the_suite(name, suite, rows):
+    request = Request(Stock(torch.device("cpu")), schemes=PEERS[name].schemes, shapes=[(256, 384)])
+    peer = PEERS[name]()
+    for series in SUITES[suite].series(request):
+        assert peer.takes(series)
+        calls = series.make(rows).calls[:2]
+        assert Reference(calls).worst_error([peer.prepare(call)() for call in calls]) < TOLERANCE
+
+
+@pytest.mark.parametrize("suite", ["dense", "linear", "grouped"])
+def test_torch_bf16_products(suite):
+    assert_computes_the_suite("torch-bf16", suite, 3)
+
+
+@pytest.mark.parametrize("name", ["torch-fp8", "torch-tensor"])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_torch_fp8_dense_products(monkeypatch, name, rows):
+    real = torch._scaled_mm
+
+    def scaled_mm(a, b, scale_a, scale_b, **settings):
+        real(*(tensor.to("meta") for tensor in (a, b, scale_a, scale_b)), **settings)
+        if len(scale_b) == 1:
+            return (a.float() @ b.float() * scale_a * scale_b).bfloat16()
+        assert len(a) % 4 == 0 and scale_a.stride() == (1, len(a)) and scale_b.stride() == (1, 4)
+        weights = ng.QTensor(b, scale_b, ng.PER_BLOCK)
+        return (ng.QTensor(a, scale_a, ng.PER_GROUP).dequantize() @ weights.dequantize()).bfloat16()
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    assert_computes_the_suite(name, "dense", rows)
+
+
+@pytest.mark.parametrize("suite", ["dense", "masked"])
+def test_deepgemm_products(monkeypatch, suite):
+    def product(a, b, out, counts=None, expected_rows=None, *, compiled_dims):
+        assert a[1].stride()[-2:] == (1, -(-a[0].shape[-2] // 4) * 4) and b[1].is_contiguous()
+        assert counts is None or (counts.dtype, expected_rows) == (torch.int32, 5)
+        out.copy_(ng.QTensor(*a, ng.PER_GROUP).dequantize() @ ng.QTensor(*b, ng.PER_BLOCK).dequantize().mT)
+
+    library = SimpleNamespace(fp8_gemm_nt=product, m_grouped_fp8_gemm_nt_masked=product)
+    monkeypatch.setitem(sys.modules, "deep_gemm", library)
+    assert_computes_the_suite("deepgemm", suite, 5)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -38,6 +84,7 @@ def test_torch_fp8(monkeypatch, tokens):
 
     monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm)
     assert_computes_the_layer("torch-fp8", tokens)
+    assert_computes_the_suite("torch-fp8", "grouped", tokens)
 
 
 @pytest.mark.parametrize("tokens", [1, 200])

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import runner
+from narrowgauge.bench import recorded, runner
 from narrowgauge.bench.limits import Limits
 from narrowgauge.bench.peers import PEERS, Peer
+from narrowgauge.bench.suites import SUITES, moe
 from narrowgauge.cli import main
 
 TINY = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
@@ -21,11 +22,14 @@ def bench(tmp_path, capsys, monkeypatch):
     """Runs a tiny benchmark on the CPU against fixed limits. Returns its status, its JSON and its text."""
     (tmp_path / "tiny.json").write_text(json.dumps(TINY))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runner, "measure_limits", lambda device: Limits(0.01, "reads", 0.1, "products"))
+    monkeypatch.setattr(
+        runner, "measure_limits", lambda device: Limits(0.01, "reads", 0.1, "products", 0.01, "copies")
+    )
 
     def run(*options):
-        fixed = ["--device", "cpu", "--model", "tiny.json", "--runs", "1", "--json", "saved.json"]
-        status = main(["bench", *fixed, *options])
+        fixed = ["--device", "cpu", "--runs", "1", "--json", "saved.json"]
+        model = [] if "--shape" in options else ["--model", "tiny.json"]
+        status = main(["bench", *fixed, *model, *options])
         return status, json.loads((tmp_path / "saved.json").read_text()), capsys.readouterr().out
 
     return run
@@ -50,6 +54,53 @@ def test_bench_on_the_cpu_puts_only_json_on_standard_output(capsys):
     assert all(heading in printed.err for heading in ("TB/s", "TFLOP/s", "limit"))
 
 
+def test_every_suite_runs_in_both_formats(bench):
+    status, report, text = bench(
+        *["--suite", "all", "--format", "fp8,int4", "--tokens", "3", "--peers", "torch-bf16"]
+    )
+    assert status == 0, text
+    cells = {(cell["suite"], cell["variant"]): cell for cell in report["cells"]}
+    assert {suite for suite, _ in cells} == set(SUITES)
+    assert all(cell["ours"]["time_us"] > 0 and cell["limit_us"] > 0 for cell in cells.values())
+    for name, other in [
+        (("moe", "int4 row"), "fp8"),
+        (("masked", "int4 row, exact counts"), "fp8"),
+        (("grouped", "fp8 block, poisson counts"), "masked"),
+        (("linear", "fp8 tensor"), "gemm"),
+    ]:
+        assert cells[name]["beside"][other]["time_us"] > 0
+    assert cells["linear", "fp8 row"]["peers"]["torch-bf16"]["time_us"] > 0
+    assert not cells["dense", "int4 row"]["peers"]
+    swept = cells["plans", "fp8 block"]
+    assert list(swept["by_plan"]) == swept["plans"] and "time/best" in text
+
+
+@pytest.mark.parametrize("scheme", ["row", "tensor-fast"])
+def test_the_layer_in_other_schemes(bench, monkeypatch, scheme):
+    seen = []
+    layer = ng.moe
+
+    def watched(x, experts, *routing, options=None):
+        seen.append((experts.down.block, experts.input_scales[0] is not None, options))
+        return layer(x, experts, *routing, options=options)
+
+    monkeypatch.setattr(ng, "moe", watched)
+    monkeypatch.setattr(ng, "plans", lambda *args, **kwargs: ["a plan"])
+    assert bench("--tokens", "2", "--scheme", scheme)[0] == 0
+    static = (ng.PER_TENSOR, True, ng.Options(fast_accumulate=True))
+    assert set(seen) == {(ng.PER_ROW, False, None) if scheme == "row" else static}
+
+
+def test_a_shape_of_ones_own_is_shown_beside_its_recorded_time(bench, monkeypatch):
+    monkeypatch.setitem(recorded._DENSE, (40, 48, "DeepGEMM 2.6.1"), (1.5, 777, 0, 0, 0, 0))
+    status, report, text = bench(
+        *["--suite", "dense", "--scheme", "block", "--shape", "40x48", "--tokens", "16,17"]
+    )
+    assert status == 0 and [cell["flop"] for cell in report["cells"]] == [2 * m * 40 * 48 for m in (16, 17)]
+    assert [cell["recorded"] for cell in report["cells"]] == [{"DeepGEMM 2.6.1": 777}, {}]
+    assert "777" in text and "recorded: not from this run" in text and not report["cells"][0]["peers"]
+
+
 def test_plans_can_be_listed_forced_and_all_timed(bench):
     status, report, text = bench("--tokens", "2", "--all-plans", "--batch-invariant")
     (cell,) = report["cells"]
@@ -68,27 +119,28 @@ def test_an_unknown_plan_fails_the_run(bench, plan):
 
 
 def test_a_wrong_result_gets_no_time_and_fails_the_run(bench, monkeypatch):
-    time_steps = runner.time_steps
+    replay_of = runner.replay_of
 
-    def spoil_two_tokens(*args):
-        times, outputs = time_steps(*args)
-        return times, [-out if len(out) == 2 else out for out in outputs]
+    def spoil_two_tokens(steps, device):
+        spoilt = [lambda step=step: -step() for step in steps]
+        return replay_of(spoilt if len(steps[0]()) == 2 else steps, device)
 
-    monkeypatch.setattr(runner, "time_steps", spoil_two_tokens)
+    monkeypatch.setattr(runner, "replay_of", spoil_two_tokens)
     status, report, text = bench("--tokens", "1", "2", "3")
     assert status == 1 and "wrong result" in text
     assert [cell["ours"]["time_us"] is None for cell in report["cells"]] == [False, True, False]
+    assert report["cells"][1]["ours"]["runs_us"] == []
 
 
 def test_an_interrupted_run_keeps_the_finished_cells(bench, monkeypatch):
-    make_workload = runner.make_workload
+    make_workload = moe.make_workload
 
-    def interrupt_two_tokens(layer, tokens, *rest):
+    def interrupt_two_tokens(layer, tokens, **rest):
         if tokens == 2:
             raise KeyboardInterrupt
-        return make_workload(layer, tokens, *rest)
+        return make_workload(layer, tokens, **rest)
 
-    monkeypatch.setattr(runner, "make_workload", interrupt_two_tokens)
+    monkeypatch.setattr(moe, "make_workload", interrupt_two_tokens)
     status, report, _ = bench("--tokens", "1,2")
     assert status == 130
     assert [cell["ours"]["failure"] for cell in report["cells"]] == [None, "not run"]
@@ -96,7 +148,7 @@ def test_an_interrupted_run_keeps_the_finished_cells(bench, monkeypatch):
 
 def test_peers_that_are_missing_or_fail_are_reported_and_stop_nothing(bench, monkeypatch):
     class Failing(Peer):
-        description, needs_gpu = "always fails", False
+        descriptions, needs_gpu = {"moe": "always fails"}, False
 
         def prepare(self, call):
             raise RuntimeError("out of [memory]")
@@ -114,8 +166,10 @@ def test_peers_that_are_missing_or_fail_are_reported_and_stop_nothing(bench, mon
 
 
 def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, monkeypatch):
-    _, _, text = bench("--tokens", "1,4", "--routing", "skewed", "--peers", "torch-bf16")
-    monkeypatch.delattr(runner, "time_steps")
+    _, _, text = bench(
+        *["--suite", "moe,linear", "--tokens", "1,4", "--routing", "skewed", "--peers", "torch-bf16"]
+    )
+    monkeypatch.delattr(runner, "replay_of")
     assert main(["bench", "--load", "saved.json", "--plot"]) == 0
     assert capsys.readouterr().out == text
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
@@ -129,6 +183,14 @@ def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, mo
         ("--model small --tp 3", "tp is 3; it must divide the intermediate size, 256"),
         ("--tokens 4,0", "--tokens is '4,0'"),
         ("--peers none,vllm", "--peers is 'none,vllm'"),
+        ("--suite dense,sparse", "--suite is 'dense,sparse'; it must list some of moe, dense,"),
+        ("--format int3", "--format is 'int3'"),
+        ("--shape 64x128", "--shape needs --suite to name one of dense, linear,"),
+        ("--suite quantize --all-plans", "--all-plans needs --suite"),
+        ("--suite dense --shape 64x100", "K a multiple of 16"),
+        ("--suite masked --format int4 --shape 64x144", "144 weights; int4 needs a multiple of 128"),
+        ("--format int4 --scheme block", "beside int4 weights, moe scales by row or by tensor"),
+        ("--suite quantize --format int4 --columns 100", "--columns is 100"),
         ("--device tpu", "--device is 'tpu'"),
         ("--device cuda:99", "cannot be used"),
         ("--json nowhere/out.json", "a folder that exists"),
@@ -156,3 +218,14 @@ def test_bench_on_the_gpu(capsys):
     for cell in report["cells"]:
         assert cell["cycled_bytes"] >= 200e6 and cell["host_us"] > 0
         assert cell["ours"]["time_us"] > 0 and cell["peers"]["torch-bf16"]["failure"] is None
+
+
+@pytest.mark.gpu
+def test_every_other_suite_on_the_gpu(capsys):
+    options = "--suite dense,linear,masked,grouped,quantize,act_and_mul --format fp8,int4 --scheme row"
+    options += " --shape 2048x4096 --columns 512 --tokens 5 --counts poisson --runs 1 --peers none --json"
+    status = main(["bench", "--device", "cuda", *options.split()])
+    printed = capsys.readouterr()
+    assert status == 0, printed.err
+    for cell in json.loads(printed.out)["cells"]:
+        assert cell["ours"]["time_us"] > 0 and (cell["cycled_bytes"] >= 190e6 or not cell["flop"])

@@ -1,12 +1,11 @@
-"""Checks timed results against a plain float32 layer that shares no code with them."""
+"""Checks results against plain float32 torch ops, which share no code with the kernels."""
 
 from collections.abc import Sequence
 
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.models import SCALE_BLOCK
-from narrowgauge.bench.workload import Call
+from narrowgauge.bench.workload import Call, Output
 
 # Rounding the activations to FP8 twice costs about 0.05. Losing one expert of eight costs about 0.35.
 TOLERANCE = 0.1
@@ -14,10 +13,8 @@ _ROWS_PER_CALL = 8
 
 
 def dequantize_expert(weights: ng.QTensor, expert: int) -> torch.Tensor:
-    """One expert's matrix in float32."""
-    rows, cols = weights.data.shape[1:]
-    scale = weights.scale[expert].repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
-    return weights.data[expert].float() * scale[:rows, :cols]
+    """One expert's or group's matrix in float32."""
+    return ng.QTensor(weights.data[expert], weights.scale[expert], weights.block, weights.format).dequantize()
 
 
 def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
@@ -26,25 +23,31 @@ def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def _float32_rows(call: Call, rows: list[int]) -> torch.Tensor:
-    x, weights, ids = call.x[rows].float(), call.weights[rows], call.ids[rows]
-    out = torch.zeros_like(x)
-    for expert in ids.unique().tolist():
-        hidden = swiglu(x @ dequantize_expert(call.experts.gate_up, expert).T)
-        weight = (weights * (ids == expert)).sum(1, keepdim=True)
-        out += weight * (hidden @ dequantize_expert(call.experts.down, expert).T)
-    return out
+def spread_rows(count: int) -> list[int]:
+    """A few of `count` rows, evenly spaced from the first to the last."""
+    return sorted({step * (count - 1) // (_ROWS_PER_CALL - 1) for step in range(_ROWS_PER_CALL)})
+
+
+def spread_live_rows(counts: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The same among the live rows of several groups: each one's group, and its row there."""
+    live = [(group, row) for group, count in enumerate(counts) for row in range(count)]
+    picked = [live[number] for number in spread_rows(len(live))]
+    return [group for group, _ in picked], [row for _, row in picked]
+
+
+def float_rows(tensor: Output, rows: tuple[list[int], ...]) -> torch.Tensor:
+    """The rows that an index picks, in float32."""
+    return (tensor.dequantize() if isinstance(tensor, ng.QTensor) else tensor)[rows].float()
 
 
 class Reference:
-    """The right answer for rows spread evenly over the first and the last call."""
+    """The right answer for some rows of the first and the last call."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        last_row = len(calls[0].x) - 1
-        self._rows = sorted({step * last_row // (_ROWS_PER_CALL - 1) for step in range(_ROWS_PER_CALL)})
-        self._expected = torch.cat([_float32_rows(call, self._rows) for call in (calls[0], calls[-1])])
+        self._rows = calls[0].rows(), calls[-1].rows()
+        self._expected = torch.cat([calls[0].expected(), calls[-1].expected()])
 
-    def worst_error(self, outputs: Sequence[torch.Tensor]) -> float:
+    def worst_error(self, outputs: Sequence[Output]) -> float:
         """The largest relative L2 error of a sampled row; NaN if any row has a NaN."""
-        actual = torch.cat([out[self._rows] for out in (outputs[0], outputs[-1])]).float()
+        actual = torch.cat([float_rows(outputs[0], self._rows[0]), float_rows(outputs[-1], self._rows[1])])
         return float(((actual - self._expected).norm(dim=1) / self._expected.norm(dim=1)).max())

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from narrowgauge.bench.timing import Step, time_steps
-from narrowgauge.bench.workload import Workload
+from narrowgauge.bench.timing import replay_of
+from narrowgauge.bench.workload import Step
 
 LAUNCH_US = 1.2  # what even the shortest kernel adds to a graph
 
@@ -21,36 +22,45 @@ _CPU_PRODUCT_SIZE = 512
 
 @dataclass(frozen=True)
 class Limits:
-    """The fastest read and the fastest matrix product seen, and what achieved them."""
+    """The fastest read, matrix product and copy seen, and what achieved them."""
 
     read_tb_per_s: float
     read_by: str
     peak_tflop_per_s: float
     peak_by: str
+    copy_tb_per_s: float  # of bytes read and written
+    copy_by: str
 
-    def time_us(self, workload: Workload) -> float:
-        """The least time that the workload's calls could take, on average."""
-        compute_us = workload.flop / self.peak_tflop_per_s / 1e6
-        return statistics.fmean(
-            max(moved / self.read_tb_per_s / 1e6 + LAUNCH_US, compute_us) for moved in workload.bytes_moved
-        )
+    def time_us(self, bytes_moved: Sequence[int], flop: int) -> float:
+        """The least time that some calls could take, on average. One without FLOP is limited as a copy is."""
+        compute_us = flop / self.peak_tflop_per_s / 1e6
+        bandwidth = self.read_tb_per_s if flop else self.copy_tb_per_s
+        return statistics.fmean(max(moved / bandwidth / 1e6 + LAUNCH_US, compute_us) for moved in bytes_moved)
 
 
 def measure_limits(device: torch.device) -> Limits:
-    """Times plain reads and dense products on `device`."""
+    """Times plain reads, dense products and copies on `device`."""
     generator = torch.Generator(device).manual_seed(0)
-    return Limits(*_fastest_read(generator), *_fastest_product(generator))
+    size = _GPU_READ_BYTES if device.type == "cuda" else _CPU_READ_BYTES
+    values = torch.rand(size // 4, device=device, generator=generator)
+    return Limits(*_fastest_read(values), *_fastest_product(generator), *_fastest_copy(values))
 
 
 def _tera_per_second(amount: int, step: Step, device: torch.device) -> float:
-    times, _ = time_steps([step] * _CALLS, device, runs=1)
-    return amount / times[0] / 1e6
+    return amount / replay_of([step] * _CALLS, device).times_us(runs=1)[0] / 1e6
 
 
-def _fastest_read(generator: torch.Generator) -> tuple[float, str]:
-    device = generator.device
-    size = _GPU_READ_BYTES if device.type == "cuda" else _CPU_READ_BYTES
-    values = torch.rand(size // 4, device=device, generator=generator)
+def _fastest_copy(values: torch.Tensor) -> tuple[float, str]:
+    source, target = values.chunk(2)
+    copies = {
+        "Tensor.copy_": lambda: target.copy_(source),
+        "torch.neg": lambda: torch.neg(source, out=target),
+    }
+    return max((_tera_per_second(values.nbytes, copy, values.device), name) for name, copy in copies.items())
+
+
+def _fastest_read(values: torch.Tensor) -> tuple[float, str]:
+    device, size = values.device, values.nbytes
     rates = [(_tera_per_second(size, values.sum, device), "torch.sum")]
     if device.type == "cuda":
         # Triton may be missing, or lack the C compiler that it needs. The result names the one that counted.

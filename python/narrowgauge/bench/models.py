@@ -11,11 +11,6 @@ _MAX_TOP_K = 32
 _SIZE_MULTIPLE = 16
 
 
-def scale_blocks(length: int) -> int:
-    """How many scale blocks cover an axis."""
-    return -(-length // SCALE_BLOCK)
-
-
 @dataclass(frozen=True)
 class Model:
     """The routed experts of one layer, split over `tp` ranks along the intermediate axis."""
@@ -55,13 +50,6 @@ class Model:
         width = self.intermediate // self.tp
         starts = range(0, self.intermediate, width)
         return SCALE_BLOCK * max(1 + sum(start < cut < start + width for cut in cuts) for start in starts)
-
-    @property
-    def expert_bytes(self) -> int:
-        """One expert's FP8 weights and float32 scales on that rank."""
-        hidden, intermediate = self.hidden, self.rank_intermediate
-        scales = scale_blocks(hidden) * (scale_blocks(2 * intermediate) + scale_blocks(intermediate))
-        return 3 * hidden * intermediate + 4 * scales
 
     @property
     def title(self) -> str:

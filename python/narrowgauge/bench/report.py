@@ -1,6 +1,7 @@
 """What a benchmark run found, and its JSON form."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from narrowgauge.bench.models import Model
 
 @dataclass(frozen=True)
 class Result:
-    """One implementation on one cell. It has a time only if its output passed the check."""
+    """One implementation on one cell. It is timed only if its output passed the check."""
 
     time_us: float | None = None  # the median of runs_us
     runs_us: list[float] = field(default_factory=list)
@@ -21,10 +22,14 @@ class Result:
 
 @dataclass
 class Cell:
-    """One model at one batch size. Bytes, FLOP and times are per call."""
+    """One row of a table. Bytes, FLOP and times are per call."""
 
-    model: Model
+    suite: str
+    shape: str
+    variant: str
+    axis: str  # what `tokens` counts
     tokens: int
+    model: Model | None = None
     ours: Result = field(default_factory=lambda: Result(failure="not run"))
     calls: int = 0
     cycled_bytes: int = 0
@@ -35,13 +40,55 @@ class Cell:
     plan: str | None = None  # the one that `ours` ran
     plans: list[str] = field(default_factory=list)  # the library's choice first
     by_plan: dict[str, Result] = field(default_factory=dict)
+    beside: dict[str, Result] = field(default_factory=dict)  # other calls of the library's
     peers: dict[str, Result] = field(default_factory=dict)
+    recorded: dict[str, float] = field(default_factory=dict)  # peers' times from earlier runs
+
+    @property
+    def title(self) -> str:
+        """Of the cell's table."""
+        return f"{self.suite}, {self.variant}; {self.shape}"
+
+    @property
+    def place(self) -> str:
+        """Which row of it this is."""
+        return f"{self.axis} = {self.tokens}"
+
+    @property
+    def own_results(self) -> dict[str, Result]:
+        """Every result of the library's, by name."""
+        plans = {f"plan {plan!r}": result for plan, result in self.by_plan.items()}
+        return {"narrowgauge": self.ours} | self.beside | plans
+
+    @property
+    def best_plan(self) -> str | None:
+        """The fastest of those that were timed."""
+        times = [(result.time_us, plan) for plan, result in self.by_plan.items() if result.time_us]
+        return min(times)[1] if times else None
+
+    @property
+    def over_best_plan(self) -> float | None:
+        """The time of the plan in the table over the fastest one's, both as forced."""
+        own, best = (self.by_plan.get(plan or "", Result()).time_us for plan in (self.plan, self.best_plan))
+        return own / best if own and best else None
+
+    @property
+    def recorded_speedup(self) -> float | None:
+        """The best recorded time over ours."""
+        return (
+            min(self.recorded.values()) / self.ours.time_us if self.recorded and self.ours.time_us else None
+        )
 
     @property
     def speedup(self) -> float | None:
         """The best peer's time over ours."""
         times = [peer.time_us for peer in self.peers.values() if peer.time_us]
         return min(times) / self.ours.time_us if times and self.ours.time_us else None
+
+
+def peers_of(cells: Sequence[Cell]) -> list[str]:
+    """Those that were tried on any of the cells."""
+    return list(dict.fromkeys(peer for cell in cells for peer in cell.peers))
 
 
 @dataclass
@@ -51,7 +98,6 @@ class Report:
     device: str
     back_end: str
     versions: dict[str, str]
-    routing: str
     runs: int
     batch_invariant: bool
     cold_bytes: int  # of weights that each cell should cycle through
@@ -63,16 +109,14 @@ class Report:
     @property
     def passed(self) -> bool:
         """Whether all of our own results ran and were right. Peers do not count."""
-        return not any(
-            result.failure for cell in self.cells for result in (cell.ours, *cell.by_plan.values())
-        )
+        return not any(result.failure for cell in self.cells for result in cell.own_results.values())
 
-    def by_model(self) -> dict[Model, list[Cell]]:
-        """The cells of each model, in the order they ran."""
-        models: dict[Model, list[Cell]] = {}
+    def tables(self) -> dict[str, list[Cell]]:
+        """The cells under each title, in the order they ran."""
+        tables: dict[str, list[Cell]] = {}
         for cell in self.cells:
-            models.setdefault(cell.model, []).append(cell)
-        return models
+            tables.setdefault(cell.title, []).append(cell)
+        return tables
 
     def to_json(self) -> str:
         """The text that `load_report` reads."""
@@ -92,7 +136,10 @@ def load_report(path: Path) -> Report:
 
 
 def _load_cell(saved: dict[str, Any]) -> Cell:
-    parts: dict[str, Any] = {"model": Model(**saved["model"]), "ours": Result(**saved["ours"])}
-    for group in ("by_plan", "peers"):
+    parts: dict[str, Any] = {
+        "model": saved["model"] and Model(**saved["model"]),
+        "ours": Result(**saved["ours"]),
+    }
+    for group in ("by_plan", "beside", "peers"):
         parts[group] = {name: Result(**result) for name, result in saved[group].items()}
     return Cell(**saved | parts)

@@ -1,9 +1,9 @@
-"""Times and checks every cell, first with the library and then with each peer."""
+"""Checks and times every cell, first with the library and then with each peer."""
 
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,28 +11,48 @@ import narrowgauge as ng
 from narrowgauge._library import describe_device
 from narrowgauge.bench.check import TOLERANCE, Reference
 from narrowgauge.bench.limits import measure_limits
-from narrowgauge.bench.models import Model
 from narrowgauge.bench.peers import PEERS
 from narrowgauge.bench.report import Cell, Report, Result
-from narrowgauge.bench.timing import Step, host_time_us, time_steps
-from narrowgauge.bench.workload import Call, Layer, Workload, make_workload
+from narrowgauge.bench.suites import SUITES
+from narrowgauge.bench.suites.request import Request
+from narrowgauge.bench.timing import host_time_us, replay_of
+from narrowgauge.bench.workload import Bound, Call, Series, Step, Workload
 
-_GPU_COLD_BYTES = 200_000_000  # four times an H100's L2
+_LONGEST_HOST_TIMED_US = 250  # the bursts would take seconds, and the host's time no longer matters
 
 
 @dataclass(frozen=True)
 class Settings:
     """What to time."""
 
-    device: torch.device
-    models: Sequence[Model]
-    tokens: Sequence[int]
+    suites: Sequence[str]
+    request: Request
     peers: Sequence[str]
-    routing: str
     runs: int
+    plan_runs: int  # for each of a cell's plans
     plan: str | None  # a plan's text, or its position in the cell's list
     all_plans: bool
     batch_invariant: bool
+
+
+class _Trial:
+    """A workload with its right answer."""
+
+    def __init__(self, workload: Workload[Call], device: torch.device) -> None:
+        self.workload = workload
+        self._device = device
+        self._reference = Reference(workload.calls)
+
+    def measure(self, prepare: Callable[[Call], Step], runs: int, tolerance: float) -> Result:
+        try:
+            replay = replay_of([prepare(call) for call in self.workload.calls], self._device)
+            worst = self._reference.worst_error(replay.outputs())
+            if not worst <= tolerance:  # true of NaN too
+                return Result(failure=f"wrong result: a row's error is {worst:.3g}, over {tolerance}")
+            times = replay.times_us(runs)
+        except Exception as error:
+            return Result(failure=_reason(error))
+        return Result(time_us=statistics.median(times), runs_us=times, error=worst)
 
 
 class Benchmark:
@@ -40,73 +60,95 @@ class Benchmark:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        device = settings.device
+        self._device = device = settings.request.stock.device
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(device)
+        tables = [series for suite in settings.suites for series in SUITES[suite].series(settings.request)]
+        self._cells = [(series, _empty_cell(series, size)) for series in tables for size in series.sizes]
+        self._for_peers: list[tuple[Series, Cell, _Trial]] = []
         ng.init(device)
-        self._layers = {model: Layer(model, device) for model in settings.models}
         self.report = Report(
             device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
             back_end=describe_device(device),
             versions={"narrowgauge": ng.__version__, "torch": str(torch.__version__)},
-            routing=settings.routing,
             runs=settings.runs,
             batch_invariant=settings.batch_invariant,
-            cold_bytes=_GPU_COLD_BYTES if on_gpu else 0,
+            cold_bytes=settings.request.cold_bytes,
             limits=measure_limits(device),
-            cells=[Cell(model, tokens) for model in self._layers for tokens in settings.tokens],
+            cells=[cell for _, cell in self._cells],
         )
 
     @property
     def steps(self) -> int:
         """How many times `run` yields, if no more peers turn out to be missing."""
-        return len(self.report.cells) * (1 + len(self._settings.peers) - len(self.report.missing_peers))
+        return sum(1 + len(self._peers_of(series)) for series, _ in self._cells)
 
     def run(self) -> Iterator[str]:
         """Yields a description before each step. A step that fails is recorded, and the rest go on."""
-        for cell in self.report.cells:
-            yield f"narrowgauge: {cell.model.title}, T = {cell.tokens}"
+        for series, cell in self._cells:
+            yield f"narrowgauge: {cell.title}, {cell.place}"
             try:
-                self._time_ours(cell)
+                trial = _Trial(series.make(cell.tokens), self._device)
+                if self._peers_of(series):
+                    self._for_peers.append((series, cell, trial))
+                self._time_ours(series, cell, trial)
             except Exception as error:
                 cell.ours = Result(failure=_reason(error))
         # Peers come last, because a kernel that faults takes the CUDA context with it.
         for name in self._settings.peers:
             yield from self._time_peer(name)
 
-    def _workload(self, cell: Cell) -> Workload:
-        return make_workload(
-            self._layers[cell.model], cell.tokens, self.report.routing, self.report.cold_bytes
-        )
+    def _peers_of(self, series: Series) -> list[str]:
+        present = (name for name in self._settings.peers if name not in self.report.missing_peers)
+        return [name for name in present if PEERS[name].takes(series)]
 
-    def _time_ours(self, cell: Cell) -> None:
-        settings = self._settings
-        workload = self._workload(cell)
+    def _our_step(self, workload: Workload[Call], plan: str | None, call: Call) -> Bound:
+        if workload.options is None:
+            return call.bind()
+        options = replace(workload.options, batch_invariant=self._settings.batch_invariant, plan=plan)
+        # Most callers give none, which matters to the host's time.
+        return call.bind() if options == ng.Options() else functools.partial(call.bind(), options=options)
+
+    def _measure_ours(self, trial: _Trial, plan: str | None, runs: int) -> Result:
+        prepare = functools.partial(self._our_step, trial.workload, plan)
+        return trial.measure(prepare, runs, trial.workload.tolerance)
+
+    def _time_ours(self, series: Series, cell: Cell, trial: _Trial) -> None:
+        settings, workload = self._settings, trial.workload
         cell.calls, cell.cycled_bytes, cell.flop = len(workload.calls), workload.cycled_bytes, workload.flop
         cell.bytes_moved = statistics.fmean(workload.bytes_moved)
-        cell.limit_us = self.report.limits.time_us(workload)
-        reference = Reference(workload.calls)
+        cell.limit_us = self.report.limits.time_us(workload.bytes_moved, workload.flop)
 
-        def prepare(plan: str | None, call: Call) -> Step:
-            plain = plan is None and not settings.batch_invariant  # as most callers do it, for the host time
-            options = None if plain else ng.Options(batch_invariant=settings.batch_invariant, plan=plan)
-            return functools.partial(ng.moe, call.x, call.experts, call.weights, call.ids, options=options)
+        forced = None
+        if workload.options is not None:
+            first = self._our_step(workload, None, workload.calls[0])
+            cell.plans = ng.plans(first.func, *first.args, **first.keywords)
+            forced = _forced_plan(settings.plan, cell.plans)
+            cell.plan = forced or cell.plans[0]
+        cell.ours = self._measure_ours(trial, forced, settings.runs)
 
-        first = workload.calls[0]
-        options = ng.Options(batch_invariant=settings.batch_invariant)
-        cell.plans = ng.plans(ng.moe, first.x, first.experts, first.weights, first.ids, options=options)
-        forced = _forced_plan(settings.plan, cell.plans)
-        cell.plan = forced or cell.plans[0]
-        cell.ours = self._measure(functools.partial(prepare, forced), workload, reference)
-        if settings.device.type == "cuda" and not cell.ours.failure:
-            cell.host_us = host_time_us(prepare(forced, first), settings.device)
-        if settings.all_plans:
+        short = cell.ours.time_us is not None and cell.ours.time_us < _LONGEST_HOST_TIMED_US
+        if (
+            self._device.type == "cuda"
+            and short
+            and (series.suite == "moe" or cell.tokens == series.sizes[0])
+        ):
+            cell.host_us = host_time_us(self._our_step(workload, forced, workload.calls[0]), self._device)
+        for name, make in series.beside.items():
+            cell.beside[name] = self._measure_ours(
+                _Trial(make(cell.tokens), self._device), None, settings.runs
+            )
+        if settings.all_plans or series.suite == "plans":
             for plan in cell.plans:
-                cell.by_plan[plan] = self._measure(functools.partial(prepare, plan), workload, reference)
+                cell.by_plan[plan] = self._measure_ours(trial, plan, settings.plan_runs)
 
     def _time_peer(self, name: str) -> Iterator[str]:
-        if PEERS[name].needs_gpu and self._settings.device.type != "cuda":
+        taken = [entry for entry in self._for_peers if PEERS[name].takes(entry[0])]
+        if not taken:
+            self.report.missing_peers[name] = "takes none of these calls"
+            return
+        if PEERS[name].needs_gpu and self._device.type != "cuda":
             self.report.missing_peers[name] = "needs a GPU"
             return
         try:
@@ -114,27 +156,17 @@ class Benchmark:
         except Exception as error:
             self.report.missing_peers[name] = _reason(error)
             return
-        self.report.peers[name] = peer.description
-        for cell in self.report.cells:
-            yield f"{name}: {cell.model.title}, T = {cell.tokens}"
-            try:
-                workload = self._workload(cell)
-                cell.peers[name] = self._measure(peer.prepare, workload, Reference(workload.calls))
-            except Exception as error:
-                cell.peers[name] = Result(failure=_reason(error))
+        for series, cell, trial in taken:
+            self.report.peers[f"{name}, in {series.suite}"] = peer.descriptions[series.suite]
+            yield f"{name}: {cell.title}, {cell.place}"
+            cell.peers[name] = trial.measure(peer.prepare, self._settings.runs, TOLERANCE)
 
-    def _measure(self, prepare: Callable[[Call], Step], workload: Workload, reference: Reference) -> Result:
-        try:
-            steps = [prepare(call) for call in workload.calls]
-            times, outputs = time_steps(steps, self._settings.device, self._settings.runs)
-            worst = reference.worst_error(outputs)
-        except Exception as error:
-            return Result(failure=_reason(error))
-        if not worst <= TOLERANCE:  # true of NaN too
-            return Result(
-                runs_us=times, failure=f"wrong result: a row's error is {worst:.3g}, over {TOLERANCE}"
-            )
-        return Result(time_us=statistics.median(times), runs_us=times, error=worst)
+
+def _empty_cell(series: Series, size: int) -> Cell:
+    recorded = {peer: times[size] for peer, times in series.recorded.items() if size in times}
+    return Cell(
+        series.suite, series.shape, series.variant, series.axis, size, series.model, recorded=recorded
+    )
 
 
 def _forced_plan(request: str | None, plans: Sequence[str]) -> str | None:

@@ -4,11 +4,13 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 
-Step = Callable[[], torch.Tensor]
+import narrowgauge as ng
+from narrowgauge.bench.workload import Output, Step
 
 _WARM_UP_REPLAYS = 2
 _TIMED_REPLAYS = 5
@@ -17,13 +19,28 @@ _EAGER_BURSTS = 5
 _CALLS_PER_BURST = 128
 
 
-def time_steps(
-    steps: Sequence[Step], device: torch.device, runs: int
-) -> tuple[list[float], list[torch.Tensor]]:
-    """Each run's microseconds per step, and the outputs of the last replay."""
-    replay = _GraphReplay(steps, device) if device.type == "cuda" else _EagerReplay(steps)
-    times = [statistics.median(replay.run_us()[_WARM_UP_REPLAYS:]) / len(steps) for _ in range(runs)]
-    return times, replay.outputs
+class Replay(ABC):
+    """Steps that can be run back to back, again and again."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+
+    @abstractmethod
+    def outputs(self) -> list[Output]:
+        """Runs the steps once, just as they are timed."""
+
+    @abstractmethod
+    def _run_us(self) -> list[float]:
+        """The time of each of one run's replays."""
+
+    def times_us(self, runs: int) -> list[float]:
+        """Each run's microseconds per step."""
+        return [statistics.median(self._run_us()[_WARM_UP_REPLAYS:]) / len(self._steps) for _ in range(runs)]
+
+
+def replay_of(steps: Sequence[Step], device: torch.device) -> Replay:
+    """A CUDA graph on a GPU, and eager calls on the CPU."""
+    return _GraphReplay(steps, device) if device.type == "cuda" else _EagerReplay(steps)
 
 
 def host_time_us(step: Step, device: torch.device) -> float:
@@ -39,15 +56,14 @@ def host_time_us(step: Step, device: torch.device) -> float:
     return statistics.median(bursts) / _CALLS_PER_BURST * 1e6
 
 
-class _EagerReplay:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
-        self.outputs: list[torch.Tensor] = []
+class _EagerReplay(Replay):
+    def outputs(self) -> list[Output]:
+        return [step() for step in self._steps]
 
-    def run_us(self) -> list[float]:
+    def _run_us(self) -> list[float]:
         marks = [time.perf_counter()]
         for _ in range(_WARM_UP_REPLAYS + _TIMED_REPLAYS):
-            self.outputs = [step() for step in self._steps]
+            self.outputs()
             marks.append(time.perf_counter())
         return [(end - start) * 1e6 for start, end in itertools.pairwise(marks)]
 
@@ -58,17 +74,25 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class _GraphReplay:
+class _GraphReplay(Replay):
     def __init__(self, steps: Sequence[Step], device: torch.device) -> None:
+        super().__init__(steps)
         self._graph = torch.cuda.CUDAGraph()
         stream = _capture_stream(device)
         torch.cuda.synchronize(device)
         with torch.cuda.stream(stream):
             steps[0]()  # whatever is loaded or compiled on first use must not be captured
             with torch.cuda.graph(self._graph, stream=stream):
-                self.outputs = [step() for step in steps]
+                self._outputs = [step() for step in steps]
 
-    def run_us(self) -> list[float]:
+    def outputs(self) -> list[Output]:
+        # Their memory may still hold another implementation's right answer. These bytes are NaN in any float.
+        for output in (self._outputs[0], self._outputs[-1]):
+            (output.data if isinstance(output, ng.QTensor) else output).view(torch.uint8).fill_(0xFF)
+        self._graph.replay()
+        return self._outputs
+
+    def _run_us(self) -> list[float]:
         # Nothing waits between replays, so the host runs ahead and its launch time is not counted.
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_WARM_UP_REPLAYS + _TIMED_REPLAYS + 1)]
         marks[0].record()

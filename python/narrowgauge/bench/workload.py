@@ -1,110 +1,80 @@
-"""Seeded weights, tokens and routings, laid out so that no timed call finds its weights in the cache."""
+"""What the runner needs to know of a suite: its tables, their workloads, and the calls in those."""
 
-import math
-from dataclasses import dataclass
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.models import Model, scale_blocks
+from narrowgauge.bench.models import Model
+from narrowgauge.bench.operands import Scheme
 
-ROUTINGS = ("uniform", "skewed")
-E4M3_MAX = 448.0
+Output = torch.Tensor | ng.QTensor
+Step = Callable[[], Output]
+Bound = functools.partial[Any]  # a step whose function and arguments can be seen
 
-_WEIGHT_SEED = 0
-# The largest of a block's 16384 normal values lies about four deviations out, and is stored as 448.
-_STORED_DEVIATION = E4M3_MAX / 4
-_MAX_PERIOD = 256
+MAX_CALLS = 256
 
 
-class Layer:
-    """A model's random weights on one device. Copies are made when a workload first needs them."""
+class Call(ABC):
+    """The arguments of one timed call, and the right answer for a few of its rows."""
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self.model = model
-        self.device = device
-        self._generator = torch.Generator(device).manual_seed(_WEIGHT_SEED)
-        self._copies: list[ng.Experts] = []
+    @abstractmethod
+    def bind(self) -> Bound:
+        """The library's function with these arguments."""
 
-    def copy(self, index: int) -> ng.Experts:
-        """One of any number of sets of experts, each in its own memory."""
-        hidden, intermediate = self.model.hidden, self.model.rank_intermediate
-        while len(self._copies) <= index:
-            gate_up = self._random_weights(2 * intermediate, hidden)
-            self._copies.append(ng.Experts(gate_up, self._random_weights(hidden, intermediate)))
-        return self._copies[index]
+    @abstractmethod
+    def rows(self) -> tuple[list[int], ...]:
+        """The index that picks the checked rows from the output."""
 
-    def _random_weights(self, rows: int, cols: int) -> ng.QTensor:
-        data = torch.empty(self.model.experts, rows, cols, dtype=torch.float8_e4m3fn, device=self.device)
-        values = torch.empty(rows, cols, device=self.device)
-        for expert in data:
-            values.normal_(std=_STORED_DEVIATION, generator=self._generator)
-            expert.copy_(values.clamp_(-E4M3_MAX, E4M3_MAX))
-        # Scales differ from block to block, so that a product that reads the wrong one fails its check.
-        scale = torch.empty(self.model.experts, scale_blocks(rows), scale_blocks(cols), device=self.device)
-        scale.uniform_(0.75, 1.25, generator=self._generator)
-        return ng.QTensor(data, scale / (_STORED_DEVIATION * math.sqrt(cols)), ng.PER_BLOCK)
+    @abstractmethod
+    def expected(self) -> torch.Tensor:
+        """Those rows in float32, from plain torch ops."""
+
+
+_Call = TypeVar("_Call", bound=Call, covariant=True)
 
 
 @dataclass(frozen=True)
-class Call:
-    """The arguments of one call of the layer."""
-
-    x: torch.Tensor
-    experts: ng.Experts
-    weights: torch.Tensor
-    ids: torch.Tensor
-
-
-@dataclass(frozen=True)
-class Workload:
+class Workload(Generic[_Call]):
     """The calls that are timed back to back, and the least work that they need."""
 
-    calls: list[Call]
+    calls: Sequence[_Call]
     bytes_moved: list[int]  # by each call
-    flop: int  # of any one call
-    cycled_bytes: int  # of weights read before any is read again
+    flop: int  # of the average call; 0 for a call that only converts
+    cycled_bytes: int  # of weights read before any is read again; 0 if there are none
+    tolerance: float  # on a row's relative L2 error
+    options: ng.Options | None  # None for a call that takes none
 
 
-def draw_ids(model: Model, tokens: int, routing: str, generator: torch.Generator) -> torch.Tensor:
-    """Uniform top-k without repeats. If skewed, every other token goes to the first token's experts."""
-    scores = torch.rand(tokens, model.experts, device=generator.device, generator=generator)
-    ids = scores.topk(model.top_k).indices
-    if routing == "skewed":
-        ids[2::2] = ids[0]
-    return ids
+MakeWorkload = Callable[[int], Workload[Call]]
 
 
-def make_workload(layer: Layer, tokens: int, routing: str, cold_bytes: int) -> Workload:
-    """Calls that read at least `cold_bytes` of weights before they return to any expert."""
-    model, device = layer.model, layer.device
-    generator = torch.Generator(device).manual_seed(tokens)
-    routings: list[torch.Tensor] = []
-    hits: list[int] = []
-    count = 4 if tokens > 1024 or device.type == "cpu" else 8 if tokens > 64 else 16
-    period = 1  # a power of two, so that it divides the count and the cycle runs on into the next replay
-    while len(routings) < max(count, period):
-        routings.append(draw_ids(model, tokens, routing, generator))
-        hits.append(routings[-1].unique().numel())
-        while period * min(hits) * model.expert_bytes < cold_bytes and period < _MAX_PERIOD:
-            period *= 2
+@dataclass(frozen=True)
+class Series:
+    """One table: a call at one shape and in one scheme, for several numbers of rows."""
 
-    # The calls of one period take different experts of a copy while there is room, and then another copy.
-    width = max(hits)
-    calls_per_copy = min(model.experts // width, period)
-    shuffled = torch.randperm(model.experts, device=device, generator=generator)
-    calls = []
-    for index, drawn in enumerate(routings):
-        copy, place = divmod(index % period, calls_per_copy)
-        ids = drawn if calls_per_copy == 1 else shuffled[place * width + drawn.unique(return_inverse=True)[1]]
-        x = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=device, generator=generator)
-        weights = torch.rand(tokens, model.top_k, device=device, generator=generator) + 0.5
-        calls.append(Call(x, layer.copy(copy), weights / weights.sum(1, keepdim=True), ids.int()))
+    suite: str
+    shape: str
+    variant: str
+    axis: str  # what the numbers of rows are called
+    sizes: Sequence[int]
+    make: MakeWorkload
+    scheme: Scheme | None = None
+    model: Model | None = None
+    beside: Mapping[str, MakeWorkload] = field(default_factory=dict)  # other calls of the library's
+    recorded: Mapping[str, Mapping[int, float]] = field(default_factory=dict)  # by peer and size
 
-    token_bytes = 2 * calls[0].x.nbytes + calls[0].weights.nbytes + calls[0].ids.nbytes
-    return Workload(
-        calls=calls,
-        bytes_moved=[hit * model.expert_bytes + token_bytes for hit in hits],
-        flop=6 * tokens * model.top_k * model.hidden * model.rank_intermediate,
-        cycled_bytes=period * min(hits) * model.expert_bytes,
-    )
+
+def calls_in_graph(rows: int, device: torch.device) -> int:
+    """The fewest: short calls need more, to hide the gap between replays."""
+    return 4 if rows > 1024 or device.type == "cpu" else 8 if rows > 64 else 16
+
+
+def cycle(fewest_calls: int, copy_bytes: int, cold_bytes: int) -> list[int]:
+    """Which copy each call reads, so that `cold_bytes` are read before any is read again."""
+    copies = min(max(-(-cold_bytes // copy_bytes), 1), MAX_CALLS)
+    return list(range(copies)) * -(-fewest_calls // copies)

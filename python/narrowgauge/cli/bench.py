@@ -1,8 +1,11 @@
-"""Time and check the MoE layer, beside the device's limit and the peers that are installed."""
+"""Check and time the library's calls, beside the device's limit and the peers that are installed."""
 
 import argparse
+import functools
 import importlib.util
-from collections.abc import Callable
+import re
+import time
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -10,56 +13,51 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from narrowgauge.bench.models import PRESETS, find_model
+from narrowgauge.bench.operands import SCHEMES, Stock
 from narrowgauge.bench.peers import PEERS
 from narrowgauge.bench.report import Report, load_report
 from narrowgauge.bench.runner import Benchmark, Settings
+from narrowgauge.bench.suites import SUITES
+from narrowgauge.bench.suites.grouped import COUNTS
+from narrowgauge.bench.suites.moe import ROUTINGS
+from narrowgauge.bench.suites.request import FORMATS, Request
 from narrowgauge.bench.table import print_report
-from narrowgauge.bench.workload import ROUTINGS
-from narrowgauge.cli.devices import default_device, probe, probe_all
+from narrowgauge.cli.devices import choose_device, default_device, probe_all
 
 _DEFAULT_MODELS = {"cuda": ["deepseek-v3", "qwen3-30b-a3b"], "cpu": ["small"]}
-_DEFAULT_TOKENS = {"cuda": [1, 4, 16, 64, 256, 1024, 4096, 16384], "cpu": [1, 4, 16, 64]}
 _DEFAULT_PEERS = {"cuda": list(PEERS), "cpu": []}
 _DEFAULT_RUNS = 5
 _STANDARD_OUTPUT = Path("-")
+_SHARE_SPENT_SAVING = 0.05
+_DEPTH_MULTIPLE = 16
 
 # None of these has a default in the parser, so that --load can tell that one was given.
-_TIMING_OPTIONS = (
-    "model",
-    "tp",
-    "tokens",
-    "routing",
-    "device",
-    "peers",
-    "runs",
-    "plan",
-    "all_plans",
-    "batch_invariant",
-)
+_SUITE_OPTIONS = tuple(dict.fromkeys(name for suite in SUITES.values() for name in suite.options))
+_TIMING_OPTIONS = ("suite", "tokens", "device", "peers", "runs", *_SUITE_OPTIONS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     option = parser.add_argument_group("what to time").add_argument
-    option(
-        "--model",
-        nargs="+",
-        action="extend",
-        help=f"a config.json, its folder, or one of: {', '.join(PRESETS)}",
-    )
+    listed = functools.partial(option, nargs="+", action="extend")
+    listed("--suite", help=f"all, or some of: {', '.join(SUITES)} (default: moe)")
+    listed("--format", help=f"of the weights: {', '.join(FORMATS)} (default: fp8)")
+    listed("--scheme", help=f"of the scales: {', '.join(SCHEMES)} (default: the suite's)")
+    listed("--tokens", metavar="T", help="tokens, rows, or rows in each group, such as 1,64,4096")
+    listed("--shape", metavar="NxK", help="a product's weights, such as 4096x7168")
+    listed("--counts", help=f"of the rows in each group: {', '.join(COUNTS)}")
+    listed("--columns", metavar="C", help="of the result of quantize or act_and_mul")
+    listed("--model", help=f"a config.json, its folder, or one of: {', '.join(PRESETS)}")
     option(
         "--tp",
         type=_positive,
         metavar="N",
         help="time one of N tensor-parallel ranks (default: the preset's, or 1)",
     )
-    option("--tokens", nargs="+", action="extend", metavar="T", help="batch sizes, such as 1,64,4096")
     option("--routing", choices=ROUTINGS, help="skewed sends half of all tokens to the same top-k experts")
     option("--device", help="cpu, cuda or cuda:N (default: the one that `narrowgauge info` names)")
-    option(
+    listed(
         "--peers",
-        nargs="+",
-        action="extend",
         metavar="PEER",
         help=f"none, or some of: {', '.join(PEERS)} (default: all on a GPU)",
     )
@@ -105,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
 
     def save(report: Report) -> None:
         if args.json and not json_on_stdout:
-            args.json.write_text(report.to_json())
+            _replace_file(args.json, report.to_json())
 
     report = _load(args) if args.load else _time(_settings(args, console), save)
     save(report)
@@ -115,6 +113,17 @@ def run(args: argparse.Namespace) -> int:
     if save_plot:
         save_plot(report, args.plot)
     return 0 if report.passed else 1
+
+
+def _replace_file(path: Path, text: str) -> None:
+    """A process that is killed meanwhile leaves the earlier text whole."""
+    if path.exists() and not path.is_file():
+        path.write_text(text)
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.draft")
+    draft.write_text(text)
+    draft.replace(target)
 
 
 def _time(settings: Settings, save: Callable[[Report], None]) -> Report:
@@ -131,40 +140,63 @@ def _time(settings: Settings, save: Callable[[Report], None]) -> Report:
     ) as progress:
         task = progress.add_task("measuring the device's limits", total=None)
         benchmark = Benchmark(settings)
-        for done, description in enumerate(benchmark.run()):
-            save(benchmark.report)  # so that a crash or a hang loses one step at most
-            progress.update(
-                task, description=description, completed=done, total=benchmark.steps, refresh=True
-            )
+        next_save = 0.0
+        try:
+            for done, description in enumerate(benchmark.run()):
+                if (start := time.monotonic()) >= next_save:
+                    save(benchmark.report)  # so that a crash or a hang loses little
+                    next_save = start + (time.monotonic() - start) / _SHARE_SPENT_SAVING
+                if console.is_terminal:
+                    steps = benchmark.steps
+                    progress.update(task, description=description, completed=done, total=steps, refresh=True)
+        except KeyboardInterrupt:
+            save(benchmark.report)
+            raise
     return benchmark.report
 
 
 def _load(args: argparse.Namespace) -> Report:
     for name in _TIMING_OPTIONS:
         if getattr(args, name):
-            raise ValueError(f"--load times nothing, so it cannot go with --{name.replace('_', '-')}")
+            raise ValueError(f"--load times nothing, so it cannot go with {_flag(name)}")
     return load_report(args.load)
 
 
 def _plotter(path: Path) -> Callable[[Report, Path], None]:
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib, which is not installed")
-    from narrowgauge.bench.plot import FORMATS, save_plot
+    from narrowgauge.bench import plot
 
-    if path.suffix[1:].lower() not in FORMATS:
+    if path.suffix[1:].lower() not in plot.FORMATS:
         raise ValueError(f"--plot is {path}; it must end in an image format's suffix, such as .png or .svg")
-    return save_plot
+    return plot.save_plot
 
 
 def _settings(args: argparse.Namespace, console: Console) -> Settings:
+    suites = list(SUITES) if args.suite == ["all"] else _choices("--suite", args.suite, SUITES) or ["moe"]
+    for name in _SUITE_OPTIONS:
+        takers = [suite for suite in SUITES if name in SUITES[suite].options]
+        if getattr(args, name) and not set(takers) & set(suites):
+            raise ValueError(f"{_flag(name)} needs --suite to name one of {', '.join(takers)}")
     device = _device(args.device, console)
-    return Settings(
-        device=device,
-        models=[find_model(source, args.tp) for source in args.model or _DEFAULT_MODELS[device.type]],
-        tokens=_tokens(args.tokens) if args.tokens else _DEFAULT_TOKENS[device.type],
-        peers=_peers(args.peers) if args.peers else _DEFAULT_PEERS[device.type],
+    sources = args.model or _DEFAULT_MODELS[device.type]
+    request = Request(
+        stock=Stock(device),
+        sizes=_positives("--tokens", args.tokens),
+        formats=_choices("--format", args.format, FORMATS) or ["fp8"],
+        schemes=_choices("--scheme", args.scheme, SCHEMES),
+        models=list(dict.fromkeys(find_model(source, args.tp) for source in sources)),
         routing=args.routing or "uniform",
+        shapes=[_shape(item) for item in _items(args.shape or [])],
+        counts=_choices("--counts", args.counts, COUNTS),
+        columns=_positives("--columns", args.columns),
+    )
+    return Settings(
+        suites=suites,
+        request=request,
+        peers=_peers(args.peers) if args.peers else _DEFAULT_PEERS[device.type],
         runs=args.runs or _DEFAULT_RUNS,
+        plan_runs=args.runs or 1,
         plan=args.plan,
         all_plans=args.all_plans,
         batch_invariant=args.batch_invariant,
@@ -172,18 +204,12 @@ def _settings(args: argparse.Namespace, console: Console) -> Settings:
 
 
 def _device(name: str | None, console: Console) -> torch.device:
-    if name is None:
-        device, why = default_device(probe_all())
-        if device.type == "cpu":
-            console.print(f"Running on the CPU, because {why}.")
-        return device
-    kind, colon, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (index.isdecimal() or not colon)):
-        raise ValueError(f"--device is {name!r}; it must be cpu, cuda or cuda:N")
-    found = probe(torch.device("cpu") if name == "cpu" else torch.device("cuda", int(index or 0)))
-    if not found.usable:
-        raise ValueError(f"--device is {name}, which cannot be used: {found.detail}")
-    return found.device
+    if name is not None:
+        return choose_device(name)
+    device, why = default_device(probe_all())
+    if device.type == "cpu":
+        console.print(f"Running on the CPU, because {why}.")
+    return device
 
 
 def _items(words: list[str]) -> list[str]:
@@ -201,19 +227,30 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _tokens(words: list[str]) -> list[int]:
-    items = _items(words)
-    if not items or not all(map(_is_positive, items)):
-        raise ValueError(f"--tokens is {' '.join(words)!r}; it must list positive integers")
-    return [int(item) for item in items]
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _positives(flag: str, words: list[str] | None) -> list[int]:
+    items = _items(words or [])
+    if words and not (items and all(map(_is_positive, items))):
+        raise ValueError(f"{flag} is {' '.join(words)!r}; it must list positive integers")
+    return list(dict.fromkeys(map(int, items)))
+
+
+def _choices(flag: str, words: list[str] | None, known: Collection[str]) -> list[str]:
+    items = _items(words or [])
+    if words and not (items and set(items) <= set(known)):
+        raise ValueError(f"{flag} is {' '.join(words)!r}; it must list some of {', '.join(known)}")
+    return items
 
 
 def _peers(words: list[str]) -> list[str]:
-    items = _items(words)
-    if items == ["none"]:
-        return []
-    if not set(items) <= set(PEERS):
-        raise ValueError(
-            f"--peers is {' '.join(words)!r}; it must be none, or list some of {', '.join(PEERS)}"
-        )
-    return items
+    return [] if _items(words) == ["none"] else _choices("--peers", words, PEERS)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    sides = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)
+    if sides is None or int(sides[2]) % _DEPTH_MULTIPLE:
+        raise ValueError(f"--shape is {text!r}; it must be NxK, with K a multiple of {_DEPTH_MULTIPLE}")
+    return int(sides[1]), int(sides[2])

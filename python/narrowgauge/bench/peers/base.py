@@ -1,18 +1,44 @@
 """What the benchmark asks of a peer."""
 
-from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from narrowgauge.bench.timing import Step
-from narrowgauge.bench.workload import Call
+from narrowgauge.bench.operands import SCHEMES
+from narrowgauge.bench.suites.dense import DenseCall
+from narrowgauge.bench.suites.grouped import GroupedCall
+from narrowgauge.bench.suites.moe import MoeCall
+from narrowgauge.bench.workload import Call, Series, Step
 
 
-class Peer(ABC):
-    """An implementation of the layer. The constructor imports what it needs, and raises if it cannot."""
+class Peer:
+    """Another implementation of some calls. The constructor imports what it needs, and raises if it cannot."""
 
-    description: ClassVar[str]  # what is computed, and what is timed
+    descriptions: ClassVar[
+        dict[str, str]
+    ]  # for each suite that it takes: what is computed, and what is timed
+    schemes: ClassVar[tuple[str, ...]] = tuple(SCHEMES)
     needs_gpu: ClassVar[bool] = True
 
-    @abstractmethod
+    @classmethod
+    def takes(cls, series: Series) -> bool:
+        """Whether it belongs in a table. None does beside int4, which is compared with our own FP8."""
+        scheme = series.scheme
+        fits = scheme is not None and not scheme.int4 and scheme.name in cls.schemes
+        return fits and series.suite in cls.descriptions
+
     def prepare(self, call: Call) -> Step:
         """Does the work that is not timed, and returns the rest, which a CUDA graph must be able to capture."""
+        if isinstance(call, MoeCall):
+            return self._moe(call)
+        if isinstance(call, DenseCall):
+            return self._dense(call)
+        assert isinstance(call, GroupedCall)
+        return self._grouped(call)
+
+    def _moe(self, call: MoeCall) -> Step:
+        raise NotImplementedError
+
+    def _dense(self, call: DenseCall) -> Step:
+        raise NotImplementedError
+
+    def _grouped(self, call: GroupedCall) -> Step:
+        raise NotImplementedError

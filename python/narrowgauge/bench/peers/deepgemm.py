@@ -1,14 +1,18 @@
-"""The layer from DeepGEMM's contiguous grouped product, which is all of it that DeepGEMM has on Hopper."""
+"""DeepGEMM's products, and the layer from its contiguous one, which is all of it that it has on Hopper."""
 
 import importlib
+from collections.abc import Callable
 
 import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import swiglu
 from narrowgauge.bench.peers.base import Peer
-from narrowgauge.bench.timing import Step
-from narrowgauge.bench.workload import Call
+from narrowgauge.bench.peers.layouts import column_major
+from narrowgauge.bench.suites.dense import DenseCall
+from narrowgauge.bench.suites.grouped import GroupedCall
+from narrowgauge.bench.suites.moe import MoeCall
+from narrowgauge.bench.workload import Step
 
 _GROUP_ALIGNMENT = 128
 
@@ -24,18 +28,41 @@ def _padded_layout(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch
     return torch.empty_like(order).scatter_(0, order, sorted_places).view_as(ids), row_experts
 
 
+def _product_step(product: Callable[..., object], a: ng.QTensor, b: ng.QTensor, *rest: object) -> Step:
+    rows = (a.data, column_major(a.scale))
+
+    def step() -> torch.Tensor:
+        out = a.data.new_empty((*a.shape[:-1], b.shape[-2]), dtype=torch.bfloat16)
+        product(rows, (b.data, b.scale), out, *rest, compiled_dims="nk")
+        return out
+
+    return step
+
+
 class DeepGemm(Peer):
     """DeepGEMM on the checkpoint's own weights and scales."""
 
-    description = (
-        "DeepGEMM's contiguous grouped products and ng.quantize; gather, activation and sum in unfused torch ops; "
-        "the sort is not timed"
-    )
+    descriptions = {
+        "moe": "DeepGEMM's contiguous grouped products and ng.quantize; gather, activation and sum in unfused "
+        "torch ops; the sort is not timed",
+        "dense": "fp8_gemm_nt, compiled for each N and K, with the scales already in its layout",
+        "masked": "m_grouped_fp8_gemm_nt_masked, with the scales already in its layout",
+    }
+    schemes = ("block",)
 
     def __init__(self) -> None:
-        self._grouped_gemm = importlib.import_module("deep_gemm").m_grouped_fp8_gemm_nt_contiguous
+        self._library = importlib.import_module("deep_gemm")
 
-    def prepare(self, call: Call) -> Step:
+    def _dense(self, call: DenseCall) -> Step:
+        assert isinstance(call.a, ng.QTensor)
+        return _product_step(self._library.fp8_gemm_nt, call.a, call.b)
+
+    def _grouped(self, call: GroupedCall) -> Step:
+        masked = self._library.m_grouped_fp8_gemm_nt_masked
+        return _product_step(masked, call.a, call.b, call.bounds, call.expected_rows)
+
+    def _moe(self, call: MoeCall) -> Step:
+        grouped_gemm = self._library.m_grouped_fp8_gemm_nt_contiguous
         places, row_experts = _padded_layout(call.ids, len(call.experts.down.data))
         rows = len(row_experts)
         row_weights = call.x.new_zeros(rows, 1)
@@ -48,7 +75,7 @@ class DeepGemm(Peer):
 
         def product(data: torch.Tensor, scale: torch.Tensor, weights: ng.QTensor) -> torch.Tensor:
             out = call.x.new_empty(rows, weights.data.shape[1])
-            self._grouped_gemm((data, scale), (weights.data, weights.scale), out, row_experts)
+            grouped_gemm((data, scale), (weights.data, weights.scale), out, row_experts)
             return out
 
         def step() -> torch.Tensor:

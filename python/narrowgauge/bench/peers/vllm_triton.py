@@ -6,8 +6,8 @@ import inspect
 
 from narrowgauge.bench.models import SCALE_BLOCK
 from narrowgauge.bench.peers.base import Peer
-from narrowgauge.bench.timing import Step
-from narrowgauge.bench.workload import Call
+from narrowgauge.bench.suites.moe import MoeCall
+from narrowgauge.bench.workload import Step
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
 
@@ -15,12 +15,13 @@ _PACKAGE = "vllm.model_executor.layers.fused_moe"
 class VllmTriton(Peer):
     """vLLM on the checkpoint's own weights and scales."""
 
-    description = "vLLM's Triton fused_experts with the configuration that it picks, sort included"
+    descriptions = {"moe": "vLLM's Triton fused_experts with the configuration that it picks, sort included"}
+    schemes = ("block",)
 
     def __init__(self) -> None:
         self._fused_experts = importlib.import_module(f"{_PACKAGE}.fused_moe").fused_experts
 
-    def prepare(self, call: Call) -> Step:
+    def _moe(self, call: MoeCall) -> Step:
         gate_up, down = call.experts.gate_up, call.experts.down
         scales = {"w1_scale": gate_up.scale, "w2_scale": down.scale, "block_shape": [SCALE_BLOCK] * 2}
         layer = functools.partial(

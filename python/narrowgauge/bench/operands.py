@@ -1,0 +1,139 @@
+"""Seeded random operands, made on the device once for each shape."""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+
+import narrowgauge as ng
+from narrowgauge._qtensor import Block, scale_shape
+
+E4M3_MAX = 448.0
+INT4_GROUP = 128
+
+# The largest of a block's normal values lies about this many deviations out, and is stored as 448 or as 7.
+_E4M3_DEVIATION = E4M3_MAX / 4
+_INT4_DEVIATION = 7 / 2.75
+_FILL_STEP = 2**26  # elements
+
+_Made = TypeVar("_Made")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a product's operands are scaled and summed."""
+
+    name: str
+    activations: Block
+    fp8_weights: Block
+    fast_accumulate: bool = False
+    int4: bool = False
+
+    @property
+    def label(self) -> str:
+        """The name, and the weights' format."""
+        return f"{'int4' if self.int4 else 'fp8'} {self.name}"
+
+    def input_scale(self, amax: float, device: torch.device) -> torch.Tensor | None:
+        """The static scale of activations that reach `amax`, if the scheme has one."""
+        return torch.tensor(amax / E4M3_MAX, device=device) if self.activations == ng.PER_TENSOR else None
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("block", ng.PER_GROUP, ng.PER_BLOCK),
+        Scheme("row", ng.PER_ROW, ng.PER_ROW),
+        Scheme("tensor", ng.PER_TENSOR, ng.PER_TENSOR),
+        Scheme("row-fast", ng.PER_ROW, ng.PER_ROW, fast_accumulate=True),
+        Scheme("tensor-fast", ng.PER_TENSOR, ng.PER_TENSOR, fast_accumulate=True),
+    )
+}
+NORMAL_AMAX = 6.0  # which one normal value in 500 million passes
+
+
+def bytes_of(tensor: torch.Tensor | ng.QTensor) -> int:
+    """Of the values and their scales."""
+    return tensor.data.nbytes + tensor.scale.nbytes if isinstance(tensor, ng.QTensor) else tensor.nbytes
+
+
+class Stock:
+    """Keeps what it makes. Each `copy` of a tensor has its own memory; schemes differ only in their scales."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._made: dict[tuple[Any, ...], Any] = {}
+
+    def normal(self, shape: tuple[int, ...], copy: int = 0) -> torch.Tensor:
+        """Standard normal bf16 values."""
+        return self._once(
+            ("normal", shape, copy),
+            lambda seeded: torch.randn(shape, dtype=torch.bfloat16, device=self.device, generator=seeded),
+        )
+
+    def activations(self, shape: tuple[int, ...], scheme: Scheme) -> ng.QTensor:
+        """Quantised values with a deviation of about 1."""
+        return self._e4m3(shape, scheme.activations, 1.0, copy=-1)
+
+    def weights(self, shape: tuple[int, ...], scheme: Scheme, copy: int) -> ng.QTensor:
+        """Weights [..., N, K] that keep the deviation of the rows that they multiply."""
+        deviation = 1 / math.sqrt(shape[-1])
+        if not scheme.int4:
+            return self._e4m3(shape, scheme.fp8_weights, deviation, copy)
+
+        def make(seeded: torch.Generator) -> ng.QTensor:
+            nibbles = self._fill((*shape[:-1], shape[-1] // 2), torch.int8, _draw_nibbles, seeded)
+            scale = self._scales(shape, (1, INT4_GROUP), deviation / _INT4_DEVIATION, seeded)
+            return ng.pack_int4(nibbles, scale, out=nibbles)
+
+        return self._once(("int4", shape, copy), make)
+
+    def _e4m3(self, shape: tuple[int, ...], block: Block, deviation: float, copy: int) -> ng.QTensor:
+        data = self._once(
+            ("e4m3", shape, copy), lambda seeded: self._fill(shape, torch.float8_e4m3fn, _draw_e4m3, seeded)
+        )
+        return self._once(
+            ("scaled", shape, copy, block),
+            lambda seeded: ng.QTensor(
+                data, self._scales(shape, block, deviation / _E4M3_DEVIATION, seeded), block
+            ),
+        )
+
+    def _once(self, key: tuple[Any, ...], make: Callable[[torch.Generator], _Made]) -> _Made:
+        if key not in self._made:
+            # Seeded by the key, so that a tensor does not depend on what else a run times.
+            self._made[key] = make(torch.Generator(self.device).manual_seed(zlib.crc32(repr(key).encode())))
+        return cast(_Made, self._made[key])
+
+    def _fill(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        draw: Callable[[int, torch.Generator], torch.Tensor],
+        seeded: torch.Generator,
+    ) -> torch.Tensor:
+        data = torch.empty(shape, dtype=dtype, device=self.device)
+        for part in data.view(-1).split(_FILL_STEP):
+            part.copy_(draw(len(part), seeded))
+        return data
+
+    def _scales(
+        self, shape: tuple[int, ...], block: Block, mean: float, seeded: torch.Generator
+    ) -> torch.Tensor:
+        # They differ from block to block, so that a product that reads the wrong one fails its check.
+        scale = torch.empty(scale_shape(shape, block), device=self.device)
+        return scale.uniform_(0.75 * mean, 1.25 * mean, generator=seeded)
+
+
+def _draw_e4m3(count: int, seeded: torch.Generator) -> torch.Tensor:
+    values = torch.empty(count, device=seeded.device).normal_(std=_E4M3_DEVIATION, generator=seeded)
+    return values.clamp_(-E4M3_MAX, E4M3_MAX)
+
+
+def _draw_nibbles(count: int, seeded: torch.Generator) -> torch.Tensor:
+    values = torch.empty(2, count, device=seeded.device).normal_(std=_INT4_DEVIATION, generator=seeded)
+    halves = values.round_().clamp_(-8, 7).to(torch.int8)
+    return (halves[0] & 15) | (halves[1] * 16)

@@ -1,0 +1,54 @@
+"""What a suite is asked for. Wherever a list is empty, the suite has its own default."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from narrowgauge.bench.models import Model
+from narrowgauge.bench.operands import INT4_GROUP, SCHEMES, Scheme, Stock
+
+FORMATS = ("fp8", "int4")
+_GPU_COLD_BYTES = 200_000_000  # four times an H100's L2
+
+
+@dataclass(frozen=True)
+class Request:
+    """The choices that shape a suite's tables, and where their operands come from."""
+
+    stock: Stock
+    sizes: Sequence[int] = ()
+    formats: Sequence[str] = ("fp8",)
+    schemes: Sequence[str] = ()
+    models: Sequence[Model] = ()
+    routing: str = "uniform"
+    shapes: Sequence[tuple[int, int]] = ()  # N and K
+    counts: Sequence[str] = ()
+    columns: Sequence[int] = ()
+
+    @property
+    def on_gpu(self) -> bool:
+        """The CPU's defaults are small."""
+        return self.stock.device.type == "cuda"
+
+    @property
+    def cold_bytes(self) -> int:
+        """Of weights that a workload should cycle through."""
+        return _GPU_COLD_BYTES if self.on_gpu else 0
+
+    def chosen_schemes(self, *fp8_defaults: str) -> list[Scheme]:
+        """Each format in each scheme. Beside int4 weights, a scheme says only how activations are scaled."""
+        return [
+            replace(SCHEMES[name], int4=weights == "int4")
+            for weights in self.formats
+            for name in self.schemes or (["row"] if weights == "int4" else fp8_defaults)
+        ]
+
+
+def require_usable(scheme: Scheme, suite: str, *depths: int, quantizes: bool = False) -> None:
+    """Refuses int4 where the library could not take it. `quantizes`: the call is given bf16 rows."""
+    if not scheme.int4:
+        return
+    if quantizes and scheme.name == "block":
+        raise ValueError(f"--scheme is block; beside int4 weights, {suite} scales by row or by tensor")
+    for depth in depths:
+        if depth % INT4_GROUP:
+            raise ValueError(f"{suite} has rows of {depth} weights; int4 needs a multiple of {INT4_GROUP}")
