@@ -22,7 +22,8 @@ def test_runs_give_the_same_bits(device, scheme, tokens):
 def assert_parts_equal_the_whole(call, parts):
     """For the plans that the library chooses, and for each forced one. A part is (start, stop, batch)."""
     call = call.with_options(batch_invariant=True)
-    chosen, forced = call.run(), dict(outputs_by_plan(call))
+    chosen = call.run()
+    forced = {plan: run_in_poison(call.with_options(plan=plan)) for plan in call.plans()}
     for start, stop, batch in parts:
         part = call.rows(start, stop)
         assert_same_bits(run_in_poison(part, batch), chosen[start:stop], f"chosen for {batch} tokens")

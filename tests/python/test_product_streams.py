@@ -148,7 +148,7 @@ def test_a_graph_survives_a_larger_eager_call(device):
 def test_k_split_a_thousand_times_on_each_of_two_streams(device):
     calls = [random_product(device, "dense", "group_block", 1, 128, 8192, data="ones") for _ in range(2)]
     calls[1].b.scale.mul_(2)
-    for plan in calls[0].plans():
+    for plan in calls[0].plans_to_test():
         outs = run_on_two_threads([call.with_options(plan=plan) for call in calls], gpu_repeats=1000)
         assert_rows_equal(outs.flatten(1), [8192, 16384], plan)
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+import random
 
 import torch
 
@@ -31,6 +33,7 @@ SCHEMES = ["block", "row", "tensor", "row_tensor", "tensor_row", "int4", "int4g6
 MAIN_SCHEMES = ["block", "row", "int4", "int4g64"]
 
 MOST_TERMS_FOR_EVERY_CPU_PLAN = 2**20
+MOST_PLANS = int(os.environ.get("NARROWGAUGE_TEST_PLANS", 10**6))
 
 
 def summary(value):
@@ -71,12 +74,13 @@ class AnyCall:
         return [(plan, self.with_options(plan=plan)) for plan in self.plans_to_test()]
 
     def plans_to_test(self):
-        """All of them, unless the CPU would be slow: its last plan is plain C++."""
-        plans = self.plans()
-        assert plans
-        return (
-            plans[:1] if self.device.type == "cpu" and self.terms() > MOST_TERMS_FOR_EVERY_CPU_PLAN else plans
-        )
+        """All of them, unless the CPU would be slow (its last plan is plain C++) or the user asked for fewer."""
+        chosen, *others = self.plans()
+        if self.device.type == "cpu" and self.terms() > MOST_TERMS_FOR_EVERY_CPU_PLAN:
+            return [chosen]
+        if len(others) >= MOST_PLANS:
+            others = random.Random(repr(self)).sample(others, MOST_PLANS - 1)
+        return [chosen, *others]
 
 
 class LayerCall(AnyCall):
