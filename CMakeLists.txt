@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(narrowgauge VERSION 0.1.0 DESCRIPTION "FP8 Mixture-of-Experts layers for LLM inference" LANGUAGES CXX)
+project(narrowgauge VERSION 0.1.0 DESCRIPTION "FP8 and int4 matrix products and MoE layers for LLM inference"
+        LANGUAGES CXX)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

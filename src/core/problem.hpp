@@ -79,7 +79,9 @@ enum class Grouping { kNone, kOffsets, kBands, kCounts };  // see ng_gemm_args
 inline constexpr int kBandRows = 128;
 
 // a and b have contiguous rows that start on 16-byte boundaries; out has contiguous rows with any alignment.
-// bias, groups and all scales have any strides. No axis reaches 2^31, and b has at most kMaxExperts groups.
+// None of the three has a negative stride; bias, groups and all scales have any strides. N and the rows of a,
+// over all groups, are below 2^31; either may be 0. b has 1 to kMaxExperts groups. K is a positive multiple
+// of 16 and of an int4 group, at most 2^20.
 // A scale of an e4m3 operand covers 1, 128 or all rows, and 128 or all columns.
 struct GemmProblem {
   View a, b, bias, out;

@@ -78,8 +78,9 @@ class ProductKernel {
       // A tile starts on a multiple of its height, so it straddles no block taller than one row.
       const float* first_scale = &scale_of(weights, product.group, product.first_row + n, k);
       const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
-      NG_UNROLL for (int row = 0; row < kTileCols; ++row) codes[row] =
-          first_code + std::min(row, last) * stride;
+      NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
+        codes[row] = first_code + std::min(row, last) * stride;
+      }
       for (int step = 0; step * kScaleStep < depth; ++step) {
         const float* column =
             first_scale + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
