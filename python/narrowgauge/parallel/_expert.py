@@ -1,0 +1,145 @@
+"""Expert parallelism: every rank has its own tokens, and a run of whole experts."""
+
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from narrowgauge import masked_moe
+from narrowgauge._checks import require_device, require_int, require_tensor, wrong_type
+from narrowgauge._experts import Experts
+from narrowgauge._options import Options
+from narrowgauge.parallel._layer import ParallelMoE
+from narrowgauge.parallel._messages import MessageFormat
+from narrowgauge.parallel._packing import combine, pack_for_all, pack_for_experts, pack_for_ranks
+from narrowgauge.parallel._peers import require_room, require_same
+
+_MAX_TOP_K = 32
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class ExpertParallelMoE(ParallelMoE):
+    """Sends tokens to the ranks that hold their experts, as FP8, and sums what comes back.
+
+    Args:
+        experts: this rank's L experts, whose global ids start at rank * L.
+        group: the ranks that hold the experts; None is the default group.
+        mode: "normal" sends each token once to each rank that needs it, and waits on the host for the counts.
+            "low_latency" uses buffers of fixed size and never waits, so a CUDA graph can capture it.
+        max_tokens: the most tokens that a rank may pass in "low_latency" mode.
+    """
+
+    _rank_of_expert: Tensor
+    _local_id: Tensor
+    _capacities: Tensor
+    _returned_rows: Tensor
+
+    def __init__(
+        self, experts: Experts, group: dist.ProcessGroup | None, mode: str = "normal", max_tokens: int = 128
+    ) -> None:
+        super().__init__(experts, group)
+        # First, so that what one rank would refuse is an error on all of them.
+        self._require_agreement(
+            mode=mode,
+            max_tokens=max_tokens,
+            I=experts.down.shape[2],
+            block=experts.gate_up.block,
+            **{"whether tokens have a static scale": experts.input_scales[0] is not None},
+        )
+        if mode not in ("normal", "low_latency"):
+            raise ValueError(f"mode is {mode!r}; it must be 'normal' or 'low_latency'")
+        require_int("max_tokens", max_tokens, 1)
+        self.mode = mode
+        self.max_tokens = max_tokens
+
+        ranks, count = self._peers.size, experts.down.shape[0]
+        ids = torch.arange(ranks * count, device="cpu")
+        tables = {
+            "_rank_of_expert": ids // count,
+            "_local_id": torch.where(ids // count == self._peers.rank, ids % count, -1),
+        }
+        if mode == "low_latency":
+            tables["_capacities"] = ids.new_full((count,), ranks * max_tokens)
+            tables["_returned_rows"] = torch.arange(ranks * max_tokens, device="cpu").view(ranks, -1).T
+        for name, table in tables.items():
+            self.register_buffer(name, table.to(experts.down.data.device, torch.int32), persistent=False)
+
+    def forward(self, x: Tensor, weights: Tensor, ids: Tensor, *, options: Options | None = None) -> Tensor:
+        """The layer's output for this rank's tokens, [T, H]. T may be 0, and may differ between ranks.
+
+        Args:
+            x: [T, H], bfloat16 or float16.
+            weights: [T, top_k], float32, bfloat16 or float16. All ranks have the same top_k.
+            ids: [T, top_k], global, int32 or int64. An id that names no expert adds nothing.
+            options: for the experts' computation.
+        """
+        experts = self.local.experts
+        _check_call(experts, x, weights, ids, options)
+        run = self._run_normal if self.mode == "normal" else self._run_low_latency
+        return run(experts, x, weights, ids, options or Options())
+
+    def _run_normal(
+        self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options
+    ) -> Tensor:
+        peers, layout = self._peers, MessageFormat(experts, ids.shape[1])
+        messages, packed = pack_for_ranks(layout, x, weights, ids, self._rank_of_expert, peers.size)
+
+        # Each rank tells each other one how many rows are coming, and the shape of its batch.
+        told = torch.stack([packed.counts, *(torch.full_like(packed.counts, n) for n in ids.shape)], dim=1)
+        sent, received, tokens, top_ks = torch.cat([told[:, :1], peers.all_to_all(told)], dim=1).T.tolist()
+        require_same("top_k", top_ks)
+
+        arrived = layout.read(peers.all_to_all(messages[: sum(sent)], sent, received))
+        options = self._expecting(sum(tokens) * top_ks[0], options)
+        partials = self.local(
+            arrived.tokens, arrived.weights, arrived.ids, expert_map=self._local_id, options=options
+        )
+        return combine(peers.all_to_all(partials, received, sent), packed.rows, x.dtype)
+
+    # Any token may need any rank, so messages of a fixed size must have room for all: an all-gather.
+    def _run_low_latency(
+        self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options
+    ) -> Tensor:
+        require_room(len(x), self.max_tokens)
+        peers, layout = self._peers, MessageFormat(experts, ids.shape[1])
+        arrived = layout.read(peers.all_gather(pack_for_all(layout, x, weights, ids, self.max_tokens)))
+        tokens, packed = pack_for_experts(arrived, self._local_id, self._capacities)
+        options = self._expecting(peers.size * ids.numel(), options)
+        results = masked_moe(tokens, experts, packed.counts, options=options)
+        partials = combine(results, packed.rows, results.dtype, arrived.weights)
+        return combine(peers.all_to_all(partials), self._returned_rows[: len(x)], x.dtype)
+
+    def _expecting(self, pairs: int, options: Options) -> Options:
+        if options.expected_rows is not None:
+            return options
+        return replace(options, expected_rows=max(1, round(pairs / len(self._local_id))))
+
+    def extra_repr(self) -> str:
+        limit = f", max_tokens={self.max_tokens}" if self.mode == "low_latency" else ""
+        return f"{super().extra_repr()}, mode={self.mode}{limit}"
+
+
+# Everything is checked before the first collective, so a refused call leaves the ranks in step.
+def _check_call(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options | None) -> None:
+    arguments = (
+        ("x", x, _HALVES),
+        ("weights", weights, (torch.float32, *_HALVES)),
+        ("ids", ids, (torch.int32, torch.int64)),
+    )
+    for name, tensor, dtypes in arguments:
+        require_tensor(name, tensor)
+        require_device(name, tensor, "the experts", experts.down.data)
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{name} has dtype {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    hidden = experts.down.shape[1]
+    if x.dim() != 2 or x.shape[1] != hidden:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [T, H] with H = {hidden}")
+    if ids.dim() != 2 or len(ids) != len(x) or not 1 <= ids.shape[1] <= _MAX_TOP_K:
+        raise ValueError(
+            f"ids has shape {list(ids.shape)}; it must be [T, top_k] with T = {len(x)} and top_k 1 to {_MAX_TOP_K}"
+        )
+    if weights.shape != ids.shape:
+        raise ValueError(f"weights has shape {list(weights.shape)}; it must be {list(ids.shape)}, like ids")
+    if options is not None and not isinstance(options, Options):
+        raise wrong_type("options", options, "an Options or None")

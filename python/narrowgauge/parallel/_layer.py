@@ -1,0 +1,31 @@
+"""What the two MoE layers have in common."""
+
+import torch
+import torch.distributed as dist
+
+from narrowgauge import nn
+from narrowgauge._experts import Experts
+from narrowgauge.parallel._peers import Peers
+
+
+class ParallelMoE(torch.nn.Module):
+    """Holds this rank's experts as the submodule `local`."""
+
+    def __init__(self, experts: Experts, group: dist.ProcessGroup | None) -> None:
+        super().__init__()
+        self.local = nn.MoE(experts)
+        self._peers = Peers(group)
+
+    def _require_agreement(self, **settings: object) -> None:
+        experts = self.local.experts
+        common = {
+            "the layer": type(self).__name__,
+            "the number of experts": experts.down.shape[0],
+            "H": experts.down.shape[1],
+            "activation": experts.activation,
+            "limit": None if experts.limit is None else float(experts.limit),
+        }
+        self._peers.require_agreement(experts.down.data.device, common | settings)
+
+    def extra_repr(self) -> str:
+        return f"rank={self._peers.rank}, ranks={self._peers.size}"

@@ -1,0 +1,58 @@
+"""A token as it travels: one row of 32-bit words that holds its FP8 values, scales, ids and weights."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgauge._experts import Experts
+from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
+from narrowgauge._quantize import quantize
+
+_WORD_BYTES = 4
+_LINE_WORDS = 32  # rows start on the GPU's cache lines
+
+
+def block_beside(weight: QTensor) -> Block:
+    """How the library scales activations that meet this weight, where there is no static scale."""
+    return PER_GROUP if weight.block == PER_BLOCK else PER_ROW
+
+
+class Contents(NamedTuple):
+    """Views of a batch of messages."""
+
+    tokens: QTensor
+    ids: Tensor
+    weights: Tensor
+
+
+class MessageFormat:
+    """The layout of the messages for one layer and one top-k."""
+
+    def __init__(self, experts: Experts, top_k: int) -> None:
+        hidden = experts.down.shape[1]
+        self._static_scale = experts.input_scales[0]
+        # A static scale travels too, as the row's own: the ranks' scales need not be equal.
+        self._block = block_beside(experts.gate_up) if self._static_scale is None else PER_ROW
+        used = [hidden // _WORD_BYTES, scale_shape((1, hidden), self._block)[1], top_k, top_k]
+        self._widths = [*used, -sum(used) % _LINE_WORDS]
+
+    def allocate(self, count: int, device: torch.device) -> Tensor:
+        return torch.empty((count, sum(self._widths)), dtype=torch.int32, device=device)
+
+    def fields(self, x: Tensor, weights: Tensor, ids: Tensor) -> list[Tensor]:
+        """Quantises the tokens as `moe` would. Side by side, the results are their messages."""
+        if self._static_scale is None:
+            tokens = quantize(x, self._block)
+        else:
+            tokens = quantize(x, PER_TENSOR, scale=self._static_scale.view(()))
+        if ids.dtype != torch.int32:
+            # Narrowing alone could wrap an id that names no expert round to one that does.
+            ids = ids.clamp(-1, torch.iinfo(torch.int32).max).int()
+        fields = [tokens.data, tokens.scale.expand(len(x), -1), ids, weights.float()]
+        return [*(field.view(torch.int32) for field in fields), ids.new_empty((len(x), self._widths[-1]))]
+
+    def read(self, messages: Tensor) -> Contents:
+        data, scales, ids, weights, _ = messages.split_with_sizes(self._widths, dim=1)
+        tokens = QTensor(data.view(torch.float8_e4m3fn), scales.view(torch.float32), self._block)
+        return Contents(tokens, ids, weights.view(torch.float32))

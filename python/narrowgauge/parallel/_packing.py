@@ -1,0 +1,78 @@
+"""The steps of expert parallelism that a rank does alone, between the collectives. None synchronises."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgauge._qtensor import QTensor
+from narrowgauge._rows import gather_rows, scatter_rows, sort_pairs
+from narrowgauge.parallel._messages import Contents, MessageFormat
+
+
+class Packed(NamedTuple):
+    """Tokens in the order of their buckets, which are ranks or experts."""
+
+    rows: Tensor  # [T, top_k]: where each pair's token went, or -1
+    counts: Tensor  # the rows in use in each bucket
+
+
+def pack_for_ranks(
+    layout: MessageFormat, x: Tensor, weights: Tensor, ids: Tensor, rank_of_expert: Tensor, ranks: int
+) -> tuple[Tensor, Packed]:
+    """One message for each token and each rank that it needs, rank after rank, and then unused rows."""
+    tokens, top_k = ids.shape
+    packed = _allocate(ids, ranks)
+    sort_pairs(ids, ranks, packed.rows, bucket_map=rank_of_expert, repeats="dropped", counts=packed.counts)
+    data, *others = layout.fields(x, weights, ids)
+    messages = layout.allocate(tokens * min(top_k, ranks), x.device)
+    width = data.shape[1]
+    scatter_rows(
+        data.view(torch.float8_e4m3fn),
+        packed.rows,
+        messages[:, :width].view(torch.float8_e4m3fn),
+        scales=torch.cat(others, dim=1),
+        out_scales=messages[:, width:],
+    )
+    return messages, packed
+
+
+def pack_for_all(layout: MessageFormat, x: Tensor, weights: Tensor, ids: Tensor, max_tokens: int) -> Tensor:
+    """One message for each token, and then empty ones up to `max_tokens`."""
+    messages = layout.allocate(max_tokens, x.device)
+    torch.cat(layout.fields(x, weights, ids), dim=1, out=messages[: len(x)])
+    messages[len(x) :].fill_(-1)
+    return messages
+
+
+def pack_for_experts(arrived: Contents, local_id: Tensor, capacities: Tensor) -> tuple[QTensor, Packed]:
+    """The tokens in DeepEP's low-latency layout: [local experts, C, H], with column-major scales.
+
+    C is the number of messages. A token that names an expert twice has one row there, so all of them fit.
+    """
+    tokens, experts = arrived.tokens, len(capacities)
+    packed = _allocate(arrived.ids, experts)
+    sort_pairs(
+        arrived.ids,
+        experts,
+        packed.rows,
+        bucket_map=local_id,
+        capacities=capacities,
+        repeats="shared",
+        counts=packed.counts,
+    )
+    data = tokens.data.new_empty((experts, *tokens.shape))
+    scales = tokens.scale.new_empty((experts, *tokens.scale.T.shape)).mT
+    scatter_rows(tokens.data, packed.rows, data, scales=tokens.scale, out_scales=scales)
+    return QTensor(data, scales, tokens.block), packed
+
+
+def combine(results: Tensor, rows: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
+    """Each token's sum of its rows of `results`, which is [N, H] or [local experts, C, H]."""
+    out = results.new_empty((len(rows), results.shape[-1]), dtype=dtype)
+    gather_rows(results.flatten(0, -2), rows, out, weights=weights)
+    return out
+
+
+def _allocate(ids: Tensor, buckets: int) -> Packed:
+    return Packed(ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(buckets, dtype=torch.int32))
