@@ -206,9 +206,10 @@ def judge_of(call):
     return judge_every_row
 
 
-def faults_by_plan(call, out_layout=None):
+def faults_by_plan(call, plans, out_layout):
     judge, guarded = judge_of(call), Guarded(call.out_shape, call.out_dtype, call.device)
-    for plan, forced in call.under_every_plan():
+    for plan in plans:
+        forced = call.with_options(plan=plan)
         out = run_into_poison(forced, out_layout(call.poisoned_out()) if out_layout else guarded.tensor)
         if surroundings_are_poison(out) if out_layout else guarded.intact():
             yield plan, judge(out)
@@ -217,12 +218,12 @@ def faults_by_plan(call, out_layout=None):
             guarded = Guarded(call.out_shape, call.out_dtype, call.device)
 
 
-def assert_right(calls, out_layout=None):
+def assert_right(calls, out_layout=None, plans=lambda call: call.plans_to_test()):
     """Runs each product or masked layer under every plan. Goes on after a wrong result, to show the pattern."""
     reports, tried = [], 0
     for call in calls if isinstance(calls, Iterable) else [calls]:
         tried += 1
-        faults = list(faults_by_plan(call, out_layout))
+        faults = list(faults_by_plan(call, plans(call), out_layout))
         if any(fault for _, fault in faults):
             reports.append(report(call, faults))
         if len(reports) == FAULTS_WORTH_REPORTING:
