@@ -3,6 +3,7 @@
 
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "staging.hpp"
 #include "tensors.hpp"
@@ -15,11 +16,11 @@ using DataAndScale = std::tuple<Tensor, Tensor>;
 // A call that turns each live row of its input into a row of its output.
 class Conversion {
  public:
-  Conversion(const char* name, const Tensor& input, const OptionalTensor& counts, const OptionalTensor& out)
+  Conversion(const char* name, const Tensor& input, const OptionalTensor& counts, OptionalTensor out)
       : name_(name),
         operands_(name, input),
         given_input_(input),
-        given_out_(out),
+        given_out_(std::move(out)),
         input_(operands_.view(name, input)),
         counts_(operands_.view("counts", counts)) {}
 
