@@ -1,0 +1,55 @@
+"""Rounding, and the casts to FP8."""
+
+from typing import Any
+
+from torch import Tensor
+
+from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_GROUP, Block
+from narrowgauge._quantize import quantize
+from narrowgauge.compat._scales import pack_exponents
+from narrowgauge.compat.deep_gemm import _upstream
+
+__getattr__ = _upstream.forwarder("deep_gemm.utils.math")
+
+__all__ = ["align", "ceil_div", "per_block_cast_to_fp8", "per_token_cast_to_fp8"]
+
+# DeepGEMM raises amax to 1e-4. These are the scales that follow: in FP32, and as a power of two.
+_SMALLEST_SCALE = float.fromhex("0x1.df595ap-23")
+_SMALLEST_POW2_SCALE = 2.0**-22
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def align(x: int, y: int) -> int:
+    return ceil_div(x, y) * y
+
+
+def _cast(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
+    if x.dim() != 2:
+        raise ValueError(f"x has shape {list(x.shape)}; it must have two axes")
+    # The floor is higher than the quantiser's own, so a second pass is needed for the same bits.
+    scale = quantize(x, block, pow2=pow2).scale.contiguous()
+    scale.clamp_(min=_SMALLEST_POW2_SCALE if pow2 else _SMALLEST_SCALE)
+    return quantize(x, block, scale=scale).data, scale
+
+
+def per_token_cast_to_fp8(
+    x: Tensor, use_ue8m0: bool = False, gran_k: int = BLOCK_SIDE, use_packed_ue8m0: bool = False
+) -> Any:
+    """(data, scales), with a scale for each 1 x 128 group of x [M, K]."""
+    if gran_k != BLOCK_SIDE:
+        real = _upstream.function("per_token_cast_to_fp8", f"gran_k = {gran_k}")
+        return real(x, use_ue8m0, gran_k, use_packed_ue8m0)
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise ValueError("use_packed_ue8m0 is True; use_ue8m0 must then be True too")
+    data, scale = _cast(x, PER_GROUP, bool(use_ue8m0))
+    return data, pack_exponents(scale) if use_packed_ue8m0 else scale
+
+
+def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = BLOCK_SIDE) -> Any:
+    """(data, scales), with a scale for each 128 x 128 block of x [N, K]."""
+    if gran_k != BLOCK_SIDE:
+        return _upstream.function("per_block_cast_to_fp8", f"gran_k = {gran_k}")(x, use_ue8m0, gran_k)
+    return _cast(x, PER_BLOCK, bool(use_ue8m0))

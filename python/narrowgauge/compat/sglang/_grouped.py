@@ -1,0 +1,88 @@
+"""Grouped products over unpadded rows that are sorted by expert."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from narrowgauge import PER_BLOCK, PER_GROUP, PER_TENSOR, QTensor, grouped_gemm, quantize
+from narrowgauge.compat.sglang._routing import is_capturing
+
+
+def fp8_blockwise_scaled_grouped_mm(
+    output: Tensor,
+    a_ptrs: Tensor,
+    b_ptrs: Tensor,
+    out_ptrs: Tensor,
+    a_scales_ptrs: Tensor,
+    b_scales_ptrs: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scales_a: Tensor,
+    scales_b: Tensor,
+    stride_a: Tensor,
+    stride_b: Tensor,
+    stride_c: Tensor,
+    layout_sfa: Tensor,
+    layout_sfb: Tensor,
+    problem_sizes: Tensor,
+    expert_offsets: Tensor,
+    workspace: Tensor,
+) -> None:
+    """output = a [M, K] @ b [E, K, N], where expert e's rows start at expert_offsets[e].
+
+    They end where the next expert's start; the last expert has problem_sizes[-1, 0] of them.
+    """
+    starts = expert_offsets[: len(b)]
+    offsets = torch.cat((starts, starts[-1:] + problem_sizes[-1:, 0]))
+    rows, weights = QTensor(a, scales_a, PER_GROUP), QTensor(b.mT, scales_b.mT, PER_BLOCK)
+    grouped_gemm(rows, weights, offsets, out=output)
+
+
+def _are_in_order(indices: Tensor) -> bool:
+    in_order = (indices == torch.arange(len(indices), device=indices.device)).all()
+    if not is_capturing(indices):
+        return bool(in_order)
+    torch._assert_async(in_order, "in a CUDA graph, weight_indices must be 0, 1, 2, ...")
+    return True
+
+
+def grouped_gemm_triton(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    batch_size: int,
+    weight_column_major: bool,
+    seg_indptr: Tensor | None = None,
+    weight_indices: Tensor | None = None,
+    use_fp8_w8a8: bool = False,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    block_shape: Sequence[int] | None = None,
+) -> Tensor:
+    """c = a @ b[weight_indices[s]].T for the rows of segment s, which start at seg_indptr[s]. Returns c.
+
+    With `block_shape`, a is quantised here. Without it a is FP8, and each expert has a scale_a and a scale_b.
+    SGLang's own weight_indices are 0, 1, 2, ...; any others cost a copy of the weights.
+    """
+    if not weight_column_major:
+        raise ValueError("weight_column_major is False; it must be True")
+    if b.dtype != torch.float8_e4m3fn or not (use_fp8_w8a8 or block_shape):
+        raise ValueError(f"b has dtype {b.dtype} and use_fp8_w8a8 is {use_fp8_w8a8}; only FP8 is supported")
+    if seg_indptr is None or scale_b is None:
+        raise ValueError(f"{'seg_indptr' if seg_indptr is None else 'scale_b'} is None; it must be a tensor")
+    if block_shape is not None:
+        if tuple(block_shape) != PER_BLOCK:
+            raise ValueError(f"block_shape is {block_shape}; it must be [128, 128] or None")
+        rows, scale, block = quantize(a, PER_GROUP), scale_b, PER_BLOCK
+    elif scale_a is None:
+        raise ValueError("scale_a is None; without block_shape it must be a tensor")
+    else:
+        rows = QTensor(a, scale_a.new_ones(()), PER_TENSOR)
+        scale, block = scale_a.flatten() * scale_b.flatten(), PER_TENSOR
+
+    if weight_indices is None or _are_in_order(chosen := weight_indices[:batch_size]):
+        weights = QTensor(b[:batch_size], scale[:batch_size], block)
+    else:
+        weights = QTensor(b.view(torch.uint8)[chosen].view(b.dtype), scale[chosen], block)
+    return grouped_gemm(rows, weights, seg_indptr[: batch_size + 1], out=c)

@@ -1,0 +1,187 @@
+"""compat.sglang's products and layers against float64, given their operands as SGLang lays them out."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from narrowgauge.compat import sglang
+from support import reference
+from support.adapters import assert_product, eager_and_replayed, interleaved, pair, values_of
+from support.calls import random_experts, random_ids, random_values, random_weight
+from support.checks import assert_accurate, refused
+from support.memory import is_poison, poison_rows, poisoned
+
+N, K, TOKENS = 192, 384, 70
+
+
+def unused(count):
+    return [None] * count
+
+
+def quantized(shape, device, block):
+    return ng.QTensor(*reference.quantize(random_values(shape, device), block), block)
+
+
+def routing(device, experts):
+    """Every third pair is another rank's."""
+    ids = random_ids(device, TOKENS, 2, experts)
+    ids.view(-1)[::3] = -1
+    return torch.rand(TOKENS, 2, device=device), ids
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, None), (torch.float16, 0.5)])
+def test_cutlass_fused_experts(device, dtype, limit):
+    experts = dataclasses.replace(random_experts(device, 4, K, 128), limit=limit)
+    x, (weights, ids) = random_values((TOKENS, K), device, dtype), routing(device, 4)
+    w1, w2 = experts.gate_up, experts.down
+    stored = [tensor.transpose(1, 2) for tensor in (w1.data, w2.data, w1.scale, w2.scale)]
+
+    def work():
+        output = poisoned(x.shape, dtype, device)
+        given = (x, *stored, weights, ids, *unused(13))
+        assert sglang.cutlass_fused_experts_fp8(*given, output=output, swiglu_limit=limit) is output
+        return output, sglang.cutlass_fused_experts(*given, swiglu_limit=limit)
+
+    for outputs in eager_and_replayed(device, work):
+        for output in outputs:
+            assert output.dtype == dtype
+            assert_accurate(output, reference.moe(x, experts, weights, ids))
+    with refused("use_mxfp8", "True"):
+        sglang.cutlass_fused_experts(x, *stored, weights, ids, *unused(13), use_mxfp8=True)
+
+
+def w4a8(device, static):
+    """Experts whose gate_up scales are interleaved in fours and whose down scales are not, and SGLang's arguments."""
+    experts = random_experts(device, 3, 512, 256, "int4")
+    for weight in (experts.gate_up, experts.down):
+        weight.scale.copy_(weight.scale.bfloat16())
+    scales = [torch.tensor([value], device=device) if static else None for value in (0.02, 0.05)]
+    w1, w2 = experts.gate_up, experts.down
+    stored = (w1.data, w2.data, interleaved(w1.scale), interleaved(w2.scale))
+    return dataclasses.replace(experts, input_scales=scales), stored, (*unused(11), *scales)
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_w4a8_layers(device, static):
+    experts, stored, rest = w4a8(device, static)
+    x, (weights, ids) = random_values((TOKENS, 512), device), routing(device, 3)
+
+    def work():
+        plain = sglang.cutlass_w4a8_moe(x, *stored, weights, ids, *rest, routed_scaling_factor=2.5)
+        return plain, sglang.cutlass_w4a8_moe_deepep_normal(x, *stored, weights, ids.long(), *rest)
+
+    expected = reference.moe(x, experts, weights, ids)
+    for plain, normal in eager_and_replayed(device, work):
+        assert_accurate(plain, 2.5 * expected)
+        assert_accurate(normal, expected)
+
+    before = work()[1]
+    stored[3].mul_(2)  # nothing is cached, so new scales take effect at once
+    assert torch.equal(work()[1], 2 * before)
+    with refused("w1_scale", r"\[3, 512, 4\]"):
+        sglang.cutlass_w4a8_moe(x, *stored[:2], experts.gate_up.scale, stored[3], weights, ids, *rest)
+
+
+def test_w4a8_low_latency_layer(device):
+    experts, stored, rest = w4a8(device, static=True)
+    counts = torch.tensor([64, 0, 9], dtype=torch.int32, device=device)
+    x, live = quantized((3, 64, 512), device, ng.PER_GROUP), reference.live_rows(counts, 64)
+    expected = reference.masked_moe(x, experts, counts)
+    poison_rows(x, ~live)
+    scale = x.scale.mT.contiguous().mT  # as DeepEP delivers it
+
+    def work():
+        return sglang.cutlass_w4a8_moe_deepep_ll(x.data, scale, *stored, None, counts, *rest, expected_m=8)
+
+    for out in eager_and_replayed(device, work):
+        assert out.dtype == torch.bfloat16
+        assert_accurate(out[live], expected[live])
+
+
+def test_blockwise_grouped_mm(device):
+    spans = [(0, 0, 5), (1, 5, 5), (2, 5, 140)]
+    a, b = quantized((150, K), device, ng.PER_GROUP), random_weight((3, N, K), device)
+    sizes = torch.tensor([[stop - start, N, K] for _, start, stop in spans], dtype=torch.int32, device=device)
+    starts = torch.tensor([start for _, start, _ in spans], dtype=torch.int32, device=device)
+
+    def work():
+        out = poisoned((150, N), torch.float16, device)
+        operands = (a.data, b.data.transpose(1, 2), a.scale, b.scale.transpose(1, 2))
+        sglang.fp8_blockwise_scaled_grouped_mm(out, *unused(5), *operands, *unused(5), sizes, starts, None)
+        return out
+
+    for out in eager_and_replayed(device, work):
+        assert_product(out[:140], reference.product(values_of(a), values_of(b), spans)[:140])
+        assert is_poison(out[140:])
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 2, 0]])
+@pytest.mark.parametrize("blocked", [True, False])
+def test_grouped_gemm_triton(device, blocked, order):
+    edges = [4, 9, 9, 140]  # the first rows are another rank's
+    spans = list(zip(order, edges, edges[1:], strict=False))
+    b = random_weight((3, N, K), device, "block" if blocked else "tensor")
+    if blocked:
+        a = random_values((150, K), device)
+        scales = {"scale_b": b.scale, "block_shape": [128, 128]}
+        expected = reference.product(reference.rounded_to_fp8(a, None), values_of(b), spans)
+    else:
+        a = quantized((150, K), device, ng.PER_TENSOR).data
+        scales = {"scale_a": torch.tensor([0.01, 0.02, 0.05], device=device), "scale_b": b.scale.flatten()}
+        expected = reference.product(a.double(), values_of(b) * scales["scale_a"].view(3, 1, 1), spans)
+    segments, indices = torch.tensor(edges, device=device), torch.tensor(order, device=device)
+
+    def work():
+        c = poisoned((150, N), torch.bfloat16, device)
+        return sglang.grouped_gemm_triton(a, b.data, c, 3, True, segments, indices, True, **scales)
+
+    for c in eager_and_replayed(device, work) if order == [0, 1, 2] else [work()]:
+        assert_product(c[4:140], expected[4:140])
+        assert is_poison(c[:4]) and is_poison(c[140:])
+    with refused("b", "bfloat16"):
+        sglang.grouped_gemm_triton(a, b.data.bfloat16(), c, 3, True, segments, indices)
+
+
+@pytest.mark.parametrize("block", [ng.PER_ROW, ng.PER_TENSOR])
+def test_fp8_scaled_mm(device, block):
+    a, b = quantized((5, K), device, block), random_weight((N, K), device, "row")
+    bias = torch.randn(N, device=device, dtype=torch.float16)
+
+    def work():
+        return sglang.fp8_scaled_mm(a.data, b.data.T, a.scale.flatten(), b.scale.T, torch.float16, bias)
+
+    for out in eager_and_replayed(device, work):
+        assert out.dtype == torch.float16
+        assert_product(out, values_of(a) @ values_of(b).T + bias)
+    with refused("scale", r"\[7\]"):
+        sglang.fp8_scaled_mm(a.data, b.data.T, a.scale, b.scale[:7, 0], torch.float16)
+
+
+@pytest.mark.parametrize("layout", ["row", "tensor"])
+@pytest.mark.parametrize(
+    ("keywords", "block"),
+    [
+        ({}, ng.PER_ROW),
+        ({"input_scale": 0.02}, ng.PER_TENSOR),
+        ({"compressed_tensor_quant": True}, ng.PER_TENSOR),
+        ({"compressed_tensor_quant": True, "use_per_token_if_dynamic": True}, ng.PER_ROW),
+        ({"pre_quant_output_dtype": torch.float16}, ng.PER_ROW),
+    ],
+)
+def test_apply_fp8_linear(device, layout, keywords, block):
+    x, w = random_values((6, K), device, torch.float16), random_weight((N, K), device, layout)
+    bias, keywords = torch.randn(N, device=device, dtype=torch.float16), dict(keywords)
+    if "input_scale" in keywords:
+        keywords["input_scale"] = torch.tensor(keywords["input_scale"], device=device)
+    a = ng.QTensor(*reference.quantize(x, block, scale=keywords.get("input_scale")), block)
+    if "pre_quant_output_dtype" in keywords:
+        x, keywords["input_scale"] = pair(a)
+
+    def work():
+        return sglang.apply_fp8_linear(x.view(2, 3, K), w.data.T, w.scale.squeeze(), bias=bias, **keywords)
+
+    for out in eager_and_replayed(device, work):
+        assert out.dtype == torch.float16
+        assert_product(out, (values_of(a) @ values_of(w).T + bias).view(2, 3, N))
