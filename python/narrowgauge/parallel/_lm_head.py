@@ -76,10 +76,7 @@ class ShardedLMHead(torch.nn.Module):
         self.register_buffer("weight", data if self.linear is None else None)
 
     def _check_settings(self, weight: QTensor | Tensor) -> None:
-        if len(weight.shape) != 2:
-            raise ValueError(f"weight has shape {list(weight.shape)}; it must be [V / ranks, H]")
-        if isinstance(weight, Tensor) and weight.dtype not in _HALVES:
-            raise ValueError(f"weight has dtype {weight.dtype}; it must be bfloat16 or float16, or a QTensor")
+        _check_weight(weight)
         require_int("vocab_size", self.vocab_size, 1)
         if self.vocab_size > (rows := self._peers.size * weight.shape[0]):
             raise ValueError(f"vocab_size is {self.vocab_size}; it must not exceed the ranks' {rows} rows")
@@ -92,6 +89,7 @@ class ShardedLMHead(torch.nn.Module):
         """The logits of `x` [T, H], which is bfloat16 or float16: float32 [T, vocab_size]."""
         weight = self.weight if self.linear is None else self.linear.w
         assert weight is not None
+        _check_weight(weight)  # a cast of the module may have changed it
         _check_tokens(x, weight)
         if self.max_tokens is not None:
             require_room(len(x), self.max_tokens)
@@ -122,7 +120,7 @@ class ShardedLMHead(torch.nn.Module):
         elif x.is_cuda:
             logits = torch.mm(x, weight.T, out_dtype=torch.float32)
         else:  # where torch has no product with a wider result
-            parts = weight.split(_ROWS_WIDENED_AT_ONCE)  # type: ignore[no-untyped-call]
+            parts = weight.split(_ROWS_WIDENED_AT_ONCE)
             logits = torch.cat([x.float() @ part.float().T for part in parts], dim=1)
         if self.logit_scale is not None:
             logits.mul_(self.logit_scale)
@@ -141,6 +139,13 @@ def _as_float(name: str, value: float | None) -> float | None:
     if not math.isfinite(value):
         raise ValueError(f"{name} is {value}; it must be finite, or None")
     return float(value)
+
+
+def _check_weight(weight: QTensor | Tensor) -> None:
+    if len(weight.shape) != 2:
+        raise ValueError(f"weight has shape {list(weight.shape)}; it must be [V / ranks, H]")
+    if isinstance(weight, Tensor) and weight.dtype not in _HALVES:
+        raise ValueError(f"weight has dtype {weight.dtype}; it must be bfloat16 or float16, or a QTensor")
 
 
 def _check_tokens(x: Tensor, weight: QTensor | Tensor) -> None:

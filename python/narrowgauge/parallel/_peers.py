@@ -27,7 +27,12 @@ class Peers:
         self.size = dist.get_world_size(group)
 
     def require_agreement(self, device: torch.device, settings: Mapping[str, object]) -> None:
-        """Raises ValueError on every rank unless all have the same settings."""
+        """Raises ValueError on every rank unless all have the same settings. `device` is the weights'."""
+        # A layer may be built on one device and moved later, so the back end has the last word.
+        if "cpu:" in dist.get_backend_config(self.group):
+            device = torch.device("cpu")
+        elif device.type != "cuda":
+            device = torch.device("cuda")
         own = {name: ascii(value)[:_LONGEST_VALUE] for name, value in settings.items()}
         text = json.dumps(own).ljust(_SETTINGS_BYTES).encode()
         texts = self.all_gather(torch.tensor([list(text)], dtype=torch.uint8, device=device))
