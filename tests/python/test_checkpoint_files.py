@@ -213,7 +213,7 @@ def test_scheme_that_is_not_run(tmp_path, settings, cause):
         (compressed_tensors(transform_config={"config_groups": {}}), "transform_config"),
         (compressed_tensors(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config.format"),
         (compressed_tensors(ignore=["re:("]), "not a regular expression"),
-        (compressed_tensors(ignore="lm_head"), "must be a list"),
+        (compressed_tensors(ignore="lm_head"), "must be list"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -184,6 +184,11 @@ def test_w4afp8_as_published(tmp_path):
     assert source.linear("model.layers.0.mlp.shared_experts.up_proj").w.block == ng.PER_BLOCK
 
 
+def test_w4afp8_may_keep_a_layer_of_experts_in_fp8(tmp_path):
+    files = Files(W4AFP8).add_experts("add_fp8", count=1)
+    assert_holds(checkpoint.open(files.write(tmp_path)).experts(EXPERTS).down, files.expert_values()[2])
+
+
 def test_modelopt_blocks(tmp_path):
     files = Files(None).add_fp8("a", (256, 384), scale_name="weight_scale")
     files.tensors["a.weight_scale"] = files.tensors["a.weight_scale"].view(2, 1, 3, 1)

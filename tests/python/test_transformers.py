@@ -229,6 +229,7 @@ class TestEditedCheckpoint:
                 for name, tensor in tensors.items()
                 if "layers" in name
             }
+            del tensors["model.layers.1.self_attn.q_proj.weight_scale_inv"]
             tensors["model.layers.0.self_attn.k_scale"] = torch.tensor(2.0)
 
         self.edit_tensors(folder, add_draft_layer_and_cache_scales)
@@ -267,7 +268,7 @@ class TestEditedCheckpoint:
                         "model.embed_tokens.weight_scale_inv": torch.ones(1, 1),
                     }
                 ),
-                "embed_tokens is quantised, but is a.* Embedding",
+                "embed_tokens.weight is missing, or is quantised where Qwen3MoeForCausalLM cannot be",
             ),
         ],
     )
@@ -280,5 +281,5 @@ class TestEditedCheckpoint:
 def test_qwen3_moe_example(capsys):
     pytest.importorskip("accelerate")
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "qwen3_moe.py")
-    assert example["main"](["--tiny", "--layers", "1", "--tokens", "2", "--device", "cpu"]) == 0
+    assert example["main"](["--tiny", "--tokens", "2", "--device", "cpu"]) == 0
     assert "does not run here" not in capsys.readouterr().out

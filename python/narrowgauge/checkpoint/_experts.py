@@ -186,7 +186,7 @@ def _find_stack(tensors: Tensors, format: Format, weight: str, members: list[lis
         raise tensors.error(
             weight, f"is {dtype} {list(shape)}; stacked experts must be F8_E4M3 with three axes"
         )
-    scheme = scheme_for(tensors, format, weight, weight)
+    scheme = scheme_for(tensors, format, weight, weight, dtype)
     if scheme.storage != "e4m3":
         raise tensors.error(weight, f"is {dtype}; by {format.file.name} it must be int4")
     check_depth(tensors, weight, shape[2], ALIGNMENT)

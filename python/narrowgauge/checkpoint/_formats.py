@@ -40,7 +40,8 @@ class UnsupportedError(Exception):
 class Format:
     name: str
     file: Path
-    scheme_of: Callable[[str], Scheme]  # of a module whose tensors are quantised; may raise UnsupportedError
+    # Of a module whose weight is quantised, given that tensor's dtype. May raise UnsupportedError.
+    scheme_of: Callable[[str, str], Scheme]
 
 
 class Settings:
@@ -52,7 +53,7 @@ class Settings:
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
         if value is not None and not isinstance(value, kind):
-            self.refuse(key, f"it must be a {kind.__name__}")
+            self.refuse(key, f"its type must be {kind.__name__}")
         return value
 
     def names(self, key: str) -> list[str]:
@@ -90,7 +91,7 @@ def read_format(folder: Path) -> Format:
     if (file := folder / MODELOPT_CONFIG).exists():
         return _modelopt(Settings(file, read_json(file)).section("quantization"))
 
-    def no_scheme(module: str) -> Scheme:
+    def no_scheme(module: str, dtype: str) -> Scheme:
         raise UnsupportedError("there is no quantization_config to say how")
 
     return Format("unquantised", config.file, no_scheme)
@@ -104,13 +105,17 @@ def _fp8(settings: Settings) -> Format:
         settings.choice("activation_scheme", None, "dynamic", "static") or "dynamic",
         settings.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0",
     )
-    return Format("fp8", settings.file, lambda module: scheme)
+    return Format("fp8", settings.file, lambda module, dtype: scheme)
 
 
 def _w4afp8(settings: Settings) -> Format:
     experts = Scheme("int4", (1, settings.choice("group_size", None, 64, 128) or 128), "static if stored")
     others = Scheme("e4m3", PER_BLOCK, "dynamic")
-    return Format("w4afp8", settings.file, lambda module: experts if ".experts." in f".{module}" else others)
+
+    def scheme_of(module: str, dtype: str) -> Scheme:
+        return experts if ".experts." in f".{module}" and dtype != "F8_E4M3" else others
+
+    return Format("w4afp8", settings.file, scheme_of)
 
 
 def _modelopt(settings: Settings) -> Format:
@@ -121,7 +126,7 @@ def _modelopt(settings: Settings) -> Format:
     }
     algorithm = settings.choice("quant_algo", *schemes, "MIXED_PRECISION")
     if algorithm in schemes:
-        return Format("modelopt", settings.file, lambda module: schemes[algorithm])
+        return Format("modelopt", settings.file, lambda module, dtype: schemes[algorithm])
     layers = settings.section("quantized_layers")
     for layer in layers.values:
         layers.section(layer).choice("quant_algo", "W4A8_AWQ", "FP8_BLOCK_SCALES")
@@ -144,7 +149,7 @@ def _compressed_tensors(settings: Settings) -> Format:
             else:
                 named[target] = group
 
-    def scheme_of(module: str) -> Scheme:
+    def scheme_of(module: str, dtype: str) -> Scheme:
         if any(matches(module) for matches in ignored):
             raise UnsupportedError("the ignore list names it")
         by_pattern = next((group for matches, group in patterns if matches(module)), None)

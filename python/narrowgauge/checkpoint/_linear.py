@@ -14,7 +14,7 @@ from narrowgauge.checkpoint._reshape import cut_columns, cut_rows, join_rows
 
 
 def read_linear(tensors: Tensors, parts: list[Matrix], device: Device, share: Share, split: str) -> nn.Linear:
-    require_choice("split", split, ("outputs", "inputs"))
+    require_choice("split", split, dict.fromkeys(("outputs", "inputs")))
     require_alike(tensors, parts)
     weights, biases = [], []
     for part in parts:

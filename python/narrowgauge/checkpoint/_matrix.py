@@ -76,9 +76,9 @@ def is_narrow(tensors: Tensors, name: str) -> bool:
     return tensors.header(name).dtype not in _WIDE_FLOATS
 
 
-def scheme_for(tensors: Tensors, format: Format, module: str, weight: str) -> Scheme:
+def scheme_for(tensors: Tensors, format: Format, module: str, weight: str, dtype: str) -> Scheme:
     try:
-        return format.scheme_of(module)
+        return format.scheme_of(module, dtype)
     except UnsupportedError as error:
         raise tensors.error(weight, f"is quantised, but by {format.file.name} {error}") from None
 
@@ -89,7 +89,7 @@ def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
     header = tensors.header(weight)
     if not is_quantised(tensors, module):
         raise tensors.error(weight, f"is stored as {header.dtype}, not quantised")
-    scheme = scheme_for(tensors, format, module, weight)
+    scheme = scheme_for(tensors, format, module, weight, header.dtype)
     _refuse_other_tensors(tensors, module)
 
     leaf, dtypes, packing = _STORAGE[scheme.storage]

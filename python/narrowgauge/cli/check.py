@@ -83,7 +83,8 @@ def _layers_in_memory(model: Any) -> list[Layer]:
     from narrowgauge.checkpoint._matrix import describe_weights
 
     reasons = model.config.quantization_config.left_alone
-    layers, counted = [], set()
+    layers = []
+    counted: set[int] = set()  # tied weights take their memory once
     for name, module in model.named_modules():
         if not (tensors := [*module.parameters(recurse=False), *module.buffers(recurse=False)]):
             continue

@@ -54,7 +54,9 @@ def _run_by_torch(model: PreTrainedModel) -> Iterator[None]:
     """Each matrix is dequantised as it is needed, so the reference takes no memory of its own."""
     modules = [module for module in model.modules() if isinstance(module, (nn.Linear, QuantizedExperts))]
     for module in modules:
-        vars(module)["forward"] = partial(_linear if isinstance(module, nn.Linear) else _experts, module)
+        vars(module)["forward"] = (
+            partial(_linear, module) if isinstance(module, nn.Linear) else partial(_experts, module)
+        )
     try:
         yield
     finally:

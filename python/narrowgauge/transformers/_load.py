@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +23,6 @@ from narrowgauge.transformers._experts import (
     QuantizedExperts,
     UnsupportedExpertsError,
     gate_settings,
-    is_experts,
 )
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig
 
@@ -64,7 +65,7 @@ def load(
     init(device)
     source = path_or_hub_id if isinstance(path_or_hub_id, Checkpoint) else checkpoint.open(path_or_hub_id)
     config = model_config(source)
-    layers = {layer.name: layer for layer in source.layers()}
+    layers = {layer.name: layer for layer in source.layers() if not _is_draft(layer, config)}
     for layer in layers.values():
         if layer.kind == "refused":
             raise CheckpointError(layer.description)
@@ -72,7 +73,7 @@ def load(
 
     model = _load_unquantised_part(source, config, layers.values(), dtype, attn_implementation)
     model.to(device)
-    vacated = model.hf_quantizer.vacated if source.format != "unquantised" else {}
+    vacated = model.hf_quantizer.vacated if getattr(model, "hf_quantizer", None) else {}
     for stored_name in progress(list(vacated)):
         name, original = vacated.pop(stored_name)
         read = _read_linear if layers[stored_name].kind == "linear" else _read_experts
@@ -98,6 +99,12 @@ def model_config(source: Checkpoint) -> PreTrainedConfig:
     return config
 
 
+def _is_draft(layer: Layer, config: PreTrainedConfig) -> bool:
+    """Layers for speculative decoding are numbered after the model's own, and transformers does not run them."""
+    number = re.match(r"model\.layers\.(\d+)\.", layer.name)
+    return number is not None and int(number[1]) >= getattr(config, "num_hidden_layers", math.inf)
+
+
 def _without_withheld(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_withheld(value) if isinstance(value, dict) else value
@@ -118,10 +125,9 @@ def _load_unquantised_part(
         if layer.kind != "unquantised":
             quantised.append(layer.name)
             continue
-        names = (
-            name for name in source._tensor_names(layer.name) if name.rpartition(".")[2] not in UNUSED_LEAVES
-        )
-        tensors.update({name: source._tensors.lazy(name) for name in names})
+        for name in source._tensor_names(layer.name):
+            if name.rpartition(".")[2] not in UNUSED_LEAVES:
+                tensors[name] = source._tensors.lazy(name)
     if "lm_head" in quantised:
         config.tie_word_embeddings = False
 
@@ -134,9 +140,7 @@ def _load_unquantised_part(
         state_dict=tensors,
         dtype=dtype,
         attn_implementation=attention,
-        quantization_config=None
-        if source.format == "unquantised"
-        else NarrowgaugeConfig(source.format, quantised),
+        quantization_config=NarrowgaugeConfig(source.format, quantised) if quantised else None,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
@@ -146,7 +150,11 @@ def _load_unquantised_part(
         raise source._tensors.error(
             name, f"is missing, or is quantised where {model_class.__name__} cannot be"
         )
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
+    mismatched = list(report["mismatched_keys"])
+    if quantised:  # some releases check no shapes once there is a quantiser
+        shapes = model.hf_quantizer.shapes
+        mismatched += [(n, t.shape, shapes[n]) for n, t in model.state_dict().items() if t.shape != shapes[n]]
+    for name, stored, wanted in sorted(mismatched):
         raise source._tensors.error(name, f"has shape {list(stored)}; by {CONFIG} it must be {list(wanted)}")
     modules = dict(model.named_modules())
     for name in sorted(report["unexpected_keys"]):
@@ -155,33 +163,18 @@ def _load_unquantised_part(
     return model
 
 
-def _read_linear(source: Checkpoint, name: str, original: torch.nn.Module, device: Device) -> nn.Linear:
-    if type(original) is not torch.nn.Linear:
-        raise _error(
-            source, name, f"is quantised, but is a {type(original).__name__}; only torch.nn.Linear can be"
-        )
+def _read_linear(source: Checkpoint, name: str, original: torch.nn.Linear, device: Device) -> nn.Linear:
     linear = source.linear(name, device=device)
     stored, wanted = [linear.out_features, linear.in_features], list(original.weight.shape)
     if stored != wanted:
         raise _error(source, name, f"holds weights of shape {stored}; by {CONFIG} it must be {wanted}")
     if (linear.bias is None) != (original.bias is None):
-        raise _error(
-            source,
-            name,
-            f"has no bias; by {CONFIG} it has one"
-            if linear.bias is None
-            else f"has a bias; by {CONFIG} it has none",
-        )
+        has = "no" if linear.bias is None else "a"
+        raise _error(source, name, f"has {has} bias; {CONFIG} says otherwise")
     return linear
 
 
 def _read_experts(source: Checkpoint, name: str, original: Any, device: Device) -> torch.nn.Module:
-    if not is_experts(original):
-        raise _error(
-            source,
-            name,
-            f"is quantised, but is a {type(original).__name__}, without transformers' experts interface",
-        )
     try:
         settings = gate_settings(original)
     except UnsupportedExpertsError as cause:

@@ -46,7 +46,7 @@ def quantize(
         device: moves the model there a layer at a time, so it need fit only once quantised.
         progress: wraps the list of layers as they are quantised, as `tqdm` does.
     """
-    require_choice("scheme", scheme, (*_FP8_BLOCKS, _INT4))
+    require_choice("scheme", scheme, dict.fromkeys((*_FP8_BLOCKS, _INT4)))
     _require_unquantised(model)
     if device is not None:
         ng.init(device)

@@ -13,6 +13,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from narrowgauge.transformers._experts import is_experts
+
 METHOD = "narrowgauge"
 
 logger = logging.get_logger("transformers.narrowgauge")
@@ -48,6 +50,7 @@ class NarrowgaugeQuantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         # For each layer of the checkpoint that the model has: its name there, and its module without weights.
         self.vacated: dict[str, tuple[str, torch.nn.Module]] = {}
+        self.shapes: dict[str, torch.Size] = {}  # of the other tensors, by the model's config
 
     def is_serializable(self) -> bool:
         return False
@@ -62,9 +65,15 @@ class NarrowgaugeQuantizer(HfQuantizer):
             name = key.removesuffix(".weight")
             name = name if name in modules else f"{model.base_model_prefix}.{name}"
             # What is not vacated, such as a weight that transformers would rearrange, is reported as missing.
-            if name in modules and converted is None:
-                self.vacated[layer] = name, modules[name]
+            module = modules.get(name)
+            if (
+                module is not None
+                and converted is None
+                and (type(module) is torch.nn.Linear or is_experts(module))
+            ):
+                self.vacated[layer] = name, module
                 model.set_submodule(name, torch.nn.Module())
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def mark_quantised(model: PreTrainedModel, config: NarrowgaugeConfig) -> None:
