@@ -1,0 +1,67 @@
+"""What both engines' layers need: limits, exact scales, and weights as QTensors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from narrowgauge import PER_BLOCK, PER_GROUP, QTensor, pack_int4
+from narrowgauge.compat._scales import by_row
+from narrowgauge.plugins._policy import first
+
+BLOCK_FP8, SCALED_FP8, INT4 = "block FP8", "per-channel or per-tensor FP8", "W4A8"
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+_MOST_EXPERTS, _LARGEST_TOP_K = 1024, 32
+_NOT_LOADED = torch.finfo(torch.float32).min  # both engines start a fused layer's scales from this
+_FLIP_SIGNS = 0x88 - 0x100
+
+
+def width_obstacle(kind: str, **widths: int) -> str | None:
+    unit = PER_GROUP[1] if kind == INT4 else 16
+    return first(*((n % unit, f"{name} = {n} is not a multiple of {unit}") for name, n in widths.items()))
+
+
+def routing_obstacle(experts: int, top_k: int) -> str | None:
+    return first(
+        (experts > _MOST_EXPERTS, f"{experts} experts are more than {_MOST_EXPERTS}"),
+        (top_k > _LARGEST_TOP_K, f"top-{top_k} is more than top-{_LARGEST_TOP_K}"),
+    )
+
+
+def as_weight(kind: str, data: Tensor, scale: Tensor) -> QTensor:
+    """Made anew for each call: engines replace, move and offload a layer's tensors at any time."""
+    if kind == INT4:
+        return QTensor(data, scale, (1, 2 * data.shape[-1] // scale.shape[-1]), "int4-packed")
+    return QTensor(data, scale, PER_BLOCK) if kind == BLOCK_FP8 else by_row(data, scale)
+
+
+def pack_in_place(weight: Tensor, scale: Tensor) -> Tensor:
+    """The packed int8 view of signed nibbles, or of compressed-tensors' int32 words, which add 8 to each."""
+    nibbles = weight.data.view(torch.int8)
+    if weight.dtype == torch.int32:
+        nibbles.bitwise_xor_(_FLIP_SIGNS)
+    return pack_int4(nibbles, scale.data, out=nibbles).data
+
+
+def scale_of_each_row(parts: Tensor, widths: Sequence[int]) -> Tensor:
+    """[..., parts] to [..., sum of widths]. A part with no scale was stored fused with the one that has."""
+    loaded = torch.where(parts == _NOT_LOADED, parts.amax(-1, keepdim=True), parts)
+    return loaded.repeat_interleave(torch.tensor(widths, device=parts.device), dim=-1)
+
+
+@contextmanager
+def scales_kept_exact(layer: torch.nn.Module, widths: Sequence[int]) -> Iterator[None]:
+    """Around an engine's processing of a linear layer that has one scale for each fused part.
+
+    The engine would round every part again, to the largest scale. It does not if the scales look as if the
+    checkpoint were fused already. Afterwards each row gets its own part's scale.
+    """
+    scale = layer.get_parameter("weight_scale")
+    parts = scale.detach().clone()
+    scale.data.fill_(_NOT_LOADED)
+    yield
+    exact = scale_of_each_row(parts, widths)[None] if len(widths) > 1 else parts
+    layer.get_parameter("weight_scale").data = exact

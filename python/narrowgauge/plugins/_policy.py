@@ -1,0 +1,92 @@
+"""What the user asked to have taken over, and the log of what was and was not."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+import narrowgauge
+
+_PARTS = {"": (), "0": (), "1": ("linear", "moe"), "linear": ("linear",), "moe": ("moe",)}
+_FLAGS = {"": False, "0": False, "1": True}
+_HOPPER = (9, 0)
+
+Value = TypeVar("Value")
+
+
+class NotTakenOver(RuntimeError):
+    """Raised under NARROWGAUGE_STRICT=1, where something would otherwise stay on the engine's own path."""
+
+
+def _setting(name: str, choices: Mapping[str, Value]) -> Value:
+    value = os.environ.get(name, "")
+    if value not in choices:
+        raise ValueError(
+            f"{name} is {value!r}; it must be unset, or one of {', '.join(filter(None, choices))}"
+        )
+    return choices[value]
+
+
+def requested_parts() -> tuple[str, ...]:
+    return _setting("NARROWGAUGE", _PARTS)
+
+
+class Policy:
+    """Decides for one engine. Each distinct line is logged once, however many layers it is true of."""
+
+    def __init__(self, engine: str) -> None:
+        self.engine = engine
+        self.strict = _setting("NARROWGAUGE_STRICT", _FLAGS)
+        self.any_device = _setting("NARROWGAUGE_ANY_DEVICE", _FLAGS)
+        self.logged: set[str] = set()
+        self._usable: set[str] = set()
+
+    def _log(self, level: int, line: str) -> None:
+        if not torch.compiler.is_compiling() and line not in self.logged:
+            self.logged.add(line)
+            # A child of the engine's logger, whose level and handlers it follows.
+            logging.getLogger(f"{self.engine.lower()}.narrowgauge").log(level, line)
+
+    def _device_obstacle(self, device: torch.device) -> str | None:
+        if str(device) in self._usable:
+            return None
+        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == _HOPPER
+        if not is_hopper and not self.any_device:
+            return f"{device} is not a Hopper GPU, and NARROWGAUGE_ANY_DEVICE is not set"
+        try:
+            narrowgauge.init(device)
+        except (RuntimeError, ValueError) as error:
+            return str(error)
+        self._usable.add(str(device))
+        return None
+
+    def leave(self, what: str, reason: str) -> None:
+        line = f"narrowgauge leaves {what} to {self.engine}: {reason}"
+        if self.strict:
+            raise NotTakenOver(f"{line} (NARROWGAUGE_STRICT=1 makes this an error)")
+        self._log(logging.WARNING, line)
+
+    def obstacle(self, device: torch.device, find: Callable[[], str | None]) -> str | None:
+        """Why something cannot run here: because of the device, or for the reason that `find` gives."""
+        try:
+            return self._device_obstacle(device) or find()
+        except AttributeError as error:
+            return f"this version of {self.engine} differs from the tested one ({error})"
+
+    def takes(self, what: str, device: torch.device, find_obstacle: Callable[[], str | None]) -> bool:
+        """Whether `what` runs on narrowgauge. Logs the decision."""
+        if reason := self.obstacle(device, find_obstacle):
+            self.leave(what, reason)
+            return False
+        self._log(logging.INFO, f"narrowgauge {narrowgauge.__version__} runs {what} on {device}")
+        return True
+
+
+def first(*checks: tuple[object, str]) -> str | None:
+    """The first reason whose condition holds."""
+    for condition, reason in checks:
+        if condition:
+            return reason
+    return None

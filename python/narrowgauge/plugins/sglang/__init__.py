@@ -1,0 +1,24 @@
+"""The plug-in for SGLang. docs/sglang.md describes it."""
+
+from narrowgauge.plugins._hooks import Hook, checked_hooks
+from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
+
+
+def register() -> None:
+    """The entry point, which SGLang calls once in each process."""
+    try:
+        if parts := requested_parts():
+            _install(parts)
+    except (NotTakenOver, ValueError) as error:
+        raise SystemExit(str(error)) from error  # SGLang would only log an Exception, and carry on
+
+
+def _install(parts: tuple[str, ...]) -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    policy = Policy("SGLang")
+    hooks: dict[str, Hook] = {}
+    for part in parts:
+        hooks |= checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}")
+    for target, hook in hooks.items():
+        HookRegistry.register(target, hook, HookType.AROUND)

@@ -1,0 +1,43 @@
+"""This process's policy, and SGLang's settings as Options."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+
+from narrowgauge import Options
+from narrowgauge.plugins._hooks import Hook
+from narrowgauge.plugins._policy import Policy
+
+QUANTIZATION = "sglang.srt.layers.quantization"
+DEEP_GEMM = "sglang.srt.layers.deep_gemm_wrapper.entrypoint"
+
+# The attribute of a layer that was taken over. It holds the kind of its weights.
+KIND = "narrowgauge_kind"
+
+policy = Policy("SGLang")
+
+_max_sms: int | None = None
+
+
+def options(expected_rows: int | None = None) -> Options | None:
+    invariant = is_batch_invariant_mode_enabled()
+    if not (invariant or _max_sms or expected_rows):
+        return None
+    return Options(batch_invariant=invariant, max_sms=_max_sms, expected_rows=expected_rows or None)
+
+
+@contextmanager
+def _limit_sms(original: Hook, num_sms: int | None) -> Iterator[None]:
+    global _max_sms
+    before = _max_sms
+    if num_sms is not None:
+        _max_sms = num_sms or None
+    try:
+        with original(num_sms):
+            yield
+    finally:
+        _max_sms = before
+
+
+HOOKS: dict[str, Hook] = {f"{DEEP_GEMM}.configure_deep_gemm_num_sms": _limit_sms}

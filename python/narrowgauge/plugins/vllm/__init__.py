@@ -1,0 +1,41 @@
+"""The plug-in for vLLM. docs/vllm.md describes it."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import narrowgauge
+from narrowgauge.plugins._hooks import Hook, checked_hooks
+from narrowgauge.plugins._policy import Policy, requested_parts
+
+_installed: set[str] = set()
+
+
+def register() -> None:
+    """The entry point, which vLLM calls in each process."""
+    if not (parts := requested_parts()):
+        return
+    from vllm import envs
+
+    # vLLM keys its cache of compiled graphs on these. Otherwise it could replay a graph traced without us.
+    envs.environment_variables["NARROWGAUGE"] = lambda: f"{narrowgauge.__version__} {parts}"
+
+    policy = Policy("vLLM")
+    for part in parts:
+        for target, hook in checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}").items():
+            if target not in _installed:
+                _wrap(target, hook)
+                _installed.add(target)
+
+
+def _wrap(target: str, hook: Hook) -> None:
+    """vLLM's own registries rank a plug-in's kernels last, and cannot keep it from requantising weights."""
+    path, _, name = target.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, hooked)

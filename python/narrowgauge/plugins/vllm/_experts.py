@@ -1,0 +1,121 @@
+"""The middle stage of vLLM's modular MoE kernel, between its dispatch and its combine."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEActivationFormat,
+    FusedMoEExpertsModular,
+)
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceDelegate,
+    TopKWeightAndReduceNoOP,
+)
+
+from narrowgauge import PER_GROUP, Experts, QTensor, masked_moe, moe
+from narrowgauge.compat._scales import by_row
+from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_weight
+from narrowgauge.plugins.vllm._state import options
+
+_NO_WORKSPACE = (0,)
+
+
+def _yes(*arguments: Any) -> bool:
+    return True
+
+
+class NarrowgaugeExperts(FusedMoEExpertsModular):
+    # The hooks have made every check before vLLM asks these questions.
+    _supports_current_device = _supports_quant_scheme = _supports_activation = staticmethod(_yes)
+    _supports_parallel_config = _supports_batch_invariance = staticmethod(_yes)
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        activation: Any,
+        a1q_scale: Tensor | None,
+        a2_scale: Tensor | None,
+        **routing: Any,
+    ) -> None:
+        kind = INT4 if w1.dtype == torch.int8 else BLOCK_FP8 if self.block_shape else SCALED_FP8
+        tokens: Tensor | QTensor = hidden_states
+        if a1q_scale is not None and kind == BLOCK_FP8:
+            tokens = QTensor(hidden_states, a1q_scale, PER_GROUP)
+        elif a1q_scale is not None:
+            tokens = by_row(hidden_states, a1q_scale)
+        experts = Experts(
+            as_weight(kind, w1, self.w1_scale),
+            as_weight(kind, w2, self.w2_scale),
+            activation=activation.value,
+            limit=self.activation_config.clamp_limit if activation.value == "silu" else None,
+            input_scales=(self.a1_scale if a1q_scale is None else None, a2_scale),
+        )
+        self.run(tokens, experts, output, routing)
+
+    def run(
+        self, tokens: Tensor | QTensor, experts: Experts, output: Tensor, routing: dict[str, Any]
+    ) -> None:
+        raise NotImplementedError
+
+
+class StandardExperts(NarrowgaugeExperts):
+    """Tokens [T, H] with their ids: one GPU, tensor parallelism, or DeepEP's high-throughput mode."""
+
+    @staticmethod
+    def activation_format() -> Any:
+        return FusedMoEActivationFormat.Standard
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        """Tokens that cross to other ranks are quantised first, which halves the bytes sent."""
+        parallel = self.moe_config.moe_parallel_config
+        are_sent = parallel.use_all2all_kernels or parallel.dp_size > 1
+        return not (are_sent and self.block_shape and self.moe_config.in_dtype == torch.bfloat16)
+
+    def workspace_shapes(self, M: int, N: int, K: int, *rest: Any) -> tuple[tuple[int, ...], ...]:
+        return _NO_WORKSPACE, _NO_WORKSPACE, (M, K)
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def run(
+        self, tokens: Tensor | QTensor, experts: Experts, output: Tensor, routing: dict[str, Any]
+    ) -> None:
+        weights, ids = routing["topk_weights"], routing["topk_ids"]
+        if routing["apply_router_weight_on_input"]:
+            weights = torch.ones_like(weights)
+        moe(tokens, experts, weights, ids, expert_map=routing["expert_map"], out=output, options=options())
+
+
+class BatchedExperts(NarrowgaugeExperts):
+    """Tokens [E, C, H] with a count for each expert: DeepEP's low-latency mode."""
+
+    @staticmethod
+    def activation_format() -> Any:
+        return FusedMoEActivationFormat.BatchedExperts
+
+    def workspace_shapes(
+        self, M: int, N: int, K: int, topk: int, global_num_experts: int, local_num_experts: int, *rest: Any
+    ) -> tuple[tuple[int, ...], ...]:
+        return _NO_WORKSPACE, _NO_WORKSPACE, (local_num_experts, M, K)
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceDelegate()
+
+    def run(
+        self, tokens: Tensor | QTensor, experts: Experts, output: Tensor, routing: dict[str, Any]
+    ) -> None:
+        expected = math.ceil(
+            routing["topk_ids"].numel() * self.num_dispatchers / routing["global_num_experts"]
+        )
+        counts = routing["expert_tokens_meta"].expert_num_tokens
+        masked_moe(tokens, experts, counts, out=output, options=options(expected))

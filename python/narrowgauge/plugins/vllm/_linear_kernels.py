@@ -1,0 +1,128 @@
+"""vLLM's linear kernels on narrowgauge. vLLM quantises the inputs, so its fusion passes still find that step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+    Fp8BlockScaledMMLinearKernel,
+)
+from vllm.model_executor.kernels.linear.scaled_mm.deep_gemm import DeepGemmFp8BlockScaledMMKernel
+from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.model_executor.utils import replace_parameter
+
+from narrowgauge import PER_GROUP, QTensor, gemm
+from narrowgauge.compat._scales import by_row
+from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_weight, pack_in_place
+from narrowgauge.plugins.vllm._state import options, policy
+
+
+def _multiply(
+    kind: str, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    rows = QTensor(a, a_scale, PER_GROUP) if kind == BLOCK_FP8 else by_row(a, a_scale)
+    return gemm(rows, as_weight(kind, b, b_scale), bias=bias, out_dtype=dtype, options=options())
+
+
+def _empty_product(
+    kind: str, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
+
+
+# An op of its own: vLLM compiles a model once, and the SM limit changes afterwards.
+_library = torch.library.Library("narrowgauge_vllm", "DEF")
+_library.define(
+    "product(str kind, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype)"
+    " -> Tensor"
+)
+_library.impl("product", _multiply, "CompositeExplicitAutograd")
+torch.library.register_fake("narrowgauge_vllm::product", _empty_product, lib=_library)
+_product = torch.ops.narrowgauge_vllm.product.default
+
+
+class NarrowgaugeKernel:
+    """The hooks have made every check before vLLM asks these questions."""
+
+    config: Any
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
+class ScaledKernel(NarrowgaugeKernel, FP8ScaledMMLinearKernel):
+    def input_quant_key(self) -> Any:
+        key = self.config.activation_quant_key
+        return key if key.scale.static or key.scale.group_shape.is_per_token() else None
+
+    def apply_scaled_mm(
+        self,
+        *,
+        A: Tensor,
+        B: Tensor,
+        out_dtype: torch.dtype,
+        As: Tensor,
+        Bs: Tensor,
+        bias: Tensor | None,
+        output_shape: list[int],
+    ) -> Any:
+        return _product(SCALED_FP8, A, As, B.t(), Bs, bias, out_dtype).view(output_shape)
+
+
+class BlockKernel(NarrowgaugeKernel, Fp8BlockScaledMMLinearKernel):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        settings = (
+            getattr(get_current_vllm_config().model_config.hf_config, "quantization_config", None) or {}
+        )
+        if settings.get("scale_fmt") == "ue8m0":
+            self.quant_fp8 = QuantFP8(static=False, group_shape=GroupShape(*PER_GROUP), use_ue8m0=True)
+
+    def input_quant_key(self) -> Any:
+        return self.config.activation_quant_key
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if getattr(layer, "is_bmm", False):
+            policy.leave(
+                "batched FP8 projections", "the model hands their weights to DeepGEMM's einsum itself"
+            )
+            DeepGemmFp8BlockScaledMMKernel(self.config).process_weights_after_loading(layer)
+            return
+        parameters = self._get_layer_params(layer)
+        replace_parameter(layer, parameters.block_scale_attr, parameters.block_scale.data.float())
+
+    def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Any:
+        return _product(BLOCK_FP8, A, As, B, Bs, None, self.config.out_dtype)
+
+
+class Int4Kernel(NarrowgaugeKernel, MPLinearKernel):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.quant_fp8 = QuantFP8(static=False, group_shape=GroupShape.PER_TOKEN)
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight, scale, _ = self._get_weight_params(layer)
+        replace_parameter(layer, self.w_q_name, pack_in_place(weight, scale))
+        replace_parameter(layer, self.w_s_name, scale.data.float())
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
+        weight, scale, _ = self._get_weight_params(layer)
+        rows, row_scale = self.quant_fp8(x.reshape(-1, x.shape[-1]))
+        return _product(INT4, rows, row_scale, weight, scale, bias, x.dtype).view(*x.shape[:-1], len(weight))

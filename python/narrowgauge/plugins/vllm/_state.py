@@ -1,0 +1,54 @@
+"""This process's policy, and vLLM's settings as Options."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+
+from narrowgauge import Options
+from narrowgauge.plugins._hooks import Hook
+from narrowgauge.plugins._policy import Policy
+
+QUANTIZATION = "vllm.model_executor.layers.quantization"
+
+_UNTESTED_FORMATS = ("quark", "fbgemm_fp8")
+
+policy = Policy("vLLM")
+
+_max_sms: int | None = None
+
+
+def model_device() -> torch.device:
+    """Where the model that is being built will run."""
+    device = torch.device(get_current_vllm_config().device_config.device)
+    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
+
+
+def format_obstacle() -> str | None:
+    name = get_current_vllm_config().model_config.quantization
+    return f"the {name} format has not been tested" if name in _UNTESTED_FORMATS else None
+
+
+def options(expected_rows: int | None = None) -> Options | None:
+    invariant = bool(envs.VLLM_BATCH_INVARIANT)
+    if not (invariant or _max_sms or expected_rows):
+        return None
+    return Options(batch_invariant=invariant, max_sms=_max_sms, expected_rows=expected_rows or None)
+
+
+def _begin_overlap(original: Hook, self: Any) -> Any:
+    global _max_sms
+    _max_sms = self.compute_sms
+    return original(self)
+
+
+def _end_overlap(original: Hook, self: Any, exc_type: Any, exc_value: Any, traceback: Any) -> Any:
+    global _max_sms
+    _max_sms = None
+    return original(self, exc_type, exc_value, traceback)
+
+
+_SM_CONTROL = "vllm.v1.worker.ubatch_utils.SMControlContextManager"
+
+HOOKS: dict[str, Hook] = {f"{_SM_CONTROL}.__enter__": _begin_overlap, f"{_SM_CONTROL}.__exit__": _end_overlap}

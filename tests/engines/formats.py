@@ -1,0 +1,169 @@
+"""Layers as each kind of checkpoint stores them, with the values that they stand for."""
+
+import multiprocessing
+from dataclasses import dataclass
+
+import torch
+
+import narrowgauge as ng
+from support import reference
+from support.adapters import assert_product, values_of
+from support.calls import random_ids, random_values, random_weight
+
+TOKENS, TOP_K, EXPERTS, HIDDEN = 70, 2, 4, 256
+STATIC_SCALES = (2.0**-6, 2.0**-5)  # of the tokens and of the hidden activations; exact in bfloat16 too
+
+
+def fp8(**settings):
+    return {"quant_method": "fp8", "activation_scheme": "dynamic"} | settings
+
+
+def compressed(weights, inputs, stored_as="float-quantized"):
+    plain = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+    group = {"targets": ["Linear"], "weights": plain | weights, "input_activations": plain | inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": stored_as,
+        "config_groups": {"0": group},
+        "ignore": [],
+    }
+
+
+@dataclass(frozen=True)
+class Format:
+    config: dict
+    layout: str
+    scale_name: str = "weight_scale"
+    static: bool = False
+
+    def tensors(self, weight, static_scale):
+        """What a checkpoint holds for one [N, K] projection."""
+        found = {self.scale_name: weight.scale.reshape(()) if self.layout == "tensor" else weight.scale}
+        if self.config.get("format") == "pack-quantized":
+            fields = (reference.from_nibbles(weight.data).long() + 8).unflatten(-1, (-1, 8))
+            found["weight_packed"] = (fields << torch.arange(0, 32, 4)).sum(-1).int()
+        else:
+            found["weight"] = weight.data
+        return found | ({"input_scale": torch.tensor(static_scale)} if self.static else {})
+
+
+BY_TOKEN = {"strategy": "token", "dynamic": True}
+BY_GROUP = {"strategy": "group", "group_size": 128}
+FORMATS = {
+    "block": Format(fp8(weight_block_size=[128, 128]), "block", "weight_scale_inv"),
+    "ue8m0": Format(fp8(weight_block_size=[128, 128], scale_fmt="ue8m0"), "block", "weight_scale_inv"),
+    "tensor": Format(fp8(), "tensor"),
+    "static": Format(fp8(activation_scheme="static"), "tensor", static=True),
+    "w8a8_fp8": Format({"quant_method": "w8a8_fp8"}, "row"),
+    "modelopt": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": []}, "tensor", static=True
+    ),
+    "w4afp8": Format({"quant_method": "w4afp8"}, "int4", "weight_scale_inv", static=True),
+    "ct_channel": Format(compressed({"strategy": "channel"}, BY_TOKEN), "row"),
+    "ct_static": Format(compressed({"strategy": "tensor"}, {"strategy": "tensor"}), "tensor", static=True),
+    "ct_block": Format(
+        compressed({"strategy": "block", "block_structure": [128, 128]}, BY_GROUP | {"dynamic": True}),
+        "block",
+    ),
+    "ct_w4a8": Format(
+        compressed(BY_GROUP | {"num_bits": 4, "type": "int"}, BY_TOKEN, "pack-quantized"), "int4"
+    ),
+}
+
+
+def stacked(parts, join):
+    """Several QTensors as one. A scale for a whole part becomes one for each of its rows."""
+    block = ng.PER_ROW if parts[0].block == ng.PER_TENSOR else parts[0].block
+    scales = [part.scale.expand(reference.scale_shape(part.shape, block)) for part in parts]
+    return ng.QTensor(join([part.data for part in parts]), join(scales), block, parts[0].format)
+
+
+class StoredLinear:
+    """Two projections that an engine fuses into one layer."""
+
+    WIDTHS = [128, 256]
+
+    def __init__(self, form, scale_dtype=torch.float32):
+        self.form, self.bias = form, torch.randn(sum(self.WIDTHS)).bfloat16()
+        self.parts = [random_weight((width, HIDDEN), "cpu", form.layout) for width in self.WIDTHS]
+        for part in self.parts:
+            part.scale.copy_(part.scale.to(scale_dtype))
+        self.x = random_values((5, HIDDEN), "cpu")
+
+    def load_into(self, layer):
+        for index, (part, bias) in enumerate(zip(self.parts, self.bias.split(self.WIDTHS), strict=True)):
+            for name, tensor in (self.form.tensors(part, STATIC_SCALES[0]) | {"bias": bias}).items():
+                parameter = getattr(layer, name)
+                parameter.weight_loader(parameter, tensor.clone(), index)
+
+    def quantized_input(self, dynamic_block=ng.PER_ROW):
+        if self.form.static:
+            scale = torch.tensor([STATIC_SCALES[0]])
+            return ng.QTensor(*reference.quantize(self.x, ng.PER_TENSOR, scale=scale), ng.PER_TENSOR)
+        block = ng.PER_GROUP if self.form.layout == "block" else dynamic_block
+        return ng.QTensor(*reference.quantize(self.x, block, pow2="scale_fmt" in self.form.config), block)
+
+    def check(self, out, a=None):
+        weight = values_of(stacked(self.parts, torch.cat))
+        assert out.dtype == torch.bfloat16
+        assert_product(out, values_of(a or self.quantized_input()) @ weight.T + self.bias)
+
+
+class StoredMoE:
+    """Experts whose gate, up and down projections each have their own scales, and a batch for them."""
+
+    def __init__(self, form, intermediate=256):
+        shapes = {
+            "gate": (intermediate, HIDDEN),
+            "up": (intermediate, HIDDEN),
+            "down": (HIDDEN, intermediate),
+        }
+        self.form, self.intermediate = form, intermediate
+        self.parts = [
+            {name: random_weight(shape, "cpu", form.layout) for name, shape in shapes.items()}
+            for _ in range(EXPERTS)
+        ]
+        self.x = random_values((TOKENS, HIDDEN), "cpu")
+        self.weights, self.ids = torch.rand(TOKENS, TOP_K), random_ids("cpu", TOKENS, TOP_K, EXPERTS)
+
+    def tensors(self):
+        """Yields (expert, projection, name, tensor)."""
+        for expert, parts in enumerate(self.parts):
+            for projection, weight in parts.items():
+                for name, tensor in self.form.tensors(weight, STATIC_SCALES[projection == "down"]).items():
+                    yield expert, projection, name, tensor.clone()
+
+    def unquantized_tensors(self):
+        for expert, parts in enumerate(self.parts):
+            for projection, weight in parts.items():
+                yield expert, projection, "weight", values_of(weight).bfloat16()
+
+    def experts(self, static=True, **settings):
+        gate_up = stacked([stacked([p["gate"], p["up"]], torch.cat) for p in self.parts], torch.stack)
+        down = stacked([p["down"] for p in self.parts], torch.stack)
+        scales = [torch.tensor(scale) if static and self.form.static else None for scale in STATIC_SCALES]
+        return ng.Experts(gate_up, down, input_scales=scales, **settings)
+
+    def expected(self, routed_scale=1.0, **settings):
+        return reference.moe(
+            self.x, self.experts(**settings), self.weights, self.ids, routed_scale=routed_scale
+        )
+
+
+def on_two_ranks(work, folder):
+    """What `work(rank, address)` returns in each of two processes. Forks, so the engine is imported once."""
+
+    def run(rank):
+        torch.save(work(rank, f"file://{folder}/store"), folder / f"{rank}.pt")
+
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(2)]
+    for process in processes:
+        process.start()
+    try:
+        for process in processes:
+            process.join(timeout=300)
+            assert process.exitcode == 0
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]

@@ -1,0 +1,355 @@
+"""The plug-in inside the real SGLang: its discovery, layers and loaders, with products on the CPU back end."""
+
+import contextlib
+import copy
+import logging
+from unittest import mock
+
+import pytest
+import torch
+from sglang.srt import batch_invariant_ops
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.layers.linear import MergedColumnParallelLinear
+from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import (
+    DeepEPLLDispatchOutput,
+    DeepEPNormalDispatchOutput,
+    standard,
+)
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend, initialize_moe_config
+from sglang.srt.layers.quantization import get_quantization_config
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.runtime_context import SpawnRanks, get_flags, publish, reset_context
+from sglang.srt.server_args import ServerArgs
+
+import narrowgauge as ng
+from formats import EXPERTS, FORMATS, HIDDEN, TOKENS, TOP_K, StoredLinear, StoredMoE, on_two_ranks
+from narrowgauge.plugins._policy import NotTakenOver
+from support import reference
+from support.adapters import assert_product, pair, values_of, watch_options
+from support.calls import random_values, random_weight
+from support.checks import assert_accurate
+from support.memory import bits, poison_rows
+
+LINEAR = [name for name, form in FORMATS.items() if form.layout != "int4"]
+MOE = [name for name in FORMATS if name != "ue8m0"]
+
+
+def test_every_hook_was_applied():
+    assert HookRegistry._patched == set(HookRegistry._hooks) != set()
+
+
+@contextlib.contextmanager
+def engine(address, rank=0, **arguments):
+    """What SGLang's scheduler sets up before it builds a model."""
+    publish(ServerArgs(model_path="dummy", **arguments), role="test", ranks=SpawnRanks(world_rank=rank))
+    parallel_state.init_distributed_environment(arguments.get("tp_size", 1), rank, address, rank, "gloo")
+    make_group = parallel_state.init_model_parallel_group
+
+    def make_group_without_nccl(*args, **kwargs):
+        return make_group(*args, **kwargs | {"use_pynccl": False, "use_custom_allreduce": False})
+
+    with mock.patch.object(parallel_state, "init_model_parallel_group", make_group_without_nccl):
+        parallel_state.initialize_model_parallel(backend="gloo")
+    initialize_moe_config()
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):  # it picks schemes by this
+        yield
+    parallel_state.destroy_model_parallel()
+    parallel_state.destroy_distributed_environment()
+    reset_context()
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    with engine(f"file://{tmp_path}/store"):
+        yield
+
+
+@pytest.fixture
+def policy(monkeypatch, caplog):
+    from narrowgauge.plugins.sglang._state import policy
+
+    monkeypatch.setattr(policy, "logged", set())
+    caplog.set_level(logging.INFO)
+    return policy
+
+
+@pytest.fixture
+def options_seen(monkeypatch):
+    from narrowgauge.plugins.sglang import _linear, _moe
+
+    return watch_options(monkeypatch, (_linear, "linear"), (_moe, "moe"))
+
+
+def quant_config(form):
+    name = {"modelopt": "modelopt_fp8"}.get(form.config["quant_method"], form.config["quant_method"])
+    return get_quantization_config(name).from_config(
+        copy.deepcopy(form.config) | {"packed_modules_mapping": {}}
+    )
+
+
+def linear_layer(stored, config=None):
+    layer = MergedColumnParallelLinear(
+        HIDDEN,
+        stored.WIDTHS,
+        bias=True,
+        params_dtype=torch.bfloat16,
+        quant_config=config or quant_config(stored.form),
+        prefix="model.layers.0.mlp.gate_up_proj",
+    )
+    stored.load_into(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def empty_moe_layer(stored, layer_class=FusedMoE, config=None, **settings):
+    return layer_class(
+        num_experts=EXPERTS,
+        top_k=TOP_K,
+        hidden_size=HIDDEN,
+        intermediate_size=stored.intermediate,
+        layer_id=0,
+        params_dtype=torch.bfloat16,
+        quant_config=config or quant_config(stored.form),
+        prefix="model.layers.0.mlp.experts",
+        **settings,
+    )
+
+
+def load_experts(layer, tensors):
+    for expert, projection, name, tensor in tensors:
+        name = f"{'w2' if projection == 'down' else 'w13'}_{name}"
+        parameter, shard = getattr(layer, name), {"gate": "w1", "down": "w2", "up": "w3"}[projection]
+        parameter.weight_loader(parameter, tensor, f"experts.{name}", shard_id=shard, expert_id=expert)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def moe_layer(stored, *args, **settings):
+    return load_experts(empty_moe_layer(stored, *args, **settings), stored.tensors())
+
+
+def forward(layer, stored):
+    return layer(stored.x, StandardTopKOutput(stored.weights, stored.ids, None))
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_linear_layer(one_rank, name):
+    stored = StoredLinear(FORMATS[name])
+    layer = linear_layer(stored)
+    stored.check(layer(stored.x)[0])
+    weight = layer.weight if stored.form.layout == "block" else layer.weight.T
+    assert torch.equal(bits(weight), torch.cat([bits(part.data) for part in stored.parts]))
+    given = stored.quantized_input()  # as a fused quantiser hands it over
+    stored.check(layer(pair(given))[0], given)
+
+
+def test_a_layer_that_is_stored_fused_has_one_scale(one_rank):
+    stored = StoredLinear(FORMATS["static"])
+    stored.parts[1].scale.copy_(stored.parts[0].scale)
+
+    def load_into(layer):
+        tensors = stored.form.tensors(stored.parts[0], 2.0**-6) | {"bias": stored.bias}
+        for name, tensor in (tensors | {"weight": torch.cat([part.data for part in stored.parts])}).items():
+            getattr(layer, name).weight_loader(getattr(layer, name), tensor)
+
+    stored.load_into = load_into
+    stored.check(linear_layer(stored)(stored.x)[0])
+
+
+def test_a_linear_layer_compiles_whole(one_rank):
+    stored = StoredLinear(FORMATS["block"])
+    layer = linear_layer(stored)
+    stored.check(torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(stored.x)[0])
+
+
+@pytest.mark.parametrize("name", MOE)
+def test_moe_layer(one_rank, name):
+    stored = StoredMoE(FORMATS[name])
+    assert_accurate(forward(moe_layer(stored, routed_scaling_factor=2.5), stored), stored.expected(2.5))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [({"swiglu_limit": 0.5}, {"limit": 0.5}), ({"activation": "gelu"}, {"activation": "gelu"})],
+)
+def test_activations(one_rank, theirs, ours):
+    stored = StoredMoE(FORMATS["block"])
+    assert_accurate(forward(moe_layer(stored, **theirs), stored), stored.expected(**ours))
+
+
+def test_a_factor_that_the_router_has_applied_is_not_applied_again(one_rank):
+    stored = StoredMoE(FORMATS["block"])
+    layer = moe_layer(stored, routed_scaling_factor=2.5)
+    layer.should_fuse_routed_scaling_factor_in_topk = True  # as with --moe-runner-backend cutlass
+    assert_accurate(forward(layer, stored), stored.expected())
+
+
+def test_int4_is_packed_in_place(one_rank):
+    stored = StoredMoE(FORMATS["w4afp8"])
+    layer = empty_moe_layer(stored)
+    addresses = [parameter.data_ptr() for parameter in (layer.w13_weight, layer.w2_weight_scale_inv)]
+    load_experts(layer, stored.tensors())
+    assert [parameter.data_ptr() for parameter in (layer.w13_weight, layer.w2_weight_scale_inv)] == addresses
+
+
+def test_quantising_a_linear_layer_while_loading(one_rank):
+    x, weight = random_values((5, HIDDEN), "cpu"), random_values((128, HIDDEN), "cpu")
+    config = get_quantization_config("fp8")()
+    layer = MergedColumnParallelLinear(HIDDEN, [128], False, params_dtype=torch.bfloat16, quant_config=config)
+    layer.weight.weight_loader(layer.weight, weight, 0)
+    layer.quant_method.process_weights_after_loading(layer)
+    rounded = layer.weight.double() * layer.weight_scale
+    assert_product(layer(x)[0], reference.rounded_to_fp8(x, None, ng.PER_ROW) @ rounded)
+
+
+def test_quantising_experts_while_loading(one_rank):
+    stored = StoredMoE(FORMATS["tensor"])
+    layer = empty_moe_layer(stored, config=get_quantization_config("fp8")())
+    load_experts(layer, stored.unquantized_tensors())
+    experts = stored.experts()
+    gate_up, down = (
+        ng.QTensor(*reference.quantize(values_of(weight).bfloat16(), ng.PER_TENSOR), ng.PER_TENSOR)
+        for weight in (experts.gate_up, experts.down)
+    )
+    expected = reference.moe(stored.x, ng.Experts(gate_up, down), stored.weights, stored.ids)
+    assert_accurate(forward(layer, stored), expected)
+
+
+def deepep_layer(stored, monkeypatch):
+    """DeepEP's own dispatcher needs GPUs. The layer is built without it, and is given its kind of output."""
+    layer = empty_moe_layer(stored, DeepEPMoE, routed_scaling_factor=2.5)
+    monkeypatch.setattr(get_flags().moe, "a2a_backend", MoeA2ABackend.DEEPEP)
+    return layer
+
+
+@pytest.fixture
+def deep_gemm_enabled(monkeypatch):
+    monkeypatch.setattr(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True)  # as on Hopper
+
+
+@pytest.mark.parametrize("fp8_tokens", [True, False])
+@pytest.mark.parametrize("name", ["block", "static", "w8a8_fp8", "w4afp8"])
+def test_deepep_modes(one_rank, deep_gemm_enabled, monkeypatch, name, fp8_tokens):
+    stored = StoredMoE(FORMATS[name])
+    layer, experts = load_experts(deepep_layer(stored, monkeypatch), stored.tensors()), stored.experts()
+
+    def delivered(x):
+        if not fp8_tokens:
+            return x, (x, None)
+        q = ng.QTensor(*reference.quantize(x, ng.PER_GROUP), ng.PER_GROUP)
+        return q, pair(q)
+
+    ids = stored.ids.long().where(torch.rand(TOKENS, TOP_K) < 0.7, -1)
+    for rows in (TOKENS, 0):
+        x, sent = delivered(stored.x)
+        sent = [None if tensor is None else tensor[:rows] for tensor in sent]
+        result = layer.run_moe_core(DeepEPNormalDispatchOutput(*sent, ids[:rows], stored.weights[:rows], []))
+        assert result.format.value == "deepep_normal"
+        assert_accurate(result.hidden_states, reference.moe(x, experts, stored.weights, ids)[:rows])
+
+    counts = torch.tensor([40, 0, 30, 1], dtype=torch.int32)
+    (x, sent), live = delivered(random_values((EXPERTS, 40, HIDDEN), "cpu")), reference.live_rows(counts, 40)
+    expected = reference.masked_moe(x, experts, counts)
+    poison_rows(x, ~live)
+    result = layer.run_moe_core(DeepEPLLDispatchOutput(*sent, ids, stored.weights, counts, 18))
+    assert result.format.value == "deepep_ll" and result.topk_ids is ids
+    assert_accurate(result.hidden_states[live], expected[live])
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_tensor_and_expert_parallelism(tmp_path, ep_size):
+    layers = [StoredMoE(FORMATS[name]) for name in ("block", "static", "w8a8_fp8", "w4afp8")]
+
+    def work(rank, address):
+        torch.compiler.set_stance("force_eager")
+        on_the_cpu = mock.patch.object(standard, "get_device", return_value="cpu")
+        with engine(address, rank, tp_size=2, ep_size=ep_size), on_the_cpu:
+            return [forward(moe_layer(stored), stored) for stored in layers]
+
+    for stored, *parts in zip(layers, *on_two_ranks(work, tmp_path), strict=True):
+        assert not torch.equal(*parts)
+        assert_accurate(sum(part.float() for part in parts), stored.expected())
+
+
+def test_deep_gemms_products(one_rank):
+    a = ng.QTensor(*reference.quantize(random_values((2, 128, HIDDEN), "cpu"), ng.PER_GROUP), ng.PER_GROUP)
+    b = random_weight((2, 192, HIDDEN), "cpu")
+    expected = values_of(a) @ values_of(b).mT
+    dense, contiguous, masked = torch.zeros(3, 2, 128, 192, dtype=torch.bfloat16)
+    for group in range(2):
+        deep_gemm_wrapper.gemm_nt_f8f8bf16(*((q.data[group], q.scale[group]) for q in (a, b)), dense[group])
+    rows, groups = [tensor.flatten(0, 1) for tensor in pair(a)], torch.arange(256, dtype=torch.int32) // 128
+    deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_contig(rows, pair(b), contiguous.flatten(0, 1), groups)
+    counts = torch.tensor([128, 128], dtype=torch.int32)
+    deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_masked(pair(a), pair(b), masked, counts, 128)
+    for out in (dense, contiguous, masked):
+        assert_product(out, expected)
+    with pytest.raises(NotTakenOver, match="overlap signals"):
+        deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_masked(pair(a), pair(b), masked, counts, 1, object())
+
+
+def test_deterministic_mode_and_sm_limits_become_options(one_rank, options_seen):
+    linear, experts = StoredLinear(FORMATS["block"]), StoredMoE(FORMATS["block"])
+    layers = linear_layer(linear), moe_layer(experts)
+
+    def options_of_both():
+        layers[0](linear.x)
+        forward(layers[1], experts)
+        assert options_seen[-2] == options_seen[-1]
+        return options_seen[-1]
+
+    limited_to = deep_gemm_wrapper.configure_deep_gemm_num_sms
+    with limited_to(100), limited_to(None):
+        assert options_of_both() == ng.Options(max_sms=100)
+    with mock.patch.object(batch_invariant_ops.batch_invariant_ops, "_batch_invariant_MODE", True):
+        assert options_of_both() == ng.Options(batch_invariant=True)
+    assert options_of_both() is None
+
+
+def test_one_line_says_what_was_taken_over(one_rank, policy, caplog):
+    for _ in range(2):
+        moe_layer(StoredMoE(FORMATS["block"]))
+    lines = [line for line in caplog.messages if "narrowgauge" in line]
+    assert lines == [f"narrowgauge {ng.__version__} runs block FP8 MoE layers on cpu"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}, "activation is not act"),
+        ({"activation": "situ"}, "activation is situ"),
+        ({"with_bias": True}, "biases"),
+        ({"apply_router_weight_on_input": True}, "router's weights"),
+        ({"no_combine": True, "inplace": False}, "do not sum"),
+    ],
+)
+def test_other_layers_stay_sglangs(one_rank, policy, monkeypatch, caplog, settings, reason):
+    stored = StoredMoE(FORMATS["block"])
+    with pytest.raises(NotTakenOver, match=reason):
+        moe_layer(stored, **settings)
+    monkeypatch.setattr(policy, "strict", False)
+    layer = moe_layer(stored, **settings)
+    assert reason in caplog.text
+    with mock.patch.object(layer.quant_method.runner, "run") as run_in_triton:
+        assert layer.run_moe_core(mock.Mock()) is run_in_triton.return_value
+
+
+def test_other_block_sizes_stay_sglangs(one_rank):
+    form = FORMATS["block"]
+    config = quant_config(type(form)(form.config | {"weight_block_size": [32, 32]}, "block"))
+    layer = MergedColumnParallelLinear(HIDDEN, [128, 128], params_dtype=torch.bfloat16, quant_config=config)
+    with pytest.raises(NotTakenOver, match=r"blocks of \[32, 32\]"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+def test_down_gemm_overlap_stays_sglangs(one_rank, deep_gemm_enabled, monkeypatch):
+    stored = StoredMoE(FORMATS["block"])
+    layer = deepep_layer(stored, monkeypatch)
+    monkeypatch.setattr(get_flags().moe, "sbo_enabled", True)
+    monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend.DEEP_GEMM)
+    with pytest.raises(NotTakenOver, match="single-batch overlap"):
+        load_experts(layer, stored.tensors())

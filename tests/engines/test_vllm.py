@@ -1,0 +1,353 @@
+"""The plug-in inside the real vLLM: its discovery, layers and loaders, with products on the CPU back end."""
+
+import contextlib
+import copy
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+from transformers import LlamaConfig
+from vllm import ModelRegistry, envs
+from vllm.config import CompilationConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.config.quantization import resolve_quantization_config
+from vllm.distributed import parallel_state
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata, FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backend
+from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, get_input_quant_key
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
+from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.ubatch_utils import SMControlContextManager
+
+import narrowgauge as ng
+from formats import EXPERTS, FORMATS, HIDDEN, TOKENS, TOP_K, StoredLinear, StoredMoE, on_two_ranks
+from narrowgauge.plugins._policy import NotTakenOver
+from support import reference
+from support.adapters import values_of, watch_options
+from support.calls import random_values
+from support.checks import assert_accurate, row_errors
+from support.memory import bits, poison_rows
+
+MOE = [name for name in FORMATS if name not in ("w8a8_fp8", "ue8m0")]
+LINEAR = [name for name in FORMATS if name not in ("w8a8_fp8", "w4afp8")]
+
+
+def test_the_setting_keys_the_cache_of_compiled_graphs():
+    assert "linear" in envs.compile_factors()["NARROWGAUGE"]
+
+
+@pytest.fixture(scope="module")
+def model_config(tmp_path_factory):
+    """vLLM's layers read only the dtype from it."""
+    folder = tmp_path_factory.mktemp("model")
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # or a subprocess would inspect it
+    return ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
+
+
+@contextlib.contextmanager
+def engine(model_config, address, rank=0, ranks=1, **parallel):
+    """What vLLM's worker sets up before it builds a model."""
+    config = VllmConfig(
+        model_config=model_config,
+        parallel_config=ParallelConfig(tensor_parallel_size=ranks),
+        compilation_config=CompilationConfig(custom_ops=["none"]),  # its quantisers then run in plain torch
+    )
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        parallel_state.init_distributed_environment(ranks, rank, address, rank, "gloo")
+        with mock.patch.object(type(model_config), "is_moe", True):
+            parallel_state.initialize_model_parallel(ranks)
+        for name, value in parallel.items():
+            setattr(config.parallel_config, name, value)
+        hopper = mock.patch.object(
+            type(current_platform), "get_device_capability", lambda *_, **__: DeviceCapability(9, 0)
+        )
+        with hopper, set_default_torch_dtype(torch.float32):  # it picks schemes by the capability
+            yield config
+        parallel_state.destroy_model_parallel()
+        parallel_state.destroy_distributed_environment()
+
+
+@pytest.fixture
+def config(model_config, tmp_path):
+    with engine(model_config, f"file://{tmp_path}/store") as config:
+        yield config
+
+
+@pytest.fixture
+def policy(monkeypatch):
+    from narrowgauge.plugins.vllm._state import policy
+
+    monkeypatch.setattr(policy, "logged", set())
+    return policy
+
+
+@pytest.fixture
+def options_seen(monkeypatch):
+    from narrowgauge.plugins.vllm import _experts, _linear_kernels
+
+    return watch_options(monkeypatch, (_linear_kernels, "gemm"), (_experts, "moe"))
+
+
+def quant_config(form):
+    return get_quantization_config(form.config["quant_method"]).from_config(copy.deepcopy(form.config))
+
+
+@set_default_torch_dtype(torch.bfloat16)
+def empty_linear_layer(stored):
+    prefix = "model.layers.0.mlp.gate_up_proj"
+    return MergedColumnParallelLinear(
+        HIDDEN, stored.WIDTHS, quant_config=quant_config(stored.form), prefix=prefix
+    )
+
+
+def linear_layer(stored):
+    layer = empty_linear_layer(stored)
+    stored.load_into(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def moe_layer(stored, prefix="model.layers.0.mlp.experts", quantization=None, tensors=None, **settings):
+    quantization = quantization or quant_config(stored.form)
+    with set_default_torch_dtype(torch.bfloat16):
+        layer = FusedMoEFactory(
+            EXPERTS,
+            settings.pop("top_k", TOP_K),
+            HIDDEN,
+            stored.intermediate,
+            quant_config=quantization,
+            prefix=prefix,
+            custom_routing_function=lambda **_: (stored.weights, stored.ids),
+            reduce_results=False,
+            **settings,
+        )
+    tensors = [
+        (f"{prefix}.{e}.{projection}_proj.{name}", t)
+        for e, projection, name, t in tensors or stored.tensors()
+    ]
+    renamed = quantization.get_checkpoint_weight_mapper().apply(tensors)
+    experts = layer.routed_experts
+    list(experts.load_weights((name.removeprefix(f"{prefix}."), tensor) for name, tensor in renamed))
+    experts.quant_method.process_weights_after_loading(experts)
+    return layer
+
+
+def forward(config, layer, stored):
+    with set_forward_context(None, config, num_tokens=TOKENS):
+        return layer(stored.x, torch.zeros(TOKENS, EXPERTS))
+
+
+def quantized_by_vllm(layer, stored):
+    """vLLM's quantiser divides where ours multiplies by the inverse, so a few of its roundings differ."""
+    method = getattr(layer, "scheme", layer.quant_method)
+    kernel = next(getattr(method, name) for name in ("fp8_linear", "kernel") if hasattr(method, name))
+    data, scale = kernel.quant_fp8(stored.x, getattr(layer, "input_scale", None))
+    expected = stored.quantized_input(ng.PER_TENSOR if scale.numel() == 1 else ng.PER_ROW)
+    torch.testing.assert_close(scale.flatten(), expected.scale.flatten())
+    return ng.QTensor(data, scale.view(expected.scale.shape), expected.block)
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_linear_layer(config, monkeypatch, name):
+    stored = StoredLinear(FORMATS[name], torch.bfloat16 if name == "ct_w4a8" else torch.float32)
+    monkeypatch.setattr(
+        config.model_config.hf_config, "quantization_config", stored.form.config, raising=False
+    )
+    layer = linear_layer(stored)
+    given = quantized_by_vllm(layer, stored)
+    stored.check(layer(stored.x)[0], given)
+    if key := get_input_quant_key(layer):  # as a fused quantiser hands it over
+        stored.check(
+            layer(QuantizedActivation(given.data, given.scale, stored.x.dtype, stored.x.shape, key))[0], given
+        )
+    assert key or name not in ("block", "ct_block", "ct_channel", "ct_static")
+    if stored.form.layout != "int4":
+        weight = layer.weight if stored.form.layout == "block" else layer.weight.T
+        assert torch.equal(bits(weight), torch.cat([bits(part.data) for part in stored.parts]))
+
+
+@pytest.mark.parametrize("name", MOE)
+def test_moe_layer(config, name):
+    stored = StoredMoE(FORMATS[name])
+    static = name != "w4afp8"  # vLLM drops this format's static scales
+    assert_accurate(forward(config, moe_layer(stored), stored), stored.expected(static=static))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [({"swiglu_limit": 0.5}, {"limit": 0.5}), ({"activation": "gelu"}, {"activation": "gelu"})],
+)
+def test_activations(config, theirs, ours):
+    stored = StoredMoE(FORMATS["block"])
+    assert_accurate(forward(config, moe_layer(stored, **theirs), stored), stored.expected(**ours))
+
+
+def plain_quantiser(x, scale=None, use_per_token_if_dynamic=False):
+    if scale is None:
+        return reference.quantize(x, ng.PER_ROW if use_per_token_if_dynamic else ng.PER_TENSOR)
+    return reference.quantize(x, ng.PER_TENSOR, scale=scale.reshape(()))[0], scale
+
+
+@pytest.mark.parametrize("name", ["fp8_per_tensor", "fp8_per_block", "fp8_per_channel"])
+@mock.patch("vllm._custom_ops.scaled_fp8_quant", plain_quantiser)  # a CUDA kernel
+def test_quantising_while_loading(config, name):
+    """vLLM rounds the weights to FP8 in its own blocks, so the bounds are those of that rounding."""
+    quantization = get_quantization_config("online")(resolve_quantization_config(name, None))
+    linear, experts = StoredLinear(FORMATS["block"]), StoredMoE(FORMATS["block"])
+    with set_default_torch_dtype(torch.bfloat16):
+        layer = MergedColumnParallelLinear(HIDDEN, linear.WIDTHS, bias=False, quant_config=quantization)
+    for index, part in enumerate(linear.parts):
+        layer.weight.weight_loader(layer.weight, values_of(part).bfloat16(), index)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert type(layer.quant_method.fp8_linear).__module__.startswith("narrowgauge.")
+    expected = linear.x.double() @ torch.cat([values_of(part) for part in linear.parts]).T
+    assert row_errors(layer(linear.x)[0], expected).max() < 0.06
+
+    moe = moe_layer(experts, quantization=quantization, tensors=experts.unquantized_tensors())
+    assert row_errors(forward(config, moe, experts), experts.expected()).median() < 0.1
+
+
+def test_router_weights_on_the_input(config):
+    stored = StoredMoE(FORMATS["ct_channel"])
+    stored.weights, stored.ids = stored.weights[:, :1], stored.ids[:, :1]
+    out = forward(config, moe_layer(stored, top_k=1, apply_router_weight_on_input=True), stored)
+    x = stored.x * stored.weights.bfloat16()
+    assert_accurate(out, reference.moe(x, stored.experts(), torch.ones(TOKENS, 1), stored.ids))
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_tensor_and_expert_parallelism(model_config, tmp_path, expert_parallel):
+    """Two ranks cut the middle scale block of the first layer."""
+    layers = [
+        StoredMoE(FORMATS[name], size) for name, size in (("block", 384), ("static", 256), ("ct_w4a8", 512))
+    ]
+
+    def work(rank, address):
+        with engine(model_config, address, rank, 2, enable_expert_parallel=expert_parallel) as config:
+            return [
+                forward(config, moe_layer(stored, f"model.layers.{index}.mlp.experts"), stored)
+                for index, stored in enumerate(layers)
+            ]
+
+    for stored, *parts in zip(layers, *on_two_ranks(work, tmp_path), strict=True):
+        assert not torch.equal(*parts)
+        assert_accurate(sum(part.float() for part in parts), stored.expected())
+
+
+def with_deepep(moe_config, mode):
+    parallel = dataclasses.replace(
+        moe_config.moe_parallel_config, use_ep=True, dp_size=2, all2all_backend=mode
+    )
+    changed = copy.copy(moe_config)
+    changed.moe_parallel_config = parallel
+    return changed, select_fp8_moe_backend(changed, kFp8Static128BlockSym, kFp8Dynamic128Sym)[1]
+
+
+def run_between_dispatch_and_combine(kernel, layer, stored, x, counts=None, expert_map=None):
+    """DeepEP itself needs GPUs, so vLLM's modular kernel is given what DeepEP would deliver."""
+    weights = layer.w13_weight, layer.w2_weight
+    routing = stored.weights, stored.ids, layer.activation, 2 * EXPERTS, EXPERTS, expert_map, False
+    counts = ExpertTokensMetadata(counts, None)
+    return kernel.impl._fused_experts(torch.bfloat16, x.data, x.scale, *weights, *routing, counts)
+
+
+def test_deepep_high_throughput(config):
+    stored = StoredMoE(FORMATS["block"])
+    layer = moe_layer(stored).routed_experts
+    moe_config, experts_class = with_deepep(layer.moe_config, "deepep_high_throughput")
+    experts = experts_class(moe_config, layer.quant_method.moe_quant_config)
+    assert not experts.expects_unquantized_inputs
+    kernel = FusedMoEKernel(layer.quant_method.moe_kernel.prepare_finalize, experts)
+    x = ng.QTensor(*reference.quantize(stored.x, ng.PER_GROUP), ng.PER_GROUP)
+    stored.ids, expert_map = torch.randint(8, (TOKENS, TOP_K)), torch.tensor([-1] * 4 + [0, 1, 2, 3]).int()
+    out = run_between_dispatch_and_combine(kernel, layer, stored, x, expert_map=expert_map)
+    assert_accurate(out, reference.moe(x, stored.experts(), stored.weights, stored.ids - 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [("block", ng.PER_GROUP), ("ct_channel", ng.PER_ROW), ("static", ng.PER_TENSOR), ("ct_w4a8", ng.PER_ROW)],
+)
+def test_deepep_low_latency(config, name, block):
+    stored = StoredMoE(FORMATS[name])
+    layer = moe_layer(stored).routed_experts
+    moe_config, experts_class = with_deepep(layer.moe_config, "deepep_low_latency")
+    experts = experts_class(
+        moe_config, layer.quant_method.moe_quant_config, max_num_tokens=20, num_dispatchers=2
+    )
+    kernel = FusedMoEKernel(BatchedPrepareAndFinalize(20, EXPERTS, 2, 0), experts)
+    counts = torch.tensor([40, 0, 30, 1], dtype=torch.int32)
+    x = ng.QTensor(*reference.quantize(random_values((EXPERTS, 40, HIDDEN), "cpu"), block), block)
+    expected, live = reference.masked_moe(x, stored.experts(), counts), reference.live_rows(counts, 40)
+    poison_rows(x, ~live)
+    assert_accurate(run_between_dispatch_and_combine(kernel, layer, stored, x, counts)[live], expected[live])
+
+
+def test_batch_invariance_and_sm_limits_become_options_even_after_compiling(
+    config, options_seen, monkeypatch
+):
+    linear, experts = StoredLinear(FORMATS["static"]), StoredMoE(FORMATS["block"])
+    layer, moe = linear_layer(linear), moe_layer(experts)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+
+    def options_of_both():
+        options_seen.clear()
+        linear.check(compiled(linear.x)[0], quantized_by_vllm(layer, linear))
+        forward(config, moe, experts)
+        first, second = options_seen
+        assert first == second
+        return first
+
+    assert options_of_both() is None
+    overlap = object.__new__(SMControlContextManager)  # its constructor asks a GPU for its SMs
+    vars(overlap).update(total_sms=132, comm_sms=20, compute_sms=112, set_comm_sms=id, set_compute_sms=id)
+    with overlap:
+        assert options_of_both() == ng.Options(max_sms=112)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert options_of_both() == ng.Options(batch_invariant=True)
+
+
+def test_one_line_says_what_was_taken_over(config, policy):
+    for _ in range(2):
+        linear_layer(StoredLinear(FORMATS["block"]))
+    assert policy.logged == {f"narrowgauge {ng.__version__} runs block FP8 linear layers on cpu"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"activation": "swigluoai"}, "activation is swigluoai"), ({"has_bias": True}, "biases")],
+)
+def test_other_layers_stay_vllms(config, settings, reason):
+    with pytest.raises(NotTakenOver, match=reason):
+        moe_layer(StoredMoE(FORMATS["block"]), **settings)
+
+
+def test_a_back_end_that_the_user_names_is_left_alone(config, policy, monkeypatch):
+    monkeypatch.setattr(policy, "strict", False)
+    monkeypatch.setattr(config.kernel_config, "linear_backend", "torch")
+    kernel = empty_linear_layer(StoredLinear(FORMATS["static"])).quant_method.fp8_linear
+    assert type(kernel).__module__.startswith("vllm.")
+    (line,) = policy.logged
+    assert line.endswith("linear layers to vLLM: --linear-backend is torch")
+
+
+def test_weights_for_deep_gemms_einsum_stay_vllms(config):
+    layer = empty_linear_layer(StoredLinear(FORMATS["block"]))
+    layer.is_bmm = True
+    with pytest.raises(NotTakenOver, match="einsum"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+def test_untested_formats_stay_vllms(config, monkeypatch):
+    monkeypatch.setattr(config.model_config, "quantization", "quark")
+    with pytest.raises(NotTakenOver, match="quark"):
+        empty_linear_layer(StoredLinear(FORMATS["static"]))

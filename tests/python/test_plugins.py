@@ -1,0 +1,92 @@
+"""The plug-ins' switches and decisions. tests/engines drives them through the real engines."""
+
+import logging
+import sys
+
+import pytest
+import torch
+
+from narrowgauge.plugins import sglang, vllm
+from narrowgauge.plugins._hooks import checked_hooks
+from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
+from support.checks import refused
+
+CPU = torch.device("cpu")
+HOOKS = {}
+
+
+@pytest.fixture(autouse=True)
+def clean_settings(monkeypatch, caplog):
+    for name in ("NARROWGAUGE", "NARROWGAUGE_STRICT", "NARROWGAUGE_ANY_DEVICE"):
+        monkeypatch.delenv(name, raising=False)
+    caplog.set_level(logging.INFO)
+
+
+@pytest.mark.parametrize("value", ["", "0"])
+def test_nothing_of_an_engine_is_touched_until_it_is_asked_for(monkeypatch, value):
+    monkeypatch.setenv("NARROWGAUGE", value)
+    before = set(sys.modules)
+    sglang.register()
+    vllm.register()
+    assert set(sys.modules) == before
+
+
+@pytest.mark.parametrize(
+    ("value", "parts"), [("1", {"linear", "moe"}), ("moe", {"moe"}), ("linear", {"linear"})]
+)
+def test_the_switch_picks_the_parts(monkeypatch, value, parts):
+    monkeypatch.setenv("NARROWGAUGE", value)
+    assert set(requested_parts()) == parts
+
+
+def test_a_mistyped_switch_stops_either_engine(monkeypatch):
+    monkeypatch.setenv("NARROWGAUGE", "on")
+    with refused("NARROWGAUGE", "'on'"):
+        vllm.register()
+    with pytest.raises(SystemExit, match="NARROWGAUGE is 'on'"):
+        sglang.register()
+
+
+def test_only_hopper_is_taken_over_unasked(device, monkeypatch):
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    assert Policy("Engine").takes("layers", device, lambda: None) == is_hopper
+    monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "1")
+    assert Policy("Engine").takes("layers", device, lambda: None)
+    assert not Policy("Engine").takes("layers", torch.device("meta"), lambda: None)
+
+
+def test_each_decision_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "1")
+    policy = Policy("Engine")
+    for _ in range(3):
+        assert policy.takes("plain layers", CPU, lambda: None)
+        assert not policy.takes("odd layers", CPU, lambda: "they are odd")
+    assert not policy.takes("new layers", CPU, lambda: object().bias)
+    taken, odd, new = caplog.messages
+    assert taken.endswith("runs plain layers on cpu")
+    assert odd == "narrowgauge leaves odd layers to Engine: they are odd"
+    assert "differs from the tested one" in new and "bias" in new
+
+
+def test_the_strict_setting_makes_leaving_an_error(monkeypatch):
+    monkeypatch.setenv("NARROWGAUGE_STRICT", "1")
+    with pytest.raises(NotTakenOver, match="not a Hopper GPU"):
+        Policy("Engine").takes("layers", CPU, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("target", "hook", "complaint"),
+    [
+        ("os.path.relpath", lambda original, path, start=None: None, None),
+        ("os.path.relpath", lambda original, path, *args, **kwargs: None, None),
+        ("os.path.relpath", lambda original, path: None, "takes (path, start), and not (path)"),
+        ("os.path.relpath", lambda original, start, *args, **kwargs: None, "and not (start)"),
+        ("os.path.renamed", lambda original: None, "renamed"),
+        ("no_such_engine.apply", lambda original: None, "no_such_engine"),
+    ],
+)
+def test_hooks_are_installed_all_or_none(monkeypatch, caplog, target, hook, complaint):
+    hooks = {"os.path.basename": lambda original, p: None, target: hook}
+    monkeypatch.setattr(sys.modules[__name__], "HOOKS", hooks)
+    assert checked_hooks(Policy("Engine"), "every layer", __name__) == ({} if complaint else hooks)
+    assert complaint in caplog.text if complaint else not caplog.text
