@@ -5,13 +5,9 @@
 //   up tiles, expert by expert | down slab 0 | down slab 1, with combine 0 inside | ... | the last combines
 #pragma once
 
-#include "core/arithmetic.hpp"
+#include "plan/row_tiles.hpp"
 
 namespace ng {
-
-inline constexpr int kTileColumns = 256;  // weight rows per tile: 128 gate and 128 up, or 256 of down
-inline constexpr int kFullRows = 128;     // the most efficient tile; only an expert's last may have more
-inline constexpr int kBandTiles = 16;  // row tiles that walk an expert's weights together, sharing them in L2
 
 enum class WorkKind : int {
   kUp,       // gate and up, activation, quantisation
@@ -40,12 +36,6 @@ struct alignas(16) Work {
   bool shares_weights;  // with another row tile
 };
 
-// Where each expert's rows and row tiles begin; both have experts + 1 entries.
-struct ExpertTable {
-  const int* row_begin;
-  const int* tile_begin;
-};
-
 struct MoeSchedule {
   int tokens, experts;
   int width;  // the most rows in a tile
@@ -72,11 +62,6 @@ struct MoeSchedule {
   }
   [[nodiscard]] NG_HOST_DEVICE int counter_count() const { return down_counter(slabs); }
 
-  [[nodiscard]] NG_HOST_DEVICE int tiles_for(int rows) const {
-    if (rows <= width) return least(rows, 1);
-    return 1 + (width < kFullRows ? quotient(rows - 1, width) : ceil_div(rows - width, kFullRows));
-  }
-
   [[nodiscard]] NG_HOST_DEVICE int up_tickets(int row_tiles) const { return row_tiles * up_columns; }
   [[nodiscard]] NG_HOST_DEVICE int slab_combines() const { return column_combines * slab_columns; }
 
@@ -87,7 +72,7 @@ struct MoeSchedule {
 
   // `find_expert(t)` returns the expert that owns row tile t.
   template <class FindExpert>
-  [[nodiscard]] NG_HOST_DEVICE Work work(int ticket, const ExpertTable& table, FindExpert find_expert) const {
+  [[nodiscard]] NG_HOST_DEVICE Work work(int ticket, const GroupTable& table, FindExpert find_expert) const {
     const int row_tiles = table.tile_begin[experts];
     if (ticket < up_tickets(row_tiles)) return up_work(ticket, table, find_expert);
     ticket -= up_tickets(row_tiles);
@@ -118,15 +103,6 @@ struct MoeSchedule {
   }
 
  private:
-  NG_HOST_DEVICE static int least(int a, int b) { return a < b ? a : b; }
-
-  // Division is slow on a GPU, and a small batch mostly has these two easy cases.
-  NG_HOST_DEVICE static int quotient(int value, int divisor) {
-    if (divisor == 1) return value;
-    return value < divisor ? 0
-                           : static_cast<int>(static_cast<unsigned>(value) / static_cast<unsigned>(divisor));
-  }
-
   // How many of the first `count` of `mixed` tickets are combines. Each further ticket adds at most one.
   [[nodiscard]] NG_HOST_DEVICE int combines_among(int count, int mixed) const {
     if (count >= mixed) return slab_combines();
@@ -143,27 +119,19 @@ struct MoeSchedule {
 
   // Fills in tile `index` of row tiles x `columns`. Returns how many row tiles its expert has.
   template <class FindExpert>
-  NG_HOST_DEVICE int locate(Work& work, int index, int columns, const ExpertTable& table,
+  NG_HOST_DEVICE int locate(Work& work, int index, int columns, const GroupTable& table,
                             FindExpert find_expert) const {
-    const int some_row_tile = quotient(index, columns);
-    work.expert = find_expert(some_row_tile);
-    const int first_tile = table.tile_begin[work.expert];
-    const int tiles = table.tile_begin[work.expert + 1] - first_tile;
-    const int band_begin = (some_row_tile - first_tile) & -kBandTiles;
-    const int band_tiles = least(kBandTiles, tiles - band_begin);
-    const int in_band = index - (first_tile + band_begin) * columns;
-    work.column = quotient(in_band, band_tiles);
-    const int tile = band_begin + in_band - work.column * band_tiles;
-
-    const int full_rows = least(width, kFullRows);
-    work.first_row = table.row_begin[work.expert] + tile * full_rows;
-    work.rows = tile + 1 < tiles ? full_rows : table.row_begin[work.expert + 1] - work.first_row;
-    work.shares_weights = tiles > 1;
-    return tiles;
+    const RowTile tile = locate_tile(index, columns, width, table, find_expert);
+    work.expert = tile.group;
+    work.first_row = tile.first_row;
+    work.rows = tile.rows;
+    work.column = tile.column;
+    work.shares_weights = tile.shares_weights;
+    return table.tile_begin[tile.group + 1] - table.tile_begin[tile.group];
   }
 
   template <class FindExpert>
-  [[nodiscard]] NG_HOST_DEVICE Work up_work(int ticket, const ExpertTable& table,
+  [[nodiscard]] NG_HOST_DEVICE Work up_work(int ticket, const GroupTable& table,
                                             FindExpert find_expert) const {
     Work work{};
     work.kind = WorkKind::kUp;
@@ -174,7 +142,7 @@ struct MoeSchedule {
   }
 
   template <class FindExpert>
-  [[nodiscard]] NG_HOST_DEVICE Work down_work(int index, int slab_tiles, const ExpertTable& table,
+  [[nodiscard]] NG_HOST_DEVICE Work down_work(int index, int slab_tiles, const GroupTable& table,
                                               FindExpert find_expert) const {
     Work work{};
     work.kind = WorkKind::kDown;

@@ -2,15 +2,19 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "core/problem.hpp"
 
 namespace ng::sm90 {
 
+inline constexpr int kMaxCluster = 8;
+
 struct Device {
   int sms = 0;
   int shared_bytes = 0;  // that one block may have
   int l2_bytes = 0;
+  std::array<int, kMaxCluster + 1> clusters{};  // of each size, that run at once with one block on an SM
 
   [[nodiscard]] int blocks_for(const Options& options) const {
     return options.max_sms > 0 ? std::min(options.max_sms, sms) : sms;

@@ -14,11 +14,12 @@ PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device
   while (groups < kMaxColumnGroups && down_blocks(problem, groups) > device.blocks_for(problem.options))
     groups *= 2;
   plan::choose(plan.groups, groups);
-  plan::choose(plan.up_stages, 4);
-  plan::choose(plan.down_stages, 8);
+  plan::choose(plan.up_stages, problem.down.format == NG_INT4 ? 8 : 4);
+  plan::choose(plan.down_stages, problem.down.format == NG_INT4 ? kMaxStripStages : 8);
   // The up blocks drift apart as they run, so a longer run hands over earlier.
-  const int64_t up_bytes = problem.tokens() * problem.top_k() * 2 * problem.intermediate() * problem.hidden();
-  const int64_t block_stages = up_bytes / kStripStageBytes / device.blocks_for(problem.options);
+  const int64_t up_weights =
+      problem.tokens() * problem.top_k() * 2 * problem.intermediate() * problem.hidden();
+  const int64_t block_stages = up_weights / strip_stage_bytes(NG_E4M3) / device.blocks_for(problem.options);
   plan::choose(plan.handover, static_cast<int>(std::clamp<int64_t>(block_stages / 6, 4, 10)));
   return plan;
 }
@@ -26,6 +27,7 @@ PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device
 const char* obstacle(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
   const int blocks = device.blocks_for(problem.options);
   if (problem.options.batch_invariant) return "it cannot be batch_invariant";
+  if (has_half_groups(problem.down)) return "it takes no int4 groups of 64";
   if (problem.tokens() > kMaxDecodeTokens) return "it takes at most 16 tokens";
   if (problem.tokens() * problem.top_k() > std::min(blocks, kMaxDecodePairs)) {
     return "tokens x top-k must be at most 128, and at most the SMs in use";
@@ -35,8 +37,8 @@ const char* obstacle(const PairPlan& plan, const MoeProblem& problem, const Devi
     return "H must be at most 16 x groups x the SMs in use";
   }
   if (problem.intermediate() > kMaxDecodeChannels) return "I must be at most 32768";
-  if (std::max(pair_up_shared_bytes(problem.hidden(), plan.up_stages),
-               pair_down_shared_bytes(plan.down_stages)) > device.shared_bytes) {
+  if (std::max(pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages),
+               pair_down_shared_bytes(problem.down.format, plan.down_stages)) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
   }
   if (static_cast<int64_t>(workspace_bytes(plan, problem)) > problem.workspace_limit()) {

@@ -26,7 +26,7 @@ std::string text_of(const MoePlan& plan) {
 
 }  // namespace
 
-MoePlan choose_moe_plan(const MoeProblem& problem, const Device& device) {
+MoePlan choose_plan(const MoeProblem& problem, const Device& device) {
   std::string_view text = problem.options.plan;
   if (text.empty()) {
     const PairPlan pairs = complete(PairPlan{}, problem, device);
@@ -41,14 +41,15 @@ MoePlan choose_moe_plan(const MoeProblem& problem, const Device& device) {
   return plan;
 }
 
-std::vector<std::string> list_moe_plans(const MoeProblem& problem, const Device& device) {
-  std::vector<std::string> plans{text_of(choose_moe_plan(problem, device))};
+std::vector<std::string> list_plans(const MoeProblem& problem, const Device& device) {
+  std::vector<std::string> plans{text_of(choose_plan(problem, device))};
   const std::string in_passes =
       concat("sm90-tiles pass=", std::clamp<int64_t>(ceil_div(problem.tokens(), 3), 1, kMaxPassPairs));
-  for (const char* text : {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 groups=4", "sm90-tiles",
-                           "sm90-tiles width=16 stages=6", "sm90-tiles width=64 slab=2 ring=2 combine=2",
-                           "sm90-tiles width=144 slab=1048576 combine=4",
-                           "sm90-tiles slab=1 ring=1 stages=2 sorters=3", in_passes.c_str()}) {
+  for (const char* text :
+       {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 groups=4", "sm90-tiles",
+        "sm90-tiles width=16 stages=5", "sm90-tiles width=64 slab=2 ring=2 combine=2",
+        "sm90-tiles width=144 slab=1048576 combine=4", "sm90-tiles width=128 slab=1048576 combine=4",
+        "sm90-tiles slab=1 ring=1 stages=3 sorters=3", in_passes.c_str()}) {
     const MoePlan plan = plan_from(text, problem, device);
     if (obstacle_to(plan, problem, device) != nullptr) continue;
     if (std::find(plans.begin(), plans.end(), text_of(plan)) == plans.end()) plans.push_back(text_of(plan));

@@ -13,10 +13,10 @@ namespace ng::sm90 {
 using MoePlan = std::variant<PairPlan, TilePlan>;
 
 // The plan that options.plan names, or else the fastest.
-MoePlan choose_moe_plan(const MoeProblem& problem, const Device& device);
+MoePlan choose_plan(const MoeProblem& problem, const Device& device);
 
 // The chosen plan, then others that differ from it in kind.
-std::vector<std::string> list_moe_plans(const MoeProblem& problem, const Device& device);
+std::vector<std::string> list_plans(const MoeProblem& problem, const Device& device);
 
 size_t workspace_bytes(const MoePlan& plan, const MoeProblem& problem);
 

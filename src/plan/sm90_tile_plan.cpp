@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "plan/activations.hpp"
+
 namespace ng::sm90 {
 namespace {
 
@@ -11,6 +13,11 @@ constexpr int64_t kModestWorkspace = 500'000'000;
 constexpr int kSmallSlabBytes = 2 << 20;
 
 int down_columns(const MoeProblem& problem) { return ceil_div(problem.hidden(), kTileColumns); }
+
+int stage_pairs(const TilePlan& plan, const MoeProblem& problem) {
+  return stages_for(plan, problem).stage_bytes / kPartialBytes >= kMaxStagePairs ? kMaxStagePairs
+                                                                                 : kMaxStagePairs / 2;
+}
 
 // Rows for each expert, were the routing uniform. This steers speed, never a result.
 double expected_rows(const MoeProblem& problem, int tokens) {
@@ -52,10 +59,11 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   const int blocks = device.blocks_for(problem.options);
 
   // Wide enough for an expert that every token picks.
-  choose(plan.width, tokens <= kNarrowWidth ? round_up(tokens, kRowStep) : kMaxWidth);
-  int stages = 4;
-  while (stages > 2 && shared_bytes(plan.width, stages, problem.experts()) > device.shared_bytes) --stages;
-  choose(plan.stages, stages);
+  choose(plan.width, tokens <= kNarrowWidth ? round_up(tokens, kRowStep) : widest_tile(problem.down));
+  if (plan.stages == plan::kOpen) {
+    plan.stages = problem.down.format == NG_INT4 ? 8 : 4;
+    while (plan.stages > kMinStages && shared_bytes(plan, problem) > device.shared_bytes) --plan.stages;
+  }
   choose(plan.sort_blocks, std::clamp(pairs / 2048, 1, std::min(blocks, 32)));
   choose_slabs(plan, problem, device);
 
@@ -66,8 +74,15 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   choose(plan.spread, 1 << 14);
   const bool busy_math = expected_rows(problem, tokens) > kNarrowWidth * 3.0 / 4;
   choose(plan.lookahead, crowded ? 0 : busy_math ? 4 : 2);
-  choose(plan.combine_stages, static_cast<int>(std::clamp<int64_t>(
-                                  ceil_div(slab_pairs, kStagePairs * blocks * 2 / 3), 1, kMaxCombineStages)));
+  // Memory serves 128 bytes of a row 5% slower than 256. But the second half must then wait in L2 for its
+  // stage, and where a slab is passing through, it is often evicted first. Loading two stages together also
+  // spares it.
+  const bool fp8 = problem.down.format == NG_E4M3;
+  choose(plan.fetch, fp8 && plan.in_l2 != 0 && expected_rows(problem, tokens) > 1.5 * kRowStep ? 128 : 256);
+  choose(plan.burst, fp8 && expected_rows(problem, tokens) < 0.75 * kNarrowWidth ? 2 : 1);
+  choose(plan.combine_stages,
+         static_cast<int>(std::clamp<int64_t>(
+             ceil_div(slab_pairs, stage_pairs(plan, problem) * blocks * 2 / 3), 1, kMaxCombineStages)));
   return plan;
 }
 
@@ -93,17 +108,27 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
 }
 
 const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
-  if (plan.width != kMaxWidth && (plan.width > kNarrowWidth || plan.width % kRowStep != 0)) {
-    return "width must be 16, 32, 48, 64 or 144";
+  if (plan.width != widest_tile(problem.down) && (plan.width > kNarrowWidth || plan.width % kRowStep != 0)) {
+    return "width must be 16, 32, 48, 64, or 144 for FP8 and 128 for int4";
   }
-  if (shared_bytes(plan.width, plan.stages, problem.experts()) > device.shared_bytes) {
+  if (plan.fetch % 128 != 0) return "fetch must be 128 or 256";
+  if (shared_bytes(plan, problem) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
   }
   return fits_workspace(plan, problem) ? nullptr : "one token must fit the workspace limit";
 }
 
+StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem) {
+  return stage_layout(kControlBytes, plan.stages, problem.down, kTileColumns, plan.width,
+                      activation_bytes(plan.width));
+}
+
+int shared_bytes(const TilePlan& plan, const MoeProblem& problem) {
+  return stages_for(plan, problem).end + 2 * (problem.experts() + 1) * 4;
+}
+
 MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens) {
-  const int stage_tokens = kStagePairs / problem.top_k();
+  const int stage_tokens = stage_pairs(plan, problem) / problem.top_k();
   const int column_combines = ceil_div(tokens, plan.combine_stages * stage_tokens);
   return {
       .tokens = tokens,
@@ -137,10 +162,11 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   workspace.expert_table = take(int64_t{problem.experts() + 1} * 8);
   workspace.sorted_pairs = take(pairs * 4);
   workspace.pair_weights = take(pairs * 4);
-  workspace.tokens = take(tokens * schedule.up_k_blocks * kScaleBlock);
-  workspace.token_scales = take(tokens * round_up(schedule.up_k_blocks, kScaleBatch) * 4);
-  workspace.hidden = take(pairs * schedule.up_columns * kScaleBlock);
-  workspace.hidden_scales = take(pairs * round_up(schedule.up_columns, kScaleBatch) * 4);
+  const auto take_rows = [&take](int64_t rows, int cols) {
+    return take(static_cast<int64_t>(plan::quantized_bytes(plan::grouped_rows(1, rows, cols, nullptr), {})));
+  };
+  workspace.tokens = take_rows(tokens, problem.hidden());
+  workspace.hidden = take_rows(pairs, problem.intermediate());
   workspace.partials = take(std::min(plan.ring * plan.slab, schedule.down_columns) * pairs * kPartialBytes);
   workspace.bytes = end + TileWorkspace::kAlignment;
   return workspace;

@@ -21,6 +21,8 @@ struct TilePlan {
   int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
   int combine_stages = plan::kOpen;  // in one ticket
   int lookahead = plan::kOpen;       // stages still to load when a block draws its next ticket
+  int fetch = plan::kOpen;           // bytes of a weight row that L2 fetches at once
+  int burst = plan::kOpen;           // stages that are loaded together
   int sort_blocks = plan::kOpen;
   int in_l2 = plan::kOpen;  // whether the expert outputs are meant to stay in L2 until they are combined
 
@@ -30,13 +32,15 @@ struct TilePlan {
     constexpr int kMany = 1 << 20;
     return std::array{Field{"pass", &TilePlan::pass_tokens, 1, kMaxPassPairs},
                       Field{"width", &TilePlan::width, kRowStep, kMaxWidth},
-                      Field{"stages", &TilePlan::stages, 2, kMaxStages},
+                      Field{"stages", &TilePlan::stages, kMinStages, kMaxStages},
                       Field{"slab", &TilePlan::slab, 1, kMany},
                       Field{"ring", &TilePlan::ring, 1, kMany},
                       Field{"delay", &TilePlan::delay, 0, kMany},
                       Field{"spread", &TilePlan::spread, 0, kMany},
                       Field{"combine", &TilePlan::combine_stages, 1, kMaxCombineStages},
                       Field{"lookahead", &TilePlan::lookahead, 0, 16},
+                      Field{"fetch", &TilePlan::fetch, 128, 256},
+                      Field{"burst", &TilePlan::burst, 1, 2},
                       Field{"in_l2", &TilePlan::in_l2, 0, 1},
                       Field{"sorters", &TilePlan::sort_blocks, 1, 256}};
   }
@@ -47,7 +51,7 @@ struct TileWorkspace {
   static constexpr int kAlignment = 256;
 
   size_t counters = 0, expert_table = 0, sorted_pairs = 0, pair_weights = 0;
-  size_t tokens = 0, token_scales = 0, hidden = 0, hidden_scales = 0, partials = 0;
+  size_t tokens = 0, hidden = 0, partials = 0;
   size_t bytes = 0;  // with room to reach that boundary
 };
 
@@ -56,6 +60,8 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
 // The rule that keeps a complete plan from serving a problem, or null.
 const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device);
 
+StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem);
+int shared_bytes(const TilePlan& plan, const MoeProblem& problem);
 MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens);
 TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem);
 

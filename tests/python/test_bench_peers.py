@@ -62,7 +62,7 @@ def test_deepgemm_products(monkeypatch, suite):
         assert counts is None or (counts.dtype, expected_rows) == (torch.int32, 5)
         out.copy_(ng.QTensor(*a, ng.PER_GROUP).dequantize() @ ng.QTensor(*b, ng.PER_BLOCK).dequantize().mT)
 
-    library = SimpleNamespace(fp8_gemm_nt=product, m_grouped_fp8_gemm_nt_masked=product)
+    library = SimpleNamespace(fp8_gemm_nt=product, fp8_m_grouped_gemm_nt_masked=product)
     monkeypatch.setitem(sys.modules, "deep_gemm", library)
     assert_computes_the_suite("deepgemm", suite, 5)
 

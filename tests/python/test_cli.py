@@ -215,8 +215,9 @@ def test_bench_on_the_gpu(capsys):
     assert status == 0, printed.err
     report = json.loads(printed.out)
     assert report["device"] == torch.cuda.get_device_name(0)
+    assert report["cells"][0]["host_us"] > 0
     for cell in report["cells"]:
-        assert cell["cycled_bytes"] >= 200e6 and cell["host_us"] > 0
+        assert cell["cycled_bytes"] >= 200e6
         assert cell["ours"]["time_us"] > 0 and cell["peers"]["torch-bf16"]["failure"] is None
 
 

@@ -45,7 +45,7 @@ struct TokenLane {
   }
 
   // The whole warp must call this together. The group's first lane has its scale.
-  __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs, const float* static_scale) const {
+  __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs, FixedScale fixed) const {
     if (inputs.x.format == NG_E4M3) return {raw[0], given_scale};
     float values[kLaneValues];
     const auto unpack = [&](ng_format format) {
@@ -57,8 +57,22 @@ struct TokenLane {
       }
     };
     inputs.x.format == NG_FLOAT16 ? unpack(NG_FLOAT16) : unpack(NG_BFLOAT16);
-    return quantize_group(values, static_scale);
+    return quantize_group(values, fixed);
+  }
+
+  // Of 16-bit values. Magnitudes order as their bits do, with NaN above infinity.
+  __device__ __forceinline__ uint32_t largest_magnitude() const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int word = 0; word < kLaneValues / 2; ++word)
+      largest = __vmaxu2(largest, reinterpret_cast<const uint32_t*>(raw)[word] & 0x7FFF7FFFU);
+    return max(largest >> 16, largest & 0xFFFFU);
   }
 };
+
+__device__ __forceinline__ FixedScale row_scale(const Inputs& inputs, uint32_t largest_magnitude) {
+  const float scale = scale_for(unpack_pair(largest_magnitude, inputs.x.format).x);
+  return FixedScale(&scale);
+}
 
 }  // namespace ng::gpu

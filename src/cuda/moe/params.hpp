@@ -3,8 +3,9 @@
 
 #include <cuda.h>
 
-#include "core/problem.hpp"
-#include "plan/moe_schedule.hpp"
+#include "cuda/parts/hidden_output.hpp"
+#include "cuda/parts/scale_table.hpp"
+#include "plan/sm90_layout.hpp"
 
 namespace ng::gpu {
 
@@ -21,20 +22,19 @@ struct TopK {
 // One pass's share of the call's inputs.
 struct Inputs {
   View x, weights, ids, expert_map;
-  const float* token_scale;
-  int first_token;  // of this pass; x, weights and ids start there, but not the scales of x
+  const float* token_scale;  // static
+  bool row_scales;           // otherwise, whether a token's groups share the scale of its largest value
+  int first_token;           // of this pass; x, weights and ids start there, but not the scales of x
   int experts;
 };
 
 // The layer itself, and one pass's share of the output.
 struct Layer {
   CUtensorMap gate_up_map, down_map;
-  Scales gate_up_scales, down_scales;
-  int hidden_size, intermediate_size;
+  ScaleTable gate_up_scales, down_scales;
+  int hidden_size;
+  Gating gating;
   TopK top_k;
-  const float* hidden_scale;
-  ng_activation activation;
-  float limit;  // infinite where there is none
   float routed_scale;
   View add, out;
 };
@@ -43,14 +43,6 @@ struct Layer {
 
 // A NaN that no router weight keeps: it marks a pair that has no expert.
 inline constexpr uint32_t kNoExpert = 0xFFFFFFFF;
-
-// e4m3 rows in the workspace, padded with zeros to whole groups, and a scale for each group.
-struct GroupRows {
-  uint8_t* data;
-  float* scales;
-  int row_bytes;
-  int row_scales;  // a multiple of four
-};
 
 struct MoeParams : Layer {
   MoeSchedule schedule;
@@ -66,9 +58,12 @@ struct MoeParams : Layer {
   GroupRows hidden;   // one row for each sorted pair
   uint8_t* partials;  // [place in the ring][pair][kPartialBytes]
 
-  int stages, stage_bytes;
-  int lookahead;  // stages still to load when a block draws its next ticket
+  sm90::StageLayout stages;
+  bool scales_last;  // the weights' scales do not vary along K, and are applied after it
+  int lookahead;     // stages still to load when a block draws its next ticket
   bool partials_in_l2;
+  bool burst;                                          // stages are loaded two at a time
+  bool constant_token_scales, constant_hidden_scales;  // along K
 };
 
 struct PrepareParams {

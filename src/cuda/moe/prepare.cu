@@ -112,7 +112,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int bloc
   uint64_t sums[kExpertsPerThread];  // rows in the low word, row tiles in the high
   for (int i = 0; i < kExpertsPerThread; ++i) {
     const unsigned rows = before[first_expert + i] + rest[first_expert + i];
-    sums[i] = static_cast<uint64_t>(moe.schedule.tiles_for(static_cast<int>(rows))) << 32 | rows;
+    sums[i] = static_cast<uint64_t>(row_tiles_for(static_cast<int>(rows), moe.schedule.width)) << 32 | rows;
   }
   uint64_t total;
   Scan(scan_storage).ExclusiveSum(sums, sums, total);
@@ -149,10 +149,36 @@ __device__ __forceinline__ void copy_weights_and_zero_counters(const PreparePara
   if (live) moe.pair_weights[index] = word;
 }
 
+// Reads the whole of every token that the block has a group of, and notes its largest magnitude.
+__device__ __forceinline__ void measure_rows(const PrepareParams& params, int block, int tokens,
+                                             uint32_t* largest) {
+  const unsigned row_groups = params.moe.schedule.up_k_blocks;
+  const unsigned first = block * kGroupsPerBlock / row_groups;
+  const unsigned end =
+      min(ceil_div((block + 1U) * kGroupsPerBlock, row_groups), static_cast<unsigned>(tokens));
+  __syncthreads();  // an earlier turn has finished with them
+  if (threadIdx.x < kGroupsPerBlock) largest[threadIdx.x] = 0;
+  __syncthreads();
+#pragma unroll 2
+  for (unsigned start = first * row_groups; start < end * row_groups; start += kThreads / kGroupLanes) {
+    const unsigned group = start + threadIdx.x / kGroupLanes, token = group / row_groups;
+    TokenLane lane;
+    if (token < end)
+      lane.load(params.inputs, token,
+                group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
+    const float magnitude = max_over_lanes<kGroupLanes>(static_cast<float>(lane.largest_magnitude()));
+    if (token < end && threadIdx.x % kGroupLanes == 0)
+      atomicMax(largest + (token - first), static_cast<uint32_t>(magnitude));
+  }
+  __syncthreads();
+}
+
 // Tokens that are e4m3 already are copied, which pads their rows and lays their scales out alike.
 __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int block) {
   const GroupRows& out = params.moe.tokens;
   const unsigned row_groups = params.moe.schedule.up_k_blocks;
+  __shared__ uint32_t largest[kGroupsPerBlock];
+  const int first_token = static_cast<int>(block * kGroupsPerBlock / row_groups);
   int token[kGroupsPerThread], column[kGroupsPerThread];
   for (int i = 0; i < kGroupsPerThread; ++i) {
     const unsigned group = block * kGroupsPerBlock + (i * kThreads + threadIdx.x) / kGroupLanes;
@@ -166,14 +192,15 @@ __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int
     for (int i = 0; i < kGroupsPerThread; ++i) {
       if (token[i] < tokens) lanes[i].load(params.inputs, token[i], column[i]);
     }
+    if (params.inputs.row_scales) measure_rows(params, block, tokens, largest);
 #pragma unroll
     for (int i = 0; i < kGroupsPerThread; ++i) {
-      const QuantizedLane result =
-          lanes[i].quantize(params.inputs, real ? params.inputs.token_scale : nullptr);
+      const QuantizedLane result = lanes[i].quantize(
+          params.inputs, params.inputs.row_scales ? row_scale(params.inputs, largest[token[i] - first_token])
+                                                  : FixedScale(real ? params.inputs.token_scale : nullptr));
       if (token[i] >= tokens) continue;
       *reinterpret_cast<uint4*>(out.data + token[i] * out.row_bytes + column[i]) = result.bytes;
-      if (threadIdx.x % kGroupLanes == 0)
-        out.scales[token[i] * out.row_scales + column[i] / kScaleBlock] = result.scale;
+      if (threadIdx.x % kGroupLanes == 0) out.scale(token[i], column[i] / kScaleBlock) = result.scale;
     }
   });
 }

@@ -30,15 +30,17 @@ struct Ring {
   uint64_t full[kMaxSlots];
   uint64_t empty[kMaxSlots];
 
+  // By a whole warp.
   __device__ __forceinline__ void init(int writer_arrivals, int reader_warps) {
-    for (int slot = 0; slot < kMaxSlots; ++slot) {
+    if (const unsigned slot = threadIdx.x % kLanes; slot < kMaxSlots) {
       ptx::mbarrier_init(&full[slot], writer_arrivals);
       ptx::mbarrier_init(&empty[slot], reader_warps);
     }
   }
 
-  __device__ __forceinline__ void wait_empty(Cursor at) { ptx::mbarrier_wait(&empty[at.slot], at.lap ^ 1); }
+  __device__ __forceinline__ void wait_empty(Cursor at) { ptx::mbarrier_sleep(&empty[at.slot], at.lap ^ 1); }
   __device__ __forceinline__ void wait_full(Cursor at) { ptx::mbarrier_wait(&full[at.slot], at.lap); }
+  __device__ __forceinline__ void sleep_until_full(Cursor at) { ptx::mbarrier_sleep(&full[at.slot], at.lap); }
   __device__ __forceinline__ void release(Cursor at) { warp_arrive(&empty[at.slot]); }
 };
 

@@ -1,4 +1,4 @@
-// Asynchronous copies into shared memory, and global accesses with an L2 policy.
+// Asynchronous copies to and from shared memory, and global accesses with an L2 policy.
 #pragma once
 
 #include <cuda.h>
@@ -37,6 +37,45 @@ __device__ __forceinline__ void cp_async_bulk_tensor(uint32_t destination, const
       : "memory");
 }
 
+// To the same place, and the same barrier, in each block of the cluster that `blocks` has a bit for.
+__device__ __forceinline__ void cp_async_bulk_tensor_multicast(uint32_t destination, const CUtensorMap* map,
+                                                               int x, int y, int z, uint64_t* barrier,
+                                                               uint16_t blocks, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "h"(blocks), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void cp_async_bulk_prefetch_tensor(const CUtensorMap* map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y),
+               "r"(z));
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// From shared to global memory.
+__device__ __forceinline__ void cp_async_bulk_tensor_store(const CUtensorMap* map, int x, int y, int z,
+                                                           uint32_t source, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
+          "l"(map),
+      "r"(x), "r"(y), "r"(z), "r"(source), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void cp_async_bulk_commit_group() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when this thread's committed bulk stores have read their sources.
+__device__ __forceinline__ void cp_async_bulk_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 __device__ __forceinline__ void cp_async_bulk(uint32_t destination, const void* source, int bytes,
                                               uint64_t* barrier, L2Policy policy) {
   asm volatile(
@@ -46,14 +85,27 @@ __device__ __forceinline__ void cp_async_bulk(uint32_t destination, const void* 
       : "memory");
 }
 
-// Bypasses L1. On a miss, L2 fetches 256 bytes. It takes no L2 policy: with one, ptxas 13.0 can emit an
+// Bypasses L1. It takes no L2 policy: with one, ptxas 13.0 can emit an
 // illegal instruction.
 __device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source));
 }
 
 __device__ __forceinline__ void cp_async_4(uint32_t destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
+}
+
+// These read only the first `bytes`, and write zeros after them. On a miss, L2 fetches 256 bytes.
+__device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_4(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
 }
 
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -62,6 +114,11 @@ __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wai
 __device__ __forceinline__ void cp_async_mbarrier_arrive(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
+}
+
+// Holds the barrier's phase open until this thread's cp.async copies have landed. It counts as no arrival.
+__device__ __forceinline__ void cp_async_mbarrier_hold(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 __device__ __forceinline__ int ld_acquire(const int* source) {

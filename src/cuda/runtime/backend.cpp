@@ -7,8 +7,10 @@
 
 #include "cuda/moe/route.hpp"
 #include "cuda/quantize/quantize.hpp"
+#include "cuda/rows/rows.hpp"
 #include "cuda/runtime/driver.hpp"
-#include "cuda/sm90/moe.hpp"
+#include "cuda/sm90/gemm/gemm.hpp"
+#include "cuda/sm90/moe/moe.hpp"
 
 namespace ng {
 namespace {
@@ -72,27 +74,53 @@ class HopperBackend final : public Backend {
                 properties.l2CacheSize} {
     const DeviceScope scope(index_);
     sm90::load_moe_kernels(device_);
+    sm90::load_gemm_kernels(device_);
+    device_.clusters = sm90::count_clusters(device_);
     gpu::load_quantize_kernels();
     gpu::load_route_kernels();
+    gpu::load_sort_kernels();
+    gpu::load_scatter_kernels();
+    gpu::load_gather_kernels();
   }
 
   [[nodiscard]] std::string describe() const override {
     return concat("sm90 (wgmma, TMA) on ", name_, ", ", device_.sms, " SMs");
   }
 
+  [[nodiscard]] std::vector<std::string> gemm_plans(const GemmProblem& problem) const override {
+    return sm90::list_plans(problem, device_);
+  }
+
+  [[nodiscard]] size_t gemm_workspace(const GemmProblem& problem) const override {
+    return sm90::workspace_bytes(sm90::choose_plan(problem, device_), problem);
+  }
+
+  void gemm(const GemmProblem& problem, const Context& context) const override {
+    plan_and_run(problem, context);
+  }
+
+  [[nodiscard]] std::vector<std::string> masked_moe_plans(const MaskedMoeProblem& problem) const override {
+    return sm90::list_plans(problem, device_);
+  }
+
+  [[nodiscard]] size_t masked_moe_workspace(const MaskedMoeProblem& problem) const override {
+    return sm90::workspace_bytes(sm90::choose_plan(problem, device_), problem);
+  }
+
+  void masked_moe(const MaskedMoeProblem& problem, const Context& context) const override {
+    plan_and_run(problem, context);
+  }
+
   [[nodiscard]] std::vector<std::string> moe_plans(const MoeProblem& problem) const override {
-    return sm90::list_moe_plans(problem, device_);
+    return sm90::list_plans(problem, device_);
   }
 
   [[nodiscard]] size_t moe_workspace(const MoeProblem& problem) const override {
-    return sm90::workspace_bytes(sm90::choose_moe_plan(problem, device_), problem);
+    return sm90::workspace_bytes(sm90::choose_plan(problem, device_), problem);
   }
 
   void moe(const MoeProblem& problem, const Context& context) const override {
-    const sm90::MoePlan plan = sm90::choose_moe_plan(problem, device_);
-    require_workspace(context, sm90::workspace_bytes(plan, problem));
-    const DeviceScope scope(index_);
-    sm90::run_moe(plan, problem, device_, context);
+    plan_and_run(problem, context);
   }
 
   [[nodiscard]] size_t quantize_workspace(const QuantizeProblem& problem) const override {
@@ -104,12 +132,48 @@ class HopperBackend final : public Backend {
     gpu::quantize(problem, context);
   }
 
+  [[nodiscard]] size_t act_and_mul_workspace(const ActivationProblem& problem) const override {
+    return gpu::act_and_mul_workspace(problem);
+  }
+
+  void act_and_mul(const ActivationProblem& problem, const Context& context) const override {
+    const DeviceScope scope(index_);
+    gpu::act_and_mul(problem, context);
+  }
+
   void route(const RouteProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
     gpu::route(problem, context.stream);
   }
 
+  [[nodiscard]] size_t sort_pairs_workspace(const SortProblem& problem) const override {
+    return gpu::sort_pairs_workspace(problem);
+  }
+
+  void sort_pairs(const SortProblem& problem, const Context& context) const override {
+    const DeviceScope scope(index_);
+    gpu::sort_pairs(problem, context);
+  }
+
+  void scatter_rows(const ScatterProblem& problem, const Context& context) const override {
+    const DeviceScope scope(index_);
+    gpu::scatter_rows(problem, context.stream);
+  }
+
+  void gather_rows(const GatherProblem& problem, const Context& context) const override {
+    const DeviceScope scope(index_);
+    gpu::gather_rows(problem, context.stream);
+  }
+
  private:
+  template <class Problem>
+  void plan_and_run(const Problem& problem, const Context& context) const {
+    const auto plan = sm90::choose_plan(problem, device_);
+    require_workspace(context, sm90::workspace_bytes(plan, problem));
+    const DeviceScope scope(index_);
+    sm90::run(plan, problem, device_, context);
+  }
+
   int index_;
   std::string name_;
   sm90::Device device_;

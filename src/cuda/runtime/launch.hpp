@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+
 #include "core/error.hpp"
 
 namespace ng::gpu {
@@ -16,11 +18,12 @@ inline void check(cudaError_t result, const char* action) {
 // Defeats lazy loading, which would otherwise synchronise the device at a kernel's first launch.
 template <class Params>
 void load_kernel(void (*kernel)(Params), int max_shared_bytes = 0) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
+  const auto* address = reinterpret_cast<const void*>(kernel);
+  check(cudaFuncSetAttribute(address, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
         "load a kernel");
   // Otherwise an SM is set up for one kernel's needs, and the next cannot join it there.
   if (max_shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+    check(cudaFuncSetAttribute(address, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
           "load a kernel");
   }
@@ -31,6 +34,7 @@ struct Grid {
   dim3 threads;
   int shared_bytes = 0;
   bool starts_early = true;
+  unsigned cluster = 1;  // blocks
 };
 
 // Where a call's kernels run. Those of a call that is limited to some SMs do not start early, since they
@@ -45,20 +49,25 @@ struct Placement {
   }
 };
 
+// Calls use(the grid as CUDA describes it).
+template <class Use>
+void with_config(const Grid& grid, void* stream, Use use) {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  use(cudaLaunchConfig_t{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                         static_cast<cudaStream_t>(stream), attributes.data(), grid.cluster > 1 ? 2U : 1U});
+}
+
 // Unless grid.starts_early is off, the kernel may start before the stream's previous one has finished: it
 // must call ptx::griddepcontrol_wait() before it reads or writes global memory.
 template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, void* stream, const Params& params) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
-  const cudaLaunchConfig_t config{grid.blocks,
-                                  grid.threads,
-                                  static_cast<size_t>(grid.shared_bytes),
-                                  static_cast<cudaStream_t>(stream),
-                                  &overlap,
-                                  1};
-  check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+  with_config(grid, stream, [&](const cudaLaunchConfig_t& config) {
+    check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+  });
 }
 
 }  // namespace ng::gpu

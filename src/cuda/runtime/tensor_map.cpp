@@ -13,34 +13,36 @@ struct Axis {
 };
 
 template <size_t kOuterAxes>
-CUtensorMap encode(const View& weights, const std::array<Axis, kOuterAxes>& outer_axes) {
+CUtensorMap encode(const View& view, const std::array<Axis, kOuterAxes>& outer_axes, int fetch = 256) {
   static const auto encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  std::array<cuuint64_t, kOuterAxes + 1> shape{static_cast<cuuint64_t>(weights.cols)};
+  const bool nibbles = view.format == NG_INT4;
+  std::array<cuuint64_t, kOuterAxes + 1> shape{static_cast<cuuint64_t>(bytes_of(view.format, view.cols))};
   std::array<cuuint64_t, kOuterAxes> strides{};
-  std::array<cuuint32_t, kOuterAxes + 1> box{kScaleBlock};
+  std::array<cuuint32_t, kOuterAxes + 1> box{nibbles ? 64U : 128U};
   std::array<cuuint32_t, kOuterAxes + 1> steps{};
   steps.fill(1);
   for (size_t i = 0; i < kOuterAxes; ++i) {
     shape[i + 1] = static_cast<cuuint64_t>(outer_axes[i].length);
-    strides[i] = static_cast<cuuint64_t>(outer_axes[i].stride);
+    strides[i] = static_cast<cuuint64_t>(bytes_of(view.format, outer_axes[i].stride));
     box[i + 1] = static_cast<cuuint32_t>(outer_axes[i].box);
   }
   CUtensorMap map;
-  // Memory serves scattered 128-byte rows 5% slower than 256-byte ones, so L2 fetches two blocks of K.
   const CUresult result =
-      encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, kOuterAxes + 1, weights.data, shape.data(), strides.data(),
-              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(result == CUDA_SUCCESS, "TMA cannot address weights with a row stride of ", weights.row_stride,
-          " and an expert stride of ", weights.group_stride, " bytes (driver error ", result, ")");
+      encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, kOuterAxes + 1, view.data, shape.data(), strides.data(),
+              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+              nibbles ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+              fetch == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(result == CUDA_SUCCESS, "TMA cannot address a tensor with a row stride of ", view.row_stride,
+          " and a group stride of ", view.group_stride, " (driver error ", result, ")");
   return map;
 }
 
 }  // namespace
 
-CUtensorMap weight_tensor_map(const View& weights, int box_rows) {
-  return encode<2>(
-      weights, {{{weights.rows, weights.row_stride, box_rows}, {weights.groups, weights.group_stride, 1}}});
+CUtensorMap tensor_map(const View& view, int box_rows, int fetch) {
+  return encode<2>(view, {{{view.rows, view.row_stride, box_rows}, {view.groups, view.group_stride, 1}}},
+                   fetch);
 }
 
 CUtensorMap gate_up_tensor_map(const View& gate_up, int box_rows) {

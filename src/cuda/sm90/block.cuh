@@ -4,6 +4,9 @@
 #include "cuda/ptx/barrier.cuh"
 #include "plan/sm90_layout.hpp"
 
+// For large lambdas: a call anywhere in a kernel makes the compiler serialise its wgmma.
+#define NG_INLINE __attribute__((always_inline))
+
 namespace ng::sm90 {
 
 inline constexpr int kMathThreads = kMathWarps * 32;

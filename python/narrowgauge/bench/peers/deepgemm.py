@@ -46,7 +46,7 @@ class DeepGemm(Peer):
         "moe": "DeepGEMM's contiguous grouped products and ng.quantize; gather, activation and sum in unfused "
         "torch ops; the sort is not timed",
         "dense": "fp8_gemm_nt, compiled for each N and K, with the scales already in its layout",
-        "masked": "m_grouped_fp8_gemm_nt_masked, with the scales already in its layout",
+        "masked": "fp8_m_grouped_gemm_nt_masked, with the scales already in its layout",
     }
     schemes = ("block",)
 
@@ -58,7 +58,7 @@ class DeepGemm(Peer):
         return _product_step(self._library.fp8_gemm_nt, call.a, call.b)
 
     def _grouped(self, call: GroupedCall) -> Step:
-        masked = self._library.m_grouped_fp8_gemm_nt_masked
+        masked = self._library.fp8_m_grouped_gemm_nt_masked
         return _product_step(masked, call.a, call.b, call.bounds, call.expected_rows)
 
     def _moe(self, call: MoeCall) -> Step:

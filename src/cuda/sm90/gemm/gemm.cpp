@@ -1,0 +1,172 @@
+#include "cuda/sm90/gemm/gemm.hpp"
+
+#include <limits>
+
+#include "cuda/quantize/quantize.hpp"
+#include "cuda/runtime/launch.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/gemm/gemm_kernel.hpp"
+#include "plan/activations.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+GemmKernel full_kernel(int columns) {
+  return columns <= 192 ? fp8_thin_full_kernel(columns) : fp8_wide_full_kernel(columns);
+}
+
+GemmKernel kernel_for(const GemmPlan& plan, const View& weights) {
+  const bool slim = plan.is_slim();
+  if (has_half_groups(weights)) return slim ? int4_half_group_slim_kernel() : int4_half_group_mixed_kernel();
+  if (weights.format == NG_INT4) return slim ? int4_slim_kernel() : int4_mixed_kernel();
+  if (!plan.is_full(weights)) return slim ? fp8_slim_kernel() : fp8_mixed_kernel();
+  return plan.promote != 0 ? full_kernel(plan.columns) : fp8_unpromoted_kernel(plan.columns);
+}
+
+bool is_aligned(const View& out) {
+  const auto whole = [&](int64_t elements) { return bytes_of(out.format, elements) % 16 == 0; };
+  return reinterpret_cast<uintptr_t>(out.data) % 16 == 0 && whole(out.cols) && whole(out.row_stride) &&
+         whole(out.group_stride) && bytes_of(out.format, out.cols) <= std::numeric_limits<int>::max();
+}
+
+// All but where the result goes. problem.a is e4m3.
+GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated) {
+  GemmParams params{};
+  params.schedule = schedule_for(plan, problem, device, gated);
+  params.layout = layout_for(plan, problem, gated);
+  params.weight_map = gpu::tensor_map(problem.b, gated || plan.pair > 1 ? plan.columns / 2 : plan.columns);
+  // A box past the tensor's edge costs no traffic, but one past a group's last row does.
+  const bool has_table = problem.grouping == Grouping::kOffsets || problem.grouping == Grouping::kCounts;
+  const int last_map = token_map_for(plan.width);
+  params.least_token_map = has_table || plan.width > kFullRows ? 0 : last_map;
+  params.most_box_rows = static_cast<int>(std::min<int64_t>(problem.a.rows, kFullRows));
+  for (int map = params.least_token_map; map <= last_map; ++map)
+    params.token_maps.at(map) = gpu::tensor_map(problem.a, std::min(kRowStep << map, params.most_box_rows));
+  params.grouping = problem.grouping;
+  params.groups = problem.groups;
+  params.tokens = {gpu::ScaleTable(problem.a), !scales_vary_along_k(problem.a)};
+  params.weights = {gpu::ScaleTable(problem.b), !scales_vary_along_k(problem.b)};
+  params.weight_data = static_cast<const uint8_t*>(problem.b.data);
+  params.weight_row_bytes = bytes_of(problem.b.format, problem.b.row_stride);
+  params.weight_rows = static_cast<int>(problem.b.rows);
+  params.k = static_cast<int>(problem.b.cols);
+  params.bias = problem.bias;
+  params.has_factors = has_factors(problem);
+  params.factors_by_token = !problem.bias.present() &&
+                            (!params.weights.scales_last || problem.b.scales.block_rows >= problem.b.rows);
+  params.gated = gated;
+  params.prefetch = problem.grouping == Grouping::kNone ? plan.prefetch : 0;
+  params.handover = plan.handover;
+  params.lookahead = plan.lookahead;
+  for (int i = 0; i < 4; ++i)
+    if (auto* e = getenv(concat("X", i).c_str())) params.x[i] = atoi(e);        // X
+  if (auto* e = getenv("NG_TRACE_BUFFER")) params.trace = (uint64_t*)atoll(e);  // X
+  return params;
+}
+
+void launch(const GemmPlan& plan, const GemmParams& params, const GemmProblem& problem, const Device& device,
+            void* stream) {
+  const GemmSchedule& schedule = params.schedule;
+  gpu::launch(kernel_for(plan, problem.b),
+              {.blocks = static_cast<unsigned>(schedule.teams * plan.split),
+               .threads = kGemmThreads,
+               .shared_bytes = params.layout.end,
+               .starts_early = device.blocks_for(problem.options) == device.sms,
+               .cluster = static_cast<unsigned>(plan.pair * plan.split)},
+              stream, params);
+}
+
+void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, const Device& device,
+              void* stream) {
+  GemmParams params = params_for(plan, problem, device, false);
+  params.tickets = tickets;
+  params.out = problem.out;
+  params.out_is_aligned = is_aligned(problem.out);
+  if (params.out_is_aligned && plan.chunks > 0) params.out_map = gpu::tensor_map(problem.out, kRowStep);
+  launch(plan, params, problem, device, stream);
+}
+
+// Takes two zeroed counters from the front of the workspace, if the plan draws tickets.
+int* take_tickets(const GemmPlan& plan, const Options& options, const Device& device, Context& context) {
+  if (plan.lookahead == 0) return nullptr;
+  int* counters = static_cast<int*>(context.workspace);
+  context.workspace = static_cast<uint8_t*>(context.workspace) + kTicketBytes;
+  gpu::launch(zero_tickets_kernel(),
+              {.blocks = 1, .threads = 2, .starts_early = device.blocks_for(options) == device.sms},
+              context.stream, counters);
+  return counters;
+}
+
+// Returns the problem with an e4m3 a.
+GemmProblem quantize_tokens(GemmProblem problem, const Device& device, const Context& context) {
+  if (problem.a.format == NG_E4M3) return problem;
+  const QuantizeProblem step{.x = problem.a,
+                             .out = plan::quantized_view(problem.a, problem.a_scaling, context.workspace),
+                             .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},
+                             .static_scale = problem.a_scaling.static_scale != nullptr};
+  Context rest = context;
+  rest.workspace =
+      static_cast<uint8_t*>(context.workspace) + plan::quantized_bytes(problem.a, problem.a_scaling);
+  rest.workspace_bytes = plan::quantizer_bytes(problem.a, problem.a_scaling);
+  const int blocks = device.blocks_for(problem.options);
+  gpu::quantize(step, rest, blocks < device.sms ? blocks : 0);
+  problem.a = step.out;
+  return problem;
+}
+
+}  // namespace
+
+void load_gemm_kernels(const Device& device) {
+  for (const GemmKernel kernel :
+       {fp8_slim_kernel(), fp8_mixed_kernel(), int4_slim_kernel(), int4_mixed_kernel(),
+        int4_half_group_slim_kernel(), int4_half_group_mixed_kernel()}) {
+    gpu::load_kernel(kernel, device.shared_bytes);
+  }
+  gpu::load_kernel(zero_tickets_kernel(), 1);  // with any shared memory, it can share an SM with a product
+  for (const int columns : kFullColumns) {
+    gpu::load_kernel(full_kernel(columns), device.shared_bytes);
+    gpu::load_kernel(fp8_unpromoted_kernel(columns), device.shared_bytes);
+  }
+}
+
+std::array<int, kMaxCluster + 1> count_clusters(const Device& device) {
+  std::array<int, kMaxCluster + 1> clusters{0, device.sms};
+  for (unsigned size = 2; size <= kMaxCluster; ++size) {
+    gpu::with_config({size, kGemmThreads, device.shared_bytes, false, size}, nullptr,
+                     [&](const cudaLaunchConfig_t& config) {
+                       // A partition of a GPU may have no room for a size at all.
+                       if (cudaOccupancyMaxActiveClusters(
+                               &clusters.at(size), reinterpret_cast<const void*>(full_kernel(kTileColumns)),
+                               &config) != cudaSuccess)
+                         cudaGetLastError();
+                     });
+  }
+  return clusters;
+}
+
+void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
+  if (is_empty(problem)) return;
+  Context rest = context;
+  int* tickets = take_tickets(plan, problem.options, device, rest);
+  multiply(plan, quantize_tokens(problem, device, rest), tickets, device, context.stream);
+}
+
+void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& device,
+         const Context& context) {
+  if (problem.x.rows == 0) return;
+  GemmProblem up = plan::up_product(problem);
+  uint8_t* hidden_memory = static_cast<uint8_t*>(context.workspace) + workspace_bytes(plan, up);
+  const GemmProblem down = plan::down_product(problem, hidden_memory);
+  Context rest = context;
+  int* tickets = take_tickets(plan, problem.options, device, rest);
+  up = quantize_tokens(up, device, rest);
+
+  GemmParams params = params_for(plan, up, device, true);
+  params.tickets = tickets;
+  params.gating = gpu::gating_of(problem);
+  params.hidden = gpu::group_rows(plan::hidden_view(problem, hidden_memory));
+  launch(plan, params, up, device, context.stream);
+  multiply(plan, down, tickets == nullptr ? nullptr : tickets + 1, device, context.stream);
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,84 @@
+// The product kernels, and what they are told.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+
+#include "cuda/parts/hidden_output.hpp"
+#include "cuda/parts/scale_table.hpp"
+#include "plan/gemm_schedule.hpp"
+#include "plan/sm90_gemm_layout.hpp"
+
+namespace ng::sm90 {
+
+inline constexpr int kGemmThreads = (kMathWarps + 4) * 32;
+inline constexpr int kTokenMaps = 4;
+
+// The map whose boxes of 16 << index rows are the smallest that hold `rows`, or else the largest.
+NG_HOST_DEVICE constexpr int token_map_for(int rows) { return (rows > 16) + (rows > 32) + (rows > 64); }
+
+struct GemmOperand {
+  gpu::ScaleTable scales;
+  bool scales_last;  // they do not vary along K, and are applied after it
+};
+
+struct GemmParams {
+  CUtensorMap weight_map, out_map;
+  std::array<CUtensorMap, kTokenMaps> token_maps;
+  int least_token_map;  // those before it are not filled in, nor those wider than a tile
+
+  int most_box_rows;
+
+  int x[4];
+  uint64_t* trace;  // X
+  GemmSchedule schedule;
+  int* tickets;   // a zeroed counter, or null to deal the tiles out in turn
+  int lookahead;  // stages still to load when a block draws its next ticket
+  GemmLayout layout;
+  Grouping grouping;
+  View groups;
+
+  GemmOperand tokens, weights;
+  const uint8_t* weight_data;
+  int64_t weight_row_bytes;
+  int weight_rows;  // in a group
+  int k;
+  View bias;
+  bool has_factors;       // scales that come last, or a bias
+  bool factors_by_token;  // they are the same for every weight row
+
+  // A gated product's weights are gate and up, and its result goes to `hidden` instead of `out`.
+  bool gated;
+  gpu::Gating gating;
+  gpu::GroupRows hidden;
+  View out;
+  bool out_is_aligned;  // its rows start and end on 16-byte boundaries
+
+  int prefetch;  // blocks of K that a block asks L2 for while the stream's previous kernel finishes
+  int handover;  // stages still to load when a block lets the stream's next kernel start
+};
+
+#define TRACE(i)                                          \
+  if (params.trace && threadIdx.x % 32 == 0) {            \
+    uint64_t t;                                           \
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); \
+    params.trace[blockIdx.x * 8 + i] = t;                 \
+  }
+using GemmKernel = void (*)(GemmParams);
+
+GemmKernel fp8_slim_kernel();
+GemmKernel fp8_mixed_kernel();
+GemmKernel fp8_thin_full_kernel(int columns);  // up to 192
+GemmKernel fp8_wide_full_kernel(int columns);
+GemmKernel fp8_unpromoted_kernel(int columns);
+GemmKernel int4_slim_kernel();
+GemmKernel int4_mixed_kernel();
+GemmKernel int4_half_group_slim_kernel();
+GemmKernel int4_half_group_mixed_kernel();
+
+// Each of its threads zeroes one counter.
+using ZeroKernel = void (*)(int*);
+ZeroKernel zero_tickets_kernel();
+
+}  // namespace ng::sm90

@@ -1,0 +1,91 @@
+// The scales that promotion uses. One warp copies them, a batch of four blocks of K at a time, well ahead of
+// the weights: they come in small pieces, and the slowest of those is very late.
+#pragma once
+
+#include "cuda/parts/scale_table.hpp"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/sm90/tiles/stages.cuh"
+
+namespace ng::sm90 {
+
+// An operand whose scales are applied after the last block of K leaves these ones in place.
+__device__ __forceinline__ void fill_scales_with_ones(const StageLayout& layout) {
+#pragma unroll 1
+  for (int at = layout.first_scales + 16 * threadIdx.x; at < layout.end; at += 16 * blockDim.x)
+    *reinterpret_cast<float4*>(shared_memory + at) = {1.0F, 1.0F, 1.0F, 1.0F};
+}
+
+// The weight rows of a tile: two runs, which are gate and up, or else follow each other.
+struct WeightRows {
+  int group;
+  int first[2];
+  int run;   // rows in each
+  int last;  // of the group
+
+  __device__ __forceinline__ int at(int row) const {
+    return min(row < run ? first[0] + row : first[1] + (row - run), last);
+  }
+};
+
+// L2 fetches 256 bytes of a row at once, for two or four stages. Amid other traffic an evict-first line is
+// gone within a microsecond, and the later stages would fetch it again.
+template <class Tiles>
+__device__ __forceinline__ ptx::L2Policy weight_policy(bool must_last) {
+  return must_last || Tiles::kRowBytes < kScaleBlock ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
+}
+
+// For each of `rows`, the four scales along K from `first` on, or zeros past the `count` that exist.
+// source_row(row) is its row in the table.
+template <int kPitch = 16, class SourceRow>
+__device__ __forceinline__ void copy_scales(uint32_t to, int rows, const gpu::ScaleTable& table, int group,
+                                            int first, int count, SourceRow source_row) {
+  const bool vectors = table.has_vectors && first % kScaleBatch == 0;
+  const int k = first + (vectors ? 0 : lane_index() % kScaleBatch);
+  const float* column = table.at(group, 0, k < count ? k : 0);
+  const int bytes = 4 * max(0, min(count - k, vectors ? kScaleBatch : 1));
+  const auto source = [&](int row) {
+    return column + (source_row(row) >> table.row_shift) * table.row_stride;
+  };
+  if (vectors) {
+#pragma unroll 2
+    for (int row = lane_index(); row < rows; row += gpu::kLanes)
+      ptx::cp_async_16(to + kPitch * row, source(row), bytes);
+  } else {
+#pragma unroll 2
+    for (int at = lane_index(); at < rows * kScaleBatch; at += gpu::kLanes)
+      ptx::cp_async_4(to + at / kScaleBatch * kPitch + at % kScaleBatch * 4, source(at / kScaleBatch), bytes);
+  }
+}
+
+// kGroup: the weights that share a scale along K, of which there are `k`.
+template <int kGroup>
+__device__ __forceinline__ void copy_weight_scales(uint32_t to, const StageLayout& layout,
+                                                   const gpu::ScaleTable& table, const WeightRows& rows,
+                                                   int first_block, int k) {
+  constexpr int kGroups = kScaleBlock / kGroup;
+  const int units = 2 * rows.run >> layout.unit_shift;
+#pragma unroll 1
+  for (int part = 0; part < kGroups; ++part) {
+    copy_scales<-16>(to - 16 * (1 + part * units), units, table, rows.group,
+                     first_block * kGroups + part * kScaleBatch, ceil_div(k, kGroup),
+                     [&](int unit) { return rows.at(unit << layout.unit_shift); });
+  }
+}
+
+// Calls copy(the shared address of a batch's first token scale, its first block of K) for each of a tile's
+// batches.
+template <class Copy>
+__device__ __forceinline__ void load_scales(const StageLayout& layout, gpu::Cursor& batch, int k_blocks,
+                                            Copy copy) {
+  auto& ring = pipeline().scales;
+#pragma unroll 1
+  for (int block = 0; block < k_blocks; block += kScaleBatch) {
+    ring.wait_empty(batch);
+    copy(ptx::shared_address(shared_memory) + layout.first_token_scale + batch.slot * layout.batch_bytes,
+         block);
+    ptx::cp_async_mbarrier_arrive(&ring.full[batch.slot]);
+    batch.advance(kScaleSlots);
+  }
+}
+
+}  // namespace ng::sm90

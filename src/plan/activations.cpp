@@ -1,0 +1,84 @@
+#include "plan/activations.hpp"
+
+namespace ng::plan {
+namespace {
+
+constexpr int kAlignment = 256;
+constexpr int kLongRow = 16384;
+
+int64_t data_bytes(const View& rows) { return rows.groups * rows.rows * round_up(rows.cols, kScaleBlock); }
+
+// Kernels read group scales four at a time.
+int64_t row_scales(const View& rows, const InputScaling& scaling) {
+  if (scaling.static_scale != nullptr) return 0;
+  return scaling.per_group ? round_up(ceil_div(rows.cols, kScaleBlock), 4) : 1;
+}
+
+Scales static_scales(const View& rows, const float* scale) {
+  // Nothing writes through a static scale.
+  return {.data = const_cast<float*>(scale),
+          .block_rows = std::max<int64_t>(rows.rows, 1),
+          .block_cols = rows.cols};
+}
+
+}  // namespace
+
+View quantized_view(const View& rows, const InputScaling& scaling, void* memory) {
+  View view = rows;
+  view.format = NG_E4M3;
+  view.data = memory;
+  view.row_stride = round_up(rows.cols, kScaleBlock);
+  view.group_stride = rows.rows * view.row_stride;
+  const int64_t scales = row_scales(rows, scaling);
+  view.scales = scales == 0 ? static_scales(rows, scaling.static_scale)
+                            : Scales{.group_stride = rows.rows * scales,
+                                     .row_stride = scales,
+                                     .col_stride = scales > 1 ? 1 : 0,
+                                     .block_cols = scaling.per_group ? kScaleBlock : rows.cols};
+  if (scales > 0 && memory != nullptr)
+    view.scales.data = reinterpret_cast<float*>(static_cast<uint8_t*>(memory) + data_bytes(rows));
+  return view;
+}
+
+size_t quantized_bytes(const View& rows, const InputScaling& scaling) {
+  return round_up(data_bytes(rows) + rows.groups * rows.rows * row_scales(rows, scaling) * 4, kAlignment);
+}
+
+size_t quantizer_bytes(const View& rows, const InputScaling& scaling) {
+  if (row_scales(rows, scaling) != 1 || rows.cols <= kLongRow) return 0;
+  return round_up(rows.groups * rows.rows * ceil_div(rows.cols, kLongRow) * 4, kAlignment);
+}
+
+View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory) {
+  View view;
+  view.groups = groups;
+  view.rows = rows;
+  view.cols = cols;
+  return quantized_view(view, {}, memory);
+}
+
+View hidden_view(const MaskedMoeProblem& layer, void* hidden) {
+  return grouped_rows(layer.x.groups, layer.x.rows, layer.intermediate(), hidden);
+}
+
+GemmProblem up_product(const MaskedMoeProblem& layer) {
+  GemmProblem product;
+  product.a = layer.x;
+  product.b = layer.gate_up;
+  product.grouping = Grouping::kCounts;
+  product.groups = layer.counts;
+  product.a_scaling = layer.token_scaling;
+  product.options = layer.options;
+  return product;
+}
+
+GemmProblem down_product(const MaskedMoeProblem& layer, void* hidden) {
+  GemmProblem product = up_product(layer);
+  product.a = hidden_view(layer, hidden);
+  if (layer.hidden_scale != nullptr) product.a.scales = static_scales(product.a, layer.hidden_scale);
+  product.b = layer.down;
+  product.out = layer.out;
+  return product;
+}
+
+}  // namespace ng::plan

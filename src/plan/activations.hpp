@@ -1,0 +1,28 @@
+// Activations that a GPU call quantises into its workspace.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace ng::plan {
+
+// `rows` as e4m3 at `memory`, with each row padded to whole groups. The scales follow, unless they are
+// static.
+View quantized_view(const View& rows, const InputScaling& scaling, void* memory);
+
+// The same for new rows with a scale for each group of 128.
+View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory);
+
+// What that view takes, rounded up so that another may follow it.
+size_t quantized_bytes(const View& rows, const InputScaling& scaling);
+
+// Room for the quantiser's own workspace, which only very long rows need.
+size_t quantizer_bytes(const View& rows, const InputScaling& scaling);
+
+// The two products of a masked layer. The first has no `out`; the second reads its activations from `hidden`.
+GemmProblem up_product(const MaskedMoeProblem& layer);
+GemmProblem down_product(const MaskedMoeProblem& layer, void* hidden);
+
+// Those activations, each group with a scale of its own.
+View hidden_view(const MaskedMoeProblem& layer, void* hidden);
+
+}  // namespace ng::plan

@@ -1,0 +1,283 @@
+#include "plan/sm90_gemm_plan.hpp"
+
+#include <limits>
+#include <utility>
+
+#include "plan/activations.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+using plan::choose;
+
+constexpr int kBlockReserve = 1024;  // shared memory that CUDA takes for each block
+
+struct Request {
+  const GemmProblem& problem;
+  const Device& device;
+  const GemmProblem* second = nullptr;  // of a masked layer, whose first product is `problem`
+
+  [[nodiscard]] bool gated() const { return second != nullptr; }
+  [[nodiscard]] int shared_bytes(const GemmPlan& plan) const {
+    return std::max(layout_for(plan, problem, gated()).end,
+                    gated() ? layout_for(plan, *second, false).end : 0);
+  }
+};
+
+// What the kernel will be given.
+GemmProblem as_quantized(GemmProblem problem) {
+  if (problem.a.format != NG_E4M3) problem.a = plan::quantized_view(problem.a, problem.a_scaling, nullptr);
+  return problem;
+}
+
+int64_t dense_tiles(const GemmPlan& plan, const GemmProblem& problem) {
+  return round_up(int64_t{row_tiles_for(static_cast<int>(problem.a.rows), plan.width)}, plan.pair) *
+         ceil_div(problem.b.rows, plan.columns);
+}
+
+// The rule that keeps a plan's first five fields from serving a problem, or null.
+const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
+  const GemmProblem& problem = request.problem;
+  const bool full = plan.is_full(problem.b), dense = problem.grouping == Grouping::kNone;
+  if (plan.width > widest_tile(problem.b)) return "int4 tiles have at most 128 rows";
+  if (!full && !plan.is_slim() && plan.columns != kTileColumns) return "this width needs columns=256";
+  if (request.gated() && (full || plan.is_slim()))
+    return "a masked layer needs columns=256, and for FP8 no width=128";
+  if (problem.b.format == NG_E4M3 && scales_vary_along_k(problem.b) && scales_vary_by_row(problem.b) &&
+      !plan.is_slim())
+    return "FP8 weights in 1 x 128 groups need columns=128 and a width up to 64";
+  if (problem.grouping == Grouping::kBands && plan.width > kBandRows)
+    return "a tile must stay within its band";
+  if (plan.pair > 1 && !(full && dense)) return "pair=2 needs a dense FP8 product and width=128";
+  if (plan.promote == 0) {
+    if (!problem.options.fast_accumulate || problem.options.batch_invariant)
+      return "promote=0 needs fast_accumulate, without batch_invariant";
+    if (plan.columns % 64 != 0) return "promote=0 needs columns=128, 192 or 256";
+    if (!full || scales_vary_along_k(problem.a) || scales_vary_along_k(problem.b))
+      return "promote=0 needs width=128, and scales that do not vary along K";
+  }
+  if (plan.split * plan.pair > kMaxCluster || team_capacity(plan, problem, request.device) == 0)
+    return "split x pair must be at most 8, and at most the SMs in use";
+  if (plan.split == 1) return nullptr;
+  if (problem.options.batch_invariant) return "a split cannot be batch_invariant";
+  if (!dense || !(full || plan.is_slim()))
+    return "a split needs a dense product, and columns=128 or FP8 and width=128";
+  if (plan.split > ceil_div(problem.b.cols, kScaleBlock)) return "a split needs a block of K for each part";
+  if (dense_tiles(plan, problem) > team_capacity(plan, problem, request.device))
+    return "a split needs a cluster for each tile";
+  return nullptr;
+}
+
+// What add_up_parts receives in the stages.
+int inbox_bytes(const GemmPlan& plan) {
+  const int rows = plan.width == kRowStep ? kRowStep : std::max(plan.width, kNarrowWidth);
+  return ceil_div(kMathWarps, plan.split) * (plan.split - 1) * (rows * plan.columns * 4 / kMathWarps);
+}
+
+const char* memory_obstacle(const GemmPlan& plan, const Request& request) {
+  if (request.shared_bytes(plan) > request.device.shared_bytes)
+    return "its stages and chunks must fit this GPU's shared memory";
+  if (inbox_bytes(plan) > plan.stages * layout_for(plan, request.problem, false).stages.stage_bytes)
+    return "its stages must hold the parts of a split";
+  if (plan.lookahead > 0 && request.problem.grouping == Grouping::kNone)
+    return "a dense product draws no tickets";
+  const bool has_full_tiles = plan.width > kNarrowWidth && request.problem.b.format == NG_E4M3;
+  if (has_full_tiles && plan.chunks == 0) return "FP8 tiles of 128 rows need a chunk";
+  return plan.blocks < plan.split * plan.pair ? "blocks must be at least split x pair" : nullptr;
+}
+
+// Chooses the open fields after the first five.
+GemmPlan complete(GemmPlan plan, const Request& request) {
+  const GemmProblem& problem = request.problem;
+  const bool has_full_tiles = plan.width > kNarrowWidth && problem.b.format == NG_E4M3;
+  choose(plan.chunks, plan.is_full(problem.b) ? ceil_div(plan.columns, 64) : has_full_tiles ? 1 : 0);
+  choose(plan.band, kBandTiles);
+  // As few blocks as finish in the same number of waves, so that none waits for a last wave.
+  const int capacity = team_capacity(plan, problem, request.device);
+  const int64_t tiles = std::max<int64_t>(dense_tiles(plan, problem), 1);
+  const auto even_teams = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, capacity)), plan.pair));
+  choose(plan.blocks, (problem.grouping == Grouping::kNone ? even_teams : capacity) * plan.split);
+  if (plan.stages == plan::kOpen) {
+    // A slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the SMs are
+    // free for that. An even count keeps together the two stages that L2 fetches at once.
+    const bool shares_sm = plan.is_slim() && 2 * plan.blocks > request.device.sms;
+    const int room =
+        shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
+    plan.stages = plan.is_slim() || problem.b.format == NG_INT4 ? 8 : 6;
+    while (plan.stages > kMinStages && request.shared_bytes(plan) > room)
+      plan.stages -= plan.is_slim() && plan.stages > 4 ? 2 : 1;
+  }
+  choose(plan.prefetch, plan.is_slim() ? 4 : 0);
+  choose(plan.handover, plan.is_slim() ? plan.stages + (plan.stages > 4 ? 0 : 2) : kAtStart);
+  choose(plan.lookahead, problem.grouping == Grouping::kNone ? 0 : 4);
+  return plan;
+}
+
+bool agrees(int forced, int value) { return forced == plan::kOpen || forced == value; }
+
+// Calls visit(plan) for every choice of the first five fields that `forced` leaves open.
+template <class Visit>
+void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit) {
+  const GemmProblem& problem = request.problem;
+  const bool dense = problem.grouping == Grouping::kNone;
+  GemmPlan plan = forced;
+  for (const int width : {16, 32, 64, kFullRows, kMaxWidth}) {
+    for (const int columns : kFullColumns) {
+      if (!agrees(forced.width, width) || !agrees(forced.columns, columns)) continue;
+      plan.width = width;
+      plan.columns = columns;
+      const bool full = plan.is_full(problem.b);
+      const bool may_skip = full && problem.options.fast_accumulate;
+      const auto range = [](int given, int first, int last) {
+        return given == plan::kOpen ? std::pair{first, last} : std::pair{given, given};
+      };
+      const auto [first_pair, last_pair] = range(forced.pair, 1, full && dense ? 2 : 1);
+      const auto [first_split, last_split] =
+          range(forced.split, 1, dense && (full || plan.is_slim()) ? kMaxCluster : 1);
+      const auto [first_promote, last_promote] = range(forced.promote, may_skip ? 0 : 1, 1);
+      for (plan.promote = first_promote; plan.promote <= last_promote; ++plan.promote) {
+        for (plan.pair = first_pair; plan.pair <= last_pair; ++plan.pair) {
+          for (plan.split = first_split; plan.split <= last_split && visit(plan); ++plan.split) {
+          }
+        }
+      }
+    }
+  }
+}
+
+struct Choice {
+  GemmPlan plan;
+  const char* obstacle = "width must be 16, 32, 64, 128 or 144, and columns a multiple of 32";
+};
+
+Choice fastest(const GemmPlan& forced, const Request& request) {
+  Choice best{forced};
+  double best_time = std::numeric_limits<double>::infinity();
+  for_each_shape(forced, request, [&](const GemmPlan& shape) {
+    const char* rule = shape_obstacle(shape, request);
+    if (rule != nullptr) {
+      if (best.obstacle != nullptr) best.obstacle = rule;
+      return false;  // a larger split would meet it too
+    }
+    const double time = estimate_time(shape, request.problem, request.device);
+    if (time >= best_time) return true;
+    const GemmPlan plan = complete(shape, request);
+    rule = memory_obstacle(plan, request);
+    if (rule == nullptr) best_time = time;
+    if (rule == nullptr || best.obstacle != nullptr) best = {plan, rule};
+    return true;
+  });
+  return best;
+}
+
+GemmPlan choose_for(const Request& request) {
+  const std::string_view text = request.problem.options.plan;
+  require(text.empty() || plan::first_word(text) == GemmPlan::kName, "options.plan is \"", text,
+          "\"; a plan for this call and GPU starts with ", GemmPlan::kName);
+  const Choice choice = fastest(text.empty() ? GemmPlan{} : plan::parse<GemmPlan>(text), request);
+  if (choice.obstacle != nullptr)
+    fail(NG_INVALID_ARGUMENT, "options.plan is \"", text,
+         "\", which cannot serve this call: ", choice.obstacle);
+  return choice.plan;
+}
+
+std::vector<std::string> list_for(const Request& request) {
+  std::vector<std::string> plans{plan::print(choose_for(request))};
+  for (const char* kind :
+       {"columns=128 width=16", "columns=128 width=32", "columns=128 width=64",
+        "columns=128 width=64 split=1", "columns=128 width=64 split=3", "columns=256 width=16",
+        "columns=256 width=64", "width=144", "width=128 columns=128", "width=128 columns=192",
+        "width=128 columns=256", "width=128 columns=128 split=2 pair=2",
+        "width=128 columns=192 split=1 pair=2", "width=128 columns=256 split=3 pair=1",
+        "width=128 columns=256 split=1 pair=2 stages=4 chunks=1"}) {
+    const Choice choice = fastest(plan::parse<GemmPlan>(concat(GemmPlan::kName, ' ', kind)), request);
+    if (choice.obstacle != nullptr) continue;
+    const std::string text = plan::print(choice.plan);
+    if (std::find(plans.begin(), plans.end(), text) == plans.end()) plans.push_back(text);
+  }
+  return plans;
+}
+
+}  // namespace
+
+GemmPlan choose_plan(const GemmProblem& problem, const Device& device) {
+  return choose_for({as_quantized(problem), device});
+}
+
+// The first product is twice the second, and so it decides.
+GemmPlan choose_plan(const MaskedMoeProblem& problem, const Device& device) {
+  const GemmProblem down = plan::down_product(problem, nullptr);
+  return choose_for({as_quantized(plan::up_product(problem)), device, &down});
+}
+
+std::vector<std::string> list_plans(const GemmProblem& problem, const Device& device) {
+  return list_for({as_quantized(problem), device});
+}
+
+std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Device& device) {
+  const GemmProblem down = plan::down_product(problem, nullptr);
+  return list_for({as_quantized(plan::up_product(problem)), device, &down});
+}
+
+size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem) {
+  if (is_empty(problem)) return 0;
+  const size_t tickets = plan.lookahead > 0 ? kTicketBytes : 0;
+  if (problem.a.format == NG_E4M3) return tickets;
+  return tickets + plan::quantized_bytes(problem.a, problem.a_scaling) +
+         plan::quantizer_bytes(problem.a, problem.a_scaling);
+}
+
+size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem) {
+  return workspace_bytes(plan, plan::up_product(problem)) +
+         plan::quantized_bytes(plan::hidden_view(problem, nullptr), {});
+}
+
+int team_capacity(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
+  const int cluster = plan.split * plan.pair;
+  return std::min(device.clusters.at(cluster), device.blocks_for(problem.options) / cluster) * plan.pair;
+}
+
+GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
+                          bool gated) {
+  const auto rows = static_cast<int>(problem.a.rows);
+  const auto columns = static_cast<int>(gated ? ceil_div(problem.b.rows / 2, kScaleBlock)
+                                              : ceil_div(problem.b.rows, plan.columns));
+  const int row_tiles = row_tiles_for(rows, plan.width);
+  const int padded_tiles = round_up(row_tiles, plan.pair);
+  const int band = std::min(round_up(plan.band, plan.pair), padded_tiles);
+  // A split has a team for each tile, whatever `blocks` says.
+  int teams = std::min(team_capacity(plan, problem, device),
+                       plan.split > 1 ? device.sms : plan.blocks / plan.pair * plan.pair);
+  if (problem.grouping == Grouping::kNone) teams = std::min(teams, padded_tiles * columns);
+  return {.groups = static_cast<int>(problem.b.groups),
+          .rows = rows,
+          .width = plan.width,
+          .columns = columns,
+          .k_blocks = static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)),
+          .teams = teams,
+          .pair = plan.pair,
+          .split = Divisor::of(plan.split),
+          .row_tiles = row_tiles,
+          .padded_tiles = padded_tiles,
+          .band = Divisor::of(band),
+          .band_area = Divisor::of(band * columns),
+          .last_band = Divisor::of((padded_tiles - 1) % band + 1)};
+}
+
+GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
+  GemmLayout layout{};
+  layout.first_chunk = kGemmControlBytes;
+  layout.chunks = plan.chunks;
+  layout.stages = stage_layout(kGemmControlBytes + plan.chunks * kMathWarps * kChunkBytes, plan.stages,
+                               problem.b, plan.columns, plan.width, gated ? activation_bytes(plan.width) : 0);
+  if (!scales_vary_along_k(problem.a) && !scales_vary_along_k(problem.b)) {
+    // One batch of ones serves every slot.
+    layout.stages.end = layout.stages.first_scales + std::exchange(layout.stages.batch_bytes, 0);
+  }
+  layout.first_factors = layout.stages.end;
+  layout.group_table = layout.first_factors + (has_factors(problem) ? kFactorSlots * kFactorBytes : 0);
+  layout.end = layout.group_table + 2 * static_cast<int>(problem.b.groups + 1) * 4;
+  return layout;
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,82 @@
+// How long a product takes under a plan. Times are microseconds, and the constants are fitted on an H100.
+#include <cmath>
+
+#include "plan/sm90_gemm_plan.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+constexpr double kMemoryBytesPerUs = 2.9e6;
+constexpr double kL2BytesPerUs = 12e6;
+
+// The rows to expect, which steer speed and never a result.
+struct Load {
+  double groups;     // that have rows
+  double rows;       // in each
+  double row_tiles;  // in each
+};
+
+Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
+  const auto most = static_cast<double>(std::max<int64_t>(problem.a.rows, 1));
+  if (problem.grouping == Grouping::kNone || problem.grouping == Grouping::kBands) {
+    const int tiles = row_tiles_for(static_cast<int>(most), plan.width);
+    return {1, most, static_cast<double>(round_up(tiles, plan.pair))};
+  }
+  Load load{static_cast<double>(problem.b.groups), most, 0};
+  if (problem.grouping == Grouping::kOffsets) {
+    load.groups = std::min(load.groups, most);
+    load.rows = most / load.groups;
+  }
+  if (problem.options.expected_rows > 0) load.rows = std::min<double>(problem.options.expected_rows, most);
+  // Counts vary, and a group that overflows its tile loads its weights again.
+  const double high = std::min(load.rows + 3 * std::sqrt(load.rows), most);
+  load.row_tiles = std::max(row_tiles_for(static_cast<int>(high), plan.width) * 1.0, 1.0);
+  if (plan.width > kFullRows || problem.b.format == NG_INT4) {
+    load.row_tiles = std::min(load.row_tiles, std::max(high / std::min(plan.width, kFullRows), 1.0));
+  }
+  return load;
+}
+
+// Of one block of K on one SM. `busy` is the share of the SMs at work: with all of them, the clock falls.
+double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
+  if (plan.is_slim()) return int4 ? 0.3 + 0.15 * rows / kNarrowWidth : 0.182 + 0.19 * rows / kNarrowWidth;
+  if (int4) return 0.42 + 0.45 * rows / kFullRows;
+  if (rows <= kNarrowWidth) return 0.156 + 0.401 * rows / kNarrowWidth;
+  const double two_short_products = plan.columns == 224 ? 1.06 : 1;
+  return (0.044 + 0.54 * plan.columns / kTileColumns) * two_short_products * (1 + 0.274 * busy) *
+         (plan.promote != 0 ? 1 : 0.88);
+}
+
+double fourth_power(double value) { return value * value * value * value; }
+
+}  // namespace
+
+double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
+  const bool int4 = problem.b.format == NG_INT4;
+  const auto n = static_cast<double>(problem.b.rows), k = static_cast<double>(problem.b.cols);
+  const double weight_bytes = int4 ? 0.53 : 1;
+  const Load load = expected_load(plan, problem);
+  const double live_rows = std::min<double>(load.rows, std::min(plan.width, kFullRows));
+  const bool full = plan.is_full(problem.b) || (!int4 && live_rows > kNarrowWidth);
+  const double rows = full ? kFullRows : std::ceil(live_rows / kRowStep) * kRowStep;
+  const double area = rows * plan.columns / (kFullRows * kTileColumns);
+
+  const double tiles = std::max(load.groups * load.row_tiles * std::ceil(n / plan.columns), 1.0);
+  const double waves = std::ceil(tiles / team_capacity(plan, problem, device));
+  const double k_blocks = std::ceil(k / kScaleBlock / plan.split);
+  const double busy = tiles * plan.split / waves / device.sms;
+  const double compute = waves * (k_blocks * block_time(plan, int4, rows, busy) + 2.4 * area);
+  const double memory = load.groups * (n * k * weight_bytes + load.rows * (k + n)) / kMemoryBytesPerUs;
+  const double l2 = tiles * k * (plan.columns * weight_bytes / plan.pair + live_rows) / kL2BytesPerUs;
+
+  // The three overlap, but not perfectly.
+  const double overlapped =
+      std::sqrt(std::sqrt(fourth_power(compute) + fourth_power(memory) + fourth_power(l2)));
+  const double time = overlapped + (plan.is_slim() ? 1.7 : 2.7) + (plan.split > 1 ? 0.1 + 2.6 * area : 0);
+  // Whatever a group's count turns out to be, the mixed kernel has a tile for it.
+  const bool counted = problem.grouping == Grouping::kOffsets || problem.grouping == Grouping::kCounts;
+  const bool mixed = !plan.is_slim() && !plan.is_full(problem.b);
+  return counted && !mixed ? 1.1 * time : time;
+}
+
+}  // namespace ng::sm90
