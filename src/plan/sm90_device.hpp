@@ -8,7 +8,8 @@
 
 namespace ng::sm90 {
 
-inline constexpr int kMaxCluster = 8;
+// A larger cluster would wait for SMs as soon as another stream held half of them.
+inline constexpr int kMaxCluster = 4;
 
 struct Device {
   int sms = 0;

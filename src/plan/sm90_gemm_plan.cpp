@@ -57,7 +57,7 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
       return "promote=0 needs width=128, and scales that do not vary along K";
   }
   if (plan.split * plan.pair > kMaxCluster || team_capacity(plan, problem, request.device) == 0)
-    return "split x pair must be at most 8, and at most the SMs in use";
+    return "split x pair must be at most 4, and at most the SMs in use";
   if (plan.split == 1) return nullptr;
   if (problem.options.batch_invariant) return "a split cannot be batch_invariant";
   if (!dense || !(full || plan.is_slim()))

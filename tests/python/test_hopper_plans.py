@@ -29,7 +29,7 @@ def those_that_serve(*fields):
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("shape", [(5, 264, 1040), (70, 135, 1552), (200, 136, 1024)], ids=str)
 def test_every_tile_split_and_pair(gpu, shape, pair):
-    plans = those_that_serve(TILES, [f"split={split}" for split in range(1, 9)], ["pair=1", "pair=2"])
+    plans = those_that_serve(TILES, [f"split={split}" for split in range(1, 5)], ["pair=1", "pair=2"])
     assert_right(varied_products(gpu, "dense", pair, [shape]), plans=plans)
 
 

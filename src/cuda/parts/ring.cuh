@@ -6,6 +6,8 @@
 
 namespace ng::gpu {
 
+inline constexpr int kBlockWarps = 12;  // in every kernel that has a ring
+
 // One arrival that stands for everything the warp has done so far.
 __device__ __forceinline__ void warp_arrive(uint64_t* barrier) {
   __syncwarp();
@@ -30,17 +32,18 @@ struct Ring {
   uint64_t full[kMaxSlots];
   uint64_t empty[kMaxSlots];
 
-  // By a whole warp.
-  __device__ __forceinline__ void init(int writer_arrivals, int reader_warps) {
-    if (const unsigned slot = threadIdx.x % kLanes; slot < kMaxSlots) {
-      ptx::mbarrier_init(&full[slot], writer_arrivals);
-      ptx::mbarrier_init(&empty[slot], reader_warps);
+  // Barriers are set up one at a time, so each of the block's kBlockWarps takes a share.
+  __device__ __forceinline__ void init(int warp, int writer_arrivals, int reader_warps) {
+#pragma unroll
+    for (int first = 0; first < kMaxSlots; first += kBlockWarps) {
+      if (first + warp >= kMaxSlots) break;
+      ptx::mbarrier_init(&full[first + warp], writer_arrivals);
+      ptx::mbarrier_init(&empty[first + warp], reader_warps);
     }
   }
 
-  __device__ __forceinline__ void wait_empty(Cursor at) { ptx::mbarrier_sleep(&empty[at.slot], at.lap ^ 1); }
+  __device__ __forceinline__ void wait_empty(Cursor at) { ptx::mbarrier_wait(&empty[at.slot], at.lap ^ 1); }
   __device__ __forceinline__ void wait_full(Cursor at) { ptx::mbarrier_wait(&full[at.slot], at.lap); }
-  __device__ __forceinline__ void sleep_until_full(Cursor at) { ptx::mbarrier_sleep(&full[at.slot], at.lap); }
   __device__ __forceinline__ void release(Cursor at) { warp_arrive(&empty[at.slot]); }
 };
 

@@ -2,9 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#ifndef NG_IDLE    // X
-#define NG_IDLE 1  // X
-#endif             // X
 
 namespace ng::ptx {
 
@@ -45,21 +42,6 @@ __device__ __forceinline__ void mbarrier_wait(uint64_t* barrier, uint32_t parity
       ".reg .pred done;\n"
       "again:\n"
       "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again;\n"
-      "}" ::"r"(shared_address(barrier)),
-      "r"(parity)
-      : "memory");
-}
-
-// The same for a warp that waits most of the time. It sleeps until the phase ends, where the plain form would
-// keep polling, and take shared memory's time from the math warps.
-__device__ __forceinline__ void mbarrier_sleep(uint64_t* barrier, uint32_t parity) {
-  if (NG_IDLE == 0) return mbarrier_wait(barrier, parity);  // X
-  asm volatile(
-      "{\n"
-      ".reg .pred done;\n"
-      "again:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
       "@!done bra again;\n"
       "}" ::"r"(shared_address(barrier)),
       "r"(parity)

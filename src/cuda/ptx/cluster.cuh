@@ -27,11 +27,11 @@ __device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t barrier) {
 }
 
 // Stores four values in another block, and counts their bytes at a barrier there.
-__device__ __forceinline__ void st_async(uint32_t destination, const float* four, uint32_t barrier) {
+__device__ __forceinline__ void st_async(uint32_t destination, float4 four, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
           destination),
-      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+      "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(barrier)
       : "memory");
 }
 

@@ -1,7 +1,7 @@
 // What every Hopper kernel's block has: eight math warps first, and shared memory aligned for the swizzle.
 #pragma once
 
-#include "cuda/ptx/barrier.cuh"
+#include "cuda/parts/ring.cuh"
 #include "plan/sm90_layout.hpp"
 
 // For large lambdas: a call anywhere in a kernel makes the compiler serialise its wgmma.
@@ -10,6 +10,7 @@
 namespace ng::sm90 {
 
 inline constexpr int kMathThreads = kMathWarps * 32;
+static_assert(gpu::kBlockWarps == kMathWarps + 4);
 
 extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
 

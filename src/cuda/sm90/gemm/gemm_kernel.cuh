@@ -94,13 +94,13 @@ __global__ void __launch_bounds__(kGemmThreads, kRole == Role::kSlim ? 2 : 1)
     ptx::prefetch_tensormap(&params.weight_map);
     ptx::prefetch_tensormap(&params.token_maps[params.least_token_map]);
   }
-  if (warp == 0) {
+  if (ptx::elect_sync()) {
     GemmControl& shared = gemm_control();
     shared.stages_loaded = 0;
-    pipeline().init(1, kMathWarps * schedule.pair);
-    shared.job_ring.init(1, kMathWarps + 1 + (Tiles::kReadsScales ? 1 : 0) + (params.has_factors ? 1 : 0));
-    shared.factor_ring.init(1, kMathWarps);
-    if (threadIdx.x < kMathWarps) ptx::mbarrier_init(&shared.sums_arrived[threadIdx.x], 1);
+    pipeline().init(warp, 1, kMathWarps * schedule.pair);
+    shared.job_ring.init(warp, 1, kMathWarps + 1 + (Tiles::kReadsScales ? 1 : 0) + (params.has_factors ? 1 : 0));
+    shared.factor_ring.init(warp, 1, kMathWarps);
+    if (warp < kMathWarps) ptx::mbarrier_init(&shared.sums_arrived[warp], 1);
     ptx::fence_mbarrier_init();
   }
   if (params.has_factors) fill_scales_with_ones(params.layout.stages);

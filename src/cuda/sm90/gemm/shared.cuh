@@ -49,7 +49,7 @@ __device__ __forceinline__ void for_each_tile(Visit visit) {
   GemmControl& shared = gemm_control();
 #pragma unroll 1
   for (gpu::Cursor at;; at.advance(kGemmJobs)) {
-    shared.job_ring.sleep_until_full(at);
+    shared.job_ring.wait_full(at);
     if (gpu::uniform(shared.jobs[at.slot].token_group) < 0) return;
     visit(shared.jobs[at.slot]);
     shared.job_ring.release(at);

@@ -7,6 +7,7 @@
 namespace ng::sm90 {
 
 // Returns whether this warp has the totals. Such a block has one tile, so its stages are free to receive.
+// Neighbours travel swapped, which is how registers hold them (see pin).
 template <int kSums>
 __device__ __forceinline__ bool add_up_parts(const GemmParams& params, float (&sums)[kSums], int warp) {
   constexpr int kWarpBytes = kSums * gpu::kLanes * 4;
@@ -27,7 +28,7 @@ __device__ __forceinline__ bool add_up_parts(const GemmParams& params, float (&s
         ptx::mapa(ptx::shared_address(inbox) + (part - (part > owner ? 1 : 0)) * kWarpBytes, rank);
     const uint32_t barrier = ptx::mapa(ptx::shared_address(arrived), rank);
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) ptx::st_async(to + i * gpu::kLanes * 4, sums + i, barrier);
+    for (int i = 0; i < kSums; i += 4) ptx::st_async(to + i * gpu::kLanes * 4, {sums[i + 1], sums[i], sums[i + 3], sums[i + 2]}, barrier);
     return false;
   }
   ptx::mbarrier_wait(arrived, 0);
@@ -36,10 +37,10 @@ __device__ __forceinline__ bool add_up_parts(const GemmParams& params, float (&s
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
       const float4 four = *reinterpret_cast<const float4*>(inbox + i * gpu::kLanes * 4);
-      sums[i] += four.x;
-      sums[i + 1] += four.y;
-      sums[i + 2] += four.z;
-      sums[i + 3] += four.w;
+      sums[i] += four.y;
+      sums[i + 1] += four.x;
+      sums[i + 2] += four.w;
+      sums[i + 3] += four.z;
     }
   }
   return true;

@@ -106,7 +106,6 @@ __device__ __forceinline__ void send_chunks(const GemmParams& params, const Gemm
   int sent = 0;  // bytes of a row
   if (params.out_is_aligned && (rows == 16 || !has_group_table(params))) {
     sent = tile_bytes / kChunkRowBytes * kChunkRowBytes;
-    if (params.x[3] != 1)  // X
       if (ptx::elect_sync()) {
 #pragma unroll 1
         for (int at = 0; at < min(sent, bytes); at += kChunkRowBytes) {
@@ -132,7 +131,6 @@ __device__ __forceinline__ void store_chunks(const GemmParams& params, const Gem
                                              Write write) {
   constexpr int kChunks = ceil_div(kColumns * kElementBytes, kChunkRowBytes);
   if (work.rows <= 16 * warp) return;
-  if (params.x[3] == 2) return;  // X
   const int slots = params.layout.chunks;
   uint8_t* chunks = shared_memory + params.layout.first_chunk + warp * slots * kChunkBytes;
   int filled = 0;
@@ -159,8 +157,10 @@ __device__ __forceinline__ void store_output(const GemmParams& params, const Gem
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float* pair = tile.sums + 16 * index + 2 * i;
-        *reinterpret_cast<float2*>(chunk + (own ^ i / 2 * 32) + i % 2 * 8 * kChunkRowBytes) = {pair[0],
-                                                                                               pair[1]};
+        // Not as one vector, which would fix their registers (see pin).
+auto* to = reinterpret_cast<volatile float*>(chunk + (own ^ i / 2 * 32) + i % 2 * 8 * kChunkRowBytes);
+to[0] = pair[0];
+to[1] = pair[1];
       }
     });
   }

@@ -23,7 +23,7 @@ __device__ __forceinline__ WorkKind kind_of(const Job& job) {
 template <class Handle>
 __device__ __forceinline__ void for_each_job(Handle handle) {
   for (Cursor at;; at.advance(kJobs)) {
-    control().job_ring.sleep_until_full(at);
+    control().job_ring.wait_full(at);
     const Job& job = control().jobs[at.slot];
     if (kind_of(job) == WorkKind::kStop) return;
     handle(job, at);
@@ -115,9 +115,9 @@ __device__ __forceinline__ void feed_scales(const MoeParams& params) {
 __device__ __forceinline__ void signal(const MoeParams& params) {
   Control& shared = control();
   for (Cursor at;;) {
-    shared.job_ring.sleep_until_full(at);
+    shared.job_ring.wait_full(at);
     if (kind_of(shared.jobs[at.slot]) == WorkKind::kStop) return;
-    ptx::mbarrier_sleep(&shared.job_done[at.slot], at.lap);
+    ptx::mbarrier_wait(&shared.job_done[at.slot], at.lap);
     int counter = -1;  // two lanes for each job
     int next_lane = 0;
     do {
@@ -176,14 +176,15 @@ template <class Tiles>
 __global__ void __launch_bounds__(kMoeThreads, 1) moe_kernel(const __grid_constant__ MoeParams params) {
   ptx::griddepcontrol_launch_dependents();
   const int warp = gpu::warp_index();
-  if (warp == 0) {
+  if (ptx::elect_sync()) {
     Control& shared = control();
     shared.stages_loaded = 0;
-    shared.job_ring.init(32 + 1, 3);  // the signalling warp releases a job for the math warps too
-    pipeline().init(kStageArrivals, kMathWarps);
-    if (threadIdx.x < kJobs) ptx::mbarrier_init(&shared.job_done[threadIdx.x], kMathWarps);
+    shared.job_ring.init(warp, 32 + 1, 3);  // the signalling warp releases a job for the math warps too
+    pipeline().init(warp, kStageArrivals, kMathWarps);
+    if (warp < kJobs) ptx::mbarrier_init(&shared.job_done[warp], kMathWarps);
     ptx::fence_proxy_async();
-  } else if (warp == kOperandWarp && ptx::elect_sync()) {
+  }
+  if (warp == kOperandWarp && ptx::elect_sync()) {
     ptx::prefetch_tensormap(&params.gate_up_map);
     ptx::prefetch_tensormap(&params.down_map);
   }

@@ -148,7 +148,7 @@ __global__ void __maxnreg__(kDownRegisters) pair_down_kernel(const __grid_consta
   Strips<kFormat> strips(shared.ring, stages, params.stages);
   const int warp = gpu::warp_index();
   if (threadIdx.x == kMathThreads) ptx::prefetch_tensormap(&params.down_map);
-  if (warp == kMathWarps + 1) init(shared.ring);
+  init(shared.ring, warp);
   const int vectors = sort_pairs(params, shared) * ceil_div(params.gating.channels, kScaleBlock);
   const int first_column = static_cast<int>(blockIdx.x) * params.column_groups * kStripRows;
   const int groups = min(params.column_groups, (params.hidden_size - first_column) / kStripRows);

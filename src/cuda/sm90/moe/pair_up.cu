@@ -122,7 +122,7 @@ __global__ void __maxnreg__(kUpRegisters) pair_up_kernel(const __grid_constant__
   uint8_t* vectors = shared_memory + kStripControlBytes;
   Strips<kFormat> strips(shared.ring, vectors + round_up(k_blocks, kMathWarps) * kScaleBlock, params.stages);
   const int warp = gpu::warp_index();
-  if (warp == 0) init(shared.ring);
+  init(shared.ring, warp);
   if (threadIdx.x == kMathThreads) ptx::prefetch_tensormap(&params.gate_up_map);
   __syncthreads();
   const UpShare share = find_up_share(params);

@@ -31,8 +31,9 @@ __device__ __forceinline__ int small_quotient(int value, int divisor) {
 
 using StripBarriers = gpu::Ring<kMaxStripStages>;
 
-__device__ __forceinline__ void init(StripBarriers& barriers) {
-  barriers.init((1 + gpu::kLanes) * kLoadWarps, kMathWarps);
+__device__ __forceinline__ void init(StripBarriers& barriers, int warp) {
+  if (!ptx::elect_sync()) return;
+  barriers.init(warp, (1 + gpu::kLanes) * kLoadWarps, kMathWarps);
   ptx::fence_proxy_async();
 }
 

@@ -96,73 +96,24 @@ __device__ __forceinline__ void multiply(FullTile<kColumns>& tile, const TileSha
   constexpr int kPart = kColumns > 192 ? kColumns / 2 : kColumns;
   const int token = tile.own_token();
   float block_sums[kPart / 2] = {};
-  if constexpr (NG_RS == 3 && kColumns == 256) {            // X
-    auto& ring = stage.barriers().scales;                   // X
-    for (int left = shape.k_blocks; left > 0; left -= 4) {  // X
-      ring.wait_full(stage.batch);                          // X
-      const float* batch = reinterpret_cast<const float*>(stage.base + stage.layout.first_token_scale +
-                                                          stage.batch.slot * stage.layout.batch_bytes);  // X
-      float4 t[2] = {*(const float4*)(batch + 4 * token), *(const float4*)(batch + 4 * token + 32)},
-             w[2] = {*(const float4*)(batch - 4), *(const float4*)(batch - 36)};              // X
-      _Pragma("unroll") for (int b = 0; b < 4; ++b) {                                         // X
-        if (b >= left) break;                                                                 // X
-        stage.wait_full();                                                                    // X
-        _Pragma("unroll") for (int h = 0; h < 2; ++h) {                                       // X
-          tile.start(block_sums, h * 128, stage.address() / 16, warp, (unsigned)left >> 31);  // X
-          const float s[] = {((float*)&t[0])[b] * ((float*)&w[h])[b],
-                             ((float*)&t[1])[b] * ((float*)&w[h])[b]};          // X
-          ptx::wgmma_wait_group<0>(block_sums);                                 // X
-          if (h) stage.release();                                               // X
-          tile.promote(block_sums, h * 128, [&](int, int r) { return s[r]; });  // X
-        }                                                                       // X
-        stage.advance();                                                        // X
-      }                                                                         // X
-      ring.release(stage.batch);
-      stage.batch.advance(kScaleSlots);  // X
-    }                                    // X
-    return;                              // X
-  }                                      // X
   BlockWalk<false, AnyStage> walk(shape, stage);
-  if constexpr (NG_RS == 2 && kColumns == 256) {  // X
-    float raw[4];                                 // X
-    const auto fetch = [&] {
-      const BlockScales s = walk.scales();
-      raw[0] = s.token(token);
-      raw[1] = s.token(token + 8);
-      raw[2] = s.weights(0);
-      raw[3] = s.weights(8);
-    };                                                                           // X
-    fetch();                                                                     // X
-    _Pragma("unroll 1") do {                                                     // X
-      pin<4>(raw);                                                               // X
-      _Pragma("unroll") for (int h = 0; h < 2; ++h) {                            // X
-        tile.start(block_sums, h * 128, walk.address(), warp, walk.in_place());  // X
-        const float s[] = {raw[0] * raw[2 + h], raw[1] * raw[2 + h]};            // X
-        if (h) {
-          walk.look_ahead();
-          fetch();
-        }                                                                     // X
-        ptx::wgmma_wait_group<0>(block_sums);                                 // X
-        if (h) walk.move_on();                                                // X
-        tile.promote(block_sums, h * 128, [&](int, int r) { return s[r]; });  // X
-      }                                                                       // X
-    }
-    while (walk.more())
-      ;      // X
-    return;  // X
-  }          // X
+  HeldRows<128> held; const int off = (kColumns + 16 * warp + lane_index() % 16) * 128 + (lane_index() / 16 ^ lane_index() % 8) * 16; //X
+  const auto read = [&] { for (int s = 0; s < 4; ++s) asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(held.steps[s][0]), "=r"(held.steps[s][1]), "=r"(held.steps[s][2]), "=r"(held.steps[s][3]) : "r"((walk.address() * 16 + off) ^ s * 32) : "memory"); }; //X
+  if (NG_RS) read(); //X
 #pragma unroll 1
   do {
     BlockScales scales;
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPart) {
       const bool last = first + kPart == kColumns;
+      if constexpr (NG_RS) start_product(block_sums, held, walk.address() + first * 8, walk.in_place()); else //X
       tile.start(block_sums, first, walk.address(), warp, kPart < kColumns ? walk.in_place() : 0);
       if (first == 0) scales = walk.scales();
       const RunScales<kPart, std::gcd(kPart, kScaleBlock)> own_scales(scales, first, token);
       if (last) walk.look_ahead();
       ptx::wgmma_wait_group<0>(block_sums);
       if (last) walk.move_on();
+      if (NG_RS && last) read(); //X
       tile.promote(block_sums, first, own_scales);
     }
   } while (walk.more());

@@ -18,9 +18,9 @@ struct Pipeline {
   gpu::Ring<kScaleSlots> scales;
 
   // `readers`: the math warps that read what this block loads.
-  __device__ __forceinline__ void init(int stage_arrivals, int readers) {
-    stages.init(stage_arrivals, readers);
-    scales.init(gpu::kLanes, kMathWarps);
+  __device__ __forceinline__ void init(int warp, int stage_arrivals, int readers) {
+    stages.init(warp, stage_arrivals, readers);
+    scales.init(warp, gpu::kLanes, kMathWarps);
   }
 };
 static_assert(sizeof(Pipeline) <= kPipelineBytes);
@@ -118,7 +118,7 @@ class BlockWalk {
   // Once for each block. They last until the next call.
   __device__ __forceinline__ BlockScales scales() {
     const int block = started_ % kScaleBatch;
-    if (block == 0 && (NG_RS != 2 || more())) {
+    if (block == 0) {
       if (started_ != 0) leave_batch();
       stage_.barriers().scales.wait_full(stage_.batch);
     }
