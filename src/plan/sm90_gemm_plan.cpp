@@ -10,6 +10,7 @@ namespace {
 
 using plan::choose;
 
+constexpr int kShortBlockBytes = 512 << 10;
 constexpr int kBlockReserve = 1024;  // shared memory that CUDA takes for each block
 
 struct Request {
@@ -68,6 +69,10 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   return nullptr;
 }
 
+bool has_full_tiles(const GemmPlan& plan, const GemmProblem& problem) {
+  return plan.width > kNarrowWidth && problem.b.format == NG_E4M3;
+}
+
 // What add_up_parts receives in the stages.
 int inbox_bytes(const GemmPlan& plan) {
   const int rows = plan.width == kRowStep ? kRowStep : std::max(plan.width, kNarrowWidth);
@@ -81,34 +86,44 @@ const char* memory_obstacle(const GemmPlan& plan, const Request& request) {
     return "its stages must hold the parts of a split";
   if (plan.lookahead > 0 && request.problem.grouping == Grouping::kNone)
     return "a dense product draws no tickets";
-  const bool has_full_tiles = plan.width > kNarrowWidth && request.problem.b.format == NG_E4M3;
-  if (has_full_tiles && plan.chunks == 0) return "FP8 tiles of 128 rows need a chunk";
+  if (has_full_tiles(plan, request.problem) && plan.chunks == 0) return "FP8 tiles of 128 rows need a chunk";
   return plan.blocks < plan.split * plan.pair ? "blocks must be at least split x pair" : nullptr;
+}
+
+// Stages come first, and chunks get what is left.
+void choose_buffers(GemmPlan& plan, const Request& request) {
+  const GemmProblem& problem = request.problem;
+  const bool chunks_open = plan.chunks == plan::kOpen;
+  choose(plan.chunks, has_full_tiles(plan, problem) ? 1 : 0);
+  if (plan.stages == plan::kOpen) {
+    // A short slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the
+    // SMs are free for that.
+    const int64_t block_bytes = bytes_of(problem.b.format, problem.b.rows * problem.b.cols) / plan.blocks;
+    const bool shares_sm =
+        plan.is_slim() && 2 * plan.blocks > request.device.sms && block_bytes < kShortBlockBytes;
+    const int room =
+        shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
+    plan.stages = 8;
+    while (plan.stages > kMinStages && request.shared_bytes(plan) > room) --plan.stages;
+  }
+  if (chunks_open && plan.chunks > 0) {
+    const int spare = (request.device.shared_bytes - request.shared_bytes(plan)) / (kMathWarps * kChunkBytes);
+    plan.chunks = std::clamp(1 + spare, 1, ceil_div(plan.columns, 64));
+  }
 }
 
 // Chooses the open fields after the first five.
 GemmPlan complete(GemmPlan plan, const Request& request) {
   const GemmProblem& problem = request.problem;
-  const bool has_full_tiles = plan.width > kNarrowWidth && problem.b.format == NG_E4M3;
-  choose(plan.chunks, plan.is_full(problem.b) ? ceil_div(plan.columns, 64) : has_full_tiles ? 1 : 0);
   choose(plan.band, kBandTiles);
   // As few blocks as finish in the same number of waves, so that none waits for a last wave.
   const int capacity = team_capacity(plan, problem, request.device);
   const int64_t tiles = std::max<int64_t>(dense_tiles(plan, problem), 1);
   const auto even_teams = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, capacity)), plan.pair));
   choose(plan.blocks, (problem.grouping == Grouping::kNone ? even_teams : capacity) * plan.split);
-  if (plan.stages == plan::kOpen) {
-    // A slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the SMs are
-    // free for that. An even count keeps together the two stages that L2 fetches at once.
-    const bool shares_sm = plan.is_slim() && 2 * plan.blocks > request.device.sms;
-    const int room =
-        shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
-    plan.stages = plan.is_slim() || problem.b.format == NG_INT4 ? 8 : 6;
-    while (plan.stages > kMinStages && request.shared_bytes(plan) > room)
-      plan.stages -= plan.is_slim() && plan.stages > 4 ? 2 : 1;
-  }
+  choose_buffers(plan, request);
   choose(plan.prefetch, plan.is_slim() ? 4 : 0);
-  choose(plan.handover, plan.is_slim() ? plan.stages + (plan.stages > 4 ? 0 : 2) : kAtStart);
+  choose(plan.handover, plan.is_slim() ? 4 : kAtStart);
   choose(plan.lookahead, problem.grouping == Grouping::kNone ? 0 : 4);
   return plan;
 }
@@ -189,7 +204,7 @@ std::vector<std::string> list_for(const Request& request) {
         "columns=256 width=64", "width=144", "width=128 columns=128", "width=128 columns=192",
         "width=128 columns=256", "width=128 columns=128 split=2 pair=2",
         "width=128 columns=192 split=1 pair=2", "width=128 columns=256 split=3 pair=1",
-        "width=128 columns=256 split=1 pair=2 stages=4 chunks=1"}) {
+        "width=128 columns=256 split=1 pair=2 stages=3"}) {
     const Choice choice = fastest(plan::parse<GemmPlan>(concat(GemmPlan::kName, ' ', kind)), request);
     if (choice.obstacle != nullptr) continue;
     const std::string text = plan::print(choice.plan);

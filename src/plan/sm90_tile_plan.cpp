@@ -41,8 +41,10 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
       (kModestWorkspace - hidden_bytes - int64_t{plan.pass_tokens} * problem.hidden()) / column_bytes, 4);
   if (plan.in_l2 != 0) {
     // Nothing hides the last slab's combine, so all but the smallest batches have several slabs.
-    const int64_t slab_bytes = std::clamp<int64_t>(columns * column_bytes / 4, kSmallSlabBytes,
-                                                   std::max(device.l2_bytes / 6, kSmallSlabBytes));
+    // int4 tiles go by too quickly to hide a combine as well, so they have fewer slabs.
+    const int small = kSmallSlabBytes * (problem.down.format == NG_INT4 ? 4 : 1);
+    const int64_t slab_bytes =
+        std::clamp<int64_t>(columns * column_bytes / 4, small, std::max(device.l2_bytes / 6, small));
     widest = std::max<int64_t>(slab_bytes / column_bytes, 1);
   }
   choose(plan.slab, static_cast<int>(ceil_div(columns, ceil_div(columns, widest))));
@@ -72,14 +74,14 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   const bool crowded = plan.in_l2 != 0 && 5 * slab_pairs * kPartialBytes > device.l2_bytes;
   choose(plan.delay, crowded ? blocks * 2 / 3 : 2 * blocks);
   choose(plan.spread, 1 << 14);
-  const bool busy_math = expected_rows(problem, tokens) > kNarrowWidth * 3.0 / 4;
-  choose(plan.lookahead, crowded ? 0 : busy_math ? 4 : 2);
+  const bool fp8 = problem.down.format == NG_E4M3;
+  const double rows = expected_rows(problem, tokens);
+  choose(plan.lookahead, crowded ? 0 : rows > 1.5 * kNarrowWidth ? 4 : !fp8 && rows <= kRowStep ? 10 : 2);
   // Memory serves 128 bytes of a row 5% slower than 256. But the second half must then wait in L2 for its
   // stage, and where a slab is passing through, it is often evicted first. Loading two stages together also
   // spares it.
-  const bool fp8 = problem.down.format == NG_E4M3;
-  choose(plan.fetch, fp8 && plan.in_l2 != 0 && expected_rows(problem, tokens) > 1.5 * kRowStep ? 128 : 256);
-  choose(plan.burst, fp8 && expected_rows(problem, tokens) < 0.75 * kNarrowWidth ? 2 : 1);
+  choose(plan.fetch, fp8 && plan.in_l2 != 0 && rows > 1.5 * kRowStep ? 128 : 256);
+  choose(plan.burst, rows < 0.75 * kNarrowWidth ? 2 : 1);
   choose(plan.combine_stages,
          static_cast<int>(std::clamp<int64_t>(
              ceil_div(slab_pairs, stage_pairs(plan, problem) * blocks * 2 / 3), 1, kMaxCombineStages)));

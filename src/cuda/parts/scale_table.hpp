@@ -10,7 +10,7 @@ struct ScaleTable {
   int64_t group_stride = 0, row_stride = 0;
   int64_t k_stride = 0;  // from one block or int4 group of K to the next
   int row_shift = 0;
-  bool has_vectors = false;  // four neighbours along K are sixteen aligned bytes
+  int vector = 1;  // neighbours along K that can be loaded at once: 1, 2 or 4
 
   ScaleTable() = default;
   explicit ScaleTable(const View& view)
@@ -19,9 +19,10 @@ struct ScaleTable {
         row_stride(view.scales.block_rows == 1 || view.scales.block_rows < view.rows ? view.scales.row_stride
                                                                                      : 0),
         k_stride(view.scales.block_cols < view.cols ? view.scales.col_stride : 0),
-        row_shift(view.scales.block_rows == 1 ? 0 : 7),
-        has_vectors(k_stride == 1 && row_stride % 4 == 0 && group_stride % 4 == 0 &&
-                    reinterpret_cast<uintptr_t>(data) % 16 == 0) {}
+        row_shift(view.scales.block_rows == 1 ? 0 : 7) {
+    const uint64_t offsets = row_stride | group_stride | reinterpret_cast<uintptr_t>(data) / sizeof(float);
+    if (k_stride == 1) vector = offsets % 4 == 0 ? 4 : offsets % 2 == 0 ? 2 : 1;
+  }
 
   [[nodiscard]] NG_HOST_DEVICE const float* at(int group, int row, int k = 0) const {
     return data + group * group_stride + k * k_stride + (row >> row_shift) * row_stride;

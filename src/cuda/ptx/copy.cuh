@@ -48,23 +48,16 @@ __device__ __forceinline__ void cp_async_bulk_tensor_multicast(uint32_t destinat
       : "memory");
 }
 
-__device__ __forceinline__ void cp_async_bulk_prefetch_tensor(const CUtensorMap* map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y),
-               "r"(z));
-}
-
 __device__ __forceinline__ void prefetch_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 // From shared to global memory.
 __device__ __forceinline__ void cp_async_bulk_tensor_store(const CUtensorMap* map, int x, int y, int z,
-                                                           uint32_t source, L2Policy policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
-          "l"(map),
-      "r"(x), "r"(y), "r"(z), "r"(source), "l"(policy)
-      : "memory");
+                                                           uint32_t source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map),
+               "r"(x), "r"(y), "r"(z), "r"(source)
+               : "memory");
 }
 
 __device__ __forceinline__ void cp_async_bulk_commit_group() {
@@ -98,6 +91,12 @@ __device__ __forceinline__ void cp_async_4(uint32_t destination, const void* sou
 // These read only the first `bytes`, and write zeros after them. On a miss, L2 fetches 256 bytes.
 __device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_8(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
                "r"(bytes)
                : "memory");
 }

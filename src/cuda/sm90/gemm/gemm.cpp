@@ -58,9 +58,6 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   params.prefetch = problem.grouping == Grouping::kNone ? plan.prefetch : 0;
   params.handover = plan.handover;
   params.lookahead = plan.lookahead;
-  for (int i = 0; i < 4; ++i)
-    if (auto* e = getenv(concat("X", i).c_str())) params.x[i] = atoi(e);        // X
-  if (auto* e = getenv("NG_TRACE_BUFFER")) params.trace = (uint64_t*)atoll(e);  // X
   return params;
 }
 

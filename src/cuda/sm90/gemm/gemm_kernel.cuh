@@ -26,10 +26,6 @@ template <class Tiles, Role kRole, class AnyStage>
 __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp, AnyStage stage) {
   GemmControl& shared = gemm_control();
   gpu::Cursor factor_slot;
-  if (params.trace && warp == 0) {
-    stage.wait_full();
-    TRACE(2);
-  }
   const int k_blocks = params.schedule.k_range(blockIdx.x).blocks;
   for_each_tile([&](const GemmWork& job) NG_INLINE {
     const TileShape shape{
@@ -45,12 +41,10 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp
         stage.release();
         stage.advance();
       };
-      if (warp == 0) TRACE(3);
       if (!gated) leave_stage();
       if constexpr (kRole != Role::kMixed) {
         if (params.schedule.split.value > 1 && !add_up_parts(params, tile.sums, warp)) return;
       }
-      TRACE(4);
       if (params.has_factors) {
         shared.factor_ring.wait_full(factor_slot);
         const Factors& factors = factors_at(params, factor_slot);
@@ -73,7 +67,6 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp
         }
       }
       store_output(params, work, tile, warp);
-      TRACE(5);
     });
     if (params.has_factors) {
       shared.factor_ring.release(factor_slot);
@@ -88,7 +81,6 @@ __global__ void __launch_bounds__(kGemmThreads, kRole == Role::kSlim ? 2 : 1)
   const GemmSchedule& schedule = params.schedule;
   const int warp = gpu::warp_index();
   const bool paired = kRole == Role::kFull && schedule.pair > 1;
-  if (warp == 0) TRACE(0);
   if (params.handover == kAtStart) ptx::griddepcontrol_launch_dependents();
   if (warp == kGemmOperandWarp && ptx::elect_sync()) {
     ptx::prefetch_tensormap(&params.weight_map);
@@ -98,7 +90,8 @@ __global__ void __launch_bounds__(kGemmThreads, kRole == Role::kSlim ? 2 : 1)
     GemmControl& shared = gemm_control();
     shared.stages_loaded = 0;
     pipeline().init(warp, 1, kMathWarps * schedule.pair);
-    shared.job_ring.init(warp, 1, kMathWarps + 1 + (Tiles::kReadsScales ? 1 : 0) + (params.has_factors ? 1 : 0));
+    shared.job_ring.init(warp, 1,
+                         kMathWarps + 1 + (Tiles::kReadsScales ? 1 : 0) + (params.has_factors ? 1 : 0));
     shared.factor_ring.init(warp, 1, kMathWarps);
     if (warp < kMathWarps) ptx::mbarrier_init(&shared.sums_arrived[warp], 1);
     ptx::fence_mbarrier_init();

@@ -30,8 +30,6 @@ struct GemmParams {
 
   int most_box_rows;
 
-  int x[4];
-  uint64_t* trace;  // X
   GemmSchedule schedule;
   int* tickets;   // a zeroed counter, or null to deal the tiles out in turn
   int lookahead;  // stages still to load when a block draws its next ticket
@@ -59,12 +57,6 @@ struct GemmParams {
   int handover;  // stages still to load when a block lets the stream's next kernel start
 };
 
-#define TRACE(i)                                          \
-  if (params.trace && threadIdx.x % 32 == 0) {            \
-    uint64_t t;                                           \
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); \
-    params.trace[blockIdx.x * 8 + i] = t;                 \
-  }
 using GemmKernel = void (*)(GemmParams);
 
 GemmKernel fp8_slim_kernel();

@@ -46,7 +46,6 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
     const auto policy = weight_policy<Tiles>(work.shares_weights ||
                                              (params.grouping != Grouping::kNone && work.rows > kRowStep));
     ptx::griddepcontrol_wait();
-    TRACE(1);
 #pragma unroll 1
     for (int block = 0; block < range.blocks; ++block) {
       if (work.last && range.blocks - block <= params.handover) ptx::griddepcontrol_launch_dependents();

@@ -28,7 +28,8 @@ __device__ __forceinline__ bool add_up_parts(const GemmParams& params, float (&s
         ptx::mapa(ptx::shared_address(inbox) + (part - (part > owner ? 1 : 0)) * kWarpBytes, rank);
     const uint32_t barrier = ptx::mapa(ptx::shared_address(arrived), rank);
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) ptx::st_async(to + i * gpu::kLanes * 4, {sums[i + 1], sums[i], sums[i + 3], sums[i + 2]}, barrier);
+    for (int i = 0; i < kSums; i += 4)
+      ptx::st_async(to + i * gpu::kLanes * 4, {sums[i + 1], sums[i], sums[i + 3], sums[i + 2]}, barrier);
     return false;
   }
   ptx::mbarrier_wait(arrived, 0);

@@ -92,40 +92,44 @@ __device__ __forceinline__ void copy_chunk(uint8_t* to, int64_t row_stride, cons
   }
 }
 
-// Sends `count` chunks on their way, of which the first is the tile's `first`.
+// In a tile that is no whole number of chunks, the last overlaps the one before.
+template <int kColumns, int kElementBytes>
+__device__ __forceinline__ constexpr int first_column_of(int chunk) {
+  constexpr int kChunkColumns = kChunkRowBytes / kElementBytes;
+  return std::min(chunk * kChunkColumns, kColumns - kChunkColumns);
+}
+
+// Sends the tile's chunks from `first` up to `end` on their way.
 template <int kColumns, int kElementBytes>
 __device__ __forceinline__ void send_chunks(const GemmParams& params, const GemmWork& work, int warp,
-                                            const uint8_t* chunks, int first, int count) {
+                                            const uint8_t* chunks, int first, int end) {
   const View& out = params.out;
   const int rows = min(work.rows - 16 * warp, 16), row = work.first_row + 16 * warp;
-  const int column = work.column * kColumns + first * kChunkRowBytes / kElementBytes;
-  const int tile_bytes = min(count * kChunkRowBytes, kColumns * kElementBytes - first * kChunkRowBytes);
-  const int bytes = min(tile_bytes / kElementBytes, static_cast<int>(out.cols) - column) * kElementBytes;
+  const auto column_of = [&](int chunk) {
+    return work.column * kColumns + first_column_of<kColumns, kElementBytes>(chunk);
+  };
   ptx::fence_proxy_async();
   __syncwarp();
-  int sent = 0;  // bytes of a row
   if (params.out_is_aligned && (rows == 16 || !has_group_table(params))) {
-    sent = tile_bytes / kChunkRowBytes * kChunkRowBytes;
-      if (ptx::elect_sync()) {
+    if (!ptx::elect_sync()) return;
 #pragma unroll 1
-        for (int at = 0; at < min(sent, bytes); at += kChunkRowBytes) {
-          ptx::cp_async_bulk_tensor_store(&params.out_map, column * kElementBytes + at, row, work.token_group,
-                                          ptx::shared_address(chunks) + 16 * at, ptx::L2Policy::kNormal);
-        }
-        ptx::cp_async_bulk_commit_group();
-      }
+    for (int chunk = first; chunk < end; ++chunk, chunks += kChunkBytes) {
+      ptx::cp_async_bulk_tensor_store(&params.out_map, column_of(chunk) * kElementBytes, row,
+                                      work.token_group, ptx::shared_address(chunks));
+    }
+    return ptx::cp_async_bulk_commit_group();
   }
 #pragma unroll 1
-  for (; sent < bytes; sent += kChunkRowBytes) {
+  for (int chunk = first; chunk < end; ++chunk, chunks += kChunkBytes) {
     uint8_t* to =
-        static_cast<uint8_t*>(out.data) + out.offset(work.token_group, row, column) * kElementBytes + sent;
-    params.out_is_aligned
-        ? copy_chunk<uint4>(to, out.row_stride * kElementBytes, chunks + 16 * sent, rows, bytes - sent)
-        : copy_chunk<uint16_t>(to, out.row_stride * kElementBytes, chunks + 16 * sent, rows, bytes - sent);
+        static_cast<uint8_t*>(out.data) + out.offset(work.token_group, row, column_of(chunk)) * kElementBytes;
+    const int bytes = min(static_cast<int>(out.cols) - column_of(chunk), kChunkRowBytes) * kElementBytes;
+    params.out_is_aligned ? copy_chunk<uint4>(to, out.row_stride * kElementBytes, chunks, rows, bytes)
+                          : copy_chunk<uint16_t>(to, out.row_stride * kElementBytes, chunks, rows, bytes);
   }
 }
 
-// write(index, chunk) fills a chunk.
+// write(its first column, chunk) fills a chunk.
 template <int kColumns, int kElementBytes, class Write>
 __device__ __forceinline__ void store_chunks(const GemmParams& params, const GemmWork& work, int warp,
                                              Write write) {
@@ -140,9 +144,9 @@ __device__ __forceinline__ void store_chunks(const GemmParams& params, const Gem
       ptx::cp_async_bulk_wait_read();
       __syncwarp();
     }
-    write(index, chunks + filled * kChunkBytes);
+    write(first_column_of<kColumns, kElementBytes>(index), chunks + filled * kChunkBytes);
     if (++filled < slots && index + 1 < kChunks) continue;
-    send_chunks<kColumns, kElementBytes>(params, work, warp, chunks, index + 1 - filled, filled);
+    send_chunks<kColumns, kElementBytes>(params, work, warp, chunks, index + 1 - filled, index + 1);
     filled = 0;
   }
 }
@@ -153,24 +157,23 @@ __device__ __forceinline__ void store_output(const GemmParams& params, const Gem
   const int lane = lane_index();
   if (params.out.format == NG_FLOAT32) {
     const int own = lane / 4 * kChunkRowBytes + (lane % 4 * 8 ^ lane / 4 * 16);
-    return store_chunks<kColumns, 4>(params, work, warp, [&](int index, uint8_t* chunk) {
+    return store_chunks<kColumns, 4>(params, work, warp, [&](int column, uint8_t* chunk) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float* pair = tile.sums + 16 * index + 2 * i;
+        const float* pair = tile.sums + column / 2 + 2 * i;
         // Not as one vector, which would fix their registers (see pin).
-auto* to = reinterpret_cast<volatile float*>(chunk + (own ^ i / 2 * 32) + i % 2 * 8 * kChunkRowBytes);
-to[0] = pair[0];
-to[1] = pair[1];
+        auto* to = reinterpret_cast<volatile float*>(chunk + (own ^ i / 2 * 32) + i % 2 * 8 * kChunkRowBytes);
+        to[0] = pair[0];
+        to[1] = pair[1];
       }
     });
   }
   const int own = lane % 16 * kChunkRowBytes + (lane / 16 ^ lane % 8) * 16;
-  store_chunks<kColumns, 2>(params, work, warp, [&](int index, uint8_t* chunk) {
+  store_chunks<kColumns, 2>(params, work, warp, [&](int column, uint8_t* chunk) {
     with_half_format(params.out.format, [&](auto format) {
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        if (64 * index + 16 * step >= kColumns) break;
-        const float* eight = tile.sums + 32 * index + 8 * step;
+        const float* eight = tile.sums + column / 2 + 8 * step;
         uint32_t pairs[4];
         for (int i = 0; i < 4; ++i) pairs[i] = gpu::pack_pair(eight[2 * i], eight[2 * i + 1], format());
         ptx::stmatrix_x4(ptx::shared_address(chunk) + (own ^ step * 32), pairs);

@@ -44,9 +44,13 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
   __syncwarp();
 
   const GroupTable experts = gpu::group_table_at(table, schedule.experts);
-  int stages_published = 0;
+  int stages_published = 0, last_stages = params.lookahead;
   for (Cursor at;; at.advance(kJobs)) {
     const int ticket = gpu::uniform(drawn);
+    // Short jobs go by faster than a ticket comes back, so the next is drawn now if it will be due at once.
+    const bool drawn_ahead =
+        gpu::uniform(stages_published + last_stages - shared.stages_loaded) <= params.lookahead - 2;
+    if (drawn_ahead) drawn = draw();
     const Work work = schedule.work(ticket, experts, gpu::GroupFinder{experts, schedule.experts});
     Job& job = shared.jobs[at.slot];
     shared.job_ring.wait_empty(at);
@@ -64,6 +68,8 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
 
     // A ticket drawn early is one that an idle block cannot take, so draw only just in time.
     stages_published += work.stages;
+    last_stages = work.stages;
+    if (drawn_ahead) continue;
     const int lookahead =
         work.kind == WorkKind::kCombine ? min(params.lookahead, work.stages - 1) : params.lookahead;
     while (gpu::uniform(stages_published - shared.stages_loaded) > lookahead) __nanosleep(100);

@@ -97,23 +97,18 @@ __device__ __forceinline__ void multiply(FullTile<kColumns>& tile, const TileSha
   const int token = tile.own_token();
   float block_sums[kPart / 2] = {};
   BlockWalk<false, AnyStage> walk(shape, stage);
-  HeldRows<128> held; const int off = (kColumns + 16 * warp + lane_index() % 16) * 128 + (lane_index() / 16 ^ lane_index() % 8) * 16; //X
-  const auto read = [&] { for (int s = 0; s < 4; ++s) asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(held.steps[s][0]), "=r"(held.steps[s][1]), "=r"(held.steps[s][2]), "=r"(held.steps[s][3]) : "r"((walk.address() * 16 + off) ^ s * 32) : "memory"); }; //X
-  if (NG_RS) read(); //X
 #pragma unroll 1
   do {
     BlockScales scales;
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPart) {
       const bool last = first + kPart == kColumns;
-      if constexpr (NG_RS) start_product(block_sums, held, walk.address() + first * 8, walk.in_place()); else //X
       tile.start(block_sums, first, walk.address(), warp, kPart < kColumns ? walk.in_place() : 0);
       if (first == 0) scales = walk.scales();
       const RunScales<kPart, std::gcd(kPart, kScaleBlock)> own_scales(scales, first, token);
       if (last) walk.look_ahead();
       ptx::wgmma_wait_group<0>(block_sums);
       if (last) walk.move_on();
-      if (NG_RS && last) read(); //X
       tile.promote(block_sums, first, own_scales);
     }
   } while (walk.more());

@@ -57,7 +57,9 @@ __device__ __forceinline__ void multiply_int4(NarrowTile<kWidth, kHalves>& tile,
       for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(block_sums[i]);
       if (step + 1 == kSteps) walk.move_on();
 
-      if (kRoomy) convert((step + 1) % kSteps);
+      // After a tile's last block there is nothing to convert, but only a short promotion is worth a branch.
+      if (kRoomy && (kTokens > 2 * kRowStep || step + 1 < kSteps || walk.more()))
+        convert((step + 1) % kSteps);
       if (!kRoomy) token_scales = {scales, token};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)

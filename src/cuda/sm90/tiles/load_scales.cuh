@@ -34,26 +34,30 @@ __device__ __forceinline__ ptx::L2Policy weight_policy(bool must_last) {
   return must_last || Tiles::kRowBytes < kScaleBlock ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
 }
 
-// For each of `rows`, the four scales along K from `first` on, or zeros past the `count` that exist.
+// For each of `rows`, the four scales along K from `first` on, of the `count` that exist; with kZeroes,
+// zeros after those.
 // source_row(row) is its row in the table.
-template <int kPitch = 16, class SourceRow>
+template <int kPitch = 16, bool kZeroes = false, class SourceRow>
 __device__ __forceinline__ void copy_scales(uint32_t to, int rows, const gpu::ScaleTable& table, int group,
                                             int first, int count, SourceRow source_row) {
-  const bool vectors = table.has_vectors && first % kScaleBatch == 0;
-  const int k = first + (vectors ? 0 : lane_index() % kScaleBatch);
-  const float* column = table.at(group, 0, k < count ? k : 0);
-  const int bytes = 4 * max(0, min(count - k, vectors ? kScaleBatch : 1));
-  const auto source = [&](int row) {
-    return column + (source_row(row) >> table.row_shift) * table.row_stride;
+  // Each lane copies kVector scales of a row.
+  const auto copy = [&]<int kVector>(void (*cp_async)(uint32_t, const void*, int)) {
+    const int lanes = count - first <= kVector && !kZeroes ? 1 : kScaleBatch / kVector;  // to a row
+    const int k = (lane_index() & (lanes - 1)) * kVector;
+    const float* column = table.at(group, 0, first + k < count ? first + k : 0);
+    const int bytes = 4 * max(0, min(count - first - k, kVector));
+    const int step = lanes == 1 ? gpu::kLanes : gpu::kLanes * kVector / kScaleBatch;
+#pragma unroll 2
+    for (int row = lane_index() * step / gpu::kLanes; row < rows; row += step)
+      cp_async(to + kPitch * row + 4 * k, column + (source_row(row) >> table.row_shift) * table.row_stride,
+               bytes);
   };
-  if (vectors) {
-#pragma unroll 2
-    for (int row = lane_index(); row < rows; row += gpu::kLanes)
-      ptx::cp_async_16(to + kPitch * row, source(row), bytes);
+  if (table.vector == 4 && first % 4 == 0) {
+    copy.template operator()<4>(ptx::cp_async_16);
+  } else if (table.vector >= 2 && first % 2 == 0) {
+    copy.template operator()<2>(ptx::cp_async_8);
   } else {
-#pragma unroll 2
-    for (int at = lane_index(); at < rows * kScaleBatch; at += gpu::kLanes)
-      ptx::cp_async_4(to + at / kScaleBatch * kPitch + at % kScaleBatch * 4, source(at / kScaleBatch), bytes);
+    copy.template operator()<1>(ptx::cp_async_4);
   }
 }
 
@@ -66,9 +70,9 @@ __device__ __forceinline__ void copy_weight_scales(uint32_t to, const StageLayou
   const int units = 2 * rows.run >> layout.unit_shift;
 #pragma unroll 1
   for (int part = 0; part < kGroups; ++part) {
-    copy_scales<-16>(to - 16 * (1 + part * units), units, table, rows.group,
-                     first_block * kGroups + part * kScaleBatch, ceil_div(k, kGroup),
-                     [&](int unit) { return rows.at(unit << layout.unit_shift); });
+    copy_scales<-16, kGroups == 2>(to - 16 * (1 + part * units), units, table, rows.group,
+                                   first_block * kGroups + part * kScaleBatch, ceil_div(k, kGroup),
+                                   [&](int unit) { return rows.at(unit << layout.unit_shift); });
   }
 }
 

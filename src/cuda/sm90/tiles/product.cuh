@@ -73,8 +73,8 @@ __device__ __forceinline__ void start_product(float (&block_sums)[kSums], const 
 
 // Stops the compiler from sinking a promotion below the next product, which would then need more registers.
 //
-// A promotion runs at half speed if a sum and its block's sum are both in even, or both in odd, registers. The
-// compiler avoids that, unless an epilogue stores neighbouring sums as one vector.
+// A promotion runs at half speed if a sum and its block's sum are both in even, or both in odd, registers.
+// The compiler avoids that, unless an epilogue stores neighbouring sums as one vector.
 template <int kSums>
 __device__ __forceinline__ void pin(float* sums) {
 #pragma unroll

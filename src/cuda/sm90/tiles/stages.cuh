@@ -2,9 +2,6 @@
 // (plan/sm90_layout.hpp).
 #pragma once
 
-#ifndef NG_RS    // X
-#define NG_RS 0  // X
-#endif           // X
 #include "cuda/parts/ring.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/sm90/block.cuh"
