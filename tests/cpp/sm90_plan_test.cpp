@@ -1,4 +1,4 @@
-// Hopper's plans: their text, their limits and their workspace, on layers too large to run in a test.
+// Hopper's plans for MoE layers: their text, limits and workspace, at sizes too large to run in a test.
 #include "plan/sm90_plan.hpp"
 
 #include <gtest/gtest.h>
@@ -9,49 +9,40 @@
 #include <string>
 #include <vector>
 
+#include "sm90_problems.hpp"
+
 namespace ng::sm90 {
 namespace {
 
-constexpr int64_t kTwoTo31 = int64_t{1} << 31;
-constexpr Device kH100{132, 232448, 52428800};
-// Then a PCIe card, an H20, a small partition, and a device with little of everything.
-constexpr std::array kDevices{kH100, Device{114, 232448, 52428800}, Device{78, 232448, 62914560},
-                              Device{16, 232448, 6553600}, Device{1, 131072, 1 << 20}};
-
-struct Sizes {
-  int64_t experts, top_k, hidden, intermediate;
-};
-
-constexpr Sizes kDeepSeekTp8{256, 8, 7168, 256};
+constexpr LayerSizes kDeepSeekTp8{256, 8, 7168, 256};
 constexpr std::array kLayers{kDeepSeekTp8,
-                             Sizes{256, 8, 7168, 2048},
-                             Sizes{128, 8, 2048, 768},
-                             Sizes{8, 2, 4096, 14336},
-                             Sizes{60, 7, 2064, 1424},
-                             Sizes{1, 1, 16, 16},
-                             Sizes{1024, 1, 16, 16},
-                             Sizes{1024, 32, 16, 16},
-                             Sizes{3, 31, 272, 144},
-                             Sizes{1024, 32, 16384, 65536},
-                             Sizes{64, 1, 8192, 32768},
-                             Sizes{4, 32, 16, 1 << 20},
-                             Sizes{4, 32, 1 << 20, 16},
-                             Sizes{1024, 32, 1 << 20, 1 << 20}};
-
-MoeProblem problem_of(const Sizes& sizes, int64_t tokens, const Options& options = {}) {
-  return {.x = {.rows = tokens, .cols = sizes.hidden},
-          .down = {.groups = sizes.experts, .rows = sizes.hidden, .cols = sizes.intermediate},
-          .ids = {.rows = tokens, .cols = sizes.top_k},
-          .options = options};
-}
+                             LayerSizes{256, 8, 7168, 2048},
+                             LayerSizes{128, 8, 2048, 768},
+                             LayerSizes{8, 2, 4096, 14336},
+                             LayerSizes{60, 7, 2064, 1424},
+                             LayerSizes{1, 1, 16, 16},
+                             LayerSizes{1024, 1, 16, 16},
+                             LayerSizes{1024, 32, 16, 16},
+                             LayerSizes{3, 31, 272, 144},
+                             LayerSizes{1024, 32, 16384, 65536},
+                             LayerSizes{64, 1, 8192, 32768},
+                             LayerSizes{4, 32, 16, 1 << 20},
+                             LayerSizes{4, 32, 1 << 20, 16},
+                             LayerSizes{1024, 32, 1 << 20, 1 << 20}};
 
 std::string text_of(const MoePlan& plan) {
   return std::visit([](const auto& kind) { return plan::print(kind); }, plan);
 }
 
-MoePlan forced(MoeProblem problem, const std::string& text, const Device& device) {
-  problem.options.plan = text;
-  return choose_moe_plan(problem, device);
+std::vector<LayerSizes> layers_in_every_encoding() {
+  std::vector<LayerSizes> layers;
+  for (LayerSizes sizes : kLayers) {
+    for (const Encoding& weights : kExpertEncodings) {
+      sizes.weights = weights;
+      layers.push_back(sizes);
+    }
+  }
+  return layers;
 }
 
 // Calls check(problem, device) for every layer and device, from one token to the most that a call may have.
@@ -59,14 +50,15 @@ MoePlan forced(MoeProblem problem, const std::string& text, const Device& device
 template <class Check>
 void for_each_call(int density, const Options& options, Check check) {
   for (const Device& device : kDevices) {
-    for (const Sizes& sizes : kLayers) {
+    for (const LayerSizes& sizes : layers_in_every_encoding()) {
       const int64_t most = (kTwoTo31 - 1) / sizes.top_k;
       for (int64_t next = 1, tokens = 0; tokens < most; next += 1 + next / density) {
         tokens = std::min(next, most);
-        check(problem_of(sizes, tokens, options), device);
+        const MoeProblem problem = layer_of(sizes, tokens, options);
+        EXPECT_NO_THROW(check(problem, device));
         ASSERT_FALSE(testing::Test::HasFailure())
-            << "E=" << sizes.experts << " k=" << sizes.top_k << " H=" << sizes.hidden
-            << " I=" << sizes.intermediate << " T=" << tokens << " on " << device.sms << " SMs";
+            << "down: " << describe(problem.down) << ", k=" << sizes.top_k << " T=" << tokens << " on "
+            << device.sms << " SMs";
       }
     }
   }
@@ -74,8 +66,9 @@ void for_each_call(int density, const Options& options, Check check) {
 
 void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
   const int blocks = device.blocks_for(problem.options);
-  EXPECT_LE(pair_up_shared_bytes(problem.hidden(), plan.up_stages), device.shared_bytes);
-  EXPECT_LE(pair_down_shared_bytes(plan.down_stages), device.shared_bytes);
+  EXPECT_LE(pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages), device.shared_bytes);
+  EXPECT_LE(pair_down_shared_bytes(problem.down.format, plan.down_stages), device.shared_bytes);
+  EXPECT_FALSE(has_half_groups(problem.down));
   EXPECT_LE(problem.tokens(), kMaxDecodeTokens);
   EXPECT_LE(problem.tokens() * problem.top_k(), std::min(blocks, kMaxDecodePairs));
   EXPECT_LE(ceil_div(problem.hidden(), kScaleBlock), kMaxDecodeBlocks);
@@ -84,7 +77,8 @@ void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const
 }
 
 void expect_within_limits(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
-  EXPECT_LE(shared_bytes(plan.width, plan.stages, problem.experts()), device.shared_bytes);
+  EXPECT_LE(shared_bytes(plan, problem), device.shared_bytes);
+  EXPECT_LE(plan.width, widest_tile(problem.down));
   ASSERT_GE(plan.pass_tokens, 1);
 
   // The kernels find a pair's token by multiplying with ceil(2^31 / top_k). The last pair errs the most.
@@ -108,30 +102,18 @@ void expect_within_limits(const MoePlan& plan, const MoeProblem& problem, const 
   std::visit([&](const auto& kind) { expect_within_limits(kind, problem, device); }, plan);
 }
 
-void expect_refusal(const MoeProblem& problem, const std::string& text, const char* reason,
-                    const Device& device = kH100) {
-  try {
-    ADD_FAILURE() << '"' << text << "\" was taken as " << text_of(forced(problem, text, device));
-  } catch (const Error& error) {
-    const std::string message = error.what();
-    EXPECT_EQ(error.status(), NG_INVALID_ARGUMENT);
-    EXPECT_TRUE(message.starts_with("options.plan")) << message;
-    EXPECT_NE(message.find(reason), std::string::npos) << message;
-  }
-}
-
 TEST(Sm90Plan, ChosenPlanKeepsTheWorkspaceBoundAndTheKernelsLimits) {
   for_each_call(16, {}, [](const MoeProblem& problem, const Device& device) {
-    expect_within_limits(choose_moe_plan(problem, device), problem, device);
+    expect_within_limits(choose_plan(problem, device), problem, device);
   });
 }
 
 TEST(Sm90Plan, ListedPlansAreDistinctParseBackAndFit) {
   for (const Options& options : {Options{}, Options{.max_sms = 7, .expected_rows = 100}}) {
     for_each_call(1, options, [](const MoeProblem& problem, const Device& device) {
-      const std::vector<std::string> plans = list_moe_plans(problem, device);
+      const std::vector<std::string> plans = list_plans(problem, device);
       ASSERT_FALSE(plans.empty());
-      EXPECT_EQ(plans.front(), text_of(choose_moe_plan(problem, device)));
+      EXPECT_EQ(plans.front(), text_of(choose_plan(problem, device)));
       EXPECT_EQ(std::set(plans.begin(), plans.end()).size(), plans.size());
       for (const std::string& text : plans) {
         const MoePlan plan = forced(problem, text, device);
@@ -144,21 +126,21 @@ TEST(Sm90Plan, ListedPlansAreDistinctParseBackAndFit) {
 
 TEST(Sm90Plan, WorkspaceBuffersAreAlignedAndApart) {
   for_each_call(1, {.plan = TilePlan::kName}, [](const MoeProblem& problem, const Device& device) {
-    const auto plan = std::get<TilePlan>(choose_moe_plan(problem, device));
+    const auto plan = std::get<TilePlan>(choose_plan(problem, device));
     const TileWorkspace at = workspace_for(plan, problem);
     const size_t tokens = plan.pass_tokens;
     const size_t pairs = tokens * problem.top_k();
-    const size_t token_groups = ceil_div(problem.hidden(), kScaleBlock);
-    const size_t hidden_groups = ceil_div(problem.intermediate(), kScaleBlock);
+    const auto row_bytes = [](int cols) {
+      const size_t groups = ceil_div(cols, kScaleBlock);
+      return groups * kScaleBlock + round_up(groups, kScaleBatch) * sizeof(float);
+    };
     std::vector<std::pair<size_t, size_t>> buffers{
         {at.counters, schedule_for(plan, problem, plan.pass_tokens).counter_count() * sizeof(int)},
         {at.expert_table, sizeof(int) * 2 * (problem.experts() + 1)},
         {at.sorted_pairs, pairs * sizeof(int)},
         {at.pair_weights, pairs * sizeof(float)},
-        {at.tokens, tokens * token_groups * kScaleBlock},
-        {at.token_scales, tokens * round_up(token_groups, kScaleBatch) * sizeof(float)},
-        {at.hidden, pairs * hidden_groups * kScaleBlock},
-        {at.hidden_scales, pairs * round_up(hidden_groups, kScaleBatch) * sizeof(float)},
+        {at.tokens, tokens * row_bytes(problem.hidden())},
+        {at.hidden, pairs * row_bytes(problem.intermediate())},
         {at.partials, pairs * plan.slab * kPartialBytes}};
     std::ranges::sort(buffers);
     size_t end = 0;
@@ -172,14 +154,14 @@ TEST(Sm90Plan, WorkspaceBuffersAreAlignedAndApart) {
 }
 
 TEST(Sm90Plan, LongDeepSeekPrefillNeedsUnder512Megabytes) {
-  const MoeProblem problem = problem_of(kDeepSeekTp8, 16384);
-  EXPECT_LT(workspace_bytes(choose_moe_plan(problem, kH100), problem), 512'000'000U);
+  const MoeProblem problem = layer_of(kDeepSeekTp8, 16384);
+  EXPECT_LT(workspace_bytes(choose_plan(problem, kH100), problem), 512'000'000U);
 }
 
 TEST(Sm90Plan, NoTokensNeedNoWorkspace) {
-  for (const Sizes& sizes : kLayers) {
-    const MoeProblem problem = problem_of(sizes, 0);
-    EXPECT_NO_THROW(EXPECT_EQ(workspace_bytes(choose_moe_plan(problem, kH100), problem), 0U))
+  for (const LayerSizes& sizes : layers_in_every_encoding()) {
+    const MoeProblem problem = layer_of(sizes, 0);
+    EXPECT_NO_THROW(EXPECT_EQ(workspace_bytes(choose_plan(problem, kH100), problem), 0U))
         << "k=" << sizes.top_k << " H=" << sizes.hidden << " I=" << sizes.intermediate;
   }
 }
@@ -187,17 +169,17 @@ TEST(Sm90Plan, NoTokensNeedNoWorkspace) {
 TEST(Sm90Plan, BatchInvariantNeverGetsAPairPlan) {
   const Options invariant{.batch_invariant = true};
   for_each_call(1, invariant, [](const MoeProblem& problem, const Device& device) {
-    for (const std::string& text : list_moe_plans(problem, device)) {
+    for (const std::string& text : list_plans(problem, device)) {
       EXPECT_TRUE(text.starts_with(TilePlan::kName)) << text;
     }
   });
-  EXPECT_TRUE(std::holds_alternative<PairPlan>(forced(problem_of(kDeepSeekTp8, 1), "sm90-pairs", kH100)));
-  expect_refusal(problem_of(kDeepSeekTp8, 1, invariant), "sm90-pairs", "batch_invariant");
+  EXPECT_TRUE(std::holds_alternative<PairPlan>(forced(layer_of(kDeepSeekTp8, 1), "sm90-pairs", kH100)));
+  expect_refusal(layer_of(kDeepSeekTp8, 1, invariant), "sm90-pairs", "batch_invariant");
 }
 
 TEST(Sm90Plan, ForcedFieldsAreKept) {
   const auto plan = std::get<TilePlan>(
-      forced(problem_of(kDeepSeekTp8, 300),
+      forced(layer_of(kDeepSeekTp8, 300),
              "sm90-tiles pass=100 width=48 stages=3 slab=5 ring=2 delay=7 spread=9 combine=3", kH100));
   EXPECT_EQ((std::array{plan.pass_tokens, plan.width, plan.stages, plan.slab, plan.ring, plan.delay,
                         plan.spread, plan.combine_stages}),
@@ -205,7 +187,7 @@ TEST(Sm90Plan, ForcedFieldsAreKept) {
 }
 
 TEST(Sm90Plan, BadTextIsRefused) {
-  const MoeProblem problem = problem_of(kDeepSeekTp8, 1);
+  const MoeProblem problem = layer_of(kDeepSeekTp8, 1);
   for (const char* text : {"fastest", "cpu avx2", "sm90-tile", " sm90-tiles", "width=16"}) {
     expect_refusal(problem, text, "sm90-pairs or sm90-tiles");
   }
@@ -214,24 +196,27 @@ TEST(Sm90Plan, BadTextIsRefused) {
   }
   for (const char* word : {"width=", "width=wide", "width=16x", "width=160", "ring=0", "delay=-1", "stages=1",
                            "slab=1.5", "pass=99999999999999999999"}) {
-    expect_refusal(problem, concat("sm90-tiles ", word), concat(word, "; it must be from").c_str());
+    expect_refusal(problem, concat("sm90-tiles ", word), concat(word, "; it must be from"));
   }
 }
 
 TEST(Sm90Plan, BadValueIsRefusedAfterAGoodOneForTheSameField) {
   for (const char* text : {"sm90-tiles ring=2 ring=", "sm90-tiles ring=2 ring=99999999999999999999"}) {
-    expect_refusal(problem_of(kDeepSeekTp8, 1), text, "ring");
+    expect_refusal(layer_of(kDeepSeekTp8, 1), text, "ring");
   }
 }
 
 TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
-  const MoeProblem decode = problem_of(kDeepSeekTp8, 1);
+  const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
   expect_refusal(decode, "sm90-tiles width=24", "width must be");
   expect_refusal(decode, "sm90-tiles width=144 stages=6", "shared memory");
   expect_refusal(decode, "sm90-pairs groups=3", "groups must be");
-  expect_refusal(decode, "sm90-pairs down_stages=10", "shared memory", {132, 131072, 52428800});
-  expect_refusal(problem_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
-  expect_refusal(problem_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
+  expect_refusal(decode, "sm90-pairs down_stages=10", "shared memory", {132, 131072, 50 << 20});
+  expect_refusal(decode, "sm90-tiles fetch=200", "128 or 256");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles width=144", "128 for int4");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs", "groups of 64");
+  expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
+  expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The Hopper ticket schedule, executed on the host one ticket at a time.
+// The ticket schedule of an MoE layer, executed on the host one ticket at a time.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -8,28 +8,21 @@
 #include <vector>
 
 #include "plan/sm90_plan.hpp"
+#include "sm90_problems.hpp"
 
 namespace ng::sm90 {
 namespace {
 
-constexpr Device kH100{132, 232448, 52428800};
 constexpr int kNone = -1;
 
 struct Sizes {
   int experts, top_k, hidden, intermediate, tokens;
+  Encoding weights = test::kPerBlock;
 };
 
 enum class Routing { kNoLivePair, kOneLivePair, kOneExpert, kUniform, kSkewed, kHalfDropped };
 constexpr std::array kRoutings{Routing::kNoLivePair, Routing::kOneLivePair, Routing::kOneExpert,
                                Routing::kUniform,    Routing::kSkewed,      Routing::kHalfDropped};
-
-int between(std::mt19937& random, int least, int most) {
-  return least + static_cast<int>(random() % static_cast<unsigned>(most - least + 1));
-}
-
-int one_of(std::mt19937& random, std::initializer_list<int> values) {
-  return values.begin()[random() % values.size()];
-}
 
 // Each pair's expert, or kNone.
 std::vector<int> route(Routing routing, int pairs, int experts, std::mt19937& random) {
@@ -57,6 +50,7 @@ class Walk {
         k_blocks_(ceil_div(problem.hidden(), kScaleBlock)),
         down_columns_(ceil_div(problem.hidden(), kTileColumns)),
         width_(plan.width),
+        stage_bytes_(stages_for(plan, problem).stage_bytes),
         ids_(ids),
         row_begin_(problem.experts() + 1),
         tile_begin_(problem.experts() + 1),
@@ -69,7 +63,7 @@ class Walk {
     }
     std::ranges::stable_sort(sorted_, {}, [&](int pair) { return ids[pair]; });
     for (int expert = 0; expert < problem.experts(); ++expert) {
-      tile_begin_[expert + 1] = tile_begin_[expert] + schedule_.tiles_for(row_begin_[expert + 1]);
+      tile_begin_[expert + 1] = tile_begin_[expert] + row_tiles_for(row_begin_[expert + 1], width_);
       row_begin_[expert + 1] += row_begin_[expert];
     }
     const TileWorkspace workspace = workspace_for(plan, problem);
@@ -106,9 +100,7 @@ class Walk {
   };
 
   [[nodiscard]] Work work_of(int ticket) const {
-    return schedule_.work(ticket, {row_begin_.data(), tile_begin_.data()}, [&](int row_tile) {
-      return static_cast<int>(std::ranges::upper_bound(tile_begin_, row_tile) - tile_begin_.begin()) - 1;
-    });
+    return schedule_.work(ticket, {row_begin_.data(), tile_begin_.data()}, group_finder(tile_begin_));
   }
 
   // The condition must hold already, so the ticket waits only for earlier ones. It must hold only just, and
@@ -168,7 +160,8 @@ class Walk {
   }
 
   void combine(const Work& work) {
-    ASSERT_LE(schedule_.stage_tokens * top_k_, kStagePairs);
+    ASSERT_LE(schedule_.stage_tokens * top_k_, kMaxStagePairs);
+    ASSERT_LE(schedule_.stage_tokens * top_k_ * kPartialBytes, stage_bytes_);
     ASSERT_EQ(work.stages, ceil_div(work.rows, schedule_.stage_tokens));
     ASSERT_LE(work.stages, kMaxCombineStages);
     for (int token = work.first_row; token < work.first_row + work.rows; ++token) {
@@ -184,7 +177,7 @@ class Walk {
   }
 
   MoeSchedule schedule_;
-  int top_k_, up_columns_, k_blocks_, down_columns_, width_;
+  int top_k_, up_columns_, k_blocks_, down_columns_, width_, stage_bytes_;
   std::vector<int> ids_, sorted_, row_begin_, tile_begin_, counters_;
   std::vector<bool> awaited_;
   std::vector<std::vector<int>> hidden_;      // [up column][sorted row]
@@ -196,25 +189,22 @@ class Walk {
 
 // Walks the call's last pass, which may be shorter than the plan's.
 void walk(const Sizes& sizes, const std::string& text, Routing routing, std::mt19937& random) {
-  const MoeProblem problem{
-      .x = {.rows = sizes.tokens, .cols = sizes.hidden},
-      .down = {.groups = sizes.experts, .rows = sizes.hidden, .cols = sizes.intermediate},
-      .ids = {.rows = sizes.tokens, .cols = sizes.top_k},
-      .options = {.plan = text}};
-  const auto plan = std::get<TilePlan>(choose_moe_plan(problem, kH100));
-  SCOPED_TRACE(concat("E=", sizes.experts, " k=", sizes.top_k, " H=", sizes.hidden, " I=", sizes.intermediate,
-                      " T=", sizes.tokens, " routing ", static_cast<int>(routing), ", ", plan::print(plan)));
+  const MoeProblem problem =
+      layer_of({sizes.experts, sizes.top_k, sizes.hidden, sizes.intermediate, sizes.weights}, sizes.tokens);
+  const auto plan = std::get<TilePlan>(forced(problem, text));
+  SCOPED_TRACE(concat("down: ", describe(problem.down), ", k=", sizes.top_k, " T=", sizes.tokens, " routing ",
+                      static_cast<int>(routing), ", ", plan::print(plan)));
   const int tokens = (sizes.tokens - 1) % plan.pass_tokens + 1;
   Walk(plan, problem, tokens, route(routing, tokens * sizes.top_k, sizes.experts, random)).run();
 }
 
 // Forces most fields, and leaves the rest to be chosen.
-std::string random_plan(std::mt19937& random) {
+std::string random_plan(std::mt19937& random, const Encoding& weights = test::kPerBlock) {
   std::string text(TilePlan::kName);
   const auto force = [&](const char* field, std::initializer_list<int> values) {
     if (random() % 5 != 0) text += concat(' ', field, '=', one_of(random, values));
   };
-  force("width", {16, 32, 48, 64, 144});
+  force("width", {16, 32, 48, 64, widest_tile({.format = weights.format})});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});
   force("delay", {0, 1, 2, 7, 66, 264, 1 << 20});
@@ -230,17 +220,19 @@ TEST(Sm90Schedule, RandomShapesRoutingsAndPlans) {
                       .top_k = one_of(random, {1, 2, 3, 6, 8, 22, 32}),
                       .hidden = 16 * between(random, 1, 240),
                       .intermediate = 16 * between(random, 1, 40),
-                      .tokens = between(random, 1, one_of(random, {3, 40, 400}))};
-    const std::string text = random_plan(random) + (seed % 5 == 0 ? " pass=50" : "");
+                      .tokens = between(random, 1, one_of(random, {3, 40, 400})),
+                      .weights = kExpertEncodings[random() % kExpertEncodings.size()]};
+    const std::string text = random_plan(random, sizes.weights) + (seed % 5 == 0 ? " pass=50" : "");
     ASSERT_NO_FATAL_FAILURE(walk(sizes, text, kRoutings[seed % kRoutings.size()], random)) << "seed " << seed;
   }
 }
 
 TEST(Sm90Schedule, EveryRowCountOfOneExpert) {
   std::mt19937 random(1);
-  for (const int width : {16, 32, 48, 64, 144}) {
+  for (const int width : {16, 32, 48, 64, 128, 144}) {
+    const Encoding weights = width == 128 ? test::kInt4By128 : test::kPerBlock;
     for (int rows = 1; rows <= 420; ++rows) {
-      ASSERT_NO_FATAL_FAILURE(walk({3, 1, 768, 256, rows}, concat("sm90-tiles slab=2 width=", width),
+      ASSERT_NO_FATAL_FAILURE(walk({3, 1, 768, 256, rows, weights}, concat("sm90-tiles slab=2 width=", width),
                                    Routing::kOneExpert, random));
     }
   }
@@ -248,8 +240,8 @@ TEST(Sm90Schedule, EveryRowCountOfOneExpert) {
 
 TEST(Sm90Schedule, ThousandsOfRowsOnAnExpertSpanSeveralBands) {
   std::mt19937 random(2);
-  constexpr int kBandRows = kBandTiles * kFullRows;
-  for (const int tokens : {kBandRows, kBandRows + 16, kBandRows + 17, 2 * kBandRows + 1, 9001}) {
+  constexpr int kRowsInBand = kBandTiles * kFullRows;
+  for (const int tokens : {kRowsInBand, kRowsInBand + 16, kRowsInBand + 17, 2 * kRowsInBand + 1, 9001}) {
     for (int repeat = 0; repeat < 8; ++repeat) {
       const std::string text = random_plan(random);
       ASSERT_NO_FATAL_FAILURE(walk({5, 1, 1808, 400, tokens}, text, Routing::kOneExpert, random));
@@ -261,8 +253,9 @@ TEST(Sm90Schedule, ThousandsOfRowsOnAnExpertSpanSeveralBands) {
 TEST(Sm90Schedule, ChosenPlansOfRealModels) {
   std::mt19937 random(3);
   for (const int tokens : {1, 16, 128, 1024, 4096}) {
-    for (const Sizes& sizes : {Sizes{256, 8, 7168, 256, tokens}, Sizes{128, 8, 2048, 768, tokens},
-                               Sizes{8, 2, 4096, 14336, tokens}}) {
+    for (const Sizes& sizes :
+         {Sizes{256, 8, 7168, 256, tokens}, Sizes{128, 8, 2048, 768, tokens},
+          Sizes{8, 2, 4096, 14336, tokens}, Sizes{256, 8, 7168, 256, tokens, test::kInt4By128}}) {
       for (const Routing routing : {Routing::kUniform, Routing::kSkewed}) {
         ASSERT_NO_FATAL_FAILURE(walk(sizes, "sm90-tiles", routing, random));
       }

@@ -1,0 +1,205 @@
+// The tiles of a Hopper product, dealt out on the host as the kernel's scheduler deals them.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "plan/sm90_gemm_plan.hpp"
+#include "sm90_problems.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+using namespace test;
+
+constexpr int kMost = kTwoTo31 - 1;
+
+TEST(Divisor, IsExactBelowTwoTo31) {
+  std::mt19937 random(1);
+  std::vector<int> divisors{kMost - 1, kMost};
+  for (int value = 1; value <= 5000; ++value)
+    divisors.insert(divisors.end(), {value, between(random, 1, kMost)});
+  for (int bit = 2; bit < 31; ++bit)
+    divisors.insert(divisors.end(), {(1 << bit) - 1, 1 << bit, (1 << bit) + 1});
+  for (const int value : divisors) {
+    const Divisor divisor = Divisor::of(value);
+    // A rounded-up multiplier errs first just below the largest multiple, and a low one at it.
+    const int top = kMost / value * value;
+    for (const int dividend : {0, value - 1, value, top - 1, top, kMost, between(random, 1, kMost)})
+      ASSERT_EQ(divisor.quotient(dividend), dividend / value) << dividend << " / " << value;
+  }
+}
+
+// Of rows, or of blocks of K.
+struct Span {
+  int first, count;
+  auto operator<=>(const Span&) const = default;
+};
+
+testing::AssertionResult cover_once(std::vector<Span> spans, int begin, int end) {
+  std::ranges::sort(spans);
+  for (const Span& span : spans) {
+    if (span.first != begin || span.count < 1)
+      return testing::AssertionFailure() << span.count << " from " << span.first << " come at " << begin;
+    begin += span.count;
+  }
+  if (begin == end) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "they end at " << begin << ", not " << end;
+}
+
+// The blocks of each cluster start on one tile, or on a pair of them, and share out the K of each.
+void check_clusters(const GemmSchedule& schedule, int k_blocks) {
+  const int split = schedule.split.value, cluster = split * schedule.pair;
+  ASSERT_EQ(schedule.teams % schedule.pair, 0);
+  std::vector<std::vector<Span>> parts(schedule.teams);
+  for (int block = 0; block < schedule.teams * split; ++block) {
+    const KRange range = schedule.k_range(block);
+    const int side = block % schedule.pair;
+    // Blocks address each other by this rank.
+    ASSERT_EQ(range.part * schedule.pair + side, block % cluster);
+    ASSERT_EQ(schedule.first_tile(block), block / cluster * schedule.pair + side);
+    ASSERT_EQ(range.first, schedule.k_range(block - side).first);
+    parts.at(schedule.first_tile(block)).push_back({range.first, range.blocks});
+  }
+  for (const auto& team : parts) ASSERT_TRUE(cover_once(team, 0, k_blocks));
+}
+
+void check_dense_tiles(const GemmSchedule& schedule, const GemmProblem& problem) {
+  // A block adds up its parts in its stages, so it can have no second tile.
+  if (schedule.split.value > 1) {
+    ASSERT_EQ(schedule.teams, schedule.dense_tiles());
+  }
+  ASSERT_EQ(schedule.dense_tiles() % schedule.pair, 0);
+  std::vector<std::vector<Span>> columns(schedule.columns);
+  for (int index = 0; index < schedule.dense_tiles(); ++index) {
+    const RowTile tile = schedule.dense_tile(index);
+    const bool second = index % schedule.pair == 1;
+    ASSERT_LE(tile.rows, schedule.width);
+    if (second) {
+      ASSERT_EQ(tile.column, schedule.dense_tile(index - 1).column);
+    }
+    if (problem.grouping == Grouping::kBands) {
+      ASSERT_EQ(tile.first_row / kBandRows, (tile.first_row + tile.rows - 1) / kBandRows);
+    }
+    if (!second || tile.rows > 0) columns.at(tile.column).push_back({tile.first_row, tile.rows});
+  }
+  for (const auto& column : columns) ASSERT_TRUE(cover_once(column, 0, static_cast<int>(problem.a.rows)));
+}
+
+void check_grouped_tiles(const GemmSchedule& schedule, const std::vector<int>& row_begin) {
+  std::vector<int> tile_begin{0};
+  for (int group = 0; group < schedule.groups; ++group)
+    tile_begin.push_back(tile_begin.back() +
+                         row_tiles_for(row_begin[group + 1] - row_begin[group], schedule.width));
+  std::vector<std::vector<Span>> columns(schedule.columns);
+  for (int index = 0; index < tile_begin.back() * schedule.columns; ++index) {
+    const RowTile tile = locate_tile(index, schedule.columns, schedule.width,
+                                     {row_begin.data(), tile_begin.data()}, group_finder(tile_begin));
+    ASSERT_LE(tile.rows, schedule.width);
+    ASSERT_GE(tile.first_row, row_begin.at(tile.group));
+    ASSERT_LE(tile.first_row + tile.rows, row_begin.at(tile.group + 1));
+    columns.at(tile.column).push_back({tile.first_row, tile.rows});
+  }
+  for (const auto& column : columns) ASSERT_TRUE(cover_once(column, row_begin.front(), row_begin.back()));
+}
+
+// Where each group's rows begin. Masked groups are listed as if their live rows were packed.
+std::vector<int> random_groups(const GemmProblem& problem, std::mt19937& random) {
+  const auto rows = static_cast<int>(problem.a.rows);
+  const bool counts = problem.grouping == Grouping::kCounts;
+  std::vector<int> row_begin{counts ? 0 : between(random, 0, rows / 8)};
+  for (int group = 0; group < problem.b.groups; ++group) {
+    const int room = counts ? rows : rows - row_begin.back();
+    const int share = one_of(random, {0, room, between(random, 0, room), between(random, 0, 150)});
+    row_begin.push_back(row_begin.back() + std::min(share, room));
+  }
+  return row_begin;
+}
+
+void walk(const GemmProblem& problem, const std::string& text, const Device& device, std::mt19937& random) {
+  SCOPED_TRACE(concat(describe(problem, device), ", ", text));
+  const GemmPlan plan = forced(problem, text, device);
+  const GemmSchedule schedule = schedule_for(plan, problem, device, false);
+  ASSERT_EQ(schedule.columns, ceil_div(problem.b.rows, plan.columns));
+  check_clusters(schedule, static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)));
+  if (problem.grouping == Grouping::kNone || problem.grouping == Grouping::kBands) {
+    check_dense_tiles(schedule, problem);
+  } else {
+    ASSERT_EQ(plan.split * plan.pair, 1);
+    check_grouped_tiles(schedule, random_groups(problem, random));
+  }
+}
+
+TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
+  for (unsigned seed = 0; seed < 2000; ++seed) {
+    std::mt19937 random(seed);
+    const auto grouping = one_of(
+        random, {Grouping::kNone, Grouping::kNone, Grouping::kOffsets, Grouping::kBands, Grouping::kCounts});
+    const GemmProblem problem =
+        product_of({.m = between(random, 1, one_of(random, {20, 300, 5000})),
+                    .n = between(random, 1, one_of(random, {300, 3000})),
+                    .k = 16 * between(random, 1, one_of(random, {40, 1 << 16})),
+                    .grouping = grouping,
+                    .groups = grouping == Grouping::kNone ? 1 : one_of(random, {1, 3, 33})},
+                   kPerRow, one_of(random, {kPerBlock, kPerRow, kPerGroup, kInt4By64}),
+                   {.fast_accumulate = seed % 2 == 0, .max_sms = one_of(random, {0, 0, 1, 5, 64})});
+    const Device& device = kDevices[seed % kDevices.size()];
+    for (const std::string& text : list_plans(problem, device))
+      ASSERT_NO_FATAL_FAILURE(walk(problem, text, device, random)) << "seed " << seed;
+  }
+}
+
+TEST(Sm90GemmSchedule, EveryCountOfRowTilesInEveryBand) {
+  std::mt19937 random(2);
+  for (const char* tile : {"width=16", "width=144", "width=128 pair=1", "width=128 pair=2"}) {
+    for (const int band : {1, 2, 3, 5, 16, 256}) {
+      const std::string text = concat("sm90-gemm columns=256 split=1 blocks=7 band=", band, ' ', tile);
+      for (int tiles = 1; tiles <= 35; ++tiles) {
+        for (const int more : {-127, 0, 16, 17})
+          ASSERT_NO_FATAL_FAILURE(
+              walk(product_of({tiles * kFullRows + more, 700, 256}), text, kH100, random));
+      }
+    }
+  }
+}
+
+TEST(Sm90GemmSchedule, EverySplitOfEveryShortK) {
+  std::mt19937 random(3);
+  for (int split = 2; split <= kMaxCluster; ++split) {
+    for (int pair = 1; pair <= kMaxCluster / split; ++pair) {
+      const std::string text = concat("sm90-gemm width=128 columns=128 split=", split, " pair=", pair);
+      for (int k = (split - 1) * kScaleBlock + 16; k <= 2048; k += 16)
+        ASSERT_NO_FATAL_FAILURE(walk(product_of({300, 300, k}), text, kH100, random));
+    }
+  }
+}
+
+// Too many tiles to walk, but an overflow would show at the far corner.
+TEST(Sm90GemmSchedule, LastTileOfAHugeProductEndsAtItsCorner) {
+  for (const ProductSizes& sizes : {ProductSizes{kMost, 1, 16}, ProductSizes{kMost - 200, 300, 16},
+                                    ProductSizes{1, kMost, 16}, ProductSizes{1 << 18, 1 << 18, 16}}) {
+    const GemmProblem problem = product_of(sizes);
+    for (const std::string& text : list_plans(problem, kH100)) {
+      const GemmPlan plan = forced(problem, text);
+      const GemmSchedule schedule = schedule_for(plan, problem, kH100, false);
+      RowTile tile = schedule.dense_tile(schedule.dense_tiles() - 1);
+      if (tile.rows <= 0) tile = schedule.dense_tile(schedule.dense_tiles() - 2);
+      EXPECT_LE(tile.rows, plan.width) << text;
+      EXPECT_EQ(int64_t{tile.first_row} + tile.rows, sizes.m) << text;
+      EXPECT_EQ(tile.column, (sizes.n - 1) / plan.columns) << text;
+    }
+  }
+}
+
+TEST(Sm90GemmSchedule, GatedTileTakesABlockOfChannelsFromEachHalf) {
+  for (const int channels : {16, 128, 144, 2048}) {
+    const GemmProblem problem = product_of({64, 2 * channels, 512, Grouping::kCounts, 4});
+    const GemmPlan plan = forced(problem, "sm90-gemm columns=256 width=64");
+    EXPECT_EQ(schedule_for(plan, problem, kH100, true).columns, ceil_div(channels, kScaleBlock));
+  }
+}
+
+}  // namespace
+}  // namespace ng::sm90
