@@ -18,7 +18,7 @@ struct Load {
 
 Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
   const auto most = static_cast<double>(std::max<int64_t>(problem.a.rows, 1));
-  if (problem.grouping == Grouping::kNone || problem.grouping == Grouping::kBands) {
+  if (!is_counted(problem.grouping)) {
     const int tiles = row_tiles_for(static_cast<int>(most), plan.width);
     return {1, most, static_cast<double>(round_up(tiles, plan.pair))};
   }
@@ -39,12 +39,15 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
 
 // Of one block of K on one SM. `busy` is the share of the SMs at work: with all of them, the clock falls.
 double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
-  if (plan.is_slim()) return int4 ? 0.3 + 0.15 * rows / kNarrowWidth : 0.182 + 0.19 * rows / kNarrowWidth;
+  if (plan.is_slim()) {
+    const double short_ring = busy > 0.5 ? 0.06 : 0;
+    return (int4 ? 0.3 : 0.157) + (0.14 + short_ring) * rows / kNarrowWidth;
+  }
   if (int4) return 0.42 + 0.45 * rows / kFullRows;
-  if (rows <= kNarrowWidth) return 0.156 + 0.401 * rows / kNarrowWidth;
-  const double two_short_products = plan.columns == 224 ? 1.06 : 1;
-  return (0.044 + 0.54 * plan.columns / kTileColumns) * two_short_products * (1 + 0.274 * busy) *
-         (plan.promote != 0 ? 1 : 0.88);
+  if (rows <= kNarrowWidth) return 0.177 + 0.376 * rows / kNarrowWidth;
+  const double two_short_products = plan.columns == 224 ? 1.1 : 1;
+  return (0.077 + 0.434 * plan.columns / kTileColumns) * two_short_products * (1 + 0.37 * busy) *
+         (plan.promote != 0 ? 1 : 0.9);
 }
 
 double fourth_power(double value) { return value * value * value * value; }
@@ -72,11 +75,11 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   // The three overlap, but not perfectly.
   const double overlapped =
       std::sqrt(std::sqrt(fourth_power(compute) + fourth_power(memory) + fourth_power(l2)));
-  const double time = overlapped + (plan.is_slim() ? 1.7 : 2.7) + (plan.split > 1 ? 0.1 + 2.6 * area : 0);
+  const double time =
+      overlapped + (plan.is_slim() ? 2.0 : 3.0) + (plan.split > 1 ? 0.3 * (plan.split - 2) + 2.7 * area : 0);
   // Whatever a group's count turns out to be, the mixed kernel has a tile for it.
-  const bool counted = problem.grouping == Grouping::kOffsets || problem.grouping == Grouping::kCounts;
   const bool mixed = !plan.is_slim() && !plan.is_full(problem.b);
-  return counted && !mixed ? 1.1 * time : time;
+  return is_counted(problem.grouping) && !mixed ? 1.1 * time : time;
 }
 
 }  // namespace ng::sm90

@@ -29,19 +29,34 @@ bool is_aligned(const View& out) {
          whole(out.group_stride) && bytes_of(out.format, out.cols) <= std::numeric_limits<int>::max();
 }
 
+template <int kCount>
+void add_box(Boxes<kCount>& boxes, const View& operand, int64_t rows) {
+  if (rows <= (boxes.count > 0 ? boxes.rows.at(boxes.count - 1) : 0)) return;
+  boxes.rows.at(boxes.count) = static_cast<int>(rows);
+  boxes.maps.at(boxes.count++) = gpu::tensor_map(operand, static_cast<int>(rows));
+}
+
+// In rising order. Only where the rows are counted on the device are they not known exactly.
+std::array<int, 5> tile_heights(const GemmProblem& problem, const GemmSchedule& schedule) {
+  if (is_counted(problem.grouping)) return {kRowStep, 2 * kRowStep, kNarrowWidth, kFullRows, kMaxWidth};
+  const int first = schedule.dense_tile(0).rows;
+  const int last = schedule.rows - (schedule.row_tiles - 1) * std::min(schedule.width, kFullRows);
+  return {std::min(first, last), std::max(first, last)};
+}
+
 // All but where the result goes. problem.a is e4m3.
 GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated) {
   GemmParams params{};
   params.schedule = schedule_for(plan, problem, device, gated);
   params.layout = layout_for(plan, problem, gated);
-  params.weight_map = gpu::tensor_map(problem.b, gated || plan.pair > 1 ? plan.columns / 2 : plan.columns);
-  // A box past the tensor's edge costs no traffic, but one past a group's last row does.
-  const bool has_table = problem.grouping == Grouping::kOffsets || problem.grouping == Grouping::kCounts;
-  const int last_map = token_map_for(plan.width);
-  params.least_token_map = has_table || plan.width > kFullRows ? 0 : last_map;
-  params.most_box_rows = static_cast<int>(std::min<int64_t>(problem.a.rows, kFullRows));
-  for (int map = params.least_token_map; map <= last_map; ++map)
-    params.token_maps.at(map) = gpu::tensor_map(problem.a, std::min(kRowStep << map, params.most_box_rows));
+  if (gated || plan.pair > 1) {
+    add_box(params.weight_boxes, problem.b, plan.columns / 2);
+  } else {
+    add_box(params.weight_boxes, problem.b, (problem.b.rows - 1) % plan.columns + 1);
+    add_box(params.weight_boxes, problem.b, std::min<int64_t>(problem.b.rows, plan.columns));
+  }
+  for (const int rows : tile_heights(problem, params.schedule))
+    add_box(params.token_boxes, problem.a, std::min<int64_t>({rows, plan.width, problem.a.rows}));
   params.grouping = problem.grouping;
   params.groups = problem.groups;
   params.tokens = {gpu::ScaleTable(problem.a), !scales_vary_along_k(problem.a)};

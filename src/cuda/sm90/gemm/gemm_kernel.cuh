@@ -83,8 +83,8 @@ __global__ void __launch_bounds__(kGemmThreads, kRole == Role::kSlim ? 2 : 1)
   const bool paired = kRole == Role::kFull && schedule.pair > 1;
   if (params.handover == kAtStart) ptx::griddepcontrol_launch_dependents();
   if (warp == kGemmOperandWarp && ptx::elect_sync()) {
-    ptx::prefetch_tensormap(&params.weight_map);
-    ptx::prefetch_tensormap(&params.token_maps[params.least_token_map]);
+    for (int i = 0; i < params.weight_boxes.count; ++i) ptx::prefetch_tensormap(&params.weight_boxes.maps[i]);
+    for (int i = 0; i < params.token_boxes.count; ++i) ptx::prefetch_tensormap(&params.token_boxes.maps[i]);
   }
   if (ptx::elect_sync()) {
     GemmControl& shared = gemm_control();

@@ -13,10 +13,21 @@
 namespace ng::sm90 {
 
 inline constexpr int kGemmThreads = (kMathWarps + 4) * 32;
-inline constexpr int kTokenMaps = 4;
 
-// The map whose boxes of 16 << index rows are the smallest that hold `rows`, or else the largest.
-NG_HOST_DEVICE constexpr int token_map_for(int rows) { return (rows > 16) + (rows > 32) + (rows > 64); }
+// Tensor maps of one operand, with boxes of rising height. A tile loads the first that holds its rows: those
+// past a group's last would cost traffic, and TMA is slow to fill in those past the tensor's edge.
+template <int kCount>
+struct Boxes {
+  std::array<CUtensorMap, kCount> maps;
+  std::array<int, kCount> rows;
+  int count;
+
+  [[nodiscard]] NG_HOST_DEVICE int holding(int needed) const {
+    int index = 0;
+    while (index + 1 < count && rows[index] < needed) ++index;
+    return index;
+  }
+};
 
 struct GemmOperand {
   gpu::ScaleTable scales;
@@ -24,11 +35,9 @@ struct GemmOperand {
 };
 
 struct GemmParams {
-  CUtensorMap weight_map, out_map;
-  std::array<CUtensorMap, kTokenMaps> token_maps;
-  int least_token_map;  // those before it are not filled in, nor those wider than a tile
-
-  int most_box_rows;
+  Boxes<2> weight_boxes;
+  Boxes<5> token_boxes;
+  CUtensorMap out_map;
 
   GemmSchedule schedule;
   int* tickets;   // a zeroed counter, or null to deal the tiles out in turn

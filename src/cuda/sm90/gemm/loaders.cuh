@@ -35,14 +35,17 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
   constexpr int kWeightBytes = Tiles::kColumns * Tiles::kRowBytes;
   const KRange range = params.schedule.k_range(blockIdx.x);
   Stage stage(params.layout.stages);
+  const bool paired = kMayPair && params.schedule.pair > 1;
   int loaded = 0;
   for_each_tile([&](const GemmWork& job) {
     const GemmWork work = uniform_copy(job);
     const WeightRows rows = weight_rows_of<Tiles::kColumns>(params, work.group, work.column);
-    const int map = max(token_map_for(work.rows), params.least_token_map);
-    const bool overflows = work.rows > kFullRows;
-    const int bytes = kWeightBytes +
-                      (min(kRowStep << map, params.most_box_rows) + (overflows ? kRowStep : 0)) * kScaleBlock;
+    const int weight_box = params.weight_boxes.holding(params.weight_rows - rows.first[0]);
+    const int token_box = params.token_boxes.holding(work.rows);
+    const CUtensorMap* weight_map = &params.weight_boxes.maps[weight_box];
+    const int weight_bytes =
+        params.gated || paired ? kWeightBytes : params.weight_boxes.rows[weight_box] * Tiles::kRowBytes;
+    const int token_bytes = work.rows > 0 ? params.token_boxes.rows[token_box] * kScaleBlock : 0;
     const auto policy = weight_policy<Tiles>(work.shares_weights ||
                                              (params.grouping != Grouping::kNone && work.rows > kRowStep));
     ptx::griddepcontrol_wait();
@@ -52,28 +55,25 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
       const int k = range.first + block;
       stage.wait_empty();
       if (ptx::elect_sync()) {
-        ptx::mbarrier_arrive_expect_tx(stage.full(), bytes);
+        ptx::mbarrier_arrive_expect_tx(stage.full(), weight_bytes + token_bytes);
         const uint32_t weights = stage.address(), tokens = weights + kWeightBytes;
-        if (kMayPair && params.schedule.pair > 1) {
+        if (paired) {
           // Each block of the pair fetches one run for both.
           const bool second = blockIdx.x % 2 != 0;
-          ptx::cp_async_bulk_tensor_multicast(weights + (second ? kWeightBytes / 2 : 0), &params.weight_map,
+          ptx::cp_async_bulk_tensor_multicast(weights + (second ? kWeightBytes / 2 : 0), weight_map,
                                               k * Tiles::kRowBytes, second ? rows.first[1] : rows.first[0],
                                               work.group, stage.full(), 3 << 2 * range.part, policy);
         } else {
-          ptx::cp_async_bulk_tensor(weights, &params.weight_map, k * Tiles::kRowBytes, rows.first[0],
-                                    work.group, stage.full(), policy);
+          ptx::cp_async_bulk_tensor(weights, weight_map, k * Tiles::kRowBytes, rows.first[0], work.group,
+                                    stage.full(), policy);
           if (params.gated) {
-            ptx::cp_async_bulk_tensor(weights + kWeightBytes / 2, &params.weight_map, k * Tiles::kRowBytes,
+            ptx::cp_async_bulk_tensor(weights + kWeightBytes / 2, weight_map, k * Tiles::kRowBytes,
                                       rows.first[1], work.group, stage.full(), policy);
           }
         }
-        ptx::cp_async_bulk_tensor(tokens, &params.token_maps[map], k * kScaleBlock, work.first_row,
-                                  work.token_group, stage.full(), ptx::L2Policy::kNormal);
-        if (overflows) {
-          ptx::cp_async_bulk_tensor(tokens + kFullRows * kScaleBlock, &params.token_maps[0], k * kScaleBlock,
-                                    work.first_row + kFullRows, work.token_group, stage.full(),
-                                    ptx::L2Policy::kNormal);
+        if (token_bytes > 0) {
+          ptx::cp_async_bulk_tensor(tokens, &params.token_boxes.maps[token_box], k * kScaleBlock,
+                                    work.first_row, work.token_group, stage.full(), ptx::L2Policy::kNormal);
         }
         gemm_control().stages_loaded = loaded + block + 1;
       }

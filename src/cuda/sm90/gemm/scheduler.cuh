@@ -57,9 +57,9 @@ __device__ __forceinline__ void build_group_table(const GemmParams& params, int*
 // The group is -1 for a band that has none.
 __device__ __forceinline__ GemmWork work_at(const GemmParams& params, const GroupTable& table, int index) {
   const GemmSchedule& schedule = params.schedule;
-  RowTile tile = has_group_table(params) ? locate_tile(index, schedule.columns, schedule.width, table,
-                                                       gpu::GroupFinder{table, schedule.groups})
-                                         : schedule.dense_tile(index);
+  RowTile tile = is_counted(params.grouping) ? locate_tile(index, schedule.columns, schedule.width, table,
+                                                           gpu::GroupFinder{table, schedule.groups})
+                                             : schedule.dense_tile(index);
   const bool counts = params.grouping == Grouping::kCounts;
   if (counts) tile.first_row -= table.row_begin[tile.group];
   if (params.grouping == Grouping::kBands) {
@@ -85,7 +85,7 @@ __device__ __forceinline__ void schedule_tiles(const GemmParams& params) {
   int* table_memory = reinterpret_cast<int*>(shared_memory + params.layout.group_table);
   const GroupTable table = gpu::group_table_at(table_memory, schedule.groups);
   int tiles = schedule.dense_tiles();
-  if (has_group_table(params)) {
+  if (is_counted(params.grouping)) {
     build_group_table(params, table_memory);
     tiles = gpu::uniform(table.tile_begin[schedule.groups]) * schedule.columns;
   }

@@ -39,10 +39,6 @@ __device__ __forceinline__ Factors& factors_at(const GemmParams& params, gpu::Cu
   return reinterpret_cast<Factors*>(shared_memory + params.layout.first_factors)[at.slot];
 }
 
-__device__ __forceinline__ bool has_group_table(const GemmParams& params) {
-  return params.grouping == Grouping::kOffsets || params.grouping == Grouping::kCounts;
-}
-
 // Calls visit(work) for each of the block's tiles, with the whole warp. `work` is in shared memory.
 template <class Visit>
 __device__ __forceinline__ void for_each_tile(Visit visit) {

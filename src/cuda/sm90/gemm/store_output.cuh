@@ -110,7 +110,7 @@ __device__ __forceinline__ void send_chunks(const GemmParams& params, const Gemm
   };
   ptx::fence_proxy_async();
   __syncwarp();
-  if (params.out_is_aligned && (rows == 16 || !has_group_table(params))) {
+  if (params.out_is_aligned && (rows == 16 || !is_counted(params.grouping))) {
     if (!ptx::elect_sync()) return;
 #pragma unroll 1
     for (int chunk = first; chunk < end; ++chunk, chunks += kChunkBytes) {
