@@ -34,6 +34,7 @@ struct GemmSchedule {
   int rows;   // of all groups together, or the capacity of each masked one
   int width;  // the most rows in a tile
   int columns, k_blocks;
+  int k_shift;  // a part of K starts at a multiple of 1 << this many blocks
   int teams;
   int pair;       // 1 or 2
   Divisor split;  // blocks in a team
@@ -50,8 +51,9 @@ struct GemmSchedule {
   [[nodiscard]] NG_HOST_DEVICE KRange k_range(int block) const {
     const int member = block >> (pair - 1);
     const int part = member - split.quotient(member) * split.value;
-    const int first = split.quotient(part * k_blocks);
-    return {part, first, split.quotient((part + 1) * k_blocks) - first};
+    const int runs = ((k_blocks - 1) >> k_shift) + 1;
+    const auto start_of = [&](int index) { return least(split.quotient(index * runs) << k_shift, k_blocks); };
+    return {part, start_of(part), start_of(part + 1) - start_of(part)};
   }
 
   [[nodiscard]] NG_HOST_DEVICE int dense_tiles() const { return padded_tiles * columns; }

@@ -79,15 +79,25 @@ int inbox_bytes(const GemmPlan& plan) {
   return ceil_div(kMathWarps, plan.split) * (plan.split - 1) * (rows * plan.columns * 4 / kMathWarps);
 }
 
-const char* memory_obstacle(const GemmPlan& plan, const Request& request) {
+// The same for its other fields.
+const char* tuning_obstacle(const GemmPlan& plan, const Request& request) {
   if (request.shared_bytes(plan) > request.device.shared_bytes)
     return "its stages and chunks must fit this GPU's shared memory";
   if (inbox_bytes(plan) > plan.stages * layout_for(plan, request.problem, false).stages.stage_bytes)
     return "its stages must hold the parts of a split";
-  if (plan.lookahead > 0 && request.problem.grouping == Grouping::kNone)
-    return "a dense product draws no tickets";
+  const Grouping grouping = request.problem.grouping;
+  if (plan.lookahead > 0 && grouping == Grouping::kNone) return "a dense product draws no tickets";
+  if (plan.prefetch > 0 && grouping != Grouping::kNone) return "only a dense product can prefetch";
+  if (plan.band != kBandTiles && is_counted(grouping)) return "with offsets or counts, band must be 16";
+  if (plan.split > 1 && plan.blocks < dense_tiles(plan, request.problem) * plan.split)
+    return "blocks must be at least tiles x split";
   if (has_full_tiles(plan, request.problem) && plan.chunks == 0) return "FP8 tiles of 128 rows need a chunk";
   return plan.blocks < plan.split * plan.pair ? "blocks must be at least split x pair" : nullptr;
+}
+
+// Clusters of three or four small blocks are placed two to an SM, which only the lightest tiles can afford.
+bool may_share_sm(const GemmPlan& plan, const View& weights) {
+  return plan.is_slim() && (plan.split <= 2 || (plan.width == kRowStep && weights.format == NG_E4M3));
 }
 
 // Stages come first, and chunks get what is left.
@@ -99,8 +109,8 @@ void choose_buffers(GemmPlan& plan, const Request& request) {
     // A short slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the
     // SMs are free for that.
     const int64_t block_bytes = bytes_of(problem.b.format, problem.b.rows * problem.b.cols) / plan.blocks;
-    const bool shares_sm =
-        plan.is_slim() && 2 * plan.blocks > request.device.sms && block_bytes < kShortBlockBytes;
+    const bool shares_sm = may_share_sm(plan, problem.b) && 2 * plan.blocks > request.device.sms &&
+                           block_bytes < kShortBlockBytes;
     const int room =
         shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
     plan.stages = 8;
@@ -122,7 +132,7 @@ GemmPlan complete(GemmPlan plan, const Request& request) {
   const auto even_teams = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, capacity)), plan.pair));
   choose(plan.blocks, (problem.grouping == Grouping::kNone ? even_teams : capacity) * plan.split);
   choose_buffers(plan, request);
-  choose(plan.prefetch, plan.is_slim() ? 4 : 0);
+  choose(plan.prefetch, plan.is_slim() && problem.grouping == Grouping::kNone ? 4 : 0);
   choose(plan.handover, plan.is_slim() ? 4 : kAtStart);
   choose(plan.lookahead, problem.grouping == Grouping::kNone ? 0 : 4);
   return plan;
@@ -139,10 +149,12 @@ void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit)
   for (const int width : {16, 32, 64, kFullRows, kMaxWidth}) {
     for (const int columns : kFullColumns) {
       if (!agrees(forced.width, width) || !agrees(forced.columns, columns)) continue;
+      if (forced.width == plan::kOpen && width > widest_tile(problem.b)) continue;
       plan.width = width;
       plan.columns = columns;
       const bool full = plan.is_full(problem.b);
-      const bool may_skip = full && problem.options.fast_accumulate;
+      // With counted rows, the choice would let expected_rows change a result.
+      const bool may_skip = full && problem.options.fast_accumulate && !is_counted(problem.grouping);
       const auto range = [](int given, int first, int last) {
         return given == plan::kOpen ? std::pair{first, last} : std::pair{given, given};
       };
@@ -152,8 +164,7 @@ void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit)
       const auto [first_promote, last_promote] = range(forced.promote, may_skip ? 0 : 1, 1);
       for (plan.promote = first_promote; plan.promote <= last_promote; ++plan.promote) {
         for (plan.pair = first_pair; plan.pair <= last_pair; ++plan.pair) {
-          for (plan.split = first_split; plan.split <= last_split && visit(plan); ++plan.split) {
-          }
+          for (plan.split = first_split; plan.split <= last_split; ++plan.split) visit(plan);
         }
       }
     }
@@ -168,19 +179,22 @@ struct Choice {
 Choice fastest(const GemmPlan& forced, const Request& request) {
   Choice best{forced};
   double best_time = std::numeric_limits<double>::infinity();
+  bool has_shape = false;
   for_each_shape(forced, request, [&](const GemmPlan& shape) {
-    const char* rule = shape_obstacle(shape, request);
-    if (rule != nullptr) {
-      if (best.obstacle != nullptr) best.obstacle = rule;
-      return false;  // a larger split would meet it too
+    if (const char* rule = shape_obstacle(shape, request)) {
+      // The rule to report is the one met by the plainest shape, or by the furthest that a plan got.
+      if (!has_shape && (forced.split != plan::kOpen || shape.split == 1) &&
+          (forced.pair != plan::kOpen || shape.pair == 1))
+        best.obstacle = rule;
+      return;
     }
+    has_shape = true;
     const double time = estimate_time(shape, request.problem, request.device);
-    if (time >= best_time) return true;
+    if (time >= best_time) return;
     const GemmPlan plan = complete(shape, request);
-    rule = memory_obstacle(plan, request);
+    const char* rule = tuning_obstacle(plan, request);
     if (rule == nullptr) best_time = time;
     if (rule == nullptr || best.obstacle != nullptr) best = {plan, rule};
-    return true;
   });
   return best;
 }
@@ -252,6 +266,12 @@ int team_capacity(const GemmPlan& plan, const GemmProblem& problem, const Device
   return std::min(device.clusters.at(cluster), device.blocks_for(problem.options) / cluster) * plan.pair;
 }
 
+// Parts that start on a whole batch of scales, or a whole fetch of L2, load faster than even ones.
+int k_shift_for(const GemmPlan& plan, const GemmProblem& problem) {
+  const int64_t part_blocks = problem.b.cols / kScaleBlock / plan.split;
+  return part_blocks >= 4 * kScaleBatch ? 2 : part_blocks >= kScaleBatch ? 1 : 0;
+}
+
 GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
                           bool gated) {
   const auto rows = static_cast<int>(problem.a.rows);
@@ -260,15 +280,15 @@ GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, cons
   const int row_tiles = row_tiles_for(rows, plan.width);
   const int padded_tiles = round_up(row_tiles, plan.pair);
   const int band = std::min(round_up(plan.band, plan.pair), padded_tiles);
-  // A split has a team for each tile, whatever `blocks` says.
-  int teams = std::min(team_capacity(plan, problem, device),
-                       plan.split > 1 ? device.sms : plan.blocks / plan.pair * plan.pair);
+  int teams =
+      std::min(team_capacity(plan, problem, device), plan.blocks / (plan.split * plan.pair) * plan.pair);
   if (problem.grouping == Grouping::kNone) teams = std::min(teams, padded_tiles * columns);
   return {.groups = static_cast<int>(problem.b.groups),
           .rows = rows,
           .width = plan.width,
           .columns = columns,
           .k_blocks = static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)),
+          .k_shift = k_shift_for(plan, problem),
           .teams = teams,
           .pair = plan.pair,
           .split = Divisor::of(plan.split),

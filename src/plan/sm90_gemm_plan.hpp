@@ -66,6 +66,9 @@ size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem);
 
 inline bool is_empty(const GemmProblem& problem) { return problem.a.rows == 0 || problem.b.rows == 0; }
 
+// The parts of a split start at multiples of 1 << this many blocks of K.
+int k_shift_for(const GemmPlan& plan, const GemmProblem& problem);
+
 // `gated`: the weights are gate and up, and a tile takes half its columns from each.
 GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated);
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated);

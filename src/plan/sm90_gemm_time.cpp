@@ -39,14 +39,11 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
 
 // Of one block of K on one SM. `busy` is the share of the SMs at work: with all of them, the clock falls.
 double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
-  if (plan.is_slim()) {
-    const double short_ring = busy > 0.5 ? 0.06 : 0;
-    return (int4 ? 0.3 : 0.157) + (0.14 + short_ring) * rows / kNarrowWidth;
-  }
-  if (int4) return 0.42 + 0.45 * rows / kFullRows;
+  if (plan.is_slim()) return int4 ? 0.27 + 0.08 * rows / kNarrowWidth : 0.155 + 0.15 * rows / kNarrowWidth;
+  if (int4) return 0.47 + 0.42 * rows / kFullRows;
   if (rows <= kNarrowWidth) return 0.177 + 0.376 * rows / kNarrowWidth;
-  const double two_short_products = plan.columns == 224 ? 1.1 : 1;
-  return (0.077 + 0.434 * plan.columns / kTileColumns) * two_short_products * (1 + 0.37 * busy) *
+  const double short_products = plan.columns == 224 ? 1.14 : plan.columns == 160 ? 1.04 : 1;
+  return (0.05 + 0.49 * plan.columns / kTileColumns) * short_products * (1 + 0.285 * busy) *
          (plan.promote != 0 ? 1 : 0.9);
 }
 
@@ -66,17 +63,25 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
 
   const double tiles = std::max(load.groups * load.row_tiles * std::ceil(n / plan.columns), 1.0);
   const double waves = std::ceil(tiles / team_capacity(plan, problem, device));
-  const double k_blocks = std::ceil(k / kScaleBlock / plan.split);
+  const int run = 1 << k_shift_for(plan, problem);
+  const double k_blocks = std::ceil(k / kScaleBlock / run / plan.split) * run;
   const double busy = tiles * plan.split / waves / device.sms;
-  const double compute = waves * (k_blocks * block_time(plan, int4, rows, busy) + 2.4 * area);
+  // The tile with overflow is the one that the others wait for.
+  const double last_rows = load.rows - (load.row_tiles - 1) * kFullRows;
+  const double overflow =
+      plan.width > kFullRows && last_rows > kFullRows && !is_counted(problem.grouping) ? 1.25 : 1;
+  const double compute = waves * (k_blocks * block_time(plan, int4, rows, busy) * overflow + 2.5 * area);
   const double memory = load.groups * (n * k * weight_bytes + load.rows * (k + n)) / kMemoryBytesPerUs;
   const double l2 = tiles * k * (plan.columns * weight_bytes / plan.pair + live_rows) / kL2BytesPerUs;
 
   // The three overlap, but not perfectly.
   const double overlapped =
       std::sqrt(std::sqrt(fourth_power(compute) + fourth_power(memory) + fourth_power(l2)));
-  const double time =
-      overlapped + (plan.is_slim() ? 2.0 : 3.0) + (plan.split > 1 ? 0.3 * (plan.split - 2) + 2.7 * area : 0);
+  // Narrow row tiles that share weights do not all find them in L2.
+  const double reloads = rows <= kNarrowWidth && load.row_tiles > 1 ? 1.1 : 1;
+  // With half the SMs free, the next kernel prefetches without taking room from this one.
+  const double launch = !plan.is_slim() ? 2.8 : busy <= 0.5 ? 0.8 : 1.9;
+  const double time = overlapped * reloads + launch + (plan.split > 1 ? 0.2 * plan.split + 2.2 * area : 0);
   // Whatever a group's count turns out to be, the mixed kernel has a tile for it.
   const bool mixed = !plan.is_slim() && !plan.is_full(problem.b);
   return is_counted(problem.grouping) && !mixed ? 1.1 * time : time;

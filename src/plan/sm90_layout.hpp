@@ -10,6 +10,8 @@ inline constexpr int kRowStep = 16;      // tile widths are multiples of this
 inline constexpr int kNarrowWidth = 64;  // up to here, and past kFullRows, weights are wgmma's M operand
 inline constexpr int kMaxWidth = 144;    // what the accumulator registers hold
 inline constexpr int kMathWarps = 8;
+inline constexpr int kBlockWarps = kMathWarps + 4;  // in every Hopper kernel
+inline constexpr int kBlockThreads = kBlockWarps * 32;
 inline constexpr int kSwizzleBytes = 1024;
 
 // ---- The pipeline of a tiled kernel

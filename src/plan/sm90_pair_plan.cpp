@@ -17,8 +17,8 @@ PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device
   plan::choose(plan.up_stages, problem.down.format == NG_INT4 ? 8 : 4);
   plan::choose(plan.down_stages, problem.down.format == NG_INT4 ? kMaxStripStages : 8);
   // The up blocks drift apart as they run, so a longer run hands over earlier.
-  const int64_t up_weights =
-      problem.tokens() * problem.top_k() * 2 * problem.intermediate() * problem.hidden();
+  const int64_t up_weights = std::min<int64_t>(problem.tokens(), kMaxDecodeTokens) * problem.top_k() * 2 *
+                             problem.intermediate() * problem.hidden();
   const int64_t block_stages = up_weights / strip_stage_bytes(NG_E4M3) / device.blocks_for(problem.options);
   plan::choose(plan.handover, static_cast<int>(std::clamp<int64_t>(block_stages / 6, 4, 10)));
   return plan;

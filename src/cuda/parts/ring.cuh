@@ -3,10 +3,9 @@
 
 #include "cuda/parts/warp.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "plan/sm90_layout.hpp"
 
 namespace ng::gpu {
-
-inline constexpr int kBlockWarps = 12;  // in every kernel that has a ring
 
 // One arrival that stands for everything the warp has done so far.
 __device__ __forceinline__ void warp_arrive(uint64_t* barrier) {
@@ -32,10 +31,10 @@ struct Ring {
   uint64_t full[kMaxSlots];
   uint64_t empty[kMaxSlots];
 
-  // Barriers are set up one at a time, so each of the block's kBlockWarps takes a share.
+  // Barriers are set up one at a time, so each of the block's warps takes a share.
   __device__ __forceinline__ void init(int warp, int writer_arrivals, int reader_warps) {
 #pragma unroll
-    for (int first = 0; first < kMaxSlots; first += kBlockWarps) {
+    for (int first = 0; first < kMaxSlots; first += sm90::kBlockWarps) {
       if (first + warp >= kMaxSlots) break;
       ptx::mbarrier_init(&full[first + warp], writer_arrivals);
       ptx::mbarrier_init(&empty[first + warp], reader_warps);

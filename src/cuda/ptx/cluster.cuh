@@ -26,6 +26,18 @@ __device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// For the first phase of a barrier that counts other blocks' stores.
+__device__ __forceinline__ void mbarrier_wait_cluster(uint64_t* barrier) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "again:\n"
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+      "@!done bra again;\n"
+      "}" ::"r"(shared_address(barrier))
+      : "memory");
+}
+
 // Stores four values in another block, and counts their bytes at a barrier there.
 __device__ __forceinline__ void st_async(uint32_t destination, float4 four, uint32_t barrier) {
   asm volatile(

@@ -89,10 +89,8 @@ NG_WGMMA(256, "%128", "%129", "%130")
 NG_WGMMA_FROM_REGISTERS(8, "%4", "%5", "{%6,%7,%8,%9}")
 NG_WGMMA_FROM_REGISTERS(16, "%8", "%9", "{%10,%11,%12,%13}")
 NG_WGMMA_FROM_REGISTERS(32, "%16", "%17", "{%18,%19,%20,%21}")
-NG_WGMMA_FROM_REGISTERS(48, "%24", "%25", "{%26,%27,%28,%29}")
 NG_WGMMA_FROM_REGISTERS(64, "%32", "%33", "{%34,%35,%36,%37}")
 NG_WGMMA_FROM_REGISTERS(96, "%48", "%49", "{%50,%51,%52,%53}")
-NG_WGMMA_FROM_REGISTERS(112, "%56", "%57", "{%58,%59,%60,%61}")
 NG_WGMMA_FROM_REGISTERS(128, "%64", "%65", "{%66,%67,%68,%69}")
 // clang-format on
 

@@ -10,7 +10,6 @@
 namespace ng::sm90 {
 
 inline constexpr int kMathThreads = kMathWarps * 32;
-static_assert(gpu::kBlockWarps == kMathWarps + 4);
 
 extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
 

@@ -81,7 +81,7 @@ void launch(const GemmPlan& plan, const GemmParams& params, const GemmProblem& p
   const GemmSchedule& schedule = params.schedule;
   gpu::launch(kernel_for(plan, problem.b),
               {.blocks = static_cast<unsigned>(schedule.teams * plan.split),
-               .threads = kGemmThreads,
+               .threads = kBlockThreads,
                .shared_bytes = params.layout.end,
                .starts_early = device.blocks_for(problem.options) == device.sms,
                .cluster = static_cast<unsigned>(plan.pair * plan.split)},
@@ -144,7 +144,7 @@ void load_gemm_kernels(const Device& device) {
 std::array<int, kMaxCluster + 1> count_clusters(const Device& device) {
   std::array<int, kMaxCluster + 1> clusters{0, device.sms};
   for (unsigned size = 2; size <= kMaxCluster; ++size) {
-    gpu::with_config({size, kGemmThreads, device.shared_bytes, false, size}, nullptr,
+    gpu::with_config({size, kBlockThreads, device.shared_bytes, false, size}, nullptr,
                      [&](const cudaLaunchConfig_t& config) {
                        // A partition of a GPU may have no room for a size at all.
                        if (cudaOccupancyMaxActiveClusters(

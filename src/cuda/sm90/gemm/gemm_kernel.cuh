@@ -76,7 +76,7 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp
 }
 
 template <class Tiles, Role kRole>
-__global__ void __launch_bounds__(kGemmThreads, kRole == Role::kSlim ? 2 : 1)
+__global__ void __launch_bounds__(kBlockThreads, kRole == Role::kSlim ? 2 : 1)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   const GemmSchedule& schedule = params.schedule;
   const int warp = gpu::warp_index();
@@ -111,8 +111,6 @@ __global__ void __launch_bounds__(kGemmThreads, kRole == Role::kSlim ? 2 : 1)
       compute_tiles<Tiles, kRole>(params, warp, Stage(params.layout.stages));
     }
     ptx::cp_async_bulk_wait_read();
-    // The other block of a pair may still be releasing stages here.
-    if (paired && schedule.split.value == 1) ptx::cluster_sync();
   } else {
     ptx::setmaxnreg_dec<kRole == Role::kSlim ? 32 : 40>();
     if (warp == kGemmOperandWarp) {

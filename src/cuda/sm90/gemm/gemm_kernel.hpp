@@ -12,8 +12,6 @@
 
 namespace ng::sm90 {
 
-inline constexpr int kGemmThreads = (kMathWarps + 4) * 32;
-
 // Tensor maps of one operand, with boxes of rising height. A tile loads the first that holds its rows: those
 // past a group's last would cost traffic, and TMA is slow to fill in those past the tensor's edge.
 template <int kCount>

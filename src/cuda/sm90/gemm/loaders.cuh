@@ -81,6 +81,8 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
     }
     loaded += range.blocks;
   });
+  // The block must outlive the other's last releases.
+  for (int slot = 0; paired && slot < stage.layout.stages; ++slot, stage.advance()) stage.wait_empty();
 }
 
 template <class Tiles>

@@ -32,7 +32,7 @@ __device__ __forceinline__ bool add_up_parts(const GemmParams& params, float (&s
       ptx::st_async(to + i * gpu::kLanes * 4, {sums[i + 1], sums[i], sums[i + 3], sums[i + 2]}, barrier);
     return false;
   }
-  ptx::mbarrier_wait(arrived, 0);
+  ptx::mbarrier_wait_cluster(arrived);
 #pragma unroll 1
   for (int other = 0; other < others; ++other, inbox += kWarpBytes) {
 #pragma unroll

@@ -105,7 +105,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
     params.schedule = schedule_for(plan, problem, tokens);
     gpu::launch_prepare(prepare, placement);
     gpu::launch(kernel_for(problem.down),
-                placement.grid(placement.sms, kMoeThreads, shared_bytes(plan, problem)), placement.stream,
+                placement.grid(placement.sms, kBlockThreads, shared_bytes(plan, problem)), placement.stream,
                 params);
   }
 }

@@ -44,12 +44,14 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
   __syncwarp();
 
   const GroupTable experts = gpu::group_table_at(table, schedule.experts);
-  int stages_published = 0, last_stages = params.lookahead;
+  int stages_published = 0, last_stages = 0;
   for (Cursor at;; at.advance(kJobs)) {
     const int ticket = gpu::uniform(drawn);
     // Short jobs go by faster than a ticket comes back, so the next is drawn now if it will be due at once.
+    // It is taken to be as long as the last; the margin keeps a small lookahead from ever drawing ahead.
     const bool drawn_ahead =
-        gpu::uniform(stages_published + last_stages - shared.stages_loaded) <= params.lookahead - 2;
+        last_stages > 0 &&
+        gpu::uniform(stages_published + last_stages - shared.stages_loaded) + 2 <= params.lookahead;
     if (drawn_ahead) drawn = draw();
     const Work work = schedule.work(ticket, experts, gpu::GroupFinder{experts, schedule.experts});
     Job& job = shared.jobs[at.slot];
@@ -179,7 +181,7 @@ __device__ __forceinline__ void compute(const MoeParams& params, int warp) {
 }
 
 template <class Tiles>
-__global__ void __launch_bounds__(kMoeThreads, 1) moe_kernel(const __grid_constant__ MoeParams params) {
+__global__ void __launch_bounds__(kBlockThreads, 1) moe_kernel(const __grid_constant__ MoeParams params) {
   ptx::griddepcontrol_launch_dependents();
   const int warp = gpu::warp_index();
   if (ptx::elect_sync()) {

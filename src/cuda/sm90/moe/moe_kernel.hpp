@@ -5,8 +5,6 @@
 
 namespace ng::sm90 {
 
-inline constexpr int kMoeThreads = (kMathWarps + 4) * 32;
-
 using MoeKernel = void (*)(gpu::MoeParams);
 
 MoeKernel fp8_moe_kernel();

@@ -227,7 +227,7 @@ void load_pair_down_kernels(int max_shared_bytes) {
 void launch_pair_down(const PairParams& params, ng_format weights, const gpu::Placement& placement) {
   const int blocks = ceil_div(params.hidden_size, params.column_groups * kStripRows);
   gpu::launch(weights == NG_INT4 ? pair_down_kernel<NG_INT4> : pair_down_kernel<NG_E4M3>,
-              placement.grid(blocks, kStripThreads, pair_down_shared_bytes(weights, params.stages)),
+              placement.grid(blocks, kBlockThreads, pair_down_shared_bytes(weights, params.stages)),
               placement.stream, params);
 }
 

@@ -91,6 +91,7 @@ __device__ __forceinline__ void load_up(const PairParams& params, const UpShare&
                     ptx::cp_async_bulk_tensor(to, &params.gate_up_map, (own + i) * strips.kRowBytes, channel,
                                               0, share.expert, full, policy);
                   });
+      // Never before the dependency wait: the down kernel reads the routing on the strength of that.
       if (--left <= params.handover) ptx::griddepcontrol_launch_dependents();
     }
   }
@@ -185,7 +186,7 @@ void load_pair_up_kernels(int max_shared_bytes) {
 void launch_pair_up(const PairParams& params, ng_format weights, const gpu::Placement& placement) {
   const int bytes = pair_up_shared_bytes(weights, params.hidden_size, params.stages);
   gpu::launch(weights == NG_INT4 ? pair_up_kernel<NG_INT4> : pair_up_kernel<NG_E4M3>,
-              placement.grid(placement.sms, kStripThreads, bytes), placement.stream, params);
+              placement.grid(placement.sms, kBlockThreads, bytes), placement.stream, params);
 }
 
 }  // namespace ng::sm90

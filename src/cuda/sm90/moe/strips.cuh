@@ -12,17 +12,16 @@
 namespace ng::sm90 {
 
 // One warp cannot issue such small copies fast enough.
-inline constexpr int kLoadWarps = 4;
+inline constexpr int kLoadWarps = kBlockWarps - kMathWarps;
 inline constexpr int kStripsPerLoader = kMathWarps / kLoadWarps;
-inline constexpr int kStripThreads = (kMathWarps + kLoadWarps) * 32;
 inline constexpr int kVectorsAtOnce = kMathThreads / gpu::kGroupLanes;
 
 // Two blocks of one kernel on an SM would share its bandwidth while another SM idles. Registers keep the up
 // blocks apart, and shared memory the down blocks; one of each still fits.
 constexpr int kUpRegisters = 88;
 constexpr int kDownRegisters = 80;
-static_assert(2 * kUpRegisters * kStripThreads > 65536 &&
-              (kUpRegisters + kDownRegisters) * kStripThreads <= 65536);
+static_assert(2 * kUpRegisters * kBlockThreads > 65536 &&
+              (kUpRegisters + kDownRegisters) * kBlockThreads <= 65536);
 
 // Exact for values below 2^20, and far quicker than integer division.
 __device__ __forceinline__ int small_quotient(int value, int divisor) {
