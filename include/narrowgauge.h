@@ -169,6 +169,7 @@ typedef struct ng_quantize_args {
   int32_t static_scale;    /* read out's scales instead of writing them */
   int32_t pow2;            /* round each scale up to a power of two */
   float amax_limit;        /* cap on amax; 0: none */
+  float amax_floor;        /* a smaller amax is raised to this, before the cap */
 } ng_quantize_args;
 
 NG_API ng_status ng_quantize_workspace(const ng_quantize_args* args, int32_t device, size_t* bytes);
@@ -225,6 +226,11 @@ typedef struct ng_sort_pairs_args {
   const ng_tensor* row_buckets; /* optional out, of any length: each row's bucket, or -1 */
   int32_t buckets;
   int32_t repeats; /* ng_repeats */
+  /* Optional outs, [buckets, 3]: the M, N and K of each expert's two products, as grouped GEMMs take them. */
+  const ng_tensor* gate_up_sizes; /* count, 2 x intermediate, hidden */
+  const ng_tensor* down_sizes;    /* count, hidden, intermediate */
+  int32_t hidden;
+  int32_t intermediate;
 } ng_sort_pairs_args;
 
 NG_API ng_status ng_sort_pairs_workspace(const ng_sort_pairs_args* args, int32_t device, size_t* bytes);

@@ -104,11 +104,13 @@ ng_act_and_mul_args gate(int64_t activation, double limit, bool pow2) {
 
 DataAndScale quantize(const OptionalTensor& out, const OptionalTensor& out_scale, const Tensor& x,
                       int64_t block_rows, int64_t block_cols, const OptionalTensor& counts, double amax_limit,
-                      bool pow2) {
+                      bool pow2, double amax_floor) {
   Conversion call("x", x, counts, out);
   call.choose_result(NG_E4M3, 1);
   const Tensor scale = call.write_scale(out_scale, {block_rows, block_cols});
-  return {call.run(quantizer(/*static_scale=*/false, amax_limit, pow2)), scale};
+  ng_quantize_args args = quantizer(/*static_scale=*/false, amax_limit, pow2);
+  args.amax_floor = static_cast<float>(amax_floor);
+  return {call.run(args), scale};
 }
 
 Tensor quantize_static(const OptionalTensor& out, const Tensor& x, const Tensor& scale, int64_t block_rows,
@@ -193,7 +195,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   const std::string block = "int block_rows, int block_cols, ";
   const std::string quantizing = block + "Tensor? counts, float amax_limit, bool pow2";
   const std::string gating = "int activation, float limit, Tensor? counts";
-  define<quantize>(ops, "quantize", "Tensor x, " + quantizing);
+  define<quantize>(ops, "quantize", "Tensor x, " + quantizing + ", float amax_floor=0.0");
   define<quantize_static>(ops, "quantize_static", "Tensor x, Tensor scale, " + quantizing);
   define<act_and_mul>(ops, "act_and_mul", "Tensor gate_up, " + gating);
   define<act_and_quantize>(ops, "act_and_quantize", "Tensor gate_up, " + block + gating + ", bool pow2");

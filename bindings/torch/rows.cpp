@@ -23,14 +23,15 @@ class Views {
 
  private:
   Operands operands_;
-  std::array<ng_tensor, 8> views_{};
+  std::array<ng_tensor, 10> views_{};
   size_t count_ = 0;
 };
 
 void sort_pairs(const Tensor& ids, int64_t buckets, const OptionalTensor& bucket_map,
                 const OptionalTensor& capacities, int64_t repeats, const Tensor& rows,
                 const OptionalTensor& counts, const OptionalTensor& offsets, const OptionalTensor& row_tokens,
-                const OptionalTensor& row_buckets) {
+                const OptionalTensor& row_buckets, const OptionalTensor& gate_up_sizes,
+                const OptionalTensor& down_sizes, int64_t hidden, int64_t intermediate) {
   Views view("ids", ids);
   const ng_sort_pairs_args args{.size = sizeof args,
                                 .ids = view("ids", ids),
@@ -42,7 +43,11 @@ void sort_pairs(const Tensor& ids, int64_t buckets, const OptionalTensor& bucket
                                 .row_tokens = view("row_tokens", row_tokens),
                                 .row_buckets = view("row_buckets", row_buckets),
                                 .buckets = to_int32("buckets", buckets),
-                                .repeats = to_int32("repeats", repeats)};
+                                .repeats = to_int32("repeats", repeats),
+                                .gate_up_sizes = view("gate_up_sizes", gate_up_sizes),
+                                .down_sizes = view("down_sizes", down_sizes),
+                                .hidden = to_int32("hidden", hidden),
+                                .intermediate = to_int32("intermediate", intermediate)};
   size_t workspace_bytes = 0;
   check(ng_sort_pairs_workspace(&args, view.device(), &workspace_bytes));
   check(ng_sort_pairs(&args, Context(view.device(), workspace_bytes).get()));
@@ -78,7 +83,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   ops.def(
       "sort_pairs(Tensor ids, int buckets, Tensor? bucket_map, Tensor? capacities, int repeats, "
       "Tensor(a!) rows, Tensor(b!)? counts, Tensor(c!)? offsets, Tensor(d!)? row_tokens, "
-      "Tensor(e!)? row_buckets) -> ()");
+      "Tensor(e!)? row_buckets, Tensor(f!)? gate_up_sizes, Tensor(g!)? down_sizes, int hidden, "
+      "int intermediate) -> ()");
   ops.def(
       "scatter_rows(Tensor x, Tensor rows, Tensor? scales, Tensor(a!) out, Tensor(b!)? out_scales) -> ()");
   ops.def("gather_rows(Tensor x, Tensor rows, Tensor? weights, Tensor? ids, Tensor(a!) out) -> ()");

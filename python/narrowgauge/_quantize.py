@@ -73,6 +73,14 @@ def quantize(
     return out
 
 
+def quantize_with_floor(
+    x: torch.Tensor, block: Block, amax_floor: float, pow2: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and scales of a matrix, where an amax below `amax_floor` is raised to it."""
+    data, scale = _quantize(x, *block, None, 0, pow2, amax_floor)
+    return data, scale
+
+
 def _same_scales(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a is b:
         return True

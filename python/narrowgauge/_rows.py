@@ -32,6 +32,10 @@ def sort_pairs(
     offsets: Tensor | None = None,
     row_tokens: Tensor | None = None,
     row_buckets: Tensor | None = None,
+    gate_up_sizes: Tensor | None = None,
+    down_sizes: Tensor | None = None,
+    hidden: int = 0,
+    intermediate: int = 0,
 ) -> None:
     """Gives each pair a row: bucket after bucket, and inside a bucket in order of token, then slot.
 
@@ -48,6 +52,8 @@ def sort_pairs(
         offsets: out, [B + 1]: where each bucket starts, and where the last one ends.
         row_tokens: out, of any length: each row's token; -1 for padding and past the last bucket.
         row_buckets: out, of any length: each row's bucket; -1 likewise.
+        gate_up_sizes: out, [B, 3]: (count, 2 * intermediate, hidden), the M, N and K of an expert's first product.
+        down_sizes: out, [B, 3]: (count, hidden, intermediate), those of its second.
     """
     _sort_pairs(
         ids,
@@ -60,6 +66,10 @@ def sort_pairs(
         offsets,
         row_tokens,
         row_buckets,
+        gate_up_sizes,
+        down_sizes,
+        hidden,
+        intermediate,
     )
 
 

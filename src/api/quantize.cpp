@@ -5,6 +5,11 @@
 namespace ng::api {
 namespace {
 
+void require_unset(const char* name, float bound) {
+  require(bound == 0.0F, name, " is ", bound,
+          " with a static scale; it applies only to scales that the call computes");
+}
+
 struct QuantizeCall {
   Conversion tensors;
   QuantizeProblem problem;
@@ -16,13 +21,14 @@ struct QuantizeCall {
                 .counts = tensors.counts,
                 .static_scale = args.static_scale != 0,
                 .pow2 = args.pow2 != 0,
-                .amax_limit = read_limit(args.amax_limit, "amax_limit")} {
+                .amax_limit = read_limit(args.amax_limit, "amax_limit"),
+                .amax_floor = read_limit(args.amax_floor, "amax_floor")} {
     require_rows_of(tensors.out, tensors.source, tensors.source.cols, "x's shape");
     if (problem.static_scale) {
       require(!problem.pow2,
               "pow2 is set with a static scale; it applies only to scales that the call computes");
-      require(args.amax_limit == 0.0F, "amax_limit is ", args.amax_limit,
-              " with a static scale; it applies only to scales that the call computes");
+      require_unset("amax_limit", args.amax_limit);
+      require_unset("amax_floor", args.amax_floor);
     }
   }
 

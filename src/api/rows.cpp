@@ -63,7 +63,8 @@ void check_tensors(TensorList inputs, TensorList outputs, const Context& context
 }
 
 struct SortCall {
-  Tensor ids, bucket_map, capacities, rows, counts, offsets, row_tokens, row_buckets;
+  Tensor ids, bucket_map, capacities, rows, counts, offsets, row_tokens, row_buckets, gate_up_sizes,
+      down_sizes;
   SortProblem problem;
 
   explicit SortCall(const ng_sort_pairs_args& args)
@@ -75,8 +76,8 @@ struct SortCall {
         offsets(read_if_given(args.offsets, "offsets", kIndexFormats, 1)),
         row_tokens(read_if_given(args.row_tokens, "row_tokens", kIndexFormats, 1)),
         row_buckets(read_if_given(args.row_buckets, "row_buckets", kIndexFormats, 1)),
-        problem{ids,     bucket_map, capacities,  rows,         counts,
-                offsets, row_tokens, row_buckets, args.buckets, read_repeats(args.repeats)} {
+        gate_up_sizes(read_if_given(args.gate_up_sizes, "gate_up_sizes", kIndexFormats, 2)),
+        down_sizes(read_if_given(args.down_sizes, "down_sizes", kIndexFormats, 2)) {
     const int buckets = args.buckets;
     require(buckets >= 1 && buckets <= kMaxExperts, "buckets is ", buckets, "; it must be 1 to ",
             kMaxExperts);
@@ -89,10 +90,28 @@ struct SortCall {
     require_shape_if_given(capacities, {buckets}, "[buckets]");
     require_shape_if_given(counts, {buckets}, "[buckets]");
     require_shape_if_given(offsets, {buckets + 1}, "[buckets + 1]");
+    require_shape_if_given(gate_up_sizes, {buckets, ProductSizes::kAxes}, "[buckets, 3]");
+    require_shape_if_given(down_sizes, {buckets, ProductSizes::kAxes}, "[buckets, 3]");
+    require(args.hidden >= 0, "hidden is ", args.hidden, "; it must not be negative");
+    require(args.intermediate >= 0 && args.intermediate <= INT32_MAX / 2, "intermediate is ",
+            args.intermediate, "; it must be 0 to ", INT32_MAX / 2);
+    problem = {.ids = ids,
+               .bucket_map = bucket_map,
+               .capacities = capacities,
+               .rows = rows,
+               .counts = counts,
+               .offsets = offsets,
+               .row_tokens = row_tokens,
+               .row_buckets = row_buckets,
+               .buckets = buckets,
+               .repeats = read_repeats(args.repeats),
+               .gate_up = {gate_up_sizes, 2 * args.intermediate, args.hidden},
+               .down = {down_sizes, args.hidden, args.intermediate}};
   }
 
   void check_memory(const Context& context) const {
-    check_tensors({&ids, &bucket_map, &capacities}, {&rows, &counts, &offsets, &row_tokens, &row_buckets},
+    check_tensors({&ids, &bucket_map, &capacities},
+                  {&rows, &counts, &offsets, &row_tokens, &row_buckets, &gate_up_sizes, &down_sizes},
                   context);
   }
 };

@@ -135,6 +135,7 @@ struct QuantizeProblem {
   bool static_scale = false;
   bool pow2 = false;
   float amax_limit = 0.0F;  // 0: none
+  float amax_floor = 0.0F;
 };
 
 // Rows as in QuantizeProblem. out is e4m3, or has gate_up's format.

@@ -14,11 +14,24 @@ NG_HOST_DEVICE constexpr int64_t clamp_rows(int64_t rows) {
   return std::clamp(rows, int64_t{0}, int64_t{kMaxSortedRows});
 }
 
+// A table with a row (count, n, k) for each bucket.
+struct ProductSizes {
+  static constexpr int kAxes = 3;
+  View table;
+  int n = 0, k = 0;
+
+  [[nodiscard]] NG_HOST_DEVICE int64_t along(int axis, int64_t count) const {
+    if (axis == 0) return count;
+    return axis == 1 ? n : k;
+  }
+};
+
 // At most kMaxExperts buckets, kMaxTopK slots and kMaxSortedRows pairs.
 struct SortProblem {
   View ids, bucket_map, capacities, rows, counts, offsets, row_tokens, row_buckets;
   int buckets = 0;
   ng_repeats repeats = NG_SEPARATE_ROW;
+  ProductSizes gate_up, down;
 };
 
 struct ScatterProblem {

@@ -63,6 +63,7 @@ class Quantizer {
   }
 
   [[nodiscard]] float scale_from(float amax) const {
+    amax = at_least(amax, problem_.amax_floor);
     const float scale =
         scale_for(problem_.amax_limit > 0.0F ? at_most(amax, problem_.amax_limit) : amax, out_.format);
     return problem_.pow2 ? round_up_to_power_of_two(scale) : scale;

@@ -114,7 +114,12 @@ void sort_pairs(const SortProblem& problem) {
     const int64_t size = capacities.present() ? clamp_rows(index_at(capacities, 0, bucket)) : wanted[bucket];
     starts[bucket + 1] = clamp_rows(starts[bucket] + size);
     store_index(problem.offsets, 0, bucket + 1, starts[bucket + 1]);
-    store_index(problem.counts, 0, bucket, std::min(wanted[bucket], starts[bucket + 1] - starts[bucket]));
+    const int64_t count = std::min(wanted[bucket], starts[bucket + 1] - starts[bucket]);
+    store_index(problem.counts, 0, bucket, count);
+    for (int axis = 0; axis < ProductSizes::kAxes; ++axis) {
+      store_index(problem.gate_up.table, bucket, axis, problem.gate_up.along(axis, count));
+      store_index(problem.down.table, bucket, axis, problem.down.along(axis, count));
+    }
   }
   for (const View* labels : {&problem.row_tokens, &problem.row_buckets}) {
     for (int64_t row = 0; row < labels->cols; ++row) store_index(*labels, 0, row, -1);

@@ -68,6 +68,10 @@ TEST(Quantize, ScaleRulesGiveKnownResults) {
   expect(0x1p-7F, 384);
   call.args.amax_limit = 1.75F;
   expect(0x1p-8F, 448);
+  call.args.amax_floor = 14;
+  expect(0x1p-8F, 448);
+  call.args.amax_limit = 0;
+  expect(0x1p-5F, 96);
   call.args = {.size = sizeof(ng_quantize_args), .x = &call.x, .out = &call.out, .static_scale = 1};
   call.out.scales[0] = 0.5F;
   expect(0.5F, 6);
@@ -81,6 +85,7 @@ TEST(Quantize, NanSurvivesEveryClampAndStaysInItsBlock) {
   call.x.assign({NAN, 1, 448, 2});
   call.args.pow2 = 1;
   call.args.amax_limit = 1000;
+  call.args.amax_floor = 1;
   ASSERT_TRUE(succeeded(call.run()));
   EXPECT_TRUE(std::isnan(call.out.scales[0]) && std::isnan(call.out.get(0)));
   EXPECT_EQ(call.out.dequantized(0, 1, 1), 2);
@@ -155,6 +160,11 @@ TEST(Quantize, RefusalsSayWhyAndWriteNothing) {
   expect_refused("the last stride of x is 2", [](Quantizer& q) { q.x.strides[1] = 2; });
   expect_refused("counts has format float32", [](Quantizer& q) { q.args.counts = &q.x; });
   expect_refused("amax_limit is -1", [](Quantizer& q) { q.args.amax_limit = -1; });
+  expect_refused("amax_floor is -1", [](Quantizer& q) { q.args.amax_floor = -1; });
+  expect_refused("amax_floor is 2 with a static scale", [](Quantizer& q) {
+    q.args.amax_floor = 2;
+    q.args.static_scale = 1;
+  });
   expect_refused("pow2 is set with a static scale",
                  [](Quantizer& q) { q.args.pow2 = q.args.static_scale = 1; });
   expect_refused("amax_limit is 2 with a static scale", [](Quantizer& q) {

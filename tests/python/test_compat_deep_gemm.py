@@ -123,8 +123,9 @@ def test_masked_product(device, name, expected_m):
 
 @pytest.mark.parametrize("use_ue8m0", [False, True])
 @pytest.mark.parametrize(("name", "block"), [("token", ng.PER_GROUP), ("block", ng.PER_BLOCK)])
-def test_casts_have_deep_gemms_bits(device, name, block, use_ue8m0):
-    x = random_values((260, 200), device)
+@pytest.mark.parametrize("columns", [200, 203, 4096])  # on the GPU, each has a kernel of its own
+def test_casts_have_deep_gemms_bits(device, name, block, use_ue8m0, columns):
+    x = random_values((260, columns), device)
     x[:128, :128] *= 1e-6  # below DeepGEMM's floor on amax
     x[256:] = 0
     floor = reference.dynamic_scale(torch.full((1, 1), 1e-4, device=device), block, pow2=use_ue8m0)

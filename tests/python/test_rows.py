@@ -26,6 +26,7 @@ from support.streams import captured
 REPEATS = ["separate", "shared", "dropped"]
 LAYOUTS = [unchanged, padded, misaligned, column_major]
 UNWRITTEN = -7
+HIDDEN, INTERMEDIATE = 7168, 768
 
 
 def sorted_by_hand(ids, buckets, labels, bucket_map=None, capacities=None, repeats="separate"):
@@ -52,6 +53,8 @@ def sorted_by_hand(ids, buckets, labels, bucket_map=None, capacities=None, repea
                 row_tokens[row], row_buckets[row] = token, bucket
     counts = list(map(len, members))
     return {
+        "gate_up_sizes": [[count, 2 * INTERMEDIATE, HIDDEN] for count in counts],
+        "down_sizes": [[count, HIDDEN, INTERMEDIATE] for count in counts],
         "rows": rows,
         "counts": counts,
         "offsets": offsets,
@@ -63,6 +66,7 @@ def sorted_by_hand(ids, buckets, labels, bucket_map=None, capacities=None, repea
 def sort_outputs(ids, buckets, labels, layout=unchanged):
     shapes = {"rows": ids.shape, "counts": [buckets], "offsets": [buckets + 1]}
     shapes |= {"row_tokens": [labels], "row_buckets": [labels]}
+    shapes |= {"gate_up_sizes": [buckets, 3], "down_sizes": [buckets, 3]}
     return {name: layout(ids.new_full(shape, UNWRITTEN)) for name, shape in shapes.items()}
 
 
@@ -78,7 +82,7 @@ def assert_sorted(outputs, ids, buckets, **settings):
 def check_sort(ids, buckets, labels=None, layout=misaligned, **settings):
     outputs = sort_outputs(ids, buckets, ids.numel() + 3 if labels is None else labels, layout)
     poisoned((2**16,), torch.int32, ids.device)  # the allocator hands this back as the workspace
-    sort_pairs(ids, buckets, **outputs, **settings)
+    sort_pairs(ids, buckets, **outputs, **settings, hidden=HIDDEN, intermediate=INTERMEDIATE)
     assert_sorted(outputs, ids, buckets, **settings)
     assert all(surroundings_are_poison(tensor) for tensor in outputs.values())
 
@@ -87,7 +91,7 @@ def stray_ids(device, tokens, top_k, limit, dtype=torch.int32):
     return torch.randint(-2, limit + 2, (tokens, top_k), device=device, dtype=dtype)
 
 
-# On the GPU: one block, its limit, several blocks, and warps that load more than once.
+# On the GPU: one block, its limit, clusters, their limit, two kernels, and warps that load more than once.
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("tokens", "top_k", "buckets"),
@@ -95,10 +99,13 @@ def stray_ids(device, tokens, top_k, limit, dtype=torch.int32):
         (0, 8, 4),
         (1, 1, 1),
         (37, 3, 5),
-        (256, 8, 256),
+        (128, 8, 256),
+        (129, 8, 33),
         (257, 8, 257),
         (900, 7, 1024),
         (130, 17, 9),
+        (1024, 8, 32),
+        (1025, 8, 1000),
         (4200, 32, 40),
     ],
 )
@@ -107,7 +114,7 @@ def test_sort_is_stable(device, tokens, top_k, buckets):
 
 
 @pytest.mark.parametrize("repeats", REPEATS)
-@pytest.mark.parametrize(("tokens", "top_k"), [(50, 6), (700, 8), (70, 32)])
+@pytest.mark.parametrize(("tokens", "top_k"), [(50, 6), (700, 8), (70, 32), (300, 17)])
 def test_sort_through_a_map_into_capacities(device, repeats, tokens, top_k):
     bucket_map = column_major(torch.randint(-1, 7, (20,), device=device))
     capacities = torch.tensor([tokens * top_k, 0, 5, -3, tokens, 128], device=device)
@@ -200,6 +207,16 @@ def test_gather_sums_in_fp32_in_order(device, layout, dtype, out_dtype, hidden, 
         assert surroundings_are_poison(out)
 
 
+# On the GPU, this many pieces get a kernel of their own.
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gather_of_many_tokens_with_few_rows_each(device, dtype):
+    x, rows = torch.randn(6, 2312, device=device).to(dtype), stray_ids(device, 2048, 3, 6)
+    weights, out = torch.randn(2048, 3, device=device), padded(poisoned((2048, 2312), dtype, device))
+    gather_rows(x, rows, out, weights=weights)
+    assert_same_bits(out, gathered(x, rows, dtype, weights))
+    assert surroundings_are_poison(out)
+
+
 def test_gather_keeps_nan_where_it_belongs(device):
     x = torch.ones(3, 16, dtype=torch.bfloat16, device=device)
     poison(x[0])
@@ -283,6 +300,10 @@ def test_refusals_write_nothing(device):
         ("ids", "float32", lambda: sort_pairs(weights, 4, rows)),
         ("rows", r"\[5, 4\]", lambda: sort_pairs(ids, 4, rows[:5])),
         ("offsets", r"\[4\]", lambda: sort_pairs(ids, 4, rows, offsets=ids.new_empty(4))),
+        ("down_sizes", r"\[6, 4\]", lambda: sort_pairs(ids, 4, rows, down_sizes=torch.empty_like(ids))),
+        ("gate_up_sizes", "overlaps", lambda: sort_pairs(ids, 4, rows, gate_up_sizes=rows[:4, :3])),
+        ("hidden", "-1", lambda: sort_pairs(ids, 4, rows, hidden=-1)),
+        ("intermediate", str(2**30), lambda: sort_pairs(ids, 4, rows, intermediate=2**30)),
         ("bucket_map", "0", lambda: sort_pairs(ids, 4, rows, bucket_map=ids.new_empty(0))),
         ("counts", "overlaps", lambda: sort_pairs(ids, 4, rows, counts=rows[0])),
         ("out", "float16", lambda: scatter_rows(x, ids, out.view(torch.float16))),

@@ -32,7 +32,7 @@ __device__ __forceinline__ float amax_over_lanes(float amax, int lanes) {
 
 template <ng_format kFormat = NG_E4M3>
 __device__ __forceinline__ float dynamic_scale(const ScaleRule& rule, float amax) {
-  amax = min_nan(amax, rule.amax_limit);
+  amax = min_nan(max_nan(amax, rule.amax_floor), rule.amax_limit);
   const float scale =
       kFormat == NG_INT4 ? max_nan(__fdiv_rn(amax, kLargestInt4), kMinScale) : scale_for(amax);
   constexpr uint32_t kMantissa = 0x007FFFFFU;  // any bit set here carries into the exponent

@@ -21,6 +21,7 @@ struct Source {
 };
 
 struct ScaleRule {
+  float amax_floor;
   float amax_limit;  // infinite where there is none
   bool pow2;
 };

@@ -21,7 +21,9 @@ Job job_of(const QuantizeProblem& problem, int max_blocks = 0) {
           .out = problem.out,
           .counts = problem.counts,
           .source = {.data = problem.x.data, .format = problem.x.format},
-          .rule = {.amax_limit = or_infinity(problem.amax_limit), .pow2 = problem.pow2},
+          .rule = {.amax_floor = problem.amax_floor,
+                   .amax_limit = or_infinity(problem.amax_limit),
+                   .pow2 = problem.pow2},
           .static_scale = problem.static_scale,
           .max_blocks = max_blocks};
 }
@@ -37,7 +39,7 @@ Job job_of(const ActivationProblem& problem) {
                      .activation = problem.activation,
                      .up_offset = gate.cols,
                      .limit = or_infinity(problem.limit)},
-          .rule = {.amax_limit = kInfinity, .pow2 = problem.pow2}};
+          .rule = {.amax_floor = 0.0F, .amax_limit = kInfinity, .pow2 = problem.pow2}};
 }
 
 bool is_empty(const Job& job) { return job.x.groups == 0 || job.x.rows == 0 || job.x.cols == 0; }

@@ -1,8 +1,12 @@
 // A counting sort without atomics, so that it is stable. Each warp owns a run of tokens and a tally of its
 // own. It walks the run twice: to count, and, once the tally holds what all earlier warps counted, to place.
-// With more than one block, a kernel before that leaves each block's counts in the workspace.
+// Blocks learn each other's counts from the workspace, where a kernel before that has left them.
+//
+// A warp's steps are serial and slow, so a small sort has a warp for each step, which keeps its pairs in
+// registers. Its blocks form a cluster and can wait for each other, so it is one kernel.
+#include <cooperative_groups.h>
+
 #include <algorithm>
-#include <cub/block/block_scan.cuh>
 
 #include "core/backend.hpp"
 #include "cuda/parts/numbers.cuh"
@@ -14,10 +18,17 @@
 namespace ng::gpu {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kLanes;
-constexpr int kSteps = 8;       // whose ids are loaded together; in a step, a lane has one pair
-constexpr int kMaxBlocks = 64;  // each block reads the counts of all
+// In a step, a lane has one pair. The ids of kSteps steps are loaded together.
+struct Large {
+  static constexpr int kWarps = 8, kThreads = kWarps * kLanes, kSteps = 8;
+  static constexpr int kMaxBlocks = 64;  // each block reads the counts of all
+};
+
+struct Small {
+  static constexpr int kWarps = 32, kThreads = kWarps * kLanes, kSteps = 1;
+  static constexpr int kMaxBlocks = 8;  // the largest portable cluster
+};
+
 static_assert(kMaxTopK <= kLanes, "a step holds whole tokens");
 
 struct SortParams {
@@ -27,8 +38,9 @@ struct SortParams {
 };
 
 // The warps' tallies, then the buckets' rows in use, then their starts.
+template <class Size>
 constexpr int shared_bytes(int buckets) {
-  return ((kWarps + 2) * buckets + 1) * static_cast<int>(sizeof(int));
+  return ((Size::kWarps + 2) * buckets + 1) * static_cast<int>(sizeof(int));
 }
 
 // Skips a column that the view does not have, and so all of an absent one.
@@ -43,6 +55,7 @@ __device__ __forceinline__ void store_index(const View& view, int64_t row, int64
 
 // Replaces each key in [0, length) with the view's element at start + key * stride, and others with -1.
 // The format is tested once, so that the loads are in flight together.
+template <int kSteps>
 __device__ __forceinline__ void look_up(const View& view, int64_t start, int64_t stride, int64_t length,
                                         int64_t (&keys)[kSteps]) {
   const auto read = [&](const auto* table) {
@@ -58,8 +71,9 @@ __device__ __forceinline__ void look_up(const View& view, int64_t start, int64_t
 
 // Calls visit(token, slot, bucket, place) for each of the warp's pairs; the bucket is -1 for one that gets
 // no row. A bucket's places go on from its entry in `tally`, which is kept up to date.
-template <class Visit>
+template <class Size, class Visit>
 __device__ __forceinline__ void rank_pairs(const SortParams& params, int* tally, const Visit& visit) {
+  constexpr int kSteps = Size::kSteps;
   const SortProblem& problem = params.problem;
   const int lane = lane_index();
   const int slots = static_cast<int>(problem.ids.cols);
@@ -67,7 +81,7 @@ __device__ __forceinline__ void rank_pairs(const SortParams& params, int* tally,
   const int slot = lane % slots;
   const bool has_pairs = lane / slots < step_tokens;
   const unsigned same_token = kWholeWarp >> (kLanes - slots) << (lane - slot);
-  const int64_t begin = (int64_t{blockIdx.x} * kWarps + warp_index()) * params.tokens_per_warp;
+  const int64_t begin = (int64_t{blockIdx.x} * Size::kWarps + warp_index()) * params.tokens_per_warp;
   const int64_t end = min(begin + params.tokens_per_warp, problem.ids.rows);
 
   for (int64_t first = begin; first < end; first += kSteps * step_tokens) {
@@ -99,80 +113,109 @@ __device__ __forceinline__ void rank_pairs(const SortParams& params, int* tally,
       const bool dropped = problem.repeats == NG_NO_ROW && owner != lane;
       if (token_at(step) < end) visit(token_at(step), slot, dropped ? -1 : bucket, place);
     }
+    if constexpr (kSteps == 1) break;  // a small sort's warp has no other step
   }
 }
 
-// Leaves each warp's counts in its tally, and the block in step.
-__device__ __forceinline__ void count_pairs(const SortParams& params, int* tallies) {
+// Leaves each warp's counts in its tally, and the block in step. The places that it visits are the warp's.
+template <class Size, class Visit>
+__device__ __forceinline__ void count_pairs(const SortParams& params, int* tallies, const Visit& visit) {
   int* tally = tallies + warp_index() * params.problem.buckets;
   for (int bucket = lane_index(); bucket < params.problem.buckets; bucket += kLanes) tally[bucket] = 0;
   __syncwarp();
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
-  rank_pairs(params, tally, [](int64_t, int, int, int) {});
+  rank_pairs<Size>(params, tally, visit);
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ SortParams params) {
-  extern __shared__ int tallies[];
+template <class Size>
+__device__ __forceinline__ void publish_counts(const SortParams& params, const int* tallies) {
   const int buckets = params.problem.buckets;
-  count_pairs(params, tallies);
-  for (int bucket = static_cast<int>(threadIdx.x); bucket < buckets; bucket += kThreads) {
+#pragma unroll 1
+  for (int bucket = static_cast<int>(threadIdx.x); bucket < buckets; bucket += Size::kThreads) {
     int count = 0;
-    for (int warp = 0; warp < kWarps; ++warp) count += tallies[warp * buckets + bucket];
+#pragma unroll 8
+    for (int warp = 0; warp < Size::kWarps; ++warp) count += tallies[warp * buckets + bucket];
     params.block_counts[blockIdx.x * buckets + bucket] = count;
   }
 }
 
 // Turns the warps' counts of a bucket into their first places in it. Returns the whole grid's count.
+template <class Size>
 __device__ __forceinline__ int share_bucket(const SortParams& params, int* tallies, int bucket) {
+  constexpr int kBatch = 8;  // loads that are in flight together
+  constexpr unsigned kBlockBatch = std::min(16, int{Size::kMaxBlocks});
   const int buckets = params.problem.buckets;
   int place = 0;
   int later = 0;
-  if (gridDim.x > 1) {
-#pragma unroll 16
-    for (unsigned block = 0; block < gridDim.x; ++block) {
-      const int count = params.block_counts[block * buckets + bucket];
+#pragma unroll 1
+  for (unsigned first = 0; gridDim.x > 1 && first < gridDim.x; first += kBlockBatch) {
+#pragma unroll
+    for (unsigned step = 0; step < kBlockBatch; ++step) {
+      const unsigned block = first + step;
+      const int count = block < gridDim.x ? params.block_counts[block * buckets + bucket] : 0;
       place += block < blockIdx.x ? count : 0;
       later += block > blockIdx.x ? count : 0;
     }
   }
+#pragma unroll 1
+  for (int first = 0; first < Size::kWarps; first += kBatch) {
+    int* column = tallies + first * buckets + bucket;
+    int counts[kBatch];
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    const int count = tallies[warp * buckets + bucket];
-    tallies[warp * buckets + bucket] = place;
-    place += count;
+    for (int warp = 0; warp < kBatch; ++warp) counts[warp] = column[warp * buckets];
+#pragma unroll
+    for (int warp = 0; warp < kBatch; ++warp) {
+      column[warp * buckets] = place;
+      place += counts[warp];
+    }
   }
   return place + later;
 }
 
+__device__ __forceinline__ int64_t sum_up_to_own_lane(int64_t value) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const int64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane >= distance) value += earlier;
+  }
+  return value;
+}
+
+// A thread takes a bucket. Unlike in a scan over the block, warps without one have nothing to do.
+template <class Size>
 __device__ __forceinline__ void lay_out_buckets(const SortParams& params, int* tallies, int* used,
                                                 int* starts) {
-  using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scan_storage;
+  __shared__ int64_t run_rows[kMaxExperts / kLanes];  // of each warp's run of buckets
   const SortProblem& problem = params.problem;
   const View& capacities = problem.capacities;
   if (threadIdx.x == 0) starts[0] = 0;
-  int64_t earlier_rows = 0;
-  for (int first = 0; first < problem.buckets; first += kThreads) {
+  for (int first = 0; first < problem.buckets; first += Size::kThreads) {
     const int bucket = first + static_cast<int>(threadIdx.x);
+    const int run = bucket / kLanes;
     const bool exists = bucket < problem.buckets;
     int64_t size = 0;
     if (exists && capacities.present())
       size = clamp_rows(load_integer(capacities, capacities.offset(0, 0, bucket)));
-    const int wanted = exists ? share_bucket(params, tallies, bucket) : 0;
+    const int wanted = exists ? share_bucket<Size>(params, tallies, bucket) : 0;
     if (!capacities.present()) size = wanted;
-    int64_t start = 0;
-    int64_t total = 0;
-    Scan(scan_storage).ExclusiveSum(size, start, total);
-    if (exists) {
-      const auto end = static_cast<int>(clamp_rows(earlier_rows + start + size));
-      starts[bucket + 1] = end;
-      used[bucket] = min(wanted, end - static_cast<int>(clamp_rows(earlier_rows + start)));
+    int64_t end = 0;
+    if (run * kLanes < problem.buckets) {
+      end = sum_up_to_own_lane(size);
+      if (lane_index() == kLanes - 1) run_rows[run] = end;
     }
-    earlier_rows += total;
     __syncthreads();
+    if (exists) {
+#pragma unroll 4
+      for (int earlier = 0; earlier < run; ++earlier) end += run_rows[earlier];
+      starts[bucket + 1] = static_cast<int>(clamp_rows(end));
+      used[bucket] = min(wanted, static_cast<int>(clamp_rows(end) - clamp_rows(end - size)));
+    }
+    if constexpr (Size::kThreads >= kMaxExperts) break;
   }
+  __syncthreads();
 }
 
 __device__ __forceinline__ void label_row(const SortProblem& problem, int64_t row, int64_t token,
@@ -186,58 +229,115 @@ __device__ __forceinline__ void label_unused_rows(const SortProblem& problem, co
                                                   const int* starts) {
   const int64_t rows = max(problem.row_tokens.cols, problem.row_buckets.cols);
   if (rows == 0) return;
-  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  const int threads = static_cast<int>(gridDim.x) * kThreads;
+  const int thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  const int threads = static_cast<int>(gridDim.x * blockDim.x);
   if (problem.capacities.present()) {
+#pragma unroll 1
     for (int bucket = thread / kLanes; bucket < problem.buckets; bucket += threads / kLanes) {
       const int64_t end = min(int64_t{starts[bucket + 1]}, rows);
+#pragma unroll 1
       for (int64_t row = int64_t{starts[bucket]} + used[bucket] + lane_index(); row < end; row += kLanes) {
         label_row(problem, row, -1, -1);
       }
     }
   }
+#pragma unroll 1
   for (int64_t row = int64_t{starts[problem.buckets]} + thread; row < rows; row += threads) {
     label_row(problem, row, -1, -1);
   }
 }
 
-__global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ SortParams params) {
+__device__ __forceinline__ void place_pair(const SortProblem& problem, const int* used, const int* starts,
+                                           int64_t token, int slot, int bucket, int place) {
+  const int row = bucket >= 0 && place < used[bucket] ? starts[bucket] + place : -1;
+  store_index(problem.rows, token, slot, row);
+  if (row >= 0) label_row(problem, row, token, bucket);
+}
+
+// Every block knows all of this. The first and the last share the work.
+__device__ __forceinline__ void describe_buckets(const SortProblem& problem, const int* used,
+                                                 const int* starts) {
+  const int thread = static_cast<int>(threadIdx.x);
+  const int threads = static_cast<int>(blockDim.x);
+  if (blockIdx.x == 0) {
+#pragma unroll 1
+    for (int bucket = thread; bucket <= problem.buckets; bucket += threads) {
+      store_index(problem.offsets, 0, bucket, starts[bucket]);
+      if (bucket < problem.buckets) store_index(problem.counts, 0, bucket, used[bucket]);
+    }
+  }
+  if (blockIdx.x != gridDim.x - 1 || !(problem.gate_up.table.present() || problem.down.table.present()))
+    return;
+#pragma unroll 1
+  for (int entry = thread; entry < problem.buckets * ProductSizes::kAxes; entry += threads) {
+    const int bucket = entry / ProductSizes::kAxes;
+    const int axis = entry % ProductSizes::kAxes;
+    store_index(problem.gate_up.table, bucket, axis, problem.gate_up.along(axis, used[bucket]));
+    store_index(problem.down.table, bucket, axis, problem.down.along(axis, used[bucket]));
+  }
+}
+
+__global__ void __launch_bounds__(Large::kThreads) count_kernel(const __grid_constant__ SortParams params) {
+  extern __shared__ int tallies[];
+  count_pairs<Large>(params, tallies, [](int64_t, int, int, int) {});
+  publish_counts<Large>(params, tallies);
+}
+
+__global__ void __launch_bounds__(Large::kThreads, 1)
+    place_kernel(const __grid_constant__ SortParams params) {
   extern __shared__ int tallies[];
   const SortProblem& problem = params.problem;
-  int* used = tallies + kWarps * problem.buckets;
+  int* used = tallies + Large::kWarps * problem.buckets;
   int* starts = used + problem.buckets;
-  count_pairs(params, tallies);
-  lay_out_buckets(params, tallies, used, starts);
-
-  rank_pairs(params, tallies + warp_index() * problem.buckets,
-             [&](int64_t token, int slot, int bucket, int place) {
-               const int row = bucket >= 0 && place < used[bucket] ? starts[bucket] + place : -1;
-               store_index(problem.rows, token, slot, row);
-               if (row >= 0) label_row(problem, row, token, bucket);
-             });
+  count_pairs<Large>(params, tallies, [](int64_t, int, int, int) {});
+  lay_out_buckets<Large>(params, tallies, used, starts);
+  rank_pairs<Large>(params, tallies + warp_index() * problem.buckets,
+                    [&](int64_t token, int slot, int bucket, int place) {
+                      place_pair(problem, used, starts, token, slot, bucket, place);
+                    });
   label_unused_rows(problem, used, starts);
-  if (blockIdx.x != 0) return;
-  for (int bucket = static_cast<int>(threadIdx.x); bucket <= problem.buckets; bucket += kThreads) {
-    store_index(problem.offsets, 0, bucket, starts[bucket]);
-    if (bucket < problem.buckets) store_index(problem.counts, 0, bucket, used[bucket]);
+  describe_buckets(problem, used, starts);
+}
+
+__global__ void __launch_bounds__(Small::kThreads) small_kernel(const __grid_constant__ SortParams params) {
+  extern __shared__ int tallies[];
+  const SortProblem& problem = params.problem;
+  const int* tally = tallies + warp_index() * problem.buckets;
+  int* used = tallies + Small::kWarps * problem.buckets;
+  int* starts = used + problem.buckets;
+  struct {
+    int token = -1, slot = 0, bucket = -1, place = 0;
+  } own;
+  count_pairs<Small>(params, tallies, [&](int64_t token, int slot, int bucket, int place) {
+    own = {static_cast<int>(token), slot, bucket, place};
+  });
+  if (gridDim.x > 1) {
+    publish_counts<Small>(params, tallies);
+    cooperative_groups::this_cluster().sync();
   }
+  lay_out_buckets<Small>(params, tallies, used, starts);
+  if (own.bucket >= 0) own.place += tally[own.bucket];
+  if (own.token >= 0) place_pair(problem, used, starts, own.token, own.slot, own.bucket, own.place);
+  label_unused_rows(problem, used, starts);
+  describe_buckets(problem, used, starts);
 }
 
 int64_t tokens_per_step(const SortProblem& problem) { return kLanes / problem.ids.cols; }
 int64_t steps_of(const SortProblem& problem) { return ceil_div(problem.ids.rows, tokens_per_step(problem)); }
+bool is_small(const SortProblem& problem) { return steps_of(problem) <= Small::kWarps * Small::kMaxBlocks; }
 
-// A second kernel pays once a warp would have to load twice. From there on, shorter runs are faster.
 int blocks_for(const SortProblem& problem) {
-  const int64_t steps = steps_of(problem);
-  if (steps <= kWarps * kSteps) return 1;
-  return static_cast<int>(std::min<int64_t>(ceil_div(steps, kWarps * kSteps / 2), kMaxBlocks));
+  constexpr int kBlockSteps = Small::kWarps;  // for a large sort too: shorter runs are faster
+  return static_cast<int>(
+      std::clamp<int64_t>(ceil_div(steps_of(problem), kBlockSteps), 1, Large::kMaxBlocks));
 }
 
 }  // namespace
 
 void load_sort_kernels() {
-  load_kernel(count_kernel, shared_bytes(kMaxExperts));
-  load_kernel(place_kernel, shared_bytes(kMaxExperts));
+  load_kernel(count_kernel, shared_bytes<Large>(kMaxExperts));
+  load_kernel(place_kernel, shared_bytes<Large>(kMaxExperts));
+  load_kernel(small_kernel, shared_bytes<Small>(kMaxExperts));
 }
 
 size_t sort_pairs_workspace(const SortProblem& problem) {
@@ -248,10 +348,16 @@ size_t sort_pairs_workspace(const SortProblem& problem) {
 void sort_pairs(const SortProblem& problem, const Context& context) {
   require_workspace(context, sort_pairs_workspace(problem));
   const int blocks = blocks_for(problem);
-  const SortParams params{problem, static_cast<int*>(context.workspace),
-                          ceil_div(steps_of(problem), blocks * kWarps) * tokens_per_step(problem)};
-  const Grid grid{dim3(blocks), dim3(kThreads), shared_bytes(problem.buckets)};
-  if (blocks > 1) launch(count_kernel, grid, context.stream, params);
+  SortParams params{problem, static_cast<int*>(context.workspace), tokens_per_step(problem)};
+  if (is_small(problem)) {
+    Grid grid{dim3(blocks), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
+    grid.cluster = blocks;
+    launch(small_kernel, grid, context.stream, params);
+    return;
+  }
+  params.tokens_per_warp *= ceil_div(steps_of(problem), blocks * Large::kWarps);
+  const Grid grid{dim3(blocks), dim3(Large::kThreads), shared_bytes<Large>(problem.buckets)};
+  launch(count_kernel, grid, context.stream, params);
   launch(place_kernel, grid, context.stream, params);
 }
 

@@ -60,7 +60,13 @@ _, new_masked_moe_args = struct(
     options=Options,
 )
 _, new_quantize_args = struct(
-    x=Tensor, out=Tensor, counts=Tensor, static_scale=c_int32, pow2=c_int32, amax_limit=c_float
+    x=Tensor,
+    out=Tensor,
+    counts=Tensor,
+    static_scale=c_int32,
+    pow2=c_int32,
+    amax_limit=c_float,
+    amax_floor=c_float,
 )
 
 

@@ -28,16 +28,19 @@ def prepare_moe_input(
 
     A pair whose id names no expert gets -1, and so do the rows that are left over.
     """
-    counts = problem_sizes1[:, 0]
-    rows = output_permutation.view(topk_ids.shape)
     sort_pairs(
-        topk_ids, num_experts, rows, counts=counts, offsets=expert_offsets, row_tokens=input_permutation
+        topk_ids,
+        num_experts,
+        output_permutation.view(topk_ids.shape),
+        offsets=expert_offsets,
+        row_tokens=input_permutation,
+        gate_up_sizes=problem_sizes1,
+        down_sizes=problem_sizes2,
+        hidden=k,
+        intermediate=n,
     )
-    problem_sizes1[:, 1].fill_(2 * n)
-    problem_sizes1[:, 2].fill_(k)
-    problem_sizes2[:, :2].copy_(problem_sizes1[:, ::2])
-    problem_sizes2[:, 2].fill_(n)
     if blockscale_offsets is not None:
+        counts = problem_sizes1[:, 0]
         padded = counts + -counts % _SCALE_BLOCK_ROWS
         blockscale_offsets[:1].zero_()
         blockscale_offsets[1:].copy_(padded.cumsum(0))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_GROUP, Block
-from narrowgauge._quantize import quantize
+from narrowgauge._quantize import quantize_with_floor
 from narrowgauge.compat._scales import pack_exponents
 from narrowgauge.compat.deep_gemm import _upstream
 
@@ -13,9 +13,7 @@ __getattr__ = _upstream.forwarder("deep_gemm.utils.math")
 
 __all__ = ["align", "ceil_div", "per_block_cast_to_fp8", "per_token_cast_to_fp8"]
 
-# DeepGEMM raises amax to 1e-4. These are the scales that follow: in FP32, and as a power of two.
-_SMALLEST_SCALE = float.fromhex("0x1.df595ap-23")
-_SMALLEST_POW2_SCALE = 2.0**-22
+_AMAX_FLOOR = 1e-4  # DeepGEMM's
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -29,10 +27,7 @@ def align(x: int, y: int) -> int:
 def _cast(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
     if x.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)}; it must have two axes")
-    # The floor is higher than the quantiser's own, so a second pass is needed for the same bits.
-    scale = quantize(x, block, pow2=pow2).scale.contiguous()
-    scale.clamp_(min=_SMALLEST_POW2_SCALE if pow2 else _SMALLEST_SCALE)
-    return quantize(x, block, scale=scale).data, scale
+    return quantize_with_floor(x, block, _AMAX_FLOOR, pow2)
 
 
 def per_token_cast_to_fp8(
