@@ -91,11 +91,15 @@ def low_latency_steps(
     _, local_id = tables(x.device)
     capacities = local_id.new_full((LOCAL_EXPERTS,), RANKS * len(x))
     returned_rows = torch.arange(RANKS * len(x), dtype=torch.int32, device=x.device).view(RANKS, -1).T
-    arrived = layout.read(torch.cat([pack_for_all(layout, *batch, len(x)) for batch in batches]))
+    own_rows = returned_rows[:, :1]
+    arrived = layout.read(torch.cat([pack_for_all(layout, *batch, own_rows) for batch in batches]))
     tokens, packed = pack_for_experts(arrived, local_id, capacities)
     results = ng.masked_moe(tokens, experts, packed.counts, options=options)
     return [
-        lambda: (pack_for_all(layout, *batches[0], len(x)), pack_for_experts(arrived, local_id, capacities)),
+        lambda: (
+            pack_for_all(layout, *batches[0], own_rows),
+            pack_for_experts(arrived, local_id, capacities),
+        ),
         lambda: ng.masked_moe(tokens, experts, packed.counts, out=results, options=options),
         lambda: combine(combine(results, packed.rows, x.dtype, arrived.weights), returned_rows, x.dtype),
     ]

@@ -103,7 +103,8 @@ class ExpertParallelMoE(ParallelMoE):
     ) -> Tensor:
         require_room(len(x), self.max_tokens)
         peers, layout = self._peers, MessageFormat(experts, ids.shape[1])
-        arrived = layout.read(peers.all_gather(pack_for_all(layout, x, weights, ids, self.max_tokens)))
+        messages = pack_for_all(layout, x, weights, ids, self._returned_rows[:, :1])
+        arrived = layout.read(peers.all_gather(messages))
         tokens, packed = pack_for_experts(arrived, self._local_id, self._capacities)
         options = self._expecting(peers.size * ids.numel(), options)
         results = masked_moe(tokens, experts, packed.counts, options=options)

@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgauge._experts import Experts
 from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
 from narrowgauge._quantize import quantize
+from narrowgauge._rows import scatter_rows
 
 _WORD_BYTES = 4
 _LINE_WORDS = 32  # rows start on the GPU's cache lines
@@ -46,13 +47,25 @@ class MessageFormat:
             tokens = quantize(x, self._block)
         else:
             tokens = quantize(x, PER_TENSOR, scale=self._static_scale.view(()))
-        if ids.dtype != torch.int32:
-            # Narrowing alone could wrap an id that names no expert round to one that does.
-            ids = ids.clamp(-1, torch.iinfo(torch.int32).max).int()
+        ids = _narrowed(ids)
         fields = [tokens.data, tokens.scale.expand(len(x), -1), ids, weights.float()]
         return [*(field.view(torch.int32) for field in fields), ids.new_empty((len(x), self._widths[-1]))]
+
+    def write(self, messages: Tensor, x: Tensor, weights: Tensor, ids: Tensor, own_rows: Tensor) -> None:
+        """Makes the same messages in place, in two kernels. `own_rows` is the column 0, 1, ..., T - 1."""
+        contents, static = self.read(messages), self._static_scale
+        scale = None if static is None else static.view(()).expand(len(x), 1)
+        quantize(x, self._block, scale=scale, out=contents.tokens)
+        scatter_rows(
+            weights.float(), own_rows, contents.weights, scales=_narrowed(ids), out_scales=contents.ids
+        )
 
     def read(self, messages: Tensor) -> Contents:
         data, scales, ids, weights, _ = messages.split_with_sizes(self._widths, dim=1)
         tokens = QTensor(data.view(torch.float8_e4m3fn), scales.view(torch.float32), self._block)
         return Contents(tokens, ids, weights.view(torch.float32))
+
+
+def _narrowed(ids: Tensor) -> Tensor:
+    # Narrowing alone could wrap an id that names no expert round to one that does.
+    return ids if ids.dtype == torch.int32 else ids.clamp(-1, torch.iinfo(torch.int32).max).int()

@@ -37,10 +37,10 @@ def pack_for_ranks(
     return messages, packed
 
 
-def pack_for_all(layout: MessageFormat, x: Tensor, weights: Tensor, ids: Tensor, max_tokens: int) -> Tensor:
-    """One message for each token, and then empty ones up to `max_tokens`."""
-    messages = layout.allocate(max_tokens, x.device)
-    torch.cat(layout.fields(x, weights, ids), dim=1, out=messages[: len(x)])
+def pack_for_all(layout: MessageFormat, x: Tensor, weights: Tensor, ids: Tensor, own_rows: Tensor) -> Tensor:
+    """One message for each token, and then empty ones. `own_rows` is a column that numbers them all."""
+    messages = layout.allocate(len(own_rows), x.device)
+    layout.write(messages[: len(x)], x, weights, ids, own_rows[: len(x)])
     messages[len(x) :].fill_(-1)
     return messages
 

@@ -7,8 +7,19 @@
 namespace ng::gpu {
 namespace {
 
-constexpr int kLaneWords = 2;
-constexpr int kRowsInFlight = 4;
+// Unless it is told, ptxas aims higher, and saves registers by adding some words before it loads the rest.
+constexpr int kBlocksOnSm = 6;
+
+// A few warps need many loads in flight each. Once they fill the device, the work for each piece and each
+// empty slot counts for more, so pieces are wider and rows are read one at a time.
+struct Deep {
+  static constexpr int kLaneWords = 2, kRowsInFlight = 4;
+};
+
+struct Wide {
+  static constexpr int kLaneWords = 4, kRowsInFlight = 1;
+  static constexpr int64_t kFewestPieces = 4096;
+};
 
 __device__ __forceinline__ void add_scaled(float& sum, float value, float weight) {
   sum = __fadd_rn(sum, __fmul_rn(value, weight));
@@ -63,16 +74,18 @@ struct Elements {
   }
 };
 
-template <class Words>
-constexpr int kPieceCols = kLaneWords* kLanes* Words::kElements;
+template <class Words, class Shape>
+constexpr int kPieceCols = Shape::kLaneWords* kLanes* Words::kElements;
 
-template <class Words>
+template <class Words, class Shape>
 __device__ __forceinline__ void gather_piece(const GatherProblem& problem, int64_t token, int64_t piece) {
+  constexpr int kLaneWords = Shape::kLaneWords;
+  constexpr int kRowsInFlight = Shape::kRowsInFlight;
   constexpr int kWarpCols = kLanes * Words::kElements;
   const auto& [x, rows, weights, ids, out] = problem;
   const int lane = lane_index();
-  const int64_t first_col = piece * kPieceCols<Words> + lane * Words::kElements;
-  const int own_cols = static_cast<int>(min(out.cols - first_col, int64_t{kPieceCols<Words>}));
+  const int64_t first_col = piece * kPieceCols<Words, Shape> + lane * Words::kElements;
+  const int own_cols = static_cast<int>(min(out.cols - first_col, int64_t{kPieceCols<Words, Shape>}));
   float sums[kLaneWords][Words::kElements]{};
 
   for (int64_t slot = lane; slot - lane < rows.cols; slot += kLanes) {
@@ -80,9 +93,10 @@ __device__ __forceinline__ void gather_piece(const GatherProblem& problem, int64
     int64_t own_start = 0;
     float own_weight = 1.0F;
     if (slot < rows.cols) {
+      // First, because an FP32 weight is not waited for until it is used.
+      if (weights.present()) own_weight = load_float(weights, weights.offset(0, token, slot));
       const int64_t row = load_integer(rows, rows.offset(0, token, slot));
       const int64_t id = ids.present() ? load_integer(ids, ids.offset(0, token, slot)) : 0;
-      if (weights.present()) own_weight = load_float(weights, weights.offset(0, token, slot));
       live = row >= 0 && row < x.rows && id >= 0;
       if (live) own_start = row * x.row_stride;
     }
@@ -118,17 +132,27 @@ __device__ __forceinline__ void gather_piece(const GatherProblem& problem, int64
   }
 }
 
-template <class Words>
-__global__ void __launch_bounds__(kPieceWarps* kLanes)
+template <class Words, class Shape>
+__global__ void __launch_bounds__(kPieceWarps* kLanes, kBlocksOnSm)
     gather_kernel(const __grid_constant__ GatherProblem problem) {
-  for_own_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words>),
-                 [&](int64_t token, int64_t piece) { gather_piece<Words>(problem, token, piece); });
+  for_own_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>),
+                 [&](int64_t token, int64_t piece) { gather_piece<Words, Shape>(problem, token, piece); });
 }
 
-template <class Words>
+template <class Words, class Shape>
 void launch_gather(const GatherProblem& problem, void* stream) {
-  const Grid grid = grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words>));
-  launch(gather_kernel<Words>, grid, stream, problem);
+  const Grid grid = grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>));
+  launch(gather_kernel<Words, Shape>, grid, stream, problem);
+}
+
+template <ng_format Format>
+void gather_vectors(const GatherProblem& problem, void* stream) {
+  using Words = Vectors<Format>;
+  if (problem.out.rows * (problem.out.cols / kPieceCols<Words, Wide>) >= Wide::kFewestPieces) {
+    launch_gather<Words, Wide>(problem, stream);
+  } else {
+    launch_gather<Words, Deep>(problem, stream);
+  }
 }
 
 bool has_half_vectors(const View& view) { return view.format != NG_FLOAT32 && has_vector_rows(view); }
@@ -136,19 +160,21 @@ bool has_half_vectors(const View& view) { return view.format != NG_FLOAT32 && ha
 }  // namespace
 
 void load_gather_kernels() {
-  load_kernel(gather_kernel<Vectors<NG_BFLOAT16>>);
-  load_kernel(gather_kernel<Vectors<NG_FLOAT16>>);
-  load_kernel(gather_kernel<Elements>);
+  load_kernel(gather_kernel<Vectors<NG_BFLOAT16>, Deep>);
+  load_kernel(gather_kernel<Vectors<NG_BFLOAT16>, Wide>);
+  load_kernel(gather_kernel<Vectors<NG_FLOAT16>, Deep>);
+  load_kernel(gather_kernel<Vectors<NG_FLOAT16>, Wide>);
+  load_kernel(gather_kernel<Elements, Deep>);
 }
 
 void gather_rows(const GatherProblem& problem, void* stream) {
   if (problem.out.rows == 0 || problem.out.cols == 0) return;
   if (!has_half_vectors(problem.x) || !has_half_vectors(problem.out)) {
-    launch_gather<Elements>(problem, stream);
+    launch_gather<Elements, Deep>(problem, stream);
   } else if (problem.x.format == NG_BFLOAT16) {
-    launch_gather<Vectors<NG_BFLOAT16>>(problem, stream);
+    gather_vectors<NG_BFLOAT16>(problem, stream);
   } else {
-    launch_gather<Vectors<NG_FLOAT16>>(problem, stream);
+    gather_vectors<NG_FLOAT16>(problem, stream);
   }
 }
 
