@@ -53,7 +53,7 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   if (plan.promote == 0) {
     if (!problem.options.fast_accumulate || problem.options.batch_invariant)
       return "promote=0 needs fast_accumulate, without batch_invariant";
-    if (plan.columns % 64 != 0) return "promote=0 needs columns=128, 192 or 256";
+    if (plan.columns % 64 != 0 || plan.columns == 64) return "promote=0 needs columns=128, 192 or 256";
     if (!full || scales_vary_along_k(problem.a) || scales_vary_along_k(problem.b))
       return "promote=0 needs width=128, and scales that do not vary along K";
   }

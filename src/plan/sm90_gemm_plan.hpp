@@ -12,7 +12,7 @@
 
 namespace ng::sm90 {
 
-inline constexpr std::array kFullColumns{96, 128, 160, 192, 224, 256};
+inline constexpr std::array kFullColumns{64, 96, 128, 160, 192, 224, 256};
 
 struct GemmPlan {
   int width = plan::kOpen;    // the most rows in a tile

@@ -39,7 +39,7 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
 
 // Of one block of K on one SM. `busy` is the share of the SMs at work: with all of them, the clock falls.
 double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
-  if (plan.is_slim()) return int4 ? 0.27 + 0.08 * rows / kNarrowWidth : 0.155 + 0.15 * rows / kNarrowWidth;
+  if (plan.is_slim()) return int4 ? 0.27 + 0.08 * rows / kNarrowWidth : 0.155 + 0.17 * rows / kNarrowWidth;
   if (int4) return 0.47 + 0.42 * rows / kFullRows;
   if (rows <= kNarrowWidth) return 0.177 + 0.376 * rows / kNarrowWidth;
   const double short_products = plan.columns == 224 ? 1.14 : plan.columns == 160 ? 1.04 : 1;
@@ -77,11 +77,9 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   // The three overlap, but not perfectly.
   const double overlapped =
       std::sqrt(std::sqrt(fourth_power(compute) + fourth_power(memory) + fourth_power(l2)));
-  // Narrow row tiles that share weights do not all find them in L2.
-  const double reloads = rows <= kNarrowWidth && load.row_tiles > 1 ? 1.1 : 1;
   // With half the SMs free, the next kernel prefetches without taking room from this one.
-  const double launch = !plan.is_slim() ? 2.8 : busy <= 0.5 ? 0.8 : 1.9;
-  const double time = overlapped * reloads + launch + (plan.split > 1 ? 0.2 * plan.split + 2.2 * area : 0);
+  const double launch = !plan.is_slim() ? 2.8 : busy <= 0.5 && compute < memory ? 0.8 : 1.9;
+  const double time = overlapped + launch + (plan.split > 1 ? 0.2 * plan.split + 2.2 * area : 0);
   // Whatever a group's count turns out to be, the mixed kernel has a tile for it.
   const bool mixed = !plan.is_slim() && !plan.is_full(problem.b);
   return is_counted(problem.grouping) && !mixed ? 1.1 * time : time;

@@ -8,6 +8,7 @@ from support.checks import assert_right
 from support.products import PAIRS, QUANTIZED_KINDS, random_operation, varied_products
 
 TILES = [f"width={w} columns={c}" for w, c in itertools.product([16, 32, 64, 128, 144], [128, 192, 256])]
+TILES += [f"width=128 columns={c}" for c in [64, 96, 160, 224]]
 
 
 def those_that_serve(*fields):
