@@ -1,9 +1,11 @@
 """Usage: python tests/python/measure_adapters.py [cpu]
 
 Times a new process's first product, the first product of each later shape, and then each function of compat
-against the native call that it stands for, in CUDA graphs. With `cpu`, small shapes only try the script out.
+against the native call that it stands for, in CUDA graphs whose replays take turns. With `cpu`, small shapes only
+try the script out.
 """
 
+import statistics
 import sys
 import time
 from functools import partial
@@ -24,6 +26,7 @@ FULL = DEVICE.type == "cuda"
 HIDDEN, WIDTH, GROUPS, EXPERTS = (7168, 4096, 32, 256) if FULL else (512, 128, 2, 8)
 MANY = 4096 if FULL else 16
 CALLS = 4  # in one graph
+ROUNDS = 6 if FULL else 1
 
 
 def values(*shape):
@@ -62,7 +65,12 @@ def first_calls():
 def compare(name, native, adapter):
     """Each is a call or, to keep weights out of L2, a list of calls."""
     steps = [calls if isinstance(calls, list) else [calls] * CALLS for calls in (native, adapter)]
-    direct, adapted = (min(replay_of(calls, DEVICE).times_us(runs=2)) for calls in steps)
+    replays, rounds = [replay_of(calls, DEVICE) for calls in steps], []
+    for _ in range(ROUNDS):
+        # In this order, a steady drift of the clocks adds the same to both.
+        first, second, third, fourth = (replays[which].times_us(runs=1)[0] for which in (0, 1, 1, 0))
+        rounds.append(((first + fourth) / 2, (second + third) / 2))
+    direct, adapted = (statistics.median(times) for times in zip(*rounds, strict=True))
     print(f"{name:58}{direct:9.1f}{adapted:9.1f}{adapted / direct - 1:+9.1%}")
 
 
