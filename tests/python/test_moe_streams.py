@@ -19,6 +19,7 @@ from support.streams import (
     captured,
     new_stream,
     run_back_to_back,
+    run_between_writes,
     run_on_two_threads,
     synchronize,
     without_waiting,
@@ -79,20 +80,11 @@ def test_inputs_written_just_before_and_just_after_a_call(device, scheme, in_gra
     pairs = list(zip(call.tensors(), source.tensors(), strict=True))
     expected = source.expected()
 
-    def work(forced, outs):
-        # Each input in turn is the last thing written before a call, and the first thing spoiled after it.
-        for (tensor, value), out in zip(pairs, outs, strict=True):
-            poison(tensor)
-            overwrite(tensor, value)
-            forced.run(out)
-            poison(tensor)
-            overwrite(tensor, value)
-
     for tensor, value in pairs:
         overwrite(tensor, value)
     for plan, forced in call.under_every_plan():
         outs = poisoned((len(pairs), *call.x.shape), call.x.dtype, device)
-        run_back_to_back(device, functools.partial(work, forced, outs), in_graph)
+        run_back_to_back(device, functools.partial(run_between_writes, forced, pairs, outs), in_graph)
         assert_accurate(outs[0], expected, plan)
         assert_same_bits(outs, outs[0].expand_as(outs), plan)
 

@@ -20,6 +20,7 @@ from support.streams import (
     captured,
     new_stream,
     run_back_to_back,
+    run_between_writes,
     run_on_two_threads,
     stall,
     synchronize,
@@ -72,21 +73,12 @@ def test_a_model_of_chained_calls(device, rows, in_graph, pair):
 @fp8_and_int4
 @eager_and_in_a_graph
 def test_inputs_written_just_before_and_just_after_a_call(device, in_graph, pair, operation):
-    def work(forced, pairs, outs):
-        # Each input in turn is the last thing written before a call, and the first thing spoiled after it.
-        for (tensor, value), out in zip(pairs, outs, strict=True):
-            poison(tensor)
-            overwrite(tensor, value)
-            forced.run(out)
-            poison(tensor)
-            overwrite(tensor, value)
-
     for rows in thinned(device, [2, 140], 1):
         call = random_operation(device, operation, pair, rows, 144, 528)
         pairs = [(tensor, tensor.clone()) for tensor in call.tensors()]
         for forced in sample_of_plans(call, 3):
             outs = poisoned((len(pairs), *call.out_shape), call.out_dtype, device)
-            run_back_to_back(device, functools.partial(work, forced, pairs, outs), in_graph)
+            run_back_to_back(device, functools.partial(run_between_writes, forced, pairs, outs), in_graph)
             assert_result_is_right(forced, outs[0])
             assert_same_bits(outs, outs[0].expand_as(outs), forced)
 
@@ -205,7 +197,7 @@ def test_calls_run_on_the_tensors_device(gpu):
 @fp8_and_int4
 @pytest.mark.parametrize("share", [0.0625, 0.5])
 def test_a_call_finishes_while_a_rival_holds_sms(gpu, share, pair, operation):
-    # With half of the SMs free, some GPC has room for a cluster of eight.
+    # With half of the SMs free, some GPC has room for the largest cluster.
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)
     for shape in [(2048, 2048, 256), (1, 128, 8192), (16, 2048, 2048)]:
         call = random_operation(gpu, operation, pair, *shape)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.memory import poisoned
+from support.memory import overwrite, poison, poisoned
 
 SECONDS_FOR_A_HANG = 20
 
@@ -60,6 +60,16 @@ def run_back_to_back(device, work, in_graph):
     stall(device)
     work()
     synchronize(device)  # before the graph and its memory go
+
+
+def run_between_writes(call, inputs, outs):
+    """Makes each (tensor, value) in turn the last thing written before a call, and the first spoiled after it."""
+    for (tensor, value), out in zip(inputs, outs, strict=True):
+        poison(tensor)
+        overwrite(tensor, value)
+        call.run(out)
+        poison(tensor)
+        overwrite(tensor, value)
 
 
 def new_stream(device):
