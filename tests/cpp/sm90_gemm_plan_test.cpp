@@ -138,6 +138,7 @@ void expect_launchable(const GemmPlan& plan, const GemmProblem& problem, const D
   const int blocks = schedule.teams * plan.split;
   EXPECT_GE(blocks, 1);
   EXPECT_LE(blocks, device.blocks_for(problem.options));
+  EXPECT_LE(blocks, plan.blocks);
   EXPECT_EQ(blocks % cluster, 0);
   EXPECT_LE(blocks / cluster, device.clusters.at(cluster));
 
@@ -235,7 +236,7 @@ TEST(Sm90GemmPlan, AnyForcedPlanIsRefusedOrKeepsTheLimits) {
       if (random() % 3 == 0) text += concat(' ', field, '=', one_of(random, values));
     };
     force("width", {16, 32, 64, 128, 144});
-    force("columns", {96, 128, 160, 192, 224, 256});
+    force("columns", {64, 96, 128, 160, 192, 224, 256});
     force("split", {1, 2, 3, 4});
     force("pair", {1, 2});
     force("promote", {0, 1});
@@ -292,7 +293,7 @@ TEST(Sm90GemmPlan, BadTextIsRefused) {
   const GemmProblem problem = product_of({256, 512, 1024});
   for (const char* text : {"fastest", "sm90-tiles", " sm90-gemm"}) expect_refusal(problem, text, "sm90-gemm");
   expect_refusal(problem, "sm90-gemm slab=2", "must be field=value");
-  for (const char* word : {"width=160", "columns=64", "split=5", "pair=3", "stages=2", "band=0", "blocks=0"})
+  for (const char* word : {"width=160", "columns=32", "split=5", "pair=3", "stages=2", "band=0", "blocks=0"})
     expect_refusal(problem, concat("sm90-gemm ", word), concat(word, "; it must be from"));
 }
 
@@ -311,6 +312,7 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   refused(dense, "width=128 columns=256 stages=12", "shared memory");
   refused(dense, "width=128 columns=256 chunks=0", "need a chunk");
   refused(dense, "width=128 pair=2 blocks=1", "blocks must be");
+  refused(dense, "width=128 split=2 blocks=4", "tiles x split");
   refused(dense, "lookahead=2", "no tickets");
   refused(dense, "width=128 columns=256 promote=0", "needs fast_accumulate");
   refused(product_of({256, 512, 256}), "width=128 split=3 pair=1", "a block of K for each part");
@@ -330,6 +332,8 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   refused(banded, "width=144", "within its band");
   refused(banded, "width=128 pair=2", "pair=2 needs a dense");
   refused(banded, "width=128 split=2", "a split needs a dense");
+  refused(banded, "prefetch=4", "only a dense product");
+  refused(product_of({256, 512, 1024, Grouping::kOffsets, 4}), "band=3", "band must be 16");
   refused(masked_layer_of({4, 256, 1024, 512}), "width=128", "a masked layer");
   refused(masked_layer_of({4, 256, 1024, 512}), "width=64 columns=128", "a masked layer");
 }

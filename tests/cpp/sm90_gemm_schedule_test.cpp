@@ -165,12 +165,12 @@ TEST(Sm90GemmSchedule, EveryCountOfRowTilesInEveryBand) {
   }
 }
 
-TEST(Sm90GemmSchedule, EverySplitOfEveryShortK) {
+TEST(Sm90GemmSchedule, EverySplitOfEveryKUpToTenThousand) {
   std::mt19937 random(3);
   for (int split = 2; split <= kMaxCluster; ++split) {
     for (int pair = 1; pair <= kMaxCluster / split; ++pair) {
       const std::string text = concat("sm90-gemm width=128 columns=128 split=", split, " pair=", pair);
-      for (int k = (split - 1) * kScaleBlock + 16; k <= 2048; k += 16)
+      for (int k = (split - 1) * kScaleBlock + 16; k <= 10000; k += 16)
         ASSERT_NO_FATAL_FAILURE(walk(product_of({300, 300, k}), text, kH100, random));
     }
   }
