@@ -2,11 +2,12 @@
 // own. It walks the run twice: to count, and, once the tally holds what all earlier warps counted, to place.
 // Blocks learn each other's counts from the workspace, where a kernel before that has left them.
 //
-// A warp's steps are serial and slow, so a small sort has a warp for each step, which keeps its pairs in
-// registers. Its blocks form a cluster and can wait for each other, so it is one kernel.
+// A warp's steps are serial and slow, so a small sort has a warp for each step or two, which keeps its pairs
+// in registers. Its blocks form a cluster and can wait for each other, so it is one kernel.
 #include <cooperative_groups.h>
 
 #include <algorithm>
+#include <type_traits>
 
 #include "core/backend.hpp"
 #include "cuda/parts/numbers.cuh"
@@ -25,8 +26,8 @@ struct Large {
 };
 
 struct Small {
-  static constexpr int kWarps = 32, kThreads = kWarps * kLanes, kSteps = 1;
-  static constexpr int kMaxBlocks = 8;  // the largest portable cluster
+  static constexpr int kWarps = 32, kThreads = kWarps * kLanes, kSteps = 2;
+  static constexpr int kMaxBlocks = 4;  // a larger cluster would wait while another stream held half the SMs
 };
 
 static_assert(kMaxTopK <= kLanes, "a step holds whole tokens");
@@ -69,8 +70,8 @@ __device__ __forceinline__ void look_up(const View& view, int64_t start, int64_t
   }
 }
 
-// Calls visit(token, slot, bucket, place) for each of the warp's pairs; the bucket is -1 for one that gets
-// no row. A bucket's places go on from its entry in `tally`, which is kept up to date.
+// Calls visit(step, token, slot, bucket, place) for each of the warp's pairs; the bucket is -1 for one that
+// gets no row. A bucket's places go on from its entry in `tally`, which is kept up to date.
 template <class Size, class Visit>
 __device__ __forceinline__ void rank_pairs(const SortParams& params, int* tally, const Visit& visit) {
   constexpr int kSteps = Size::kSteps;
@@ -111,9 +112,9 @@ __device__ __forceinline__ void rank_pairs(const SortParams& params, int* tally,
       __syncwarp();
       const int place = __shfl_sync(kWholeWarp, earlier, leader) + __popc(owners & ((1U << owner) - 1));
       const bool dropped = problem.repeats == NG_NO_ROW && owner != lane;
-      if (token_at(step) < end) visit(token_at(step), slot, dropped ? -1 : bucket, place);
+      if (token_at(step) < end) visit(step, token_at(step), slot, dropped ? -1 : bucket, place);
     }
-    if constexpr (kSteps == 1) break;  // a small sort's warp has no other step
+    if constexpr (std::is_same_v<Size, Small>) break;  // its warps have no further steps
   }
 }
 
@@ -279,7 +280,7 @@ __device__ __forceinline__ void describe_buckets(const SortProblem& problem, con
 
 __global__ void __launch_bounds__(Large::kThreads) count_kernel(const __grid_constant__ SortParams params) {
   extern __shared__ int tallies[];
-  count_pairs<Large>(params, tallies, [](int64_t, int, int, int) {});
+  count_pairs<Large>(params, tallies, [](int, int64_t, int, int, int) {});
   publish_counts<Large>(params, tallies);
 }
 
@@ -289,10 +290,10 @@ __global__ void __launch_bounds__(Large::kThreads, 1)
   const SortProblem& problem = params.problem;
   int* used = tallies + Large::kWarps * problem.buckets;
   int* starts = used + problem.buckets;
-  count_pairs<Large>(params, tallies, [](int64_t, int, int, int) {});
+  count_pairs<Large>(params, tallies, [](int, int64_t, int, int, int) {});
   lay_out_buckets<Large>(params, tallies, used, starts);
   rank_pairs<Large>(params, tallies + warp_index() * problem.buckets,
-                    [&](int64_t token, int slot, int bucket, int place) {
+                    [&](int, int64_t token, int slot, int bucket, int place) {
                       place_pair(problem, used, starts, token, slot, bucket, place);
                     });
   label_unused_rows(problem, used, starts);
@@ -307,29 +308,34 @@ __global__ void __launch_bounds__(Small::kThreads) small_kernel(const __grid_con
   int* starts = used + problem.buckets;
   struct {
     int token = -1, slot = 0, bucket = -1, place = 0;
-  } own;
-  count_pairs<Small>(params, tallies, [&](int64_t token, int slot, int bucket, int place) {
-    own = {static_cast<int>(token), slot, bucket, place};
+  } own[Small::kSteps];
+  count_pairs<Small>(params, tallies, [&](int step, int64_t token, int slot, int bucket, int place) {
+    own[step] = {static_cast<int>(token), slot, bucket, place};
   });
   if (gridDim.x > 1) {
     publish_counts<Small>(params, tallies);
     cooperative_groups::this_cluster().sync();
   }
   lay_out_buckets<Small>(params, tallies, used, starts);
-  if (own.bucket >= 0) own.place += tally[own.bucket];
-  if (own.token >= 0) place_pair(problem, used, starts, own.token, own.slot, own.bucket, own.place);
+#pragma unroll
+  for (auto& pair : own) {
+    if (pair.bucket >= 0) pair.place += tally[pair.bucket];
+    if (pair.token >= 0) place_pair(problem, used, starts, pair.token, pair.slot, pair.bucket, pair.place);
+  }
   label_unused_rows(problem, used, starts);
   describe_buckets(problem, used, starts);
 }
 
 int64_t tokens_per_step(const SortProblem& problem) { return kLanes / problem.ids.cols; }
 int64_t steps_of(const SortProblem& problem) { return ceil_div(problem.ids.rows, tokens_per_step(problem)); }
-bool is_small(const SortProblem& problem) { return steps_of(problem) <= Small::kWarps * Small::kMaxBlocks; }
+bool is_small(const SortProblem& problem) {
+  return steps_of(problem) <= Small::kSteps * Small::kWarps * Small::kMaxBlocks;
+}
 
 int blocks_for(const SortProblem& problem) {
   constexpr int kBlockSteps = Small::kWarps;  // for a large sort too: shorter runs are faster
-  return static_cast<int>(
-      std::clamp<int64_t>(ceil_div(steps_of(problem), kBlockSteps), 1, Large::kMaxBlocks));
+  const int most = is_small(problem) ? Small::kMaxBlocks : Large::kMaxBlocks;
+  return static_cast<int>(std::clamp<int64_t>(ceil_div(steps_of(problem), kBlockSteps), 1, most));
 }
 
 }  // namespace
@@ -352,6 +358,7 @@ void sort_pairs(const SortProblem& problem, const Context& context) {
   if (is_small(problem)) {
     Grid grid{dim3(blocks), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
     grid.cluster = blocks;
+    params.tokens_per_warp *= std::max<int64_t>(ceil_div(steps_of(problem), blocks * Small::kWarps), 1);
     launch(small_kernel, grid, context.stream, params);
     return;
   }
