@@ -71,7 +71,10 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   const double overflow =
       plan.width > kFullRows && last_rows > kFullRows && !is_counted(problem.grouping) ? 1.25 : 1;
   const double compute = waves * (k_blocks * block_time(plan, int4, rows, busy) * overflow + 2.5 * area);
-  const double memory = load.groups * (n * k * weight_bytes + load.rows * (k + n)) / kMemoryBytesPerUs;
+  // Narrow row tiles that share weights do not all find them in L2.
+  const double reloads = rows <= kNarrowWidth && load.row_tiles > 1 ? 1.12 : 1;
+  const double memory =
+      reloads * load.groups * (n * k * weight_bytes + load.rows * (k + n)) / kMemoryBytesPerUs;
   const double l2 = tiles * k * (plan.columns * weight_bytes / plan.pair + live_rows) / kL2BytesPerUs;
 
   // The three overlap, but not perfectly.

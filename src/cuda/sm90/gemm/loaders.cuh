@@ -46,8 +46,7 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
     const int weight_bytes =
         params.gated || paired ? kWeightBytes : params.weight_boxes.rows[weight_box] * Tiles::kRowBytes;
     const int token_bytes = work.rows > 0 ? params.token_boxes.rows[token_box] * kScaleBlock : 0;
-    const auto policy = weight_policy<Tiles>(work.shares_weights ||
-                                             (params.grouping != Grouping::kNone && work.rows > kRowStep));
+    const auto policy = weight_policy<Tiles>(work.weights_must_last);
     ptx::griddepcontrol_wait();
 #pragma unroll 1
     for (int block = 0; block < range.blocks; ++block) {

@@ -61,13 +61,19 @@ __device__ __forceinline__ GemmWork work_at(const GemmParams& params, const Grou
                                                            gpu::GroupFinder{table, schedule.groups})
                                              : schedule.dense_tile(index);
   const bool counts = params.grouping == Grouping::kCounts;
+  // Whether tokens and outputs are enough traffic to push evict-first weights out of L2.
+  const bool crowded =
+      params.grouping == Grouping::kBands ||
+      (is_counted(params.grouping) && table.row_begin[schedule.groups] - table.row_begin[0] >
+                                          3 * kRowStep / 2 * int64_t{table.tile_begin[schedule.groups]});
   if (counts) tile.first_row -= table.row_begin[tile.group];
   if (params.grouping == Grouping::kBands) {
     const int64_t group =
         gpu::load_integer(params.groups, tile.first_row / kBandRows * params.groups.col_stride);
     tile.group = group >= 0 && group < schedule.groups ? static_cast<int>(group) : -1;
   }
-  return {tile.first_row, tile.rows, tile.column, counts ? tile.group : 0, tile.group, tile.shares_weights};
+  return {tile.first_row,          tile.rows,  tile.column,
+          counts ? tile.group : 0, tile.group, tile.shares_weights || crowded};
 }
 
 __device__ __forceinline__ void schedule_tiles(const GemmParams& params) {

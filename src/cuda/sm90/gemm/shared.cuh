@@ -13,7 +13,7 @@ struct alignas(16) GemmWork {
   int first_row, rows, column;
   int token_group;  // of the tokens and the output; negative: there are no more tiles
   int group;
-  bool shares_weights, last;
+  bool weights_must_last, last;
 };
 
 // What a tile's sums are multiplied by after the last block of K, and what is then added.
@@ -55,7 +55,7 @@ __device__ __forceinline__ void for_each_tile(Visit visit) {
 // In uniform registers.
 __device__ __forceinline__ GemmWork uniform_copy(const GemmWork& work) {
   return {gpu::uniform(work.first_row),   gpu::uniform(work.rows),  gpu::uniform(work.column),
-          gpu::uniform(work.token_group), gpu::uniform(work.group), gpu::uniform(work.shares_weights) != 0,
+          gpu::uniform(work.token_group), gpu::uniform(work.group), gpu::uniform(work.weights_must_last) != 0,
           gpu::uniform(work.last) != 0};
 }
 
