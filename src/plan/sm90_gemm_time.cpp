@@ -82,7 +82,10 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
       std::sqrt(std::sqrt(fourth_power(compute) + fourth_power(memory) + fourth_power(l2)));
   // With half the SMs free, the next kernel prefetches without taking room from this one.
   const double launch = !plan.is_slim() ? 2.8 : busy <= 0.5 && compute < memory ? 0.8 : 1.9;
-  const double time = overlapped + launch + (plan.split > 1 ? 0.2 * plan.split + 2.2 * area : 0);
+  // The largest clusters crowd into some of the GPCs.
+  const bool crowded = plan.is_slim() && plan.split == kMaxCluster && busy > 0.5 && load.rows > kRowStep;
+  const double time =
+      (crowded ? 0.6 : 0) + overlapped + launch + (plan.split > 1 ? 0.2 * plan.split + 2.2 * area : 0);
   // Whatever a group's count turns out to be, the mixed kernel has a tile for it.
   const bool mixed = !plan.is_slim() && !plan.is_full(problem.b);
   return is_counted(problem.grouping) && !mixed ? 1.1 * time : time;
