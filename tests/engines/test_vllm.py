@@ -30,6 +30,7 @@ from vllm.v1.worker.ubatch_utils import SMControlContextManager
 import narrowgauge as ng
 from formats import EXPERTS, FORMATS, HIDDEN, TOKENS, TOP_K, StoredLinear, StoredMoE, on_two_ranks
 from narrowgauge.plugins._policy import NotTakenOver
+from narrowgauge.plugins.vllm import register
 from support import reference
 from support.adapters import values_of, watch_options
 from support.calls import random_values
@@ -42,6 +43,14 @@ LINEAR = [name for name in FORMATS if name not in ("w8a8_fp8", "w4afp8")]
 
 def test_the_setting_keys_the_cache_of_compiled_graphs():
     assert "linear" in envs.compile_factors()["NARROWGAUGE"]
+
+
+def test_taking_over_other_devices_keys_that_cache_too(monkeypatch):
+    before = envs.compile_factors()["NARROWGAUGE"]
+    monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "0")
+    with mock.patch.dict(envs.environment_variables):
+        register()
+        assert envs.compile_factors()["NARROWGAUGE"] != before
 
 
 @pytest.fixture(scope="module")

@@ -17,10 +17,11 @@ def register() -> None:
         return
     from vllm import envs
 
-    # vLLM keys its cache of compiled graphs on these. Otherwise it could replay a graph traced without us.
-    envs.environment_variables["NARROWGAUGE"] = lambda: f"{narrowgauge.__version__} {parts}"
-
     policy = Policy("vLLM")
+    # vLLM keys its cache of compiled graphs on these. Otherwise it could replay a graph traced without us.
+    key = f"{narrowgauge.__version__} {parts} {policy.any_device}"
+    envs.environment_variables["NARROWGAUGE"] = lambda: key
+
     for part in parts:
         for target, hook in checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}").items():
             if target not in _installed:
