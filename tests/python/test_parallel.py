@@ -151,6 +151,16 @@ def expert_parallel_rows_do_not_touch(device):
 
 
 @case
+def expert_parallel_is_built_empty_and_loaded_later(device):
+    call = own_call((9, 9, 9, 9))
+    for layer, late in zip(expert_layers(call, device), expert_layers(call, "meta"), strict=True):
+        expected = layer(*inputs(call, device))
+        late.to_empty(device=device).load_state_dict(layer.state_dict())
+        assert_same_bits(late(*inputs(call, device)), expected)
+        assert_same_bits(layer.type(torch.bfloat16)(*inputs(call, device)), expected)
+
+
+@case
 def normal_mode_sends_a_token_once_to_each_rank_that_needs_it(device):
     _, size = place()
     call = own_call(hidden=1024, intermediate=16)
@@ -293,6 +303,19 @@ def lm_head_with_shared_tokens_and_with_own(device):
         assert_logits(head(x.to(device)), x, weight, 3, 2.5)
     with refused("max_tokens", "10.*9"):
         sharded_head(weight, device, max_tokens=9)(own_tokens([10], 0).to(device))
+
+
+@case
+def lm_head_ignores_gradients_and_autocast(device):
+    x = own_tokens([3], 0)
+    for layout in ("block", "bfloat16"):
+        weight = head_weight(layout)
+        for settings in ({"same_tokens": True}, {}, {"max_tokens": 9}):
+            head = sharded_head(weight, device, **settings)
+            with torch.autocast(device.type, torch.bfloat16):
+                out = head(x.to(device, copy=True).requires_grad_())
+            assert not out.requires_grad
+            assert_logits(out, x, weight)
 
 
 @case

@@ -1,5 +1,6 @@
 """Expert parallelism: every rank has its own tokens, and a run of whole experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -52,18 +53,28 @@ class ExpertParallelMoE(ParallelMoE):
         require_int("max_tokens", max_tokens, 1)
         self.mode = mode
         self.max_tokens = max_tokens
+        self._make_tables(experts.down.data.device)
 
-        ranks, count = self._peers.size, experts.down.shape[0]
+    def _make_tables(self, device: torch.device) -> None:
+        ranks, count, max_tokens = self._peers.size, len(self.local.down), self.max_tokens
         ids = torch.arange(ranks * count, device="cpu")
         tables = {
             "_rank_of_expert": ids // count,
             "_local_id": torch.where(ids // count == self._peers.rank, ids % count, -1),
         }
-        if mode == "low_latency":
+        if self.mode == "low_latency":
             tables["_capacities"] = ids.new_full((count,), ranks * max_tokens)
             tables["_returned_rows"] = torch.arange(ranks * max_tokens, device="cpu").view(ranks, -1).T
         for name, table in tables.items():
-            self.register_buffer(name, table.to(experts.down.data.device, torch.int32), persistent=False)
+            self.register_buffer(name, table.to(device, torch.int32), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ExpertParallelMoE":
+        before = self._local_id
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        # `to_empty` and `type` lose the tables' values, and no state dict holds them.
+        if self._local_id is not before:
+            self._make_tables(self._local_id.device)
+        return self
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor, *, options: Options | None = None) -> Tensor:
         """The layer's output for this rank's tokens, [T, H]. T may be 0, and may differ between ranks.
@@ -121,7 +132,7 @@ class ExpertParallelMoE(ParallelMoE):
         return f"{super().extra_repr()}, mode={self.mode}{limit}"
 
 
-# Everything is checked before the first collective, so a refused call leaves the ranks in step.
+# These checks come before the first collective, so a call that they refuse leaves the ranks in step.
 def _check_call(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options | None) -> None:
     arguments = (
         ("x", x, _HALVES),
