@@ -231,6 +231,8 @@ class TestEditedCheckpoint:
             }
             del tensors["model.layers.1.self_attn.q_proj.weight_scale_inv"]
             tensors["model.layers.0.self_attn.k_scale"] = torch.tensor(2.0)
+            tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(32)
+            tensors["model.visual.norm.weight"] = torch.ones(8)
 
         self.edit_tensors(folder, add_draft_layer_and_cache_scales)
         model = load(folder)
@@ -260,6 +262,20 @@ class TestEditedCheckpoint:
             (
                 lambda tensors: tensors.update({"model.norm.bias": torch.ones(128)}),
                 "norm.bias cannot be applied",
+            ),
+            (
+                lambda tensors: tensors.update({"model.layers.0.post_mlp_layernorm.weight": torch.ones(128)}),
+                "model.safetensors: .*post_mlp_layernorm.weight cannot be applied",
+            ),
+            (
+                lambda tensors: tensors.update(
+                    {
+                        name.replace("self_attn.o_proj", "mlp.shared_expert.up_proj"): tensor.clone()
+                        for name, tensor in tensors.items()
+                        if "o_proj" in name
+                    }
+                ),
+                "model.safetensors: .*shared_expert.up_proj.weight cannot be applied",
             ),
             (
                 lambda tensors: tensors.update(

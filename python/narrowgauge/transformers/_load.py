@@ -30,6 +30,8 @@ Progress = Callable[[Sequence[str]], Iterable[str]]
 
 DTYPES = (torch.bfloat16, torch.float16)
 
+_DECODER_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
 # Settings that narrowgauge has taken over, and those by which a config can name code to download.
 _WITHHELD = (
     "quantization_config",
@@ -101,7 +103,7 @@ def model_config(source: Checkpoint) -> PreTrainedConfig:
 
 def _is_draft(layer: Layer, config: PreTrainedConfig) -> bool:
     """Layers for speculative decoding are numbered after the model's own, and transformers does not run them."""
-    number = re.match(r"model\.layers\.(\d+)\.", layer.name)
+    number = _DECODER_LAYER.match(layer.name)
     return number is not None and int(number[1]) >= getattr(config, "num_hidden_layers", math.inf)
 
 
@@ -156,9 +158,12 @@ def _load_unquantised_part(
         mismatched += [(n, t.shape, shapes[n]) for n, t in model.state_dict().items() if t.shape != shapes[n]]
     for name, stored, wanted in sorted(mismatched):
         raise source._tensors.error(name, f"has shape {list(stored)}; by {CONFIG} it must be {list(wanted)}")
+    unused = list(report["unexpected_keys"])
+    unused += [source._tensor_names(name)[0] for name in quantised if name not in model.hf_quantizer.vacated]
     modules = dict(model.named_modules())
-    for name in sorted(report["unexpected_keys"]):
-        if name.rpartition(".")[0] in modules:
+    for name in sorted(unused):
+        # A whole other part, such as a vision tower, may be left out. A piece of a decoder layer may not.
+        if name.rpartition(".")[0] in modules or _DECODER_LAYER.match(name):
             raise source._tensors.error(name, f"cannot be applied: {model_class.__name__} has no such tensor")
     return model
 
