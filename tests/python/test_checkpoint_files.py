@@ -229,6 +229,8 @@ def test_settings_that_are_not_run(files, tmp_path, settings, key):
         (lambda f: f.config.update(num_experts=5), ["4.gate_proj.weight", "missing"]),
         (lambda f: f.config.update(hidden_act="relu2"), ["hidden_act is 'relu2'"]),
         (lambda f: f.config.update(swiglu_alpha=1.702), ["swiglu_alpha"]),
+        (lambda f: f.config.update(swiglu_limit="7"), ["config.json", "swiglu_limit is '7'"]),
+        (lambda f: f.config.update(swiglu_limit=-7), ["config.json", "swiglu_limit is -7"]),
         (lambda f: f.tensors.pop(f"{EXPERTS}.2.up_proj.weight"), ["2.up_proj.weight", "missing"]),
         (
             lambda f: f.add_int4(f"{EXPERTS}.3.up_proj", (128, 128)),

@@ -239,6 +239,11 @@ class TestEditedCheckpoint:
         assert torch.equal(logits(model), wanted)
         assert model.generation_config.eos_token_id == [7, 9]
 
+    def test_faulty_generation_config_is_named_before_a_layer_is_read(self, folder):
+        edit_json(folder / "generation_config.json", lambda config: config.update(max_new_tokens=-1))
+        with pytest.raises(CheckpointError, match="generation_config.json: .*max_new_tokens"):
+            load(folder, progress=lambda layers: pytest.fail("layers were read"))
+
     @pytest.mark.parametrize(
         ("changes", "message"),
         [

@@ -88,7 +88,10 @@ def expert_settings(config: Settings) -> dict[str, Any]:
             config.refuse(key, "narrowgauge's experts compute act(gate) * up, with or without a limit")
     key = "hidden_activation" if config.values.get("hidden_activation") else "hidden_act"
     activation = ACTIVATIONS[config.choice(key, None, *ACTIVATIONS) or "silu"]
-    return {"activation": activation, "limit": config.values.get("swiglu_limit") or None}
+    limit = config.values.get("swiglu_limit") or None
+    if limit is not None and not (type(limit) in (int, float) and limit > 0):
+        config.refuse("swiglu_limit", "it must be a positive number")
+    return {"activation": activation, "limit": limit}
 
 
 def read_experts(

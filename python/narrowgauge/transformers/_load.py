@@ -66,7 +66,7 @@ def load(
         raise ValueError(f"dtype is {dtype}; it must be torch.bfloat16 or torch.float16")
     init(device)
     source = path_or_hub_id if isinstance(path_or_hub_id, Checkpoint) else checkpoint.open(path_or_hub_id)
-    config = model_config(source)
+    config, generation = model_config(source), _generation_config(source)
     layers = {layer.name: layer for layer in source.layers() if not _is_draft(layer, config)}
     for layer in layers.values():
         if layer.kind == "refused":
@@ -80,8 +80,8 @@ def load(
         name, original = vacated.pop(stored_name)
         read = _read_linear if layers[stored_name].kind == "linear" else _read_experts
         model.set_submodule(name, read(source, stored_name, original, device))
-    if (settings := source.folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_dict(read_json(settings))
+    if generation is not None:
+        model.generation_config = generation
     return model.eval().requires_grad_(False)
 
 
@@ -99,6 +99,16 @@ def model_config(source: Checkpoint) -> PreTrainedConfig:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise CheckpointError(f"{path}: model_type is {model_type!r}; it must be a causal language model")
     return config
+
+
+def _generation_config(source: Checkpoint) -> transformers.GenerationConfig | None:
+    if not (path := source.folder / "generation_config.json").exists():
+        return None
+    settings = read_json(path)
+    try:
+        return transformers.GenerationConfig.from_dict(settings)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path}: {error}") from error
 
 
 def _is_draft(layer: Layer, config: PreTrainedConfig) -> bool:
