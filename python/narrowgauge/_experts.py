@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from narrowgauge._activation import ACTIVATIONS
+from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._calls import Arguments
 from narrowgauge._checks import (
     require_choice,
@@ -17,7 +18,7 @@ from narrowgauge._checks import (
     wrong_type,
 )
 from narrowgauge._library import Device
-from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_ROW, PER_TENSOR, WIDTH_MULTIPLE, QTensor
+from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_ROW, PER_TENSOR, QTensor
 from narrowgauge._shard import shard_weights
 
 # The MoE ops' arguments: the weights with their scales, and what flatten_settings returns.

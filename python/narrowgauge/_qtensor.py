@@ -16,7 +16,6 @@ Block = tuple[int, int]
 WHOLE_AXIS: Final = -1
 BLOCK_SIDE: Final = 128
 INT4_GROUPS: Final = (128, 64)
-WIDTH_MULTIPLE: Final = 16  # of K, H and I
 
 PER_TENSOR: Final[Block] = (WHOLE_AXIS, WHOLE_AXIS)
 PER_ROW: Final[Block] = (1, WHOLE_AXIS)

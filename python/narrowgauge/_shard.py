@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge._qtensor import WHOLE_AXIS, WIDTH_MULTIPLE, QTensor
+from narrowgauge._bounds import WIDTH_MULTIPLE
+from narrowgauge._qtensor import WHOLE_AXIS, QTensor
 
 
 class _Piece(NamedTuple):

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
+
 SCALE_BLOCK = 128
-_MAX_EXPERTS = 1024
-_MAX_TOP_K = 32
-_SIZE_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -24,13 +23,13 @@ class Model:
 
     def __post_init__(self) -> None:
         for label, size in (("hidden", self.hidden), ("intermediate", self.intermediate)):
-            if size % _SIZE_MULTIPLE:
+            if size % WIDTH_MULTIPLE:
                 raise ValueError(
-                    f"{self.name}: the {label} size is {size}; it must be a multiple of {_SIZE_MULTIPLE}"
+                    f"{self.name}: the {label} size is {size}; it must be a multiple of {WIDTH_MULTIPLE}"
                 )
-        if self.experts > _MAX_EXPERTS:
-            raise ValueError(f"{self.name}: there are {self.experts} experts; the most is {_MAX_EXPERTS}")
-        if self.top_k > (most := min(self.experts, _MAX_TOP_K)):
+        if self.experts > MAX_EXPERTS:
+            raise ValueError(f"{self.name}: there are {self.experts} experts; the most is {MAX_EXPERTS}")
+        if self.top_k > (most := min(self.experts, MAX_TOP_K)):
             raise ValueError(f"{self.name}: top-k is {self.top_k}; it must be at most {most}")
         if self.intermediate % self.tp:
             raise ValueError(

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
 from narrowgauge._qtensor import PER_BLOCK, PER_ROW, QTensor
 from narrowgauge.checkpoint._files import Header, Tensors
 from narrowgauge.checkpoint._formats import Format, Settings
 from narrowgauge.checkpoint._matrix import (
-    ALIGNMENT,
     MIXTRAL_NAMES,
     Matrix,
     check_depth,
@@ -192,7 +192,7 @@ def _find_stack(tensors: Tensors, format: Format, weight: str, members: list[lis
     scheme = scheme_for(tensors, format, weight, weight, dtype)
     if scheme.storage != "e4m3":
         raise tensors.error(weight, f"is {dtype}; by {format.file.name} it must be int4")
-    check_depth(tensors, weight, shape[2], ALIGNMENT)
+    check_depth(tensors, weight, shape[2], WIDTH_MULTIPLE)
     input_scale = None
     if scheme.inputs == "static":
         input_scale = find_one(tensors, [weight + suffix for suffix in _STACK_INPUT_SCALES], weight)

@@ -89,9 +89,6 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def names(self) -> list[str]:
-        return list(self._files)
-
     def error(self, name: str, cause: str, beside: str | None = None) -> CheckpointError:
         """Names the tensor's file, or for a missing tensor that of the one it belongs `beside`."""
         file = self._files.get(name) or self._files.get(beside or "", "")

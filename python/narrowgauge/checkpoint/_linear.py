@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from narrowgauge import nn
+from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._checks import require_choice
 from narrowgauge._library import Device
 from narrowgauge.checkpoint._files import Tensors
-from narrowgauge.checkpoint._matrix import ALIGNMENT, Matrix, read_input_scale, read_weight, require_alike
+from narrowgauge.checkpoint._matrix import Matrix, read_input_scale, read_weight, require_alike
 from narrowgauge.checkpoint._parallel import Share, span_of
 from narrowgauge.checkpoint._reshape import cut_columns, cut_rows, join_rows
 
@@ -45,7 +46,7 @@ def _spans(tensors: Tensors, part: Matrix, first: Matrix, share: Share, split: s
     if split == "outputs":
         return span_of("tensor_parallel", share, outputs, f"outputs of {part.weight}"), range(inputs)
     columns = span_of("tensor_parallel", share, inputs, f"inputs of {part.weight}")
-    multiple = max(part.block[1], ALIGNMENT)
+    multiple = max(part.block[1], WIDTH_MULTIPLE)
     if len(columns) < inputs and len(columns) % multiple:
         raise ValueError(
             f"tensor_parallel is {share}, which leaves each rank {len(columns)} inputs of {part.weight}; "

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._formats import Format, Scheme, UnsupportedError
 
-ALIGNMENT = 16
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 _WEIGHTS = ("weight_packed", "weight")
@@ -103,7 +103,10 @@ def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
     if "weight_shape" in leaves and (stated := tensors.read(f"{module}.weight_shape").tolist()) != [*shape]:
         raise tensors.error(f"{module}.weight_shape", f"is {stated}, but {leaf} holds {[*shape]}")
     check_depth(
-        tensors, weight, shape[1], ALIGNMENT if scheme.storage == "e4m3" else (scheme.block or PER_BLOCK)[1]
+        tensors,
+        weight,
+        shape[1],
+        WIDTH_MULTIPLE if scheme.storage == "e4m3" else (scheme.block or PER_BLOCK)[1],
     )
 
     scale = find_one(tensors, [f"{module}.{leaf}" for leaf in _SCALES], weight)

@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge.bench.models import PRESETS, find_model
 from narrowgauge.bench.operands import SCHEMES, Stock
 from narrowgauge.bench.peers import PEERS
@@ -23,13 +24,13 @@ from narrowgauge.bench.suites.moe import ROUTINGS
 from narrowgauge.bench.suites.request import FORMATS, Request
 from narrowgauge.bench.table import print_report
 from narrowgauge.cli.devices import choose_device, default_device, probe_all
+from narrowgauge.cli.numbers import is_positive, positive
 
 _DEFAULT_MODELS = {"cuda": ["deepseek-v3", "qwen3-30b-a3b"], "cpu": ["small"]}
 _DEFAULT_PEERS = {"cuda": list(PEERS), "cpu": []}
 _DEFAULT_RUNS = 5
 _STANDARD_OUTPUT = Path("-")
 _SHARE_SPENT_SAVING = 0.05
-_DEPTH_MULTIPLE = 16
 
 # None of these has a default in the parser, so that --load can tell that one was given.
 _SUITE_OPTIONS = tuple(dict.fromkeys(name for suite in SUITES.values() for name in suite.options))
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed("--model", help=f"a config.json, its folder, or one of: {', '.join(PRESETS)}")
     option(
         "--tp",
-        type=_positive,
+        type=positive,
         metavar="N",
         help="time one of N tensor-parallel ranks (default: the preset's, or 1)",
     )
@@ -62,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"none, or some of: {', '.join(PEERS)} (default: all on a GPU)",
     )
     option(
-        "--runs", type=_positive, metavar="N", help=f"report the median of N runs (default: {_DEFAULT_RUNS})"
+        "--runs", type=positive, metavar="N", help=f"report the median of N runs (default: {_DEFAULT_RUNS})"
     )
 
     option = parser.add_argument_group("plans").add_argument
@@ -217,23 +218,13 @@ def _items(words: list[str]) -> list[str]:
     return list(dict.fromkeys(" ".join(words).replace(",", " ").split()))
 
 
-def _is_positive(text: str) -> bool:
-    return text.isdecimal() and int(text) > 0
-
-
-def _positive(text: str) -> int:
-    if not _is_positive(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
 def _positives(flag: str, words: list[str] | None) -> list[int]:
     items = _items(words or [])
-    if words and not (items and all(map(_is_positive, items))):
+    if words and not (items and all(map(is_positive, items))):
         raise ValueError(f"{flag} is {' '.join(words)!r}; it must list positive integers")
     return list(dict.fromkeys(map(int, items)))
 
@@ -251,6 +242,6 @@ def _peers(words: list[str]) -> list[str]:
 
 def _shape(text: str) -> tuple[int, int]:
     sides = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)
-    if sides is None or int(sides[2]) % _DEPTH_MULTIPLE:
-        raise ValueError(f"--shape is {text!r}; it must be NxK, with K a multiple of {_DEPTH_MULTIPLE}")
+    if sides is None or int(sides[2]) % WIDTH_MULTIPLE:
+        raise ValueError(f"--shape is {text!r}; it must be NxK, with K a multiple of {WIDTH_MULTIPLE}")
     return int(sides[1]), int(sides[2])

@@ -20,9 +20,9 @@ from narrowgauge.cli.models import (
     load_model,
     load_tokenizer,
     open_checkpoint,
-    positive,
     with_progress,
 )
+from narrowgauge.cli.numbers import positive
 
 if TYPE_CHECKING:
     from narrowgauge.checkpoint import Checkpoint, Layer

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from narrowgauge.cli.models import add_model_arguments, load_model, load_tokenizer, open_checkpoint, positive
+from narrowgauge.cli.models import add_model_arguments, load_model, load_tokenizer, open_checkpoint
+from narrowgauge.cli.numbers import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

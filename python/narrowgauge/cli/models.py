@@ -30,12 +30,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU that can be used)")
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
 def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
     console = Console(stderr=True)
     return track(items, description, console=console, transient=True, disable=not console.is_terminal)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge import masked_moe
+from narrowgauge._bounds import HALF_DTYPES, MAX_TOP_K
 from narrowgauge._checks import require_device, require_int, require_tensor, wrong_type
 from narrowgauge._experts import Experts
 from narrowgauge._options import Options
@@ -15,9 +16,6 @@ from narrowgauge.parallel._layer import ParallelMoE
 from narrowgauge.parallel._messages import MessageFormat
 from narrowgauge.parallel._packing import combine, pack_for_all, pack_for_experts, pack_for_ranks
 from narrowgauge.parallel._peers import require_room, require_same
-
-_MAX_TOP_K = 32
-_HALVES = (torch.bfloat16, torch.float16)
 
 
 class ExpertParallelMoE(ParallelMoE):
@@ -135,8 +133,8 @@ class ExpertParallelMoE(ParallelMoE):
 # These checks come before the first collective, so a call that they refuse leaves the ranks in step.
 def _check_call(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options | None) -> None:
     arguments = (
-        ("x", x, _HALVES),
-        ("weights", weights, (torch.float32, *_HALVES)),
+        ("x", x, HALF_DTYPES),
+        ("weights", weights, (torch.float32, *HALF_DTYPES)),
         ("ids", ids, (torch.int32, torch.int64)),
     )
     for name, tensor, dtypes in arguments:
@@ -147,9 +145,9 @@ def _check_call(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, optio
     hidden = experts.down.shape[1]
     if x.dim() != 2 or x.shape[1] != hidden:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [T, H] with H = {hidden}")
-    if ids.dim() != 2 or len(ids) != len(x) or not 1 <= ids.shape[1] <= _MAX_TOP_K:
+    if ids.dim() != 2 or len(ids) != len(x) or not 1 <= ids.shape[1] <= MAX_TOP_K:
         raise ValueError(
-            f"ids has shape {list(ids.shape)}; it must be [T, top_k] with T = {len(x)} and top_k 1 to {_MAX_TOP_K}"
+            f"ids has shape {list(ids.shape)}; it must be [T, top_k] with T = {len(x)} and top_k 1 to {MAX_TOP_K}"
         )
     if weights.shape != ids.shape:
         raise ValueError(f"weights has shape {list(weights.shape)}; it must be {list(ids.shape)}, like ids")

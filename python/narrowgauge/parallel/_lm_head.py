@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge import gemm, nn
+from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge._checks import (
     require_device,
     require_flag,
@@ -21,7 +22,6 @@ from narrowgauge._quantize import quantize
 from narrowgauge.parallel._messages import block_beside
 from narrowgauge.parallel._peers import Peers, require_room, require_same
 
-_HALVES = (torch.bfloat16, torch.float16)
 _ROWS_WIDENED_AT_ONCE = 1024
 
 
@@ -108,9 +108,9 @@ class ShardedLMHead(torch.nn.Module):
         if self.max_tokens is not None:
             padded = torch.nn.functional.pad(x, (0, 0, 0, self.max_tokens - len(x)))
             return peers.all_to_all(self._logits(peers.all_gather(padded), weight))
-        batch = torch.tensor([[len(x), _HALVES.index(x.dtype)]], device=x.device)
+        batch = torch.tensor([[len(x), HALF_DTYPES.index(x.dtype)]], device=x.device)
         counts, dtypes = peers.all_gather(batch).T.tolist()
-        require_same("x's dtype", [_HALVES[index] for index in dtypes])
+        require_same("x's dtype", [HALF_DTYPES[index] for index in dtypes])
         own = [len(x)] * peers.size
         tokens = peers.all_to_all(x.repeat(peers.size, 1), own, counts)
         return peers.all_to_all(self._logits(tokens, weight), counts, own)
@@ -146,7 +146,7 @@ def _as_float(name: str, value: float | None) -> float | None:
 def _check_weight(weight: QTensor | Tensor) -> None:
     if len(weight.shape) != 2:
         raise ValueError(f"weight has shape {list(weight.shape)}; it must be [V / ranks, H]")
-    if isinstance(weight, Tensor) and weight.dtype not in _HALVES:
+    if isinstance(weight, Tensor) and weight.dtype not in HALF_DTYPES:
         raise ValueError(f"weight has dtype {weight.dtype}; it must be bfloat16 or float16, or a QTensor")
 
 
@@ -155,6 +155,6 @@ def _check_tokens(x: Tensor, weight: QTensor | Tensor) -> None:
     require_device("x", x, "weight", weight.data)
     if x.dim() != 2 or x.shape[1] != weight.shape[1]:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [T, H] with H = {weight.shape[1]}")
-    dtypes = _HALVES if isinstance(weight, QTensor) else (weight.dtype,)
+    dtypes = HALF_DTYPES if isinstance(weight, QTensor) else (weight.dtype,)
     if x.dtype not in dtypes:
         raise ValueError(f"x has dtype {x.dtype}; it must be {' or '.join(map(str, dtypes))}")

@@ -1,4 +1,4 @@
-"""What both engines' layers need: limits, exact scales, and weights as QTensors."""
+"""What both engines' layers need: limits, exact scales, and their tensors and settings in our types."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,28 +6,26 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from narrowgauge import PER_BLOCK, PER_GROUP, QTensor, pack_int4
+from narrowgauge import PER_BLOCK, PER_GROUP, Options, QTensor, pack_int4
+from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
 from narrowgauge.compat._scales import by_row
 from narrowgauge.plugins._policy import first
 
 BLOCK_FP8, SCALED_FP8, INT4 = "block FP8", "per-channel or per-tensor FP8", "W4A8"
-HALF_DTYPES = (torch.bfloat16, torch.float16)
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
-_MOST_EXPERTS, _LARGEST_TOP_K = 1024, 32
 _NOT_LOADED = torch.finfo(torch.float32).min  # both engines start a fused layer's scales from this
 _FLIP_SIGNS = 0x88 - 0x100
 
 
 def width_obstacle(kind: str, **widths: int) -> str | None:
-    unit = PER_GROUP[1] if kind == INT4 else 16
+    unit = PER_GROUP[1] if kind == INT4 else WIDTH_MULTIPLE
     return first(*((n % unit, f"{name} = {n} is not a multiple of {unit}") for name, n in widths.items()))
 
 
 def routing_obstacle(experts: int, top_k: int) -> str | None:
     return first(
-        (experts > _MOST_EXPERTS, f"{experts} experts are more than {_MOST_EXPERTS}"),
-        (top_k > _LARGEST_TOP_K, f"top-{top_k} is more than top-{_LARGEST_TOP_K}"),
+        (experts > MAX_EXPERTS, f"{experts} experts are more than {MAX_EXPERTS}"),
+        (top_k > MAX_TOP_K, f"top-{top_k} is more than top-{MAX_TOP_K}"),
     )
 
 
@@ -36,6 +34,17 @@ def as_weight(kind: str, data: Tensor, scale: Tensor) -> QTensor:
     if kind == INT4:
         return QTensor(data, scale, (1, 2 * data.shape[-1] // scale.shape[-1]), "int4-packed")
     return QTensor(data, scale, PER_BLOCK) if kind == BLOCK_FP8 else by_row(data, scale)
+
+
+def as_tokens(kind: str, data: Tensor, scale: Tensor) -> QTensor:
+    """Activations that the engine has quantised, for weights of this kind."""
+    return QTensor(data, scale, PER_GROUP) if kind == BLOCK_FP8 else by_row(data, scale)
+
+
+def as_options(invariant: bool, max_sms: int | None, expected_rows: int | None) -> Options | None:
+    if not (invariant or max_sms or expected_rows):
+        return None
+    return Options(batch_invariant=invariant, max_sms=max_sms, expected_rows=expected_rows or None)
 
 
 def pack_in_place(weight: Tensor, scale: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from narrowgauge import checkpoint, nn
+from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge._library import Device, init
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._files import read_json
@@ -27,8 +28,6 @@ from narrowgauge.transformers._experts import (
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig
 
 Progress = Callable[[Sequence[str]], Iterable[str]]
-
-DTYPES = (torch.bfloat16, torch.float16)
 
 _DECODER_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
@@ -62,7 +61,7 @@ def load(
     Raises:
         CheckpointError: if any part of the model is missing, damaged or in a format that is not run.
     """
-    if dtype not in (None, *DTYPES):
+    if dtype not in (None, *HALF_DTYPES):
         raise ValueError(f"dtype is {dtype}; it must be torch.bfloat16 or torch.float16")
     init(device)
     source = path_or_hub_id if isinstance(path_or_hub_id, Checkpoint) else checkpoint.open(path_or_hub_id)

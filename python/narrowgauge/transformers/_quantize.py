@@ -10,16 +10,16 @@ import torch
 from transformers import PreTrainedModel
 
 import narrowgauge as ng
+from narrowgauge._bounds import HALF_DTYPES, WIDTH_MULTIPLE
 from narrowgauge._checks import require_choice
 from narrowgauge._library import Device
-from narrowgauge.checkpoint._matrix import ALIGNMENT
 from narrowgauge.transformers._experts import (
     QuantizedExperts,
     UnsupportedExpertsError,
     gate_settings,
     is_experts,
 )
-from narrowgauge.transformers._load import DTYPES, Progress
+from narrowgauge.transformers._load import Progress
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig, logger, mark_quantised
 
 _FP8_BLOCKS = {"fp8-block": ng.PER_BLOCK, "fp8-channel": ng.PER_ROW}
@@ -77,7 +77,7 @@ def _require_unquantised(model: PreTrainedModel) -> None:
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
     if getattr(model, "is_quantized", False):
         raise ValueError("model is already quantised; quantising it again would lose accuracy")
-    if model.dtype not in DTYPES:
+    if model.dtype not in HALF_DTYPES:
         raise ValueError(f"model has dtype {model.dtype}; load it with dtype=torch.bfloat16 or torch.float16")
     for name, weight in model.named_parameters():
         if weight.is_meta:
@@ -107,9 +107,9 @@ def _obstacle(module: Any, scheme: str) -> str | None:
             return str(error)
     elif type(module) is not torch.nn.Linear:
         return f"it is a {type(module).__name__}, not a torch.nn.Linear"
-    multiple = 64 if scheme == _INT4 else ALIGNMENT
+    multiple = 64 if scheme == _INT4 else WIDTH_MULTIPLE
     for weight in _weights(module):
-        if weight.dtype not in DTYPES:
+        if weight.dtype not in HALF_DTYPES:
             return f"the model keeps it in {weight.dtype}"
         if weight.shape[-1] % multiple:
             return f"K is {weight.shape[-1]}, not a multiple of {multiple}"

@@ -6,13 +6,13 @@ import torch
 from sglang.srt.layers.parameter import PerTensorScaleParameter
 from torch import Tensor
 
-from narrowgauge import PER_BLOCK, PER_GROUP, QTensor, gemm, linear, quantize
-from narrowgauge.compat._scales import by_row
+from narrowgauge import PER_BLOCK, PER_GROUP, gemm, linear, quantize
+from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
     BLOCK_FP8,
-    HALF_DTYPES,
     SCALED_FP8,
+    as_tokens,
     as_weight,
     scales_kept_exact,
     width_obstacle,
@@ -61,7 +61,7 @@ def _apply(original: Hook, self: Any, layer: Any, x: Any, bias: Tensor | None = 
     if isinstance(x, tuple):  # from one of SGLang's fused quantisers: data, scales, and perhaps a dtype
         x, scale, *rest = x
         rows, out_dtype = x.reshape(-1, x.shape[-1]), (rest and rest[0]) or layer.params_dtype
-        a = QTensor(rows, scale, PER_GROUP) if kind == BLOCK_FP8 else by_row(rows, scale)
+        a = as_tokens(kind, rows, scale)
     elif kind == BLOCK_FP8 and getattr(getattr(self, "quant_config", None), "scale_fmt", None) == "ue8m0":
         a, out_dtype = quantize(x.reshape(-1, x.shape[-1]), PER_GROUP, pow2=True), x.dtype
     else:

@@ -17,11 +17,11 @@ from sglang.srt.runtime_context import get_lora, get_parallel
 from torch import Tensor
 
 from narrowgauge import PER_BLOCK, PER_GROUP, PER_TENSOR, Experts, QTensor, masked_moe, moe, quantize
+from narrowgauge._activation import ACTIVATIONS
+from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
-    ACTIVATIONS,
     BLOCK_FP8,
-    HALF_DTYPES,
     INT4,
     SCALED_FP8,
     as_weight,

@@ -7,6 +7,7 @@ from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 
 from narrowgauge import Options
 from narrowgauge.plugins._hooks import Hook
+from narrowgauge.plugins._layers import as_options
 from narrowgauge.plugins._policy import Policy
 
 QUANTIZATION = "sglang.srt.layers.quantization"
@@ -21,10 +22,7 @@ _max_sms: int | None = None
 
 
 def options(expected_rows: int | None = None) -> Options | None:
-    invariant = is_batch_invariant_mode_enabled()
-    if not (invariant or _max_sms or expected_rows):
-        return None
-    return Options(batch_invariant=invariant, max_sms=_max_sms, expected_rows=expected_rows or None)
+    return as_options(is_batch_invariant_mode_enabled(), _max_sms, expected_rows)
 
 
 @contextmanager

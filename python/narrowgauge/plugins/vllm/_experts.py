@@ -14,9 +14,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceNoOP,
 )
 
-from narrowgauge import PER_GROUP, Experts, QTensor, masked_moe, moe
-from narrowgauge.compat._scales import by_row
-from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_weight
+from narrowgauge import Experts, QTensor, masked_moe, moe
+from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_tokens, as_weight
 from narrowgauge.plugins.vllm._state import options
 
 _NO_WORKSPACE = (0,)
@@ -47,11 +46,7 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
         **routing: Any,
     ) -> None:
         kind = INT4 if w1.dtype == torch.int8 else BLOCK_FP8 if self.block_shape else SCALED_FP8
-        tokens: Tensor | QTensor = hidden_states
-        if a1q_scale is not None and kind == BLOCK_FP8:
-            tokens = QTensor(hidden_states, a1q_scale, PER_GROUP)
-        elif a1q_scale is not None:
-            tokens = by_row(hidden_states, a1q_scale)
+        tokens = hidden_states if a1q_scale is None else as_tokens(kind, hidden_states, a1q_scale)
         experts = Experts(
             as_weight(kind, w1, self.w1_scale),
             as_weight(kind, w2, self.w2_scale),

@@ -11,10 +11,10 @@ from vllm.model_executor.kernels.linear import (
 from vllm.model_executor.parameter import PerTensorScaleParameter
 
 from narrowgauge import PER_BLOCK, PER_GROUP
+from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
     BLOCK_FP8,
-    HALF_DTYPES,
     INT4,
     SCALED_FP8,
     scales_kept_exact,

@@ -15,16 +15,15 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.model_executor.utils import replace_parameter
 
-from narrowgauge import PER_GROUP, QTensor, gemm
-from narrowgauge.compat._scales import by_row
-from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_weight, pack_in_place
+from narrowgauge import PER_GROUP, gemm
+from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_tokens, as_weight, pack_in_place
 from narrowgauge.plugins.vllm._state import options, policy
 
 
 def _multiply(
     kind: str, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    rows = QTensor(a, a_scale, PER_GROUP) if kind == BLOCK_FP8 else by_row(a, a_scale)
+    rows = as_tokens(kind, a, a_scale)
     return gemm(rows, as_weight(kind, b, b_scale), bias=bias, out_dtype=dtype, options=options())
 
 

@@ -12,11 +12,11 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend, pad_t
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from narrowgauge import PER_BLOCK, PER_ROW, PER_TENSOR
+from narrowgauge._activation import ACTIVATIONS
+from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
-    ACTIVATIONS,
     BLOCK_FP8,
-    HALF_DTYPES,
     INT4,
     SCALED_FP8,
     pack_in_place,

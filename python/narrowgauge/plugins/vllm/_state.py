@@ -8,6 +8,7 @@ from vllm.config import get_current_vllm_config
 
 from narrowgauge import Options
 from narrowgauge.plugins._hooks import Hook
+from narrowgauge.plugins._layers import as_options
 from narrowgauge.plugins._policy import Policy
 
 QUANTIZATION = "vllm.model_executor.layers.quantization"
@@ -31,10 +32,7 @@ def format_obstacle() -> str | None:
 
 
 def options(expected_rows: int | None = None) -> Options | None:
-    invariant = bool(envs.VLLM_BATCH_INVARIANT)
-    if not (invariant or _max_sms or expected_rows):
-        return None
-    return Options(batch_invariant=invariant, max_sms=_max_sms, expected_rows=expected_rows or None)
+    return as_options(bool(envs.VLLM_BATCH_INVARIANT), _max_sms, expected_rows)
 
 
 def _begin_overlap(original: Hook, self: Any) -> Any:
