@@ -64,12 +64,27 @@ class _QuantizedModule(torch.nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        # torch would round any other dtype to the weight's, without its scales.
-        for name in self._layouts:
-            stored, dtype = state_dict.get(prefix + name), getattr(self, name).dtype
-            if isinstance(stored, Tensor) and stored.dtype != dtype:
-                raise ValueError(f"{prefix}{name} has dtype {stored.dtype}; it must be {dtype}")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        # torch would round a tensor of another dtype to the buffer's, or with `assign` keep a dtype that no kernel takes.
+        exact = {}
+        for name, buffer in self.named_buffers(recurse=False, remove_duplicate=False):
+            key = prefix + name
+            if isinstance(stored := state_dict.get(key), Tensor) and stored.dtype != buffer.dtype:
+                if name in self._layouts:
+                    raise ValueError(f"{key} has dtype {stored.dtype}; it must be {buffer.dtype}")
+                exact[key] = _cast_exactly(key, stored, buffer.dtype)
+        super()._load_from_state_dict(state_dict | exact if exact else state_dict, prefix, *args, **kwargs)
+
+
+def _cast_exactly(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.to(dtype)
+    if not tensor.is_meta:
+        values = tensor.double()
+        if (changed := values[(cast.double() != values) & ~values.isnan()]).numel():
+            raise ValueError(
+                f"{name} has dtype {tensor.dtype} and holds {changed[0].item()!r}; "
+                f"every value must be exact in {dtype}"
+            )
+    return cast
 
 
 class Linear(_QuantizedModule):

@@ -94,6 +94,22 @@ def test_weights_of_another_dtype_are_not_loaded(name):
 
 
 @every_module
+@pytest.mark.parametrize("assign", [False, True])
+def test_scales_of_another_dtype_are_loaded_only_if_exact(assign, name):
+    saved = call_with_every_setting("cpu", name)
+    module = module_of(call_with_every_setting("cpu", name))
+    state, before = module_of(saved).state_dict(), copy.deepcopy(module.state_dict())
+    wide = {key: value.double() for key, value in state.items() if key.endswith(("scale", "bias"))}
+    for key, value in wide.items():
+        with refused(key, "float64"):
+            module.load_state_dict(state | {key: value * (1 + 2**-40)}, assign=assign)
+    for key in wide:
+        assert torch.equal(module.state_dict()[key], before[key])
+    module.load_state_dict(state | wide, assign=assign)
+    assert_same_bits(forward(module, saved), saved.run())
+
+
+@every_module
 def test_to_a_device(device, name):
     call = call_with_every_setting(device, name)
     module = copy.deepcopy(module_of(call)).to("cpu")
