@@ -62,13 +62,30 @@ def test_hub_id_downloads_settings_and_then_only_the_listed_shards(files, tmp_pa
     monkeypatch.setattr(hub, "snapshot_download", download)
     files.write(tmp_path, shards=2)
     assert_holds(checkpoint.open("owner/name", revision="v2").linear("a").w, files.values["a"])
-    shards = ["act_scales.safetensors", "model-0.safetensors", "model-1.safetensors"]
-    assert requests == [("owner/name", "v2", []), ("owner/name", "v2", shards)]
+    single, shards = (
+        ["act_scales.safetensors", "model.safetensors"],
+        ["model-0.safetensors", "model-1.safetensors"],
+    )
+    assert requests == [("owner/name", "v2", patterns) for patterns in ([], single, shards)]
 
-    Files({"quant_method": "gptq"}).write(tmp_path)
-    with raises("gptq"):
-        checkpoint.open("owner/name")
-    assert len(requests) == 3
+    for settings, cause in (
+        ({"quant_method": "gptq"}, "gptq"),
+        (compressed_tensors({"num_bits": 8}), "int8"),
+    ):
+        Files(settings).write(tmp_path)
+        requests.clear()
+        with raises("config.json", cause):
+            checkpoint.open("owner/name")
+        assert requests == [("owner/name", None, [])]
+
+
+@pytest.mark.parametrize("old_shards_remain", [False, True])
+def test_single_file_wins_over_an_index(files, tmp_path, old_shards_remain):
+    Files(FP8_BLOCK).add_fp8("a", (256, 384)).write(tmp_path, shards=2)
+    if not old_shards_remain:
+        for shard in tmp_path.glob("model-*"):
+            shard.unlink()
+    assert_holds(checkpoint.open(files.write(tmp_path)).linear("a").w, files.values["a"])
 
 
 @pytest.mark.parametrize("key", ["modules_to_not_convert", "ignored_layers"])

@@ -1,7 +1,9 @@
 """`narrowgauge generate` and `narrowgauge check`, and a real model's text."""
 
+import copy
 import math
 import re
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from support.checkpoints import Files, compressed_tensors
 transformers = pytest.importorskip("transformers")
 
 from narrowgauge.transformers import load, quantize  # noqa: E402
+from narrowgauge.transformers._accuracy import _run_by_torch  # noqa: E402
 from support.models import save_by_transformers, tiny_model  # noqa: E402
 
 WORDS = [f"w{number}" for number in range(96)]
@@ -115,14 +118,38 @@ def test_folder_without_a_tokenizer(capsys, tmp_path):
     assert "has no tokenizer" in err
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel", "w4a8"])
-def test_real_model_still_knows_the_answer(scheme):
+def predictions(model, ids):
+    with torch.no_grad():
+        return model(ids).logits[0, :-1].float().log_softmax(dim=1)
+
+
+@pytest.fixture(scope="module")
+def real():
+    """The model, its tokenizer, some text, and its predictions of that."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
         model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
     except OSError as error:
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
-    quantize(model, scheme)
+    ids = tokenizer(topics["objects"], return_tensors="pt")["input_ids"][:, :96]
+    return model, tokenizer, ids, predictions(model, ids)
+
+
+@pytest.mark.parametrize(("scheme", "bound"), [("fp8-block", 1.03), ("fp8-channel", 1.03), ("w4a8", 1.02)])
+def test_real_model_keeps_its_answers_and_its_perplexity(real, scheme, bound):
+    original, tokenizer, ids, wanted = real
+    model = quantize(copy.deepcopy(original), scheme)
     assert list(model.config.quantization_config.left_alone) == ["lm_head"]
     prompt = tokenizer("The capital of Italy is Rome. The capital of France is", return_tensors="pt")
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=2)[0, -2:]) == " Paris."
+
+    if scheme == "w4a8":  # is held to the same int4 weights with bf16 inputs
+        with _run_by_torch(model):
+            wanted = predictions(model, ids)
+    lost = wanted - predictions(model, ids)
+    # So short a text knows the ratio of perplexities only to about 2%, so it is allowed three standard errors.
+    on_text = lost.gather(1, ids[0, 1:, None])
+    assert on_text.mean() < math.log(bound) + 3 * on_text.std() / len(on_text) ** 0.5
+    # Its expectation over the reference's own next tokens is far steadier, and is allowed none.
+    expected = (wanted.exp() * lost).sum(dim=1).mean()
+    assert expected < math.log(bound)

@@ -1,17 +1,15 @@
 """Whole models: loaded from other tools' checkpoints, quantised in memory, compiled, and refused."""
 
-import json
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import narrowgauge as ng
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import CheckpointError
-from support.checkpoints import relative_error
+from support.checkpoints import EXPERTS, W4AFP8, Files, assert_holds, compressed_tensors, relative_error
 
 transformers = pytest.importorskip("transformers")
 
@@ -35,12 +33,6 @@ def assert_only_the_output_layer_is_wide(model):
         "model.embed_tokens.weight",
         "lm_head.weight",
     }
-
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -87,6 +79,25 @@ def test_checkpoint_written_by_compressed_tensors(tmp_path, preset, format):
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
 
+@pytest.mark.parametrize("words", [False, True], ids=["w4afp8", "pack-quantized"])
+def test_int4_experts(device, tmp_path, words):
+    twin = tiny_model("qwen3_moe", num_hidden_layers=1)
+    files = Files(compressed_tensors() if words else W4AFP8, twin.config.to_diff_dict())
+    files.add_experts("add_int4", count=3, hidden=128, words=words)
+    gate, up, down = files.expert_values()
+    experts = twin.get_submodule(EXPERTS)
+    experts.gate_up_proj.copy_(torch.cat([gate, up], dim=1))
+    experts.down_proj.copy_(down)
+    files.tensors |= {name: tensor for name, tensor in twin.state_dict().items() if EXPERTS not in name}
+
+    model = load(files.write(tmp_path, shards=2), device)
+    ours = model.get_submodule(EXPERTS).experts
+    assert ours.down.data.nbytes == down.numel() // 2
+    assert_holds(ours.gate_up, torch.cat([gate, up], dim=1))
+    assert_holds(ours.down, down)
+    assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
+
+
 @pytest.mark.parametrize(("preset", "cause"), [("W4A16_ASYM", "zero points"), ("W4A8", "int8 activations")])
 def test_presets_that_are_not_run(tmp_path, preset, cause):
     pytest.importorskip("compressed_tensors")
@@ -124,6 +135,22 @@ def test_quantize_says_what_it_leaves_alone():
         "model.layers.0.mlp.down_proj": "K is 160, not a multiple of 64",
         "lm_head": "it is the output layer",
     }
+
+
+def test_quantize_leaves_what_the_model_keeps_in_fp32():
+    """T5 casts the input of `wo` to the dtype of its weight, and in bf16 that weight is not widened."""
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=torch.bfloat16)
+    model._keep_in_fp32_modules_strict = {"decoder.*.SelfAttention.q.weight"}
+    quantize(model, "fp8-channel")
+    assert model.config.quantization_config.left_alone == {
+        "encoder.block.0.layer.1.DenseReluDense.wo": "it is in the model's _keep_in_fp32_modules",
+        "decoder.block.0.layer.2.DenseReluDense.wo": "it is in the model's _keep_in_fp32_modules",
+        "decoder.block.0.layer.0.SelfAttention.q": "it is in the model's _keep_in_fp32_modules_strict",
+        "lm_head": "it is the output layer",
+    }
+    ids = torch.tensor([[1, 2, 3]])
+    assert model(ids, decoder_input_ids=ids).logits.isfinite().all()
 
 
 def test_experts_get_the_gate_that_the_model_computes():
@@ -195,108 +222,6 @@ def test_experts_implementation_does_not_quantise_by_stealth():
     wanted = logits(model)
     model.set_experts_implementation("narrowgauge")
     assert torch.equal(logits(model), wanted)
-
-
-class TestEditedCheckpoint:
-    @pytest.fixture
-    def folder(self, tmp_path):
-        save_by_transformers(tiny_model("qwen3_moe", num_hidden_layers=1), tmp_path)
-        shards = list(tmp_path.glob("*.safetensors"))
-        tensors = {name: tensor.clone() for shard in shards for name, tensor in load_file(shard).items()}
-        for file in (*shards, *tmp_path.glob("*.index.json")):
-            file.unlink()
-        save_file(tensors, tmp_path / "model.safetensors")
-        return tmp_path
-
-    @staticmethod
-    def edit_tensors(folder, change):
-        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        change(tensors)
-        save_file(tensors, folder / "model.safetensors")
-
-    def test_harmless_extras(self, folder):
-        wanted = logits(load(folder))
-        (folder / "code.py").write_text("raise AssertionError('this must never run')")
-        extras = {"auto_map": {"AutoModelForCausalLM": "code.Model"}, "_attn_implementation": "no such thing"}
-        edit_json(folder / "config.json", lambda config: config.update(extras))
-        edit_json(folder / "generation_config.json", lambda config: config.update(eos_token_id=[7, 9]))
-        for name in ("config.json", "generation_config.json"):
-            (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig")
-
-        def add_draft_layer_and_cache_scales(tensors):
-            tensors |= {
-                name.replace("layers.0.", "layers.1."): tensor.clone()
-                for name, tensor in tensors.items()
-                if "layers" in name
-            }
-            del tensors["model.layers.1.self_attn.q_proj.weight_scale_inv"]
-            tensors["model.layers.0.self_attn.k_scale"] = torch.tensor(2.0)
-            tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(32)
-            tensors["model.visual.norm.weight"] = torch.ones(8)
-
-        self.edit_tensors(folder, add_draft_layer_and_cache_scales)
-        model = load(folder)
-        assert torch.equal(logits(model), wanted)
-        assert model.generation_config.eos_token_id == [7, 9]
-
-    def test_faulty_generation_config_is_named_before_a_layer_is_read(self, folder):
-        edit_json(folder / "generation_config.json", lambda config: config.update(max_new_tokens=-1))
-        with pytest.raises(CheckpointError, match="generation_config.json: .*max_new_tokens"):
-            load(folder, progress=lambda layers: pytest.fail("layers were read"))
-
-    @pytest.mark.parametrize(
-        ("changes", "message"),
-        [
-            ({"model_type": "homemade"}, "own code is never run"),
-            ({"vocab_size": 97}, r"has shape \[96, 128\]; by config.json it must be \[97, 128\]"),
-            ({"num_key_value_heads": 1}, r"k_proj holds weights of shape \[128, 128\]"),
-            ({"moe_intermediate_size": 256}, r"experts has \[E, H, I\] = \[3, 128, 128\]"),
-            ({"attention_bias": True}, "has no bias"),
-            ({"num_hidden_layers": 2}, r"layers\.1\..* is missing"),
-        ],
-    )
-    def test_config_that_does_not_fit(self, folder, changes, message):
-        edit_json(folder / "config.json", lambda config: config.update(changes))
-        with pytest.raises(CheckpointError, match=message):
-            load(folder)
-
-    @pytest.mark.parametrize(
-        ("change", "message"),
-        [
-            (lambda tensors: tensors.pop("model.norm.weight"), "model.norm.weight is missing"),
-            (
-                lambda tensors: tensors.update({"model.norm.bias": torch.ones(128)}),
-                "norm.bias cannot be applied",
-            ),
-            (
-                lambda tensors: tensors.update({"model.layers.0.post_mlp_layernorm.weight": torch.ones(128)}),
-                "model.safetensors: .*post_mlp_layernorm.weight cannot be applied",
-            ),
-            (
-                lambda tensors: tensors.update(
-                    {
-                        name.replace("self_attn.o_proj", "mlp.shared_expert.up_proj"): tensor.clone()
-                        for name, tensor in tensors.items()
-                        if "o_proj" in name
-                    }
-                ),
-                "model.safetensors: .*shared_expert.up_proj.weight cannot be applied",
-            ),
-            (
-                lambda tensors: tensors.update(
-                    {
-                        "model.embed_tokens.weight": torch.ones(96, 128).to(torch.float8_e4m3fn),
-                        "model.embed_tokens.weight_scale_inv": torch.ones(1, 1),
-                    }
-                ),
-                "embed_tokens.weight is missing, or is quantised where Qwen3MoeForCausalLM cannot be",
-            ),
-        ],
-    )
-    def test_tensors_that_do_not_fit(self, folder, change, message):
-        self.edit_tensors(folder, change)
-        with pytest.raises(CheckpointError, match=message):
-            load(folder)
 
 
 def test_qwen3_moe_example(capsys):

@@ -15,10 +15,17 @@ from narrowgauge._experts import Experts
 from narrowgauge._library import Device
 from narrowgauge.checkpoint._experts import STACKS, StoredExperts, expert_settings, find_experts, read_experts
 from narrowgauge.checkpoint._files import CheckpointError, Tensors, read_json
-from narrowgauge.checkpoint._formats import CONFIG, Settings, read_format
+from narrowgauge.checkpoint._formats import CONFIG, read_format, read_text_config
 from narrowgauge.checkpoint._hub import find_folder
 from narrowgauge.checkpoint._linear import read_linear
-from narrowgauge.checkpoint._matrix import Matrix, find_matrix, is_narrow, is_quantised
+from narrowgauge.checkpoint._matrix import (
+    Matrix,
+    find_matrix,
+    is_narrow,
+    is_quantised,
+    read_input_scale,
+    read_scale,
+)
 from narrowgauge.checkpoint._parallel import WHOLE, Share
 
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.\w+")
@@ -57,8 +64,7 @@ class Checkpoint:
         self._format = read_format(folder)
         self.format = self._format.name
         self._tensors = Tensors(folder)
-        settings = Settings(folder / CONFIG, self.config)
-        self._text_config = settings.section("text_config") if self.config.get("text_config") else settings
+        self._text_config = read_text_config(folder)
         self._modules: dict[str, list[str]] = {}  # of each layer
         self._expert_counts: dict[str, int] = {}
         for module in self._tensors.leaves:
@@ -86,7 +92,7 @@ class Checkpoint:
         modules = [module for name in names for module in ([name] if isinstance(name, str) else name)]
         if not modules:
             raise ValueError("names is empty; it must name at least one module")
-        parts = [find_matrix(self._tensors, self._format, module) for module in modules]
+        parts = [self._find_linear(module) for module in modules]
         self._warn_of_narrower_inputs(parts[0])
         return read_linear(self._tensors, parts, device, tensor_parallel, split)
 
@@ -121,16 +127,46 @@ class Checkpoint:
         leaves = self._tensors.leaves
         return [f"{m}.{leaf}" if m else leaf for m in self._modules[layer] for leaf in sorted(leaves[m])]
 
+    def _find_linear(self, name: str) -> Matrix:
+        return find_matrix(self._tensors, self._format, name)
+
     def _find_experts(self, name: str) -> StoredExperts:
         stated = next((count for key in _EXPERT_COUNTS if (count := self._text_config.get(key, int))), 0)
         return find_experts(self._tensors, self._format, name, max(stated, self._expert_counts.get(name, 0)))
 
+    def _has_stacks(self, name: str) -> bool:
+        stack = f"{name}.{STACKS[0]}"
+        return stack in self._tensors and is_narrow(self._tensors, stack)
+
+    def _check_scales(self, name: str) -> None:
+        """Refuses the values that reading a quantised layer would."""
+        if self._has_stacks(name) or name in self._expert_counts:
+            stored = self._find_experts(name)
+            by_input = [stored.gate_up, stored.down]
+        else:
+            by_input = [[self._find_linear(name)]]
+        for matrices in by_input:
+            for matrix in matrices:
+                read_scale(self._tensors, matrix.scale)
+            read_input_scale(self._tensors, matrices)
+
+    def _refuse_uneven_experts(self) -> None:
+        """Refuses an expert that lacks a tensor which others of its layer have, or has it in another shape."""
+        for layer, count in self._expert_counts.items():
+            numbered = (
+                re.fullmatch(r"\.\d+(\..+)", n.removeprefix(layer)) for n in self._tensor_names(layer)
+            )
+            for role in sorted({found[1] for found in numbered if found}):
+                first, *others = (f"{layer}.{expert}{role}" for expert in range(count))
+                wanted = list(self._tensors.header(first).shape)
+                for name in others:
+                    if (shape := list(self._tensors.header(name).shape)) != wanted:
+                        raise self._tensors.error(name, f"has shape {shape}, but {first} has {wanted}")
+
     def _describe(self, name: str) -> Layer:
         try:
             headers = [self._tensors.header(tensor) for tensor in self._tensor_names(name)]
-            is_stack = f"{name}.{STACKS[0]}" in self._tensors and is_narrow(
-                self._tensors, f"{name}.{STACKS[0]}"
-            )
+            is_stack = self._has_stacks(name)
             if not is_stack and not any(
                 is_quantised(self._tensors, module) for module in self._modules[name]
             ):
@@ -138,7 +174,7 @@ class Checkpoint:
                 dtypes = " and ".join(sorted({header.dtype for header in headers}))
                 return Layer(name, "unquantised", dtypes, sum(header.nbytes for header in headers))
             if not is_stack and name not in self._expert_counts:
-                matrix = find_matrix(self._tensors, self._format, name)
+                matrix = self._find_linear(name)
                 return Layer(name, "linear", f"{list(matrix.shape)}, {matrix.description}", matrix.nbytes)
             expert_settings(self._text_config)
             stored = self._find_experts(name)

@@ -73,7 +73,8 @@ class Tensors:
         self._folder = folder
         self._handles: dict[str, Any] = {}
         self._files: dict[str, str] = {}
-        if (folder / INDEX).exists():
+        # As in transformers, the single file wins: merging shards often leaves their index behind.
+        if (folder / INDEX).exists() and not (folder / SINGLE_FILE).is_file():
             self._files = read_index(folder / INDEX)
             unlisted = [INPUT_SCALES_FILE] if (folder / INPUT_SCALES_FILE).exists() else []
             for file in set(unlisted) - set(self._files.values()):

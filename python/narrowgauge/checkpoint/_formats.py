@@ -42,6 +42,7 @@ class Format:
     file: Path
     # Of a module whose weight is quantised, given that tensor's dtype. May raise UnsupportedError.
     scheme_of: Callable[[str, str], Scheme]
+    obstacle: str | None = None  # why no module at all can be run, where the settings alone show it
 
 
 class Settings:
@@ -73,6 +74,12 @@ class Settings:
 
     def refuse(self, key: str, rule: str) -> NoReturn:
         raise CheckpointError(f"{self.file}: {self._prefix}{key} is {self.values.get(key)!r}; {rule}")
+
+
+def read_text_config(folder: Path) -> Settings:
+    """The language model's settings, which a model that also takes images nests."""
+    config = Settings(folder / CONFIG, read_json(folder / CONFIG))
+    return config.section("text_config") if config.values.get("text_config") else config
 
 
 def read_format(folder: Path) -> Format:
@@ -158,7 +165,20 @@ def _compressed_tensors(settings: Settings) -> Format:
             raise UnsupportedError("none of the config_groups targets it")
         return _group_scheme(group, group.get("format", str) or settings.get("format", str))
 
-    return Format("compressed-tensors", settings.file, scheme_of)
+    return Format("compressed-tensors", settings.file, scheme_of, _obstacle_of_every(groups))
+
+
+def _obstacle_of_every(groups: Settings) -> str | None:
+    obstacle = None
+    for name in groups.values:
+        if groups.section(name).values.get("weights"):
+            try:
+                _group_scheme(groups.section(name), None)
+            except UnsupportedError as error:
+                obstacle = obstacle or f"{name} of config_groups cannot be run: {error}"
+            else:
+                return None
+    return obstacle
 
 
 def _matcher(settings: Settings, key: str, target: str) -> Callable[[str], object]:

@@ -4,31 +4,71 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from narrowgauge.checkpoint._experts import STACKS, expert_settings
 from narrowgauge.checkpoint._files import INDEX, INPUT_SCALES_FILE, SINGLE_FILE, CheckpointError, read_index
-from narrowgauge.checkpoint._formats import read_format
+from narrowgauge.checkpoint._formats import Format, UnsupportedError, read_format, read_text_config
+from narrowgauge.checkpoint._matrix import QUANTISED_LEAVES
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SETTINGS_AND_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.model")
 
 
-def find_folder(path_or_hub_id: str | os.PathLike[str], revision: str | None) -> Path:
-    path = Path(path_or_hub_id).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise ValueError(f"revision is {revision!r}; it must be None for a folder, such as {path}")
-        return path
-    if path.exists():
-        raise CheckpointError(f"{path}: is a file; name the folder that holds config.json")
-    if not isinstance(path_or_hub_id, str) or not _HUB_ID.fullmatch(path_or_hub_id):
-        raise CheckpointError(f"{path}: there is no such folder")
+def is_hub_id(name: str | os.PathLike[str]) -> bool:
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
 
-    folder = _download(path_or_hub_id, revision, _SETTINGS_AND_TOKENIZER)
-    read_format(folder)  # a refusal should come before the long download
-    shards = read_index(folder / INDEX).values() if (folder / INDEX).exists() else [SINGLE_FILE]
-    return _download(path_or_hub_id, revision, {*shards, INPUT_SCALES_FILE})
+
+def find_settings(path_or_hub_id: str | os.PathLike[str], revision: str | None) -> Path:
+    """The model's folder. Of a hub model only the settings and the tokenizer are downloaded."""
+    if is_hub_id(path_or_hub_id):
+        folder = _download(str(path_or_hub_id), revision, _SETTINGS_AND_TOKENIZER)
+        format = read_format(folder)  # a refusal should come before the long download
+        if format.obstacle:
+            raise CheckpointError(f"{format.file}: {format.obstacle}")
+        return folder
+    path = Path(path_or_hub_id).expanduser()
+    if not path.exists():
+        raise CheckpointError(f"{path}: there is no such folder")
+    if not path.is_dir():
+        raise CheckpointError(f"{path}: is a file; name the folder that holds config.json")
+    if revision is not None:
+        raise ValueError(f"revision is {revision!r}; it must be None for a folder, such as {path}")
+    return path
+
+
+def find_folder(path_or_hub_id: str | os.PathLike[str], revision: str | None) -> Path:
+    folder = find_settings(path_or_hub_id, revision)
+    if not is_hub_id(path_or_hub_id):
+        return folder
+    # The single file is asked for first, because an index beside it is stale.
+    folder = _download(str(path_or_hub_id), revision, (SINGLE_FILE, INPUT_SCALES_FILE))
+    if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).exists():
+        return folder
+    return _download(str(path_or_hub_id), revision, set(read_index(folder / INDEX).values()))
+
+
+def refuse_by_index(folder: Path, format: Format, is_needed: Callable[[str], bool]) -> None:
+    """Refuses a needed module that cannot be run, where its tensors' names and the settings show it."""
+    try:
+        files = read_index(folder / INDEX)
+    except CheckpointError:
+        return  # there may be a single file; if not, opening the checkpoint says what is wrong
+    text_config = read_text_config(folder)
+    for name, file in files.items():
+        module, _, leaf = name.rpartition(".")
+        is_stack_scale = leaf.startswith(STACKS) and "scale" in leaf
+        if not (leaf in QUANTISED_LEAVES or is_stack_scale) or not is_needed(name):
+            continue
+        if is_stack_scale or ".experts." in module:
+            expert_settings(text_config)
+        if not is_stack_scale:
+            try:
+                format.scheme_of(module, "F8_E4M3")  # the dtype only chooses among schemes that are run
+            except UnsupportedError as error:
+                cause = f"is quantised, but by {format.file.name} {error}"
+                raise CheckpointError(f"{folder / file}: {name} {cause}") from None
 
 
 def _download(hub_id: str, revision: str | None, patterns: Iterable[str]) -> Path:

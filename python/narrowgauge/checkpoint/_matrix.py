@@ -20,6 +20,7 @@ _INPUT_SCALES = ("input_scale", "activation_scale")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 # Outputs and the KV cache stay in 16 bits, so their scales have no use.
 UNUSED_LEAVES = ("output_scale", "output_zero_point", "k_scale", "v_scale", "q_scale", "kv_scale")
+QUANTISED_LEAVES = {"weight_packed", "qweight", *_SCALES}  # that only a quantised module has
 _KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", "bias"}
 _WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
 # For each storage: the leaf, its dtypes, and the weights in one element.
@@ -67,7 +68,7 @@ def describe_weights(format: str, block: Block) -> str:
 
 def is_quantised(tensors: Tensors, module: str) -> bool:
     leaves = tensors.leaves.get(module, set())
-    if leaves & {"weight_packed", "qweight", *_SCALES}:
+    if leaves & QUANTISED_LEAVES:
         return True
     return "weight" in leaves and is_narrow(tensors, f"{module}.weight")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from rich.text import Text
 import narrowgauge as ng
 from narrowgauge.cli.models import (
     add_model_arguments,
+    find_model,
     load_model,
     load_tokenizer,
     open_checkpoint,
@@ -48,26 +50,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 1 if a layer is refused."""
+    """Returns 1 if `narrowgauge.transformers.load` would refuse the model."""
+    folder = find_model(args, to_run=args.text is not None)
+    windows = _read_windows(folder, args) if args.text else None
     source = open_checkpoint(args)
-    windows = _read_windows(source, args) if args.text else None
-    model = load_model(source, args) if args.quantize else None
-    layers = source.layers() if model is None else _layers_in_memory(model)
-    print(f"{source.folder}: {args.quantize or source.format}")
-    _print_layers(layers)
-    if any(layer.kind == "refused" for layer in layers):
+    layers = source.layers()
+    taken, refusals = _rehearse(source, layers)
+    model = load_model(source, args) if args.quantize and not refusals else None
+    if model is not None:
+        taken = layers = _layers_in_memory(model)
+
+    print(f"{source.folder}: {source.format if model is None else args.quantize}")
+    _print_layers(layers, {layer.name for layer in taken})
+    for refusal in refusals:
+        print(f"refused: {refusal}")
+    if refusals:
         return _REFUSED
+    ours = [layer for layer in taken if layer.kind != "unquantised"]
+    total, quantised = (decimal(sum(layer.nbytes for layer in some)) for some in (taken, ours))
+    print(f"{total} in all, of which {quantised} in the {len(ours)} layers that narrowgauge runs")
     if windows:
         _print_accuracy(load_model(source, args) if model is None else model, windows)
     return 0
 
 
-def _read_windows(source: Checkpoint, args: argparse.Namespace) -> list[torch.Tensor]:
+def _rehearse(source: Checkpoint, layers: list[Layer]) -> tuple[list[Layer], list[str]]:
+    """The layers that are loaded, and the refusals: the one that stops the load, and one for each refused row."""
+    from narrowgauge.checkpoint import CheckpointError
+    from narrowgauge.transformers._load import rehearse
+
+    try:
+        return rehearse(source, layers, partial(with_progress, description="Checking")), []
+    except CheckpointError as error:
+        by_row: dict[str, str] = {}
+        for layer in layers:
+            if layer.kind == "refused":
+                by_row.setdefault(_pattern(layer), layer.description)
+        return layers, list(dict.fromkeys([str(error), *by_row.values()]))
+
+
+def _pattern(layer: Layer) -> str:
+    return _LAYER_NUMBER.sub("*", layer.name, count=1)
+
+
+def _read_windows(folder: Path, args: argparse.Namespace) -> list[torch.Tensor]:
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{args.text}: is not UTF-8: {error}") from error
-    ids = load_tokenizer(source)(text, truncation=True, max_length=args.tokens, return_tensors="pt")[
+    ids = load_tokenizer(folder)(text, truncation=True, max_length=args.tokens, return_tensors="pt")[
         "input_ids"
     ]
     windows = [window for window in ids.split(args.context, dim=1) if window.numel() > 1]
@@ -102,12 +133,13 @@ def _layers_in_memory(model: Any) -> list[Layer]:
     return layers
 
 
-def _print_layers(layers: list[Layer]) -> None:
+def _print_layers(layers: list[Layer], taken: set[str]) -> None:
     """Layers that differ only in their number share a row."""
     rows: dict[tuple[str, str, str], list[Layer]] = defaultdict(list)
     for layer in layers:
         description = "refused" if layer.kind == "refused" else layer.description
-        rows[_LAYER_NUMBER.sub("*", layer.name, count=1), description, _RUNNERS[layer.kind]].append(layer)
+        runner = _RUNNERS[layer.kind] if layer.name in taken else "not loaded"
+        rows[_pattern(layer), description, runner].append(layer)
 
     count, memory = (Column(title, justify="right", no_wrap=True) for title in ("Count", "Memory"))
     table = Table(
@@ -119,14 +151,6 @@ def _print_layers(layers: list[Layer]) -> None:
         table.add_row(Text(name), str(len(alike)), Text(description), runner, size)
     console = Console(highlight=False)
     (console if console.is_terminal else Console(width=200)).print(table)
-
-    refusals = [alike[0].description for alike in rows.values() if alike[0].kind == "refused"]
-    for refusal in refusals:
-        print(f"refused: {refusal}")
-    if not refusals:
-        ours = [layer for layer in layers if layer.kind != "unquantised"]
-        total, quantised = (decimal(sum(layer.nbytes for layer in some)) for some in (layers, ours))
-        print(f"{total} in all, of which {quantised} in the {len(ours)} layers that narrowgauge runs")
 
 
 def _print_accuracy(model: Any, windows: list[torch.Tensor]) -> None:

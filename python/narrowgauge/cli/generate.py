@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 
-from narrowgauge.cli.models import add_model_arguments, load_model, load_tokenizer, open_checkpoint
+from narrowgauge.cli.models import (
+    add_model_arguments,
+    find_model,
+    load_model,
+    load_tokenizer,
+    open_checkpoint,
+)
 from narrowgauge.cli.numbers import positive
 
 
@@ -28,8 +34,7 @@ def run(args: argparse.Namespace) -> int:
     """Streams the text to stdout, and then prints the speed to stderr."""
     if not 0 <= args.temperature < float("inf"):
         raise ValueError(f"--temperature is {args.temperature}; it must be 0 or more")
-    source = open_checkpoint(args)
-    tokenizer = load_tokenizer(source)
+    tokenizer = load_tokenizer(find_model(args, to_run=True))
     if tokenizer.chat_template and not args.raw:
         message = {"role": "user", "content": args.prompt}
         prompt = tokenizer.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt")
@@ -38,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     ids = prompt["input_ids"]
     if not ids.numel():
         raise ValueError(f"--prompt is {args.prompt!r}; it must hold at least one token")
-    model = load_model(source, args)
+    model = load_model(open_checkpoint(args), args)
 
     sampling = (
         {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}

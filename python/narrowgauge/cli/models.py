@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 from collections.abc import Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich.console import Console
@@ -35,21 +36,32 @@ def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
     return track(items, description, console=console, transient=True, disable=not console.is_terminal)
 
 
-def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
+def find_model(args: argparse.Namespace, *, to_run: bool) -> Path:
+    """The model's folder, once the options are known to suit it. A hub model's weights are not yet there."""
     for package in ("safetensors", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise ValueError(f"{package} is not installed; run `pip install 'narrowgauge[transformers]'`")
-    from narrowgauge import checkpoint
+    from narrowgauge.checkpoint._formats import read_format
+    from narrowgauge.checkpoint._hub import find_settings
 
-    source = checkpoint.open(args.model, revision=args.revision)
-    if args.quantize and source.format != "unquantised":
-        raise ValueError(f"{args.model} is already quantised ({source.format}); leave out --quantize")
-    return source
+    if args.device is not None:
+        choose_device(args.device)
+    folder = find_settings(args.model, args.revision)
+    format = read_format(folder).name
+    if args.quantize and format != "unquantised":
+        raise ValueError(f"{args.model} is already quantised ({format}); leave out --quantize")
+    if to_run and not args.quantize and format == "unquantised":
+        raise ValueError(f"{args.model} is not quantised; add --quantize with one of {', '.join(SCHEMES)}")
+    return folder
+
+
+def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
+    from narrowgauge.transformers._settings import open_model
+
+    return open_model(args.model, args.revision)
 
 
 def load_model(source: Checkpoint, args: argparse.Namespace) -> Any:
-    if source.format == "unquantised" and not args.quantize:
-        raise ValueError(f"{args.model} is not quantised; add --quantize with one of {', '.join(SCHEMES)}")
     device = choose_device(args.device)
     import transformers
 
@@ -63,19 +75,17 @@ def load_model(source: Checkpoint, args: argparse.Namespace) -> Any:
     return quantize(load(source), args.quantize, device=device, progress=progress)
 
 
-def load_tokenizer(source: Checkpoint) -> Any:
+def load_tokenizer(folder: Path) -> Any:
     import transformers
 
-    from narrowgauge.transformers._load import model_config
+    from narrowgauge.transformers._settings import model_config
 
-    config = model_config(source)
+    config = model_config(folder)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.folder, config=config, trust_remote_code=False
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except (ValueError, OSError, TypeError, ImportError) as error:
-        raise ValueError(f"{source.folder}: has no tokenizer that transformers can load: {error}") from error
+        raise ValueError(f"{folder}: has no tokenizer that transformers can load: {error}") from error
     # Without files, some tokenizers come up empty instead of failing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{source.folder}: has no tokenizer, such as tokenizer.json")
+        raise ValueError(f"{folder}: has no tokenizer, such as tokenizer.json")
     return tokenizer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -24,6 +25,7 @@ from narrowgauge.transformers._quantizer import NarrowgaugeConfig, logger, mark_
 
 _FP8_BLOCKS = {"fp8-block": ng.PER_BLOCK, "fp8-channel": ng.PER_ROW}
 _INT4 = "w4a8"
+_KEPT_IN_FP32 = ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -96,6 +98,16 @@ def _reason_to_keep(model: PreTrainedModel, name: str, skip: Sequence[str]) -> s
         return "it is the output layer"
     if name.rpartition(".")[2] in _ROUTERS:
         return "it is a router"
+    # Such a module's callers often cast its input to its weight's dtype. The patterns match as in from_pretrained.
+    weights = [
+        f"{name}.{leaf}"
+        for leaf, w in model.get_submodule(name).named_parameters(recurse=False)
+        if w.dim() > 1
+    ]
+    for setting in _KEPT_IN_FP32:
+        for pattern in getattr(model, setting, None) or ():
+            if any(re.search(pattern.replace("*", ".*"), weight) for weight in weights):
+                return f"it is in the model's {setting}"
     return None
 
 

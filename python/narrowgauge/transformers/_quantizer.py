@@ -39,6 +39,10 @@ class NarrowgaugeConfig(QuantizationConfigMixin):
         self.left_alone = dict(left_alone or {})
 
 
+class RehearsalConfig(NarrowgaugeConfig):
+    """Keeps the whole model on the meta device."""
+
+
 @register_quantizer(METHOD)
 class NarrowgaugeQuantizer(HfQuantizer):
     """Takes the quantised modules out of the empty model, so that no memory is spent on them in 16 bits."""
@@ -51,17 +55,27 @@ class NarrowgaugeQuantizer(HfQuantizer):
         # For each layer of the checkpoint that the model has: its name there, and its module without weights.
         self.vacated: dict[str, tuple[str, torch.nn.Module]] = {}
         self.shapes: dict[str, torch.Size] = {}  # of the other tensors, by the model's config
+        self._renamings: list[WeightRenaming] = []
 
     def is_serializable(self) -> bool:
         return False
 
+    def update_device_map(self, device_map: Any) -> Any:
+        # Given to from_pretrained, a device map would need accelerate.
+        rehearsing = isinstance(self.quantization_config, RehearsalConfig)
+        return {"": torch.device("meta")} if rehearsing else device_map
+
+    def renamed(self, name: str) -> str:
+        """What the model calls a tensor of the checkpoint."""
+        return str(rename_source_key(name, self._renamings, [])[0])
+
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         transforms = get_model_conversion_mapping(model)
-        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         modules = dict(model.named_modules())
         for layer in self.quantization_config.layers:
-            key, converted = rename_source_key(f"{layer}.weight", renamings, converters)
+            key, converted = rename_source_key(f"{layer}.weight", self._renamings, converters)
             name = key.removesuffix(".weight")
             name = name if name in modules else f"{model.base_model_prefix}.{name}"
             # What is not vacated, such as a weight that transformers would rearrange, is reported as missing.

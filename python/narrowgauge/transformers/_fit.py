@@ -1,0 +1,121 @@
+"""Whether a checkpoint's tensors make up the model that its config describes, judged without reading weights."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
+from narrowgauge.checkpoint._formats import CONFIG
+from narrowgauge.transformers._experts import UnsupportedExpertsError, gate_settings, is_experts
+from narrowgauge.transformers._frame import rehearse_frame
+from narrowgauge.transformers._settings import declared_drafts, place_after_last
+
+# What joins a draft layer to the model's last hidden state. No ordinary decoder layer has it.
+_DRAFT_PART = re.compile(r"\.\d+\.(eh_proj|enorm|hnorm|shared_head)\b")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The layers that the model is made of, and the keywords of Experts for each layer of quantised experts."""
+
+    layers: list[Layer]
+    gates: dict[str, dict[str, Any]]
+
+
+def fit(source: Checkpoint, config: PreTrainedConfig, layers: list[Layer]) -> Fit:
+    """Raises the CheckpointError that `load` does, for all that the files' headers show."""
+    layers = _without_drafts(source, config, layers)
+    for layer in layers:
+        if layer.kind == "refused":
+            raise CheckpointError(layer.description)
+    model, report = rehearse_frame(source, config, layers)
+    _require_every_tensor(source, model, report)
+
+    vacated = model.hf_quantizer.vacated
+    unplaced = [layer.name for layer in layers if layer.kind != "unquantised" and layer.name not in vacated]
+    strays = {*report["unexpected_keys"], *(source._tensor_names(name)[0] for name in unplaced)}
+    _refuse_strays(source, model, strays)
+    gates = {}
+    for layer in layers:
+        if layer.name in vacated:
+            _, original = vacated[layer.name]
+            if is_experts(original) != (layer.kind == "experts"):
+                raise _error(source, layer.name, f"cannot take the place of a {type(original).__name__}")
+            if layer.kind == "linear":
+                _fit_linear(source, layer.name, original)
+            else:
+                gates[layer.name] = _fit_experts(source, layer.name, original)
+    return Fit([layer for layer in layers if strays.isdisjoint(source._tensor_names(layer.name))], gates)
+
+
+def _without_drafts(source: Checkpoint, config: PreTrainedConfig, layers: list[Layer]) -> list[Layer]:
+    """Layers for speculative decoding are numbered after the model's own, and transformers does not run them."""
+    places = {layer.name: place_after_last(layer.name, config) for layer in layers}
+    # Configs go on declaring draft layers that were stripped, so the count alone does not tell.
+    drafts = {place for name, place in places.items() if _DRAFT_PART.search(name)}
+    declared = declared_drafts(source.folder)
+    for name, place in places.items():
+        if place is None or (place < declared and place in drafts):
+            continue
+        count = config.get_text_config().num_hidden_layers
+        raise source._tensors.error(
+            source._tensor_names(name)[0],
+            f"would be left out: num_hidden_layers is {count} in {CONFIG}, and layer {count + place} is not "
+            + ("a draft layer" if place < declared else "declared by num_nextn_predict_layers"),
+        )
+    return [layer for layer in layers if places[layer.name] is None]
+
+
+def _require_every_tensor(source: Checkpoint, model: PreTrainedModel, report: dict[str, Any]) -> None:
+    # transformers would carry on, with random weights.
+    for name in sorted(report["missing_keys"]):
+        raise source._tensors.error(
+            name, f"is missing, or is quantised where {type(model).__name__} cannot be"
+        )
+    # Some releases check no shapes once there is a quantiser.
+    shapes = model.hf_quantizer.shapes
+    unreported = [(n, t.shape, shapes[n]) for n, t in model.state_dict().items() if t.shape != shapes[n]]
+    for name, stored, wanted in sorted([*report["mismatched_keys"], *unreported]):
+        raise source._tensors.error(name, f"has shape {list(stored)}; by {CONFIG} it must be {list(wanted)}")
+
+
+def _refuse_strays(source: Checkpoint, model: PreTrainedModel, names: set[str]) -> None:
+    """A whole other part, such as a vision tower, may be left out. A piece of a module or of a stack of layers may not."""
+    modules = dict(model.named_modules())
+    stacks = tuple(f"{name}." for name, module in modules.items() if isinstance(module, torch.nn.ModuleList))
+    for name in sorted(names):
+        for spelling in (name, f"{model.base_model_prefix}.{name}", model.hf_quantizer.renamed(name)):
+            if spelling.rpartition(".")[0] in modules or spelling.startswith(stacks):
+                raise source._tensors.error(
+                    name, f"cannot be applied: by {CONFIG}, {type(model).__name__} has no such tensor"
+                )
+
+
+def _fit_linear(source: Checkpoint, name: str, original: torch.nn.Linear) -> None:
+    matrix = source._find_linear(name)
+    stored, wanted = list(matrix.shape), list(original.weight.shape)
+    if stored != wanted:
+        raise _error(source, name, f"holds weights of shape {stored}; by {CONFIG} it must be {wanted}")
+    if (matrix.bias is None) != (original.bias is None):
+        raise _error(source, name, f"has {'a' if matrix.bias else 'no'} bias; {CONFIG} says otherwise")
+
+
+def _fit_experts(source: Checkpoint, name: str, original: Any) -> dict[str, Any]:
+    try:
+        settings = gate_settings(original)
+    except UnsupportedExpertsError as cause:
+        raise _error(source, name, f"cannot be run: {cause}") from cause
+    stored = source._find_experts(name)
+    shape, wanted = [stored.count, *stored.down[0].shape[-2:]], list(original.down_proj.shape)
+    if shape != wanted:
+        raise _error(source, name, f"has [E, H, I] = {shape}; by {CONFIG} it must be {wanted}")
+    return settings
+
+
+def _error(source: Checkpoint, layer: str, cause: str) -> CheckpointError:
+    return source._tensors.error(layer, cause, beside=source._tensor_names(layer)[0])
