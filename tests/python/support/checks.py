@@ -1,107 +1,28 @@
 """Assertions about results, with the tolerances of docs/numerics.md."""
 
-import itertools
 import math
 from collections.abc import Iterable
 
 import pytest
 import torch
 
-from support.memory import Guarded, bits, poison, poisoned, surroundings_are_poison, written
+from narrowgauge.selftest.checks import *  # noqa: F403
+from narrowgauge.selftest.checks import first_fault, locate, moe_checks, product_checks
+from narrowgauge.selftest.sweep import report
+from support.memory import Guarded, bits, poison, poison_the_next_workspace, surroundings_are_poison
 from support.streams import wait_for
 
-MEDIAN_ROW_ERROR = 6e-3
-WORST_ROW_ERROR = 1e-1
-ROWS_FOR_A_MEDIAN = 64
-PRODUCT_ROUNDING = 2.0**-8
-PRODUCT_SUM_ERROR = 2e-2
-PRODUCT_ROW_ERROR = 5e-3
-COLUMNS_FOR_A_ROW_ERROR = 16
 FAULTS_WORTH_REPORTING = 12
 
 
-def ranges(flags):
-    """Where a vector is true, as in "0-7, 64, 128-191"."""
-    places = flags.nonzero().flatten().tolist()
-    runs = [
-        [place for _, place in run] for _, run in itertools.groupby(enumerate(places), lambda p: p[1] - p[0])
-    ]
-    names = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    return ", ".join(
-        names if len(names) <= 10 else [*names[:8], f"... ({len(places)} in all) ...", names[-1]]
-    )
-
-
-def locate(wrong, actual=None, expected=None):
-    """Says where `wrong` is true, and how the first such element differs."""
-    axes = ["groups", "rows", "columns"][-wrong.dim() :]
-    others = [
-        [other for other in range(wrong.dim()) if other != axis]
-        for axis in range(-len(axes) % wrong.dim(), wrong.dim())
-    ]
-    places = [
-        f"{name} {ranges(wrong.any(dims) if dims else wrong)}"
-        for name, dims in zip(axes, others, strict=True)
-    ]
-    text = f"{wrong.sum().item()} of {wrong.numel()} elements, in {'; '.join(places)}"
-    if actual is not None:
-        first = tuple(
-            index.item() for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)
-        )
-        nans, unwritten = (
-            (wrong & flags).sum().item() for flags in (actual.float().isnan(), ~written(actual))
-        )
-        text += f" ({nans} NaN, {unwritten} unwritten); at {first}, {actual[first].item():.8g} should be {expected[first].item():.8g}"
-    return text
-
-
-def row_errors(out, expected):
-    """Relative L2. A row that should be zero must be exactly zero."""
-    distances = (out.double() - expected).norm(dim=-1)
-    errors = torch.where(distances == 0, 0.0, distances / expected.norm(dim=-1))
-    return errors.nan_to_num(nan=math.inf, posinf=math.inf)
-
-
-def rows_too_far(out, expected, bad_rows, errors, bound):
-    """Points at the elements that are to blame: those that take more than their share of a bad row's error."""
-    distances = (out.double() - expected).abs().nan_to_num(nan=math.inf, posinf=math.inf)
-    to_blame = bad_rows[..., None] & (distances >= distances.amax(dim=-1, keepdim=True) / 8)
-    worst = errors[bad_rows].max().item()
-    return f"rows are further than {bound}, up to {worst:.2e}: {locate(to_blame, out, expected)}"
-
-
 def moe_fault(out, expected, live=None):
-    """What breaks promise 2, or None. Rows of zeros do not flatter the median if enough others remain."""
+    """What breaks promise 2, or None."""
     assert out.shape == expected.shape
-    errors = row_errors(out, expected)
-    if live is not None:
-        errors.masked_fill_(~live, -1)
-    counted, sizes = torch.stack([errors, expected.norm(dim=-1)]).flatten(1).cpu()
-    if (counted > WORST_ROW_ERROR).any():
-        return rows_too_far(out, expected, errors > WORST_ROW_ERROR, errors, WORST_ROW_ERROR)
-    counted = counted[sizes > 0] if (sizes > 0).sum() >= ROWS_FOR_A_MEDIAN else counted[counted >= 0]
-    if len(counted) >= ROWS_FOR_A_MEDIAN and (median := counted.median().item()) > MEDIAN_ROW_ERROR:
-        where = rows_too_far(out, expected, errors > MEDIAN_ROW_ERROR, errors, MEDIAN_ROW_ERROR)
-        return f"the median row is off by {median:.2e}; {where}"
-    return None
+    return first_fault(moe_checks(out, expected, live))
 
 
 def product_fault(out, expected, magnitudes, live):
-    """What breaks promise 2, or None. `magnitudes` is each element's sum of |a b|."""
-    allowed = PRODUCT_ROUNDING * expected.abs() + PRODUCT_SUM_ERROR * magnitudes
-    wrong = ~((out.double() - expected).abs() <= allowed) & live[..., None]
-    if wrong.any():
-        return f"outside the bound on elements: {locate(wrong, out, expected)}"
-    errors = row_errors(out, expected)
-    bad_rows = (errors > PRODUCT_ROW_ERROR) & live
-    if out.shape[-1] >= COLUMNS_FOR_A_ROW_ERROR and bad_rows.any():
-        return rows_too_far(out, expected, bad_rows, errors, PRODUCT_ROW_ERROR)
-    return None
-
-
-def exact_fault(out, expected, live):
-    wrong = (out != expected) & live[..., None]
-    return f"not the exact result: {locate(wrong, out, expected)}" if wrong.any() else None
+    return first_fault(product_checks(out, expected, magnitudes, live))
 
 
 def assert_accurate(out, expected, plan=None):
@@ -132,15 +53,6 @@ def assert_rows_equal(out, values, plan=None):
         raise AssertionError(f"plan {plan!r}: {locate(wrong, out, expected)}")
 
 
-def poison_the_next_workspace(size, device):
-    """The allocator hands this block straight back as the workspace.
-
-    Otherwise the previous plan's correct intermediate results would still be there, and would hide a read that
-    comes too early.
-    """
-    poisoned((size,), torch.uint8, device)
-
-
 def run_in_poison(call, batch=None):
     """Runs the call, `batch` tokens at a time, into a poisoned and guarded output."""
     out = Guarded(call.x.shape, call.out_dtype, call.device)
@@ -158,14 +70,6 @@ def outputs_by_plan(call, batch=None):
     """Yields each plan with its output."""
     for plan in call.rows(0, batch or len(call.ids)).plans_to_test():
         yield plan, run_in_poison(call.with_options(plan=plan), batch)
-
-
-def report(call, faults):
-    """Plans that fail alike are listed together, and so are those that pass."""
-    plans_by_fault = {}
-    for plan, fault in faults:
-        plans_by_fault.setdefault(fault or "right", []).append(plan)
-    return "\n    ".join([str(call), *(f"{plans}: {fault}" for fault, plans in plans_by_fault.items())])
 
 
 def assert_accurate_under_every_plan(call, batch=None):
@@ -195,15 +99,8 @@ def run_into_poison(call, out=None):
 
 def judge_of(call):
     """Returns a function that says what is wrong with a once poisoned output, or returns None."""
-    judge, unused = call.judge(), ~call.live_rows()[..., None]
-    if not unused.any():
-        return judge
-
-    def judge_every_row(out):
-        stray = written(out) & unused
-        return f"wrote rows of no group: {locate(stray)}" if stray.any() else judge(out)
-
-    return judge_every_row
+    checker = call.checker()
+    return lambda out: first_fault(checker(out))
 
 
 def faults_by_plan(call, plans, out_layout):

@@ -1,34 +1,19 @@
 """Graphs and streams. On the CPU each does nothing, so the same tests run there."""
 
 import contextlib
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from narrowgauge.selftest.streams import *  # noqa: F403
+from narrowgauge.selftest.streams import captured, run_at_once, stall, synchronize
 from support.memory import overwrite, poison, poisoned
 
 SECONDS_FOR_A_HANG = 20
 
 # Set by a kernel that faults or hangs. Every later test would fail or hang too, so conftest ends the run.
 gpu_is_lost = False
-
-
-def captured(device, work):
-    """Returns a function that does the work again: on a GPU, by replaying a graph."""
-    if device.type == "cpu":
-        return work
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
-def synchronize(device):
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def wait_for(call):
@@ -46,12 +31,6 @@ def wait_for(call):
         reason = str(error).splitlines()[0]
     gpu_is_lost = True
     pytest.fail(f"{call}: {reason}", pytrace=False)  # a traceback would print tensors, and wait for the GPU
-
-
-def stall(device, milliseconds=5):
-    """Holds up the current stream, so that what is launched next runs back to back and not at the host's pace."""
-    if device.type == "cuda":
-        torch.cuda._sleep(milliseconds * 2_000_000)
 
 
 def run_back_to_back(device, work, in_graph):
@@ -72,29 +51,12 @@ def run_between_writes(call, inputs, outs):
         overwrite(tensor, value)
 
 
-def new_stream(device):
-    """A context whose work is not ordered with any other stream's."""
-    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext()
-
-
 def run_on_two_threads(calls, gpu_repeats):
     """Repeats two calls of one shape, each on a thread and a stream of its own. Returns every output."""
     device = calls[0].device
     repeats = gpu_repeats if device.type == "cuda" else 4
     outs = poisoned((2, repeats, *calls[0].out_shape), calls[0].out_dtype, device)
-    start = threading.Barrier(2, timeout=60)
-
-    def serve(call, own_outs):
-        with new_stream(device):
-            start.wait()
-            stall(device, 20)
-            for out in own_outs:
-                call.run(out)
-            wait_for(call)
-
-    synchronize(device)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(serve, calls, outs))
+    run_at_once(calls, outs, wait_for)
     return outs
 
 

@@ -1,0 +1,279 @@
+"""Draws products and MoE layers at random, from among those for which promise 2 leaves a safe margin."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import narrowgauge as ng
+from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
+from narrowgauge.selftest.calls import AnyCall
+from narrowgauge.selftest.layers import (
+    BatchedCall,
+    Call,
+    MaskedCall,
+    SomeLayer,
+    random_call,
+    random_masked_call,
+    rows_for,
+)
+from narrowgauge.selftest.memory import column_major, misaligned, padded, transposed, unchanged
+from narrowgauge.selftest.operands import (
+    ACTIVATIONS,
+    FP8_LAYOUTS,
+    LAYOUTS,
+    SCHEMES,
+    Data,
+    quantized,
+    random_ids,
+    sent,
+    static_scales,
+)
+from narrowgauge.selftest.products import (
+    BAND,
+    OUT_DTYPES,
+    UNGROUPED_KINDS,
+    Product,
+    random_product,
+    with_bias,
+)
+from narrowgauge.selftest.trial import Trial
+
+
+class Sizes(NamedTuple):
+    """Rough upper bounds."""
+
+    side: int  # rows, N and I; K and H may be four times as long
+    elements: int  # of an operand; an output has a quarter as many
+    terms: int
+    least: int = 1  # of a side, where the other bounds leave room
+
+
+CPU_SIZES = Sizes(300, 2**17, 2**22)
+GPU_SIZES = Sizes(1040, 2**22, 2**29)
+LARGE_SIZES = Sizes(2600, 2**23, 2**32, least=512)  # more tiles than a GPU has SMs
+
+# The pairs of layouts that models use, which have main loops of their own.
+_FAST_PAIRS = [
+    "group_block",
+    "row_row",
+    "tensor_tensor",
+    "tensor_row",
+    "row_int4",
+    "tensor_int4",
+    "group_int4g64",
+]
+_MOST_LIVE_GROUPS = 24  # the model multiplies them one by one
+
+# Sums that stay in the tensor core lose more as K grows, and a row of few columns may be short by chance.
+_MOST_FAST_K = 1040
+_LEAST_FAST_N = 64
+
+# One flipped FP8 rounding moves a value by up to 12%, and a row as far if that value is most of the row.
+# So rows are long enough to spread their weight; more so without a dynamic scale, which pins their largest value.
+_LEAST_LAYER_WIDTH = 64
+_LEAST_STATIC_WIDTH = 192
+
+
+def usual_sizes(trial: Trial) -> Sizes:
+    if trial.device.type == "cpu":
+        return CPU_SIZES
+    return LARGE_SIZES if trial.chance(0.03) else GPU_SIZES
+
+
+def draw_call(trial: Trial, kind: str, sizes: Sizes) -> AnyCall:
+    """`kind` is "moe", "masked_moe" or a kind of product. Its tensors are contiguous, and none is poisoned."""
+    call: AnyCall
+    if kind == "moe":
+        call = _moe(trial, sizes)
+    else:
+        call = _masked_moe(trial, sizes) if kind == "masked_moe" else _product(trial, kind, sizes)
+    call = call.with_options(batch_invariant=trial.chance(0.15))
+    if kind in UNGROUPED_KINDS:
+        return call
+    if trial.chance(0.3):
+        call = call.with_routing(call.routing.long())
+    if kind == "moe" or trial.chance(0.25):
+        call = call.with_routing(draw_routing(trial, call))
+    return call.with_options(expected_rows=trial.pick(None, None, None, 1, 40, 5000))
+
+
+def draw_routing(trial: Trial, call: AnyCall) -> Tensor:
+    """Other ids, counts or offsets for the call, some of them out of range."""
+    if isinstance(call, Call):
+        return _ids(trial, call)
+    old, rows = call.routing, call.out_shape[-2]
+    kind = call.kind if isinstance(call, Product) else "masked"
+    if isinstance(call, Product) and kind == "banded":
+        entries = [trial.random.randint(-1, call.b.shape[0]) for _ in range(len(old))]
+    elif kind == "grouped":
+        edges = [trial.random.randint(0, rows) for _ in range(_MOST_LIVE_GROUPS)]
+        entries = sorted(trial.random.choices(edges, k=len(old)))
+    else:
+        entries = _counts(trial, len(old), rows)
+    if trial.chance(0.3):
+        entries[trial.random.randrange(len(entries))] = trial.pick(*_out_of_range(old.dtype))
+    return sent(entries, old.dtype, trial.device)
+
+
+def stored_anyhow(trial: Trial, call: AnyCall) -> AnyCall:
+    """The same values, perhaps at other strides amid poison, and with int4 weights perhaps packed."""
+    if trial.chance(0.5):
+        layout = trial.pick(padded, padded, padded, unchanged, misaligned, column_major)
+        call = call.with_layouts(layout, trial.pick(padded, column_major, transposed))
+    return call.with_weights(_packed) if trial.chance(0.5) else call
+
+
+def _packed(weight: ng.QTensor) -> ng.QTensor:
+    if weight.format != "int4":
+        return weight
+    # Padded rows are a copy already.
+    return ng.pack_int4(weight.data, weight.scale, out=None if weight.data.is_contiguous() else weight.data)
+
+
+def _out_of_range(dtype: torch.dtype) -> list[int]:
+    """Cut to 16 or 32 bits, some would be small, valid numbers."""
+    bounds = torch.iinfo(dtype)
+    return [-1, -2, 2**16 + 1, bounds.min, bounds.max, *([2**32, 2**32 + 1] if dtype == torch.int64 else [])]
+
+
+def _side(trial: Trial, sizes: Sizes, *bounds: int) -> int:
+    most = max(min(sizes.side, *bounds), 1)
+    return trial.size(most, min(sizes.least, most))
+
+
+def _width(trial: Trial, most: int, least: int = WIDTH_MULTIPLE) -> int:
+    return trial.size(most, least, WIDTH_MULTIPLE)
+
+
+def _counts(trial: Trial, groups: int, most: int) -> list[int]:
+    counts = [0] * groups
+    live = trial.random.sample(range(groups), min(groups, _MOST_LIVE_GROUPS))
+    for group in live:
+        counts[group] = trial.pick(0, most, trial.size(most), trial.random.randint(0, most))
+    counts[live[0]] = most
+    return counts
+
+
+def _product(trial: Trial, kind: str, sizes: Sizes) -> Product:
+    groups = 1
+    if kind not in UNGROUPED_KINDS:
+        groups = trial.size(MAX_EXPERTS if kind != "banded" and trial.chance(0.08) else 10)
+    room = sizes.elements // groups
+    k = _width(trial, min(4 * sizes.side, room // (BAND if kind == "banded" else 16)))
+    n = _side(trial, sizes, room // k, room // (BAND if kind == "banded" else 4))
+    m = _side(trial, sizes, room // k, room // (4 * n), sizes.terms // (groups * n * k))
+
+    any_pair = "_".join(trial.pick(*itertools.product(FP8_LAYOUTS, LAYOUTS)))
+    pair = any_pair if trial.chance(0.3) else trial.pick(*_FAST_PAIRS)
+    data: Data = trial.pick("whole", "whole", "whole", "normal", "normal", "positive")
+    may_be_fast = data == "whole" or (data == "normal" and k <= _MOST_FAST_K and n >= _LEAST_FAST_N)
+    if may_be_fast and trial.chance(0.3):
+        pair += "_fast"
+    rows = m if kind in UNGROUPED_KINDS else _counts(trial, groups, m)
+    out_dtype = trial.pick(torch.bfloat16, *OUT_DTYPES)
+    call = random_product(
+        trial.device, kind, pair, rows, n, k, data=data, out_dtype=out_dtype, spare=trial.pick(0, 0, 3)
+    )
+    # A bias could cancel positive sums, and leave their error.
+    return with_bias(call, trial.pick(*OUT_DTYPES)) if data != "positive" and trial.chance(0.5) else call
+
+
+def _layer_sizes(trial: Trial, sizes: Sizes) -> tuple[int, int, int]:
+    """E, H and I."""
+    hidden = _width(trial, 4 * sizes.side, _LEAST_LAYER_WIDTH)
+    intermediate = _width(trial, min(sizes.side, sizes.elements // (4 * hidden)), _LEAST_LAYER_WIDTH)
+    most_experts = min(trial.pick(16, 64, MAX_EXPERTS), 2 * sizes.elements // (hidden * intermediate))
+    return trial.size(most_experts), hidden, intermediate
+
+
+def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
+    _, hidden, intermediate = call.experts.down.shape
+    # The smaller scales make many values saturate.
+    token_scale = trial.pick(None, None, None, 0.02, 0.003)
+    hidden_scale = trial.pick(None, 0.02, 0.002) if intermediate >= _LEAST_STATIC_WIDTH else None
+    if hidden_scale is not None:
+        # Nearly even, or the few channels with the largest scales would be most of a row.
+        scale = call.experts.gate_up.scale
+        mean = scale.mean()
+        scale.div_(mean).sqrt_().sqrt_().mul_(mean)
+    call = call.with_experts(
+        activation=trial.pick("silu", *ACTIVATIONS),
+        limit=trial.pick(None, None, None, 1.0, 7.0),
+        input_scales=static_scales(trial.device, token_scale, hidden_scale),
+    )
+    if isinstance(call.x, Tensor) and call.x.dtype == torch.bfloat16 and trial.chance(0.35):
+        call = call.but(x=quantized(call.x, FP8_LAYOUTS[trial.pick("group", "group", *FP8_LAYOUTS)]))
+    return call.with_options(fast_accumulate=max(hidden, intermediate) <= _MOST_FAST_K and trial.chance(0.2))
+
+
+def _masked_moe(trial: Trial, sizes: Sizes) -> MaskedCall:
+    experts, hidden, intermediate = _layer_sizes(trial, sizes)
+    terms = 3 * min(experts, _MOST_LIVE_GROUPS) * hidden * intermediate
+    rows = _side(
+        trial, sizes, sizes.elements // (4 * experts * max(hidden, intermediate)), sizes.terms // terms
+    )
+    call = random_masked_call(
+        trial.device,
+        _counts(trial, experts, rows),
+        capacity=rows + trial.pick(0, 0, 3),
+        hidden=hidden,
+        intermediate=intermediate,
+        tokens=trial.pick("bfloat16", "bfloat16", "float16"),
+        scheme=trial.pick("block", "block", *SCHEMES),
+    )
+    return _with_settings(trial, call)
+
+
+def _moe(trial: Trial, sizes: Sizes) -> Call:
+    experts, hidden, intermediate = _layer_sizes(trial, sizes)
+    pairs = 2 * sizes.terms // (hidden * intermediate)
+    top_k = trial.size(min(MAX_TOP_K if trial.chance(0.15) else 8, pairs // 16))
+    tokens = _side(trial, sizes, sizes.elements // (4 * hidden), pairs // top_k)
+    batch = trial.pick(1, 2, 4, 7, 8, 13, 16, 16) if trial.chance(0.06) else None
+    call = random_call(
+        trial.device,
+        tokens=rows_for(batch) if batch else tokens,
+        experts=experts,
+        top_k=top_k,
+        hidden=hidden,
+        intermediate=intermediate,
+        dtype=trial.pick(torch.bfloat16, torch.bfloat16, torch.float16),
+        scheme=trial.pick("block", "block", *SCHEMES),
+    )
+    call = call.but(
+        weights=call.weights.to(trial.pick(torch.float32, *OUT_DTYPES)),
+        routed_scale=trial.pick(1.0, 1.0, 2.5, -1.0),
+    )
+    if trial.chance(0.3):
+        call = call.but(add=(torch.randn(call.out_shape, device=trial.device) / 8).to(call.out_dtype))
+    if trial.chance(0.25):
+        order = list(range(experts)) + [-1] * trial.size(experts)
+        trial.random.shuffle(order)
+        call = call.but(expert_map=sent(order, trial.pick(torch.int32, torch.int64), trial.device))
+    call = _with_settings(trial, call)
+    # Batches would cut a scale that several rows share.
+    if batch and (isinstance(call.x, Tensor) or call.x.block[0] == 1):
+        return BatchedCall(**vars(call), batch=batch)
+    return call
+
+
+def _ids(trial: Trial, call: Call) -> Tensor:
+    device, (tokens, top_k) = trial.device, call.ids.shape
+    known = call.experts.down.shape[0] if call.expert_map is None else len(call.expert_map)
+    match trial.pick("uniform", "uniform", "uniform", "skewed", "skewed", "alike", "one"):
+        case "uniform":
+            ids = random_ids(device, tokens, top_k, known)
+        case "skewed":
+            ids = (torch.rand(tokens, top_k, device=device).pow(4) * known).int()
+        case "alike":
+            ids = random_ids(device, 1, top_k, known).repeat(tokens, 1)
+        case _:
+            ids = torch.full((tokens, top_k), trial.random.randrange(known), device=device)
+    ids = ids.to(call.ids.dtype)
+    if share := trial.pick(0, 0, 0, 0.1, 0.6):
+        invalid = sent([known, *_out_of_range(ids.dtype)], ids.dtype, device)
+        invalid = invalid[torch.randint(len(invalid), ids.shape, device=device)]
+        ids = torch.where(torch.rand(ids.shape, device=device) < share, invalid, ids)
+    return ids

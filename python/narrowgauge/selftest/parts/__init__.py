@@ -1,0 +1,28 @@
+"""The parts of the self-test. Each is a function that makes one trial, and says what is wrong or returns None."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from narrowgauge.selftest.parts import cases, held_sms, long_batch, replays, threads
+from narrowgauge.selftest.trial import Trial
+
+
+class Part(NamedTuple):
+    run: Callable[[Trial], str | None]
+    quick: int  # trials
+    full: int
+    runs: str = "calls"  # what its trials count
+    needs_gpu: bool = False
+    shares_gpu: bool = False  # the host is its limit, so several processes may work on it
+    on_cpu: str | None = None  # what it leaves out there
+
+
+PARTS = {
+    "cases": Part(cases.run, 315, 10_000, shares_gpu=True),
+    "replays": Part(
+        replays.run, 7, 100, "replays", on_cpu="the CPU has no graphs, so these were eager calls"
+    ),
+    "threads": Part(threads.run, 8, 80, on_cpu="the CPU has no streams"),
+    "rival": Part(held_sms.run, 8, 80, needs_gpu=True),
+    "long": Part(long_batch.run, 1, 3, needs_gpu=True),
+}

@@ -1,0 +1,265 @@
+"""Calls and builders of the products: `gemm`, `linear`, `grouped_gemm`, `banded_gemm` and `masked_gemm`.
+
+Most multiply small whole numbers. Every partial sum is then exact, in FP32 and in a tensor core, so a
+result has one right value whatever the plan, and a single wrong term shows.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import narrowgauge as ng
+from narrowgauge._products import banded_gemm
+from narrowgauge.selftest import reference
+from narrowgauge.selftest.calls import AnyCall, summary
+from narrowgauge.selftest.checks import Checker, exact_checks, product_checks, unwritten_check
+from narrowgauge.selftest.memory import (
+    Layout,
+    column_major,
+    laid_out,
+    padded,
+    poison,
+    poison_matrices,
+    poison_rows,
+    tensors_in,
+)
+from narrowgauge.selftest.operands import Data, operand, sent, unquantized, whole_groups
+from narrowgauge.selftest.reference import Span
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "dense": ng.gemm,
+    "linear": ng.linear,
+    "grouped": ng.grouped_gemm,
+    "banded": banded_gemm,
+    "masked": ng.masked_gemm,
+}
+UNGROUPED_KINDS = ["dense", "linear"]
+OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+BAND = 128
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Product(AnyCall):
+    """The arguments of a product, other than `out`."""
+
+    kind: str
+    a: Tensor | ng.QTensor
+    b: ng.QTensor
+    groups: Tensor | None = None  # the offsets, the bands' groups or the counts
+    bias: Tensor | None = None
+    input_scale: Tensor | None = None
+    out_dtype: torch.dtype = torch.bfloat16
+    exact: bool = False  # no sum needs rounding
+    note: str = ""  # what the groups were made from, for messages
+
+    def __repr__(self) -> str:
+        optional = {"groups": self.groups, "bias": self.bias, "input_scale": self.input_scale}
+        parts = [
+            f"M, N, K = {self.a.shape[-2]}, {self.b.shape[-2]}, {self.b.shape[-1]}",
+            self.note,
+            f"a {summary(self.a)}",
+            f"b {summary(self.b)}",
+            *(f"{name} {summary(value)}" for name, value in optional.items() if value is not None),
+            f"out {self.out_dtype}",
+            summary(self.options),
+        ]
+        return f"{self.function.__name__}({'; '.join(filter(None, parts))})"
+
+    @property
+    def function(self) -> Callable[..., Tensor]:
+        return FUNCTIONS[self.kind]
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return (self.a, self.b) if self.groups is None else (self.a, self.b, self.groups)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        if self.kind == "linear":
+            return {"bias": self.bias, "input_scale": self.input_scale}
+        return {"out_dtype": self.out_dtype} | ({"bias": self.bias} if self.kind == "dense" else {})
+
+    @property
+    def device(self) -> torch.device:
+        return self.b.data.device
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.a.shape[:-1], self.b.shape[-2])
+
+    @property
+    def routing(self) -> Tensor:
+        if self.groups is None:
+            raise TypeError(f"a {self.kind} product has no routing")
+        return self.groups
+
+    @property
+    def activations(self) -> Tensor | ng.QTensor:
+        return self.a
+
+    def with_routing(self, routing: Tensor) -> "Product":
+        return self.but(groups=routing, note="")
+
+    def with_weights(self, change: Callable[[ng.QTensor], ng.QTensor]) -> "Product":
+        return self.but(b=change(self.b))
+
+    def with_activations(self, a: Tensor | ng.QTensor) -> "Product":
+        return self.but(a=a)
+
+    def with_layouts(self, layout: Layout, scale_layout: Layout = column_major) -> "Product":
+        return self.but(
+            a=laid_out(self.a, layout, scale_layout),
+            b=laid_out(self.b, padded, scale_layout),
+            groups=laid_out(self.groups, column_major),
+            bias=laid_out(self.bias, column_major),
+        )
+
+    def terms(self) -> int:
+        return math.prod(self.a.shape) * self.b.shape[-2]
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(self.b, self.a, self.groups, self.bias, self.input_scale)
+
+    def run(self, out: Tensor | None = None) -> Tensor:
+        if self.kind != "linear":
+            return super().run(out)
+        result = ng.linear(*self.args, **self.keywords, options=self.options)
+        if out is None:
+            return result
+        # linear has no `out`, and the allocator will hand this memory to the next call.
+        out.copy_(result)
+        poison(result)
+        return out
+
+    def spans(self) -> list[Span]:
+        """(group, first row, end) of each run of live rows, which are counted over all of a's leading axes."""
+        rows = self.a.shape[-2]
+        entries = [] if self.groups is None else self.groups.tolist()
+        match self.kind:
+            case "grouped":
+                edges = itertools.accumulate((min(max(offset, 0), rows) for offset in entries), max)
+                spans = [(group, *span) for group, span in enumerate(itertools.pairwise(edges))]
+            case "banded":
+                spans = [(g, BAND * i, min(BAND * (i + 1), rows)) for i, g in enumerate(entries)]
+                spans = [span for span in spans if 0 <= span[0] < self.b.shape[0]]
+            case "masked":
+                spans = [(g, g * rows, g * rows + min(count, rows)) for g, count in enumerate(entries)]
+            case _:
+                spans = [(0, 0, math.prod(self.a.shape[:-1]))]
+        return [(group, start, stop) for group, start, stop in spans if start < stop]
+
+    def live_rows(self, spans: Sequence[Span] | None = None) -> Tensor:
+        live = torch.zeros(self.a.shape[:-1], dtype=torch.bool)
+        for _, start, stop in self.spans() if spans is None else spans:
+            live.view(-1)[start:stop] = True
+        return live.to(self.device, non_blocking=True)
+
+    def with_unused_parts_poisoned(self) -> "Product":
+        """In place: the rows of no group, and the groups that have no rows."""
+        if self.groups is not None:
+            spans = self.spans()
+            poison_rows(self.a, ~self.live_rows(spans))
+            used = {group for group, _, _ in spans}
+            unused = [group not in used for group in range(self.b.shape[0])]
+            poison_matrices(self.b, sent(unused, torch.bool, self.device))
+        return self
+
+    def expected(self) -> Tensor:
+        """In float64."""
+        return self._biased(self._product(*self._operands(), self.spans()))
+
+    def checker(self) -> Checker:
+        spans, (a, b) = self.spans(), self._operands()
+        expected, live = self._biased(self._product(a, b, spans)), self.live_rows(spans)
+        if self.exact:
+            rounded = expected.to(self.out_dtype)
+            return lambda out: [unwritten_check(out, live), *exact_checks(out, rounded, live)]
+        magnitudes = self._product(a.abs(), b.abs(), spans)
+        return lambda out: [unwritten_check(out, live), *product_checks(out, expected, magnitudes, live)]
+
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        a = reference.activations(self.a, self.b, self.input_scale).flatten(0, -2)
+        b = reference.dequantize(self.b.data, self.b.scale, self.b.block)
+        return a, b if b.dim() == 3 else b[None]
+
+    def _product(self, a: Tensor, b: Tensor, spans: Sequence[Span]) -> Tensor:
+        return reference.product(a, b, spans).view(self.out_shape)
+
+    def _biased(self, sums: Tensor) -> Tensor:
+        return sums if self.bias is None else sums + self.bias.double()
+
+
+def counts_around(rows: int | Sequence[int]) -> list[int]:
+    return [rows // 2 + 1, 0, rows, 1] if isinstance(rows, int) else list(rows)
+
+
+def grouping(kind: str, rows: int | Sequence[int], spare: int) -> tuple[tuple[int, ...], list[int]]:
+    """The leading axes of a, and the offsets, bands' groups or counts."""
+    counts = counts_around(rows)
+    match kind:
+        case "grouped":
+            return (sum(counts) + spare,), [0, *itertools.accumulate(counts)]
+        case "masked":
+            return (len(counts), max(counts) + spare), counts
+        case _:
+            # Bands. An empty group leaves a band of no group. The largest comes last, to make the last band ragged.
+            order = sorted(range(len(counts)), key=counts.__getitem__)
+            bands = [g if counts[g] else -1 for g in order for _ in range(math.ceil(counts[g] / BAND) or 1)]
+            return (BAND * len(bands) - -max(counts) % BAND,), bands
+
+
+def random_product(
+    device: torch.device,
+    kind: str,
+    pair: str,
+    rows: int | Sequence[int],
+    n: int,
+    k: int,
+    *,
+    data: Data = "whole",
+    out_dtype: torch.dtype = torch.bfloat16,
+    spare: int = 0,
+) -> Product:
+    """`rows` is M, or the groups' counts, or the largest of four counts. For int4, K is rounded up to whole groups.
+
+    `pair` names the layouts of a and of b, and "_fast" after them sets fast_accumulate.
+    `spare` adds rows of no group. `linear` takes a static scale where the pair has one scale for all of a.
+    """
+    a_layout, b_layout, *fast = pair.split("_")
+    k = whole_groups(k, b_layout)
+    leading: tuple[int, ...]
+    b_shape: tuple[int, ...]
+    a: Tensor | ng.QTensor
+    if isinstance(rows, int) and kind in UNGROUPED_KINDS:
+        leading, groups, note, b_shape = (rows,), None, "", (n, k)
+    else:
+        leading, entries = grouping(kind, rows, spare)
+        groups, note = sent(entries, torch.int32, device), f"groups {entries[:24]}"
+        b_shape = (len(counts_around(rows)), n, k)
+    b, input_scale = operand(b_shape, device, b_layout, data, most=4), None
+    if kind == "linear":
+        out_dtype = torch.bfloat16 if out_dtype == torch.float32 else out_dtype
+        x, input_scale = unquantized((*leading, k), device, b, a_layout == "tensor", data)
+        a = x.to(out_dtype)
+    else:
+        a = operand((*leading, k), device, a_layout, data, most=2)
+    options = ng.Options(fast_accumulate=bool(fast))
+    return Product(
+        kind, a, b, groups, None, input_scale, out_dtype, data in ("whole", "ones"), note, options=options
+    )
+
+
+def with_bias(call: Product, dtype: torch.dtype = torch.float32) -> Product:
+    """Where the call takes one. It is about as large as the sums."""
+    if call.kind not in UNGROUPED_KINDS:
+        return call
+    n = call.b.shape[0]
+    bias = torch.randint(-99, 100, (n,), device=call.device) / 4
+    if not call.exact:
+        bias = torch.randn(n, device=call.device) * call.expected().std(correction=0)
+    return call.but(bias=bias.to(dtype))

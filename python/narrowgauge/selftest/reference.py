@@ -1,0 +1,251 @@
+"""The library's arithmetic in plain torch, written from docs/numerics.md and sharing no code with a back end.
+
+Everything runs on its arguments' device. Sums are float64; only the quantiser is FP32, as it is defined to be.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from narrowgauge._experts import Experts
+from narrowgauge._qtensor import Block, QTensor
+
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
+SMALLEST_SCALE = 2.0**-126
+GROUP = (1, 128)
+ROW = (1, -1)
+BLOCK = (128, 128)
+ELEMENTS_PER_BATCH = 2**24  # bounds the float64 temporaries
+
+Span = tuple[int, int, int]  # a group, its first row, and its end
+
+
+def block_lengths(shape: Sequence[int], block: Block) -> list[int]:
+    return [
+        length if side == -1 else min(side, length) for length, side in zip(shape[-2:], block, strict=True)
+    ]
+
+
+def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    rows, cols = block_lengths(shape, block)
+    return (*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / cols))
+
+
+def scale_of_each_element(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
+    rows, cols = block_lengths(shape, block)
+    scale = scale.expand(scale_shape(shape, block))
+    return scale.repeat_interleave(rows, -2)[..., : shape[-2], :].repeat_interleave(cols, -1)[
+        ..., : shape[-1]
+    ]
+
+
+def dynamic_scale(x: Tensor, block: Block, amax_limit: float | None = None, pow2: bool = False) -> Tensor:
+    rows, cols = block_lengths(x.shape, block)
+    magnitudes = pad(x.float().abs(), (0, -x.shape[-1] % cols, 0, -x.shape[-2] % rows))
+    amax = magnitudes.unflatten(-1, (-1, cols)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
+    if amax_limit is not None:
+        amax = amax.clamp(max=amax_limit)
+    # The divisor is a tensor because torch turns division by a number into multiplication by its inverse.
+    scale: Tensor = (amax / torch.full_like(amax, E4M3_MAX)).clamp(min=SMALLEST_SCALE)
+    if pow2:
+        mantissa = torch.frexp(scale).mantissa
+        scale = torch.where((mantissa == 0.5) | ~scale.isfinite(), scale, scale / mantissa)
+    return scale
+
+
+def quantize(
+    x: Tensor,
+    block: Block,
+    *,
+    scale: Tensor | None = None,
+    amax_limit: float | None = None,
+    pow2: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns the e4m3 data and the scales."""
+    if scale is None:
+        scale = dynamic_scale(x, block, amax_limit, pow2)
+    inverse = torch.ones_like(scale) / scale.clamp(min=SMALLEST_SCALE)
+    scaled = x.float() * scale_of_each_element(inverse, x.shape, block)
+    return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3), scale
+
+
+def to_nibbles(values: Tensor) -> Tensor:
+    values = values.to(torch.int8)
+    return (values[..., 0::2] & 15) | (values[..., 1::2] << 4)
+
+
+def from_nibbles(data: Tensor) -> Tensor:
+    return torch.stack([(data << 4) >> 4, data >> 4], dim=-1).flatten(-2)
+
+
+def quantize_int4(w: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """Returns the values, not yet two to a byte, and the scales."""
+    groups = w.float().unflatten(-1, (-1, group))
+    amax = groups.abs().amax(-1)
+    scale = (amax / torch.full_like(amax, 7)).clamp(min=SMALLEST_SCALE)
+    return (groups * (torch.ones_like(scale) / scale)[..., None]).round().clamp(-8, 7).flatten(-2), scale
+
+
+def dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
+    values = from_nibbles(data) if data.dtype == torch.int8 else data.float()
+    return values.double() * scale_of_each_element(scale, values.shape, block)
+
+
+def rounded_to_fp8(values: Tensor, static_scale: Tensor | None, block: Block = GROUP) -> Tensor:
+    scale = None if static_scale is None else static_scale.reshape(())
+    return dequantize(*quantize(values, block, scale=scale), block)
+
+
+def activations(x: Tensor | QTensor, weight: QTensor, static_scale: Tensor | None) -> Tensor:
+    """The values that stand for `x` in a product with `weight`."""
+    if isinstance(x, Tensor):
+        return rounded_to_fp8(x, static_scale, GROUP if weight.block == BLOCK else ROW)
+    return dequantize(x.data, x.scale, x.block)
+
+
+def product(a: Tensor, b: Tensor, spans: Iterable[Span]) -> Tensor:
+    """[rows, K] by [G, N, K]. Rows in no span are zero."""
+    out = a.new_zeros(len(a), b.shape[1])
+    for group, start, stop in spans:
+        torch.mm(a[start:stop], b[group].T, out=out[start:stop])
+    return out
+
+
+def activate(gate: Tensor, up: Tensor, activation: str, limit: float | None) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    match activation:
+        case "silu":
+            passed = gate.sigmoid()
+        case "gelu":
+            passed = (1 + (gate / math.sqrt(2)).erf()) / 2
+        case "gelu_tanh":
+            passed = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate * gate * gate)).tanh()) / 2
+    return gate * passed * up
+
+
+def local_ids(ids: Tensor, expert_count: int, expert_map: Tensor | None = None) -> Tensor:
+    """The expert that each id names, or `expert_count` where it names none."""
+    ids = ids.long()
+    if expert_map is not None:
+        mapped = expert_map.long()[ids.clamp(0, len(expert_map) - 1)]
+        ids = torch.where((ids >= 0) & (ids < len(expert_map)), mapped, -1)
+    return torch.where((ids >= 0) & (ids < expert_count), ids, expert_count)
+
+
+def slots_of_each_expert(local: Tensor, expert_count: int) -> Tensor:
+    """How many of `local_ids` name each expert. Unlike bincount, it does not wait for the device."""
+    local = local.flatten()
+    return local.new_zeros(expert_count + 1).index_add_(0, local, torch.ones_like(local))[:expert_count]
+
+
+def batches_of_similar_experts(
+    counts: Tensor, hidden: int, intermediate: int
+) -> Iterator[tuple[Tensor, int]]:
+    """Yields (experts, most rows). Padding each batch to its busiest expert at most doubles the work."""
+    counts, busiest_first = counts.sort(descending=True)
+    rows = [count for count in counts.tolist() if count]
+    start = 0
+    while start < len(rows):
+        most = rows[start]
+        elements = 2 * intermediate * hidden + most * (hidden + 2 * intermediate)
+        size = sum(2 * count >= most for count in rows[start : start + 1 + ELEMENTS_PER_BATCH // elements])
+        yield busiest_first[start : start + size], most
+        start += size
+
+
+def run_experts(tokens: Tensor, experts: Experts, chosen: Tensor) -> Tensor:
+    """[len(chosen), rows, H] to the same shape."""
+
+    def transposed(weight: QTensor) -> Tensor:
+        data = weight.data.view(torch.uint8)[chosen].view(weight.data.dtype)
+        return dequantize(data, weight.scale[chosen], weight.block).mT
+
+    gate, up = (tokens @ transposed(experts.gate_up)).chunk(2, dim=-1)
+    hidden = activate(gate, up, experts.activation, experts.limit)
+    return rounded_to_fp8(hidden, experts.input_scales[1]) @ transposed(experts.down)
+
+
+def moe(
+    x: Tensor | QTensor,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    expert_map: Tensor | None = None,
+    routed_scale: float = 1.0,
+    add: Tensor | None = None,
+) -> Tensor:
+    tokens = activations(x, experts.gate_up, experts.input_scales[0])
+    expert_count, hidden, intermediate = experts.down.shape
+    expert_of_slot = local_ids(ids, expert_count, expert_map).flatten()
+    weight_of_slot = weights.double().flatten()
+    sorted_slots = expert_of_slot.argsort()
+    counts = slots_of_each_expert(expert_of_slot, expert_count)
+    starts = counts.cumsum(0) - counts
+
+    total = torch.zeros_like(tokens)
+    for chosen, most in batches_of_similar_experts(counts, hidden, intermediate):
+        rank = torch.arange(most, device=ids.device)
+        live = rank < counts[chosen, None]
+        slots = sorted_slots[starts[chosen, None] + rank * live]
+        rows = slots // ids.shape[1]
+        results = run_experts(tokens[rows], experts, chosen) * weight_of_slot[slots, None]
+        total.index_add_(0, rows.flatten(), results.masked_fill_(~live[..., None], 0).flatten(0, 1))
+    total *= routed_scale
+    return total if add is None else total + add.double()
+
+
+def live_rows(counts: Tensor, capacity: int) -> Tensor:
+    return torch.arange(capacity, device=counts.device) < counts[:, None]
+
+
+def masked_moe(x: Tensor | QTensor, experts: Experts, counts: Tensor) -> Tensor:
+    """Rows past a count are zero."""
+    tokens = activations(x, experts.gate_up, experts.input_scales[0])
+    _, hidden, intermediate = experts.down.shape
+    out = torch.zeros_like(tokens)
+    counts = counts.clamp(0, x.shape[1])
+    for chosen, most in batches_of_similar_experts(counts, hidden, intermediate):
+        out[chosen, :most] = run_experts(tokens[chosen, :most], experts, chosen)
+    return out.masked_fill_(~live_rows(counts, x.shape[1])[..., None], 0)
+
+
+def best_first(keys: Tensor, count: int, rounding: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The indices of each row's `count` best keys, and whether FP32 rounding could swap each with the next."""
+    keys, indices = keys.sort(dim=1, descending=True, stable=True)
+    keys = keys[:, : count + 1]
+    gaps = keys[:, :-1] - keys[:, 1:]
+    return indices[:, :count], (gaps > 0) & (gaps < 4e-6 * (keys[:, :-1].abs() + rounding))
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the weights, the ids, and which rows are too close to call in FP32. Logits are finite."""
+    p = logits.double().softmax(dim=1) if scoring == "softmax" else logits.double().sigmoid()
+    keys, rounding = (p, 0.0) if bias is None else (p + bias.double(), bias.double().abs().max())
+    close_groups: Tensor | bool = False
+    if groups > 1:
+        grouped = keys.unflatten(1, (groups, -1))
+        kept, close = best_first(grouped.topk(2, dim=2).values.sum(dim=2), top_groups, rounding)
+        close_groups = close[:, top_groups - 1 :].any(dim=1)
+        penalty = torch.full_like(grouped[..., 0], -math.inf).scatter_(1, kept, 0.0)
+        keys = (grouped + penalty[..., None]).flatten(1)
+    ids, close_experts = best_first(keys, top_k, rounding)
+    weights = p.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return weights * scale, ids, close_experts.any(dim=1) | close_groups

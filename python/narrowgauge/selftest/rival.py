@@ -1,0 +1,107 @@
+"""A kernel that keeps whole SMs to itself, as a collective on another stream does.
+
+It is PTX, loaded through the driver, so that it needs no toolkit.
+"""
+
+import contextlib
+import ctypes
+import functools
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+HOLDING = 1
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
+MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
+
+# Block b sets state[1 + b] to HOLDING until the host sets state[0], or for two seconds at most.
+PTX = b"""
+.version 7.0
+.target sm_80
+.address_size 64
+
+.visible .entry hold(.param .u64 state)
+{
+  .reg .pred waiting;
+  .reg .u32 block, released, value;
+  .reg .u64 flag, mine, now, deadline;
+
+  ld.param.u64 flag, [state];
+  mov.u32 block, %ctaid.x;
+  mad.wide.u32 mine, block, 4, flag;
+  mov.u32 value, 1;
+  st.volatile.u32 [mine + 4], value;
+  fence.sc.sys;
+  mov.u64 deadline, %globaltimer;
+  add.u64 deadline, deadline, 2000000000;
+WAIT:
+  nanosleep.u32 20000;
+  ld.volatile.u32 released, [flag];
+  mov.u64 now, %globaltimer;
+  setp.eq.u32 waiting, released, 0;
+  setp.lt.and.u64 waiting, now, deadline, waiting;
+  @waiting bra WAIT;
+  mov.u32 value, 0;
+  st.volatile.u32 [mine + 4], value;
+  ret;
+}
+"""
+
+
+def driver(function: str, *args: object) -> None:
+    status = getattr(ctypes.CDLL("libcuda.so.1"), function)(*args)
+    if status != 0:
+        raise RuntimeError(f"{function} returned {status}")
+
+
+@functools.cache
+def load_kernel() -> tuple[ctypes.c_void_p, ctypes.c_int]:
+    """Returns the kernel, and the shared memory that leaves room for nothing else on its SM."""
+    torch.cuda.synchronize()  # makes torch's context current
+    module, kernel, device, shared = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    driver("cuModuleLoadData", ctypes.byref(module), PTX)
+    driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"hold")
+    driver("cuCtxGetDevice", ctypes.byref(device))
+    driver("cuDeviceGetAttribute", ctypes.byref(shared), MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)
+    driver("cuFuncSetAttribute", kernel, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
+    return kernel, shared
+
+
+@contextlib.contextmanager
+def holding_sms(count: int) -> Iterator[Callable[[], bool]]:
+    """Yields, once the SMs are taken, a function that says whether all of them still are."""
+    kernel, shared = load_kernel()
+    state = torch.zeros(1 + count, dtype=torch.int32, pin_memory=True)
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    address = ctypes.c_void_p(state.data_ptr())
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))
+    driver(
+        "cuLaunchKernel",
+        kernel,
+        count,
+        1,
+        1,
+        1,
+        1,
+        1,
+        shared,
+        ctypes.c_void_p(stream.cuda_stream),
+        parameters,
+        None,
+    )
+
+    def still_held() -> bool:
+        return bool((state[1:] == HOLDING).all())
+
+    try:
+        stream.query()  # submits the launch, where the driver batches them
+        deadline = time.monotonic() + 1
+        while not still_held():
+            if time.monotonic() > deadline:
+                raise RuntimeError("the rival kernel did not start")
+        yield still_held
+    finally:
+        state[0] = 1
+        stream.synchronize()
