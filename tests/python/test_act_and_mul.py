@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import narrowgauge as ng
-from support import reference
+from narrowgauge.selftest.conversions import activation_checks
 from support.calls import ACTIVATIONS, BLOCKS, FP8_LAYOUTS, poisoned_qtensor, random_values
-from support.checks import assert_same_bits, locate, refused
+from support.checks import assert_same_bits, first_fault, refused
 from support.memory import (
     column_major,
     is_poison,
@@ -23,42 +23,21 @@ from support.memory import (
     surroundings_are_poison,
     tensors_in,
 )
-from support.reference import E4M3, scale_shape
+from support.reference import scale_shape
 from support.streams import captured
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 any_result = pytest.mark.parametrize("block", [None, *BLOCKS.values()], ids=["unquantised", *BLOCKS])
 
-# FP32's error, as a share of gate * up: a GELU's tail is the difference of two numbers near 1.
-FP32_ERROR = 2e-6
-
-
-def exact_and_slack(gate_up, activation, limit):
-    gate, up = gate_up.double().chunk(2, dim=-1)
-    return reference.activate(gate, up, activation, limit), FP32_ERROR * (gate * up).abs()
-
-
-def assert_near(actual, exact, allowed):
-    wrong = ~((actual.double() - exact).abs() <= allowed)
-    assert not wrong.any(), locate(wrong, actual, exact)
-
 
 def assert_is_the_activation(result, gate_up, activation="silu", limit=None, block=None):
-    exact, slack = exact_and_slack(gate_up, activation, limit)
-    assert result.shape == exact.shape
+    assert result.shape == (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     if block is None:
         assert result.dtype == gate_up.dtype
-        values, scale, kind = result, 1.0, torch.finfo(result.dtype)
     else:
         assert (result.block, result.format) == (block, "e4m3")
-        # Scales taken from a result that was first rounded to 16 bits would be a hundred times further off.
-        wanted = reference.dynamic_scale(exact, block).double()
-        assert_near(result.scale, wanted, reference.dynamic_scale(slack, block) + 2.0**-22 * wanted)
-        values, kind = reference.dequantize(result.data, result.scale, block), torch.finfo(E4M3)
-        scale = reference.scale_of_each_element(result.scale.double(), exact.shape, block)
-    # Half of the step between the neighbours of the exact value.
-    binade = (exact.abs() / scale).clamp(min=kind.smallest_normal).log2().floor().exp2()
-    assert_near(values, exact, binade * scale * kind.eps / 2 + 2 * slack)
+    live = torch.ones(gate_up.shape[:-1], dtype=torch.bool, device=gate_up.device)
+    assert not (fault := first_fault(activation_checks(result, gate_up, activation, limit, live))), fault
 
 
 def assert_accurate(gate_up, **arguments):
