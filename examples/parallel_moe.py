@@ -60,7 +60,7 @@ def main() -> int:
     baseline = TensorParallelMoE(slices, None)(x, weights, ids)[own].float()
     differences = []
     for mode in ("normal", "low_latency"):
-        layer = ExpertParallelMoE(whole_experts, None, mode, max_tokens=args.tokens)
+        layer = ExpertParallelMoE(whole_experts, None, mode, max_tokens=args.tokens, max_top_k=args.top_k)
         out = layer(x[own], weights[own], ids[own])
         differences.append(((out - baseline).norm() / baseline.norm()).item())
         print(

@@ -14,11 +14,13 @@ import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import narrowgauge as ng
+from narrowgauge._bounds import MAX_TOP_K
 from narrowgauge._rows import gather_rows, scatter_rows, sort_pairs
 from narrowgauge.bench.timing import replay_of
 from narrowgauge.parallel._messages import MessageFormat
@@ -85,9 +87,9 @@ def normal_steps(
 
 
 def low_latency_steps(
-    experts: ng.Experts, batches: Sequence[tuple[Tensor, ...]], options: ng.Options
+    experts: ng.Experts, batches: Sequence[tuple[Tensor, ...]], options: ng.Options, max_top_k: int
 ) -> list[Step]:
-    x, layout = batches[0][0], MessageFormat(experts, TOP_K)
+    x, layout = batches[0][0], MessageFormat(experts, max_top_k)
     _, local_id = tables(x.device)
     capacities = local_id.new_full((LOCAL_EXPERTS,), RANKS * len(x))
     returned_rows = torch.arange(RANKS * len(x), dtype=torch.int32, device=x.device).view(RANKS, -1).T
@@ -106,9 +108,16 @@ def low_latency_steps(
 
 
 def report_overhead(sizes: Sizes, device: torch.device) -> None:
-    print("weights  routing       mode         tokens  pack us  combine us  experts us  overhead")
-    cases = [
-        ("low_latency", low_latency_steps, sizes.decode),
+    print(
+        "weights  routing       mode                       tokens  pack us  combine us  experts us  overhead"
+    )
+    cases: list[tuple[str, Callable[..., list[Step]], int]] = [
+        (f"low_latency, max_top_k={TOP_K}", partial(low_latency_steps, max_top_k=TOP_K), sizes.decode),
+        (
+            f"low_latency, max_top_k={MAX_TOP_K}",
+            partial(low_latency_steps, max_top_k=MAX_TOP_K),
+            sizes.decode,
+        ),
         ("normal", normal_steps, sizes.decode),
         ("normal", normal_steps, sizes.prefill),
     ]
@@ -119,7 +128,7 @@ def report_overhead(sizes: Sizes, device: torch.device) -> None:
             options = ng.Options(expected_rows=max(1, tokens * TOP_K // LOCAL_EXPERTS))
             pack, compute, finish = (time_us(step, device) for step in steps(experts, batches, options))
             print(
-                f"{format:8} {router:13} {mode:12} {tokens:6} {pack:8.1f} {finish:11.1f} {compute:11.1f} "
+                f"{format:8} {router:13} {mode:26} {tokens:6} {pack:8.1f} {finish:11.1f} {compute:11.1f} "
                 f"{(pack + finish) / compute:9.1%}"
             )
 

@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import narrowgauge as ng
-from narrowgauge.parallel import ExpertParallelMoE, ShardedLMHead, TensorParallelMoE
+from narrowgauge.parallel import ExpertParallelMoE, ShardedLMHead, TensorParallelMoE, _expert
 from support import reference
 from support.calls import random_call, random_experts, random_values, random_weight, static_scales
 from support.checks import PRODUCT_ROW_ERROR, assert_accurate, assert_same_bits, refused, row_errors
@@ -190,12 +191,107 @@ def low_latency_mode_is_replayed_with_other_routing(device):
 
 
 @case
+def low_latency_mode_compiles_whole(device):
+    if dist.get_world_size() > 1:  # tracing is slow, and the same on every rank
+        return
+    call = own_call((9,))
+    layer = expert_layers(call, device)[1]
+    out = torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs(call, device))
+    assert_same_bits(out, layer(*inputs(call, device)))
+
+
+@case
+def low_latency_mode_takes_each_ranks_own_top_k(device):
+    rank, _ = place()
+    for top_ks, settings in [((3, 4, 1, 2), {"max_top_k": 4}), ((32, 2, 13, 8), {})]:
+        call = own_call((9, 9, 5, 9), top_k=1)
+        ids, weights = torch.randint(EXPERTS, (9, 32)), torch.rand(9, 32)
+        call = call.but(
+            ids=ids[: len(call.x), : top_ks[rank]], weights=weights[: len(call.x), : top_ks[rank]]
+        )
+        layer = ExpertParallelMoE(own_experts(call.experts, device), None, "low_latency", 9, **settings)
+        assert_layer_output(layer(*inputs(call, device)), call, call.expected, f"top-{top_ks}")
+
+
+@case
+def expert_parallel_keeps_its_experts_until_they_are_replaced(device):
+    call, other = own_call((4,) * 4), own_call((4,) * 4).experts
+    for layer, source in zip(
+        expert_layers(call, device), expert_layers(call.but(experts=other), device), strict=True
+    ):
+        layer.load_state_dict({name: t.clone() for name, t in layer.state_dict().items()}, assign=True)
+        first = layer(*inputs(call, device))
+        with mock.patch.object(ng.Experts, "__post_init__", side_effect=AssertionError):
+            assert_same_bits(layer(*inputs(call, device)), first)
+        expected, state = source(*inputs(call, device)), source.state_dict()
+        assert_same_bits(torch.func.functional_call(layer, state, tuple(inputs(call, device))), expected)
+        assert_same_bits(layer(*inputs(call, device)), first)
+
+        old = weakref.ref(layer.local.down)
+        layer.load_state_dict(state, assign=True)
+        assert old() is None
+        assert_same_bits(layer(*inputs(call, device)), expected)
+        old = weakref.ref(layer.local.down)
+        del state
+        layer.to("meta")
+        assert old() is None
+
+
+def plans_of(layer, call, device):
+    experts, (x, weights, ids) = layer.local.experts, inputs(call, device)
+    if layer.mode == "normal":
+        return ng.plans(ng.moe, x, experts, weights, ids, options=ng.Options(batch_invariant=True))
+    count = experts.down.shape[0]
+    x = x.new_empty(count, dist.get_world_size() * MAX_TOKENS, x.shape[1])
+    return ng.plans(ng.masked_moe, x, experts, ids.new_zeros(count))
+
+
+@case
+def bad_plans_and_weights_are_refused_before_anything_is_sent(device):
+    rank, _ = place()
+    call = own_call((9,) * 4)
+    for layer in expert_layers(call, device):
+        options = None
+        if rank == 0:
+            with refused("plan", "no such plan"):
+                layer(*inputs(call, device), options=ng.Options(plan="no such plan"))
+            down, layer.local.down = layer.local.down, layer.local.down.mT.contiguous().mT
+            with refused("down", "stride"):
+                layer(*inputs(call, device))
+            layer.local.down = down
+            options = ng.Options(plan=plans_of(layer, call, device)[0])
+        assert_layer_output(layer(*inputs(call, device), options=options), call, call.expected, "tried again")
+
+
+@case
+def a_plan_that_cannot_serve_the_rows_that_arrive_is_refused_on_all_ranks(device):
+    rank, size = place()
+    call = own_call((9,) * 4)
+    layer = expert_layers(call, device)[0]
+    options = ng.Options(plan=plans_of(layer, call, device)[0]) if rank == size - 1 else None
+
+    def only_for_few_rows(function, tokens, *args, **kwargs):  # as the GPU's plans for decoding are
+        if tokens.shape[0] > 1:
+            raise ValueError("plan takes one token")
+
+    with (
+        mock.patch.object(_expert, "workspace_bytes", only_for_few_rows),
+        refused("plan", f"on rank {size - 1}"),
+    ):
+        layer(*inputs(call, device), options=options)
+    assert_layer_output(layer(*inputs(call, device)), call, call.expected, "after a refusal")
+
+
+@case
 def refused_calls_leave_the_ranks_in_step(device):
     rank, size = place()
     call = own_call((MAX_TOKENS + 1,) * 4)
     x, weights, ids = inputs(call, device)
     normal, low_latency = expert_layers(call, device)
+    top_two = ExpertParallelMoE(normal.local.experts, None, "low_latency", max_top_k=2)
     if rank == 0:
+        with refused("max_top_k", r"\[71, 4\].*is 2"):
+            top_two(x, weights, ids)
         with refused("max_tokens", "71.*70"):
             low_latency(x, weights, ids)
         with refused("x", "float32"):
@@ -239,6 +335,30 @@ def tensor_parallel_with_shards_that_cut_scale_blocks(device):
     layer, out = check_tensor_parallel(call, device, "batch invariant", options)
     assert_same_bits(layer(*inputs(call.rows(5, 8), device), options=options), out[5:8])
     assert layer(*inputs(call.rows(0, 0), device)).shape == (0, call.x.shape[1])
+
+
+@case
+def tensor_parallel_parts_may_exceed_fp16(device):
+    """Each rank's part is 2^17 or more in size, and their sum is 2^14."""
+    rank, size = place()
+    if size == 1:
+        return
+
+    def filled(shape, scale):
+        data = torch.ones(shape).to(torch.float8_e4m3fn)
+        return ng.QTensor(data, torch.tensor(scale), ng.PER_TENSOR)
+
+    # Gate and up are 32, so each of the 16 hidden activations is 2^10, and a part is 2^14 times this.
+    share = 1.0 + 8 * (size - 1) if rank == 0 else -8.0
+    x, weights = torch.ones(3, 32, dtype=torch.float16), torch.ones(3, 1)
+    arguments = [tensor.to(device) for tensor in (x, weights, torch.zeros(3, 1, dtype=torch.int32))]
+    for scales in ((None, None), static_scales(HOST, 1.0, 4.0)):
+        experts = ng.Experts(filled((1, 32, 32), 1.0), filled((1, 32, 16), share), input_scales=scales)
+        for in_fp32, invariant in [(True, False), (False, False), (True, True)]:
+            layer = TensorParallelMoE(experts.to(device), None, sum_in_fp32=in_fp32)
+            out = layer(*arguments, options=ng.Options(batch_invariant=invariant))
+            assert_same_bits(out.cpu(), torch.full_like(x, 2**14))
+    assert layer(*(tensor[:0] for tensor in arguments)).dtype == torch.float16
 
 
 VOCABULARY, PADDED_VOCABULARY, HIDDEN = 1001, 1536, 256  # the last of four ranks holds only padding
@@ -351,6 +471,7 @@ def bad_settings_are_refused(device):
     for argument, value, build in [
         ("mode", "fast", lambda: ExpertParallelMoE(experts, None, "fast")),
         ("max_tokens", "0", lambda: ExpertParallelMoE(experts, None, max_tokens=0)),
+        ("max_top_k", "33", lambda: ExpertParallelMoE(experts, None, max_top_k=33)),
         ("experts", "QTensor", lambda: TensorParallelMoE(experts.down, None)),
         ("group", "int", lambda: TensorParallelMoE(experts, 2)),
         ("vocab_size", "33", lambda: ShardedLMHead(weight, None, 33)),
@@ -372,6 +493,16 @@ def ranks_that_disagree_are_all_told(device):
     def experts(count=2, hidden=32, intermediate=16, scheme="block"):
         return random_experts(HOST, count, hidden, intermediate, scheme).to(device)
 
+    def slices(usual, other):
+        return TensorParallelMoE(experts(2, 128, 128, other if odd else usual), None)
+
+    def with_scales(*scales):
+        scales = [torch.tensor(1.0, device=device) if odd and static else None for static in scales]
+        return TensorParallelMoE(dataclasses.replace(experts(), input_scales=scales), None)
+
+    def head(layout):
+        return ShardedLMHead(random_weight((128, 128), device, layout), None, 8)
+
     def weight(rows):
         return torch.zeros(rows, 16, dtype=torch.bfloat16, device=device)
 
@@ -383,6 +514,13 @@ def ranks_that_disagree_are_all_told(device):
         ("mode", lambda: ExpertParallelMoE(experts(), None, MODES[odd])),
         ("max_tokens", lambda: ExpertParallelMoE(experts(), None, "low_latency", 0 if odd else 8)),
         ("H", lambda: TensorParallelMoE(experts(hidden=32 << odd), None)),
+        ("max_top_k", lambda: ExpertParallelMoE(experts(), None, max_top_k=4 + odd)),
+        ("format", lambda: slices("block", "int4")),
+        ("block", lambda: slices("block", "row")),
+        ("block", lambda: slices("int4", "int4g64")),
+        ("tokens", lambda: with_scales(True, False)),
+        ("hidden", lambda: with_scales(False, True)),
+        ("block", lambda: head("row" if odd else "block")),
         ("layer", lambda: ShardedLMHead(weight(8), None, 8) if odd else TensorParallelMoE(experts(), None)),
         ("shape", lambda: ShardedLMHead(weight(8 + odd), None, 8)),
         ("vocab_size", lambda: ShardedLMHead(weight(8), None, 8 + odd)),

@@ -32,4 +32,4 @@ def test_torchrun_loads_each_ranks_slice(tmp_path):
 def test_the_benchmark_reports_every_case(capsys):
     assert runpy.run_path(str(EXAMPLES / "parallel_overhead.py"))["main"](["--tiny"]) == 0
     report = capsys.readouterr().out
-    assert [report.count(word) for word in ("scatter", "low_latency", "normal")] == [3, 4, 8]
+    assert [report.count(word) for word in ("scatter", "low_latency", "normal")] == [3, 8, 8]

@@ -7,14 +7,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge import masked_moe
+from narrowgauge import masked_moe, moe
 from narrowgauge._bounds import HALF_DTYPES, MAX_TOP_K
 from narrowgauge._checks import require_device, require_int, require_tensor, wrong_type
 from narrowgauge._experts import Experts
 from narrowgauge._options import Options
+from narrowgauge._plans import workspace_bytes
 from narrowgauge.parallel._layer import ParallelMoE
 from narrowgauge.parallel._messages import MessageFormat
-from narrowgauge.parallel._packing import combine, pack_for_all, pack_for_experts, pack_for_ranks
+from narrowgauge.parallel._packing import (
+    combine,
+    pack_for_all,
+    pack_for_experts,
+    pack_for_ranks,
+    room_for_experts,
+)
 from narrowgauge.parallel._peers import require_room, require_same
 
 
@@ -27,6 +34,8 @@ class ExpertParallelMoE(ParallelMoE):
         mode: "normal" sends each token once to each rank that needs it, and waits on the host for the counts.
             "low_latency" uses buffers of fixed size and never waits, so a CUDA graph can capture it.
         max_tokens: the most tokens that a rank may pass in "low_latency" mode.
+        max_top_k: the most experts that a token may name. "low_latency" messages have room for this many,
+            so the model's own top-k is the fastest.
     """
 
     _rank_of_expert: Tensor
@@ -35,22 +44,28 @@ class ExpertParallelMoE(ParallelMoE):
     _returned_rows: Tensor
 
     def __init__(
-        self, experts: Experts, group: dist.ProcessGroup | None, mode: str = "normal", max_tokens: int = 128
+        self,
+        experts: Experts,
+        group: dist.ProcessGroup | None,
+        mode: str = "normal",
+        max_tokens: int = 128,
+        *,
+        max_top_k: int = MAX_TOP_K,
     ) -> None:
         super().__init__(experts, group)
         # First, so that what one rank would refuse is an error on all of them.
         self._require_agreement(
-            mode=mode,
-            max_tokens=max_tokens,
-            I=experts.down.shape[2],
-            block=experts.gate_up.block,
-            **{"whether tokens have a static scale": experts.input_scales[0] is not None},
+            mode=mode, max_tokens=max_tokens, max_top_k=max_top_k, I=experts.down.shape[2]
         )
         if mode not in ("normal", "low_latency"):
             raise ValueError(f"mode is {mode!r}; it must be 'normal' or 'low_latency'")
         require_int("max_tokens", max_tokens, 1)
+        require_int("max_top_k", max_top_k, 1)
+        if max_top_k > MAX_TOP_K:
+            raise ValueError(f"max_top_k is {max_top_k}; it must be at most {MAX_TOP_K}")
         self.mode = mode
         self.max_tokens = max_tokens
+        self.max_top_k = max_top_k
         self._make_tables(experts.down.data.device)
 
     def _make_tables(self, device: torch.device) -> None:
@@ -79,12 +94,12 @@ class ExpertParallelMoE(ParallelMoE):
 
         Args:
             x: [T, H], bfloat16 or float16.
-            weights: [T, top_k], float32, bfloat16 or float16. All ranks have the same top_k.
+            weights: [T, top_k], float32, bfloat16 or float16. In "normal" mode all ranks have one top_k.
             ids: [T, top_k], global, int32 or int64. An id that names no expert adds nothing.
             options: for the experts' computation.
         """
-        experts = self.local.experts
-        _check_call(experts, x, weights, ids, options)
+        experts = self.local.checked_experts()
+        _check_call(experts, x, weights, ids, options, self.max_top_k)
         run = self._run_normal if self.mode == "normal" else self._run_low_latency
         return run(experts, x, weights, ids, options or Options())
 
@@ -92,15 +107,20 @@ class ExpertParallelMoE(ParallelMoE):
         self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options
     ) -> Tensor:
         peers, layout = self._peers, MessageFormat(experts, ids.shape[1])
+        self._check_plan(experts, layout, 0, options)
         messages, packed = pack_for_ranks(layout, x, weights, ids, self._rank_of_expert, peers.size)
 
-        # Each rank tells each other one how many rows are coming, and the shape of its batch.
-        told = torch.stack([packed.counts, *(torch.full_like(packed.counts, n) for n in ids.shape)], dim=1)
-        sent, received, tokens, top_ks = torch.cat([told[:, :1], peers.all_to_all(told)], dim=1).T.tolist()
+        # Each rank tells each other one how many rows are coming, the shape of its batch, and if it forces a plan.
+        facts = (*ids.shape, options.plan is not None)
+        told = torch.stack([packed.counts, *(torch.full_like(packed.counts, n) for n in facts)], dim=1)
+        heard = torch.cat([told[:, :1], peers.all_to_all(told)], dim=1)
+        sent, received, tokens, top_ks, forced = heard.T.tolist()
         require_same("top_k", top_ks)
+        options = self._expecting(sum(tokens) * top_ks[0], options)
+        if any(forced):  # a plan may suit only some numbers of rows, and those were not known until now
+            peers.require_on_all(x.device, lambda: self._check_plan(experts, layout, sum(received), options))
 
         arrived = layout.read(peers.all_to_all(messages[: sum(sent)], sent, received))
-        options = self._expecting(sum(tokens) * top_ks[0], options)
         partials = self.local(
             arrived.tokens, arrived.weights, arrived.ids, expert_map=self._local_id, options=options
         )
@@ -111,14 +131,27 @@ class ExpertParallelMoE(ParallelMoE):
         self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options
     ) -> Tensor:
         require_room(len(x), self.max_tokens)
-        peers, layout = self._peers, MessageFormat(experts, ids.shape[1])
+        # Nothing here can compare the ranks' top-k, so the layout must not depend on it.
+        peers, layout = self._peers, MessageFormat(experts, self.max_top_k)
+        options = self._expecting(peers.size * ids.numel(), options)
+        self._check_plan(experts, layout, peers.size * self.max_tokens, options)
         messages = pack_for_all(layout, x, weights, ids, self._returned_rows[:, :1])
         arrived = layout.read(peers.all_gather(messages))
         tokens, packed = pack_for_experts(arrived, self._local_id, self._capacities)
-        options = self._expecting(peers.size * ids.numel(), options)
         results = masked_moe(tokens, experts, packed.counts, options=options)
         partials = combine(results, packed.rows, results.dtype, arrived.weights)
         return combine(peers.all_to_all(partials), self._returned_rows[: len(x)], x.dtype)
+
+    def _check_plan(self, experts: Experts, layout: MessageFormat, count: int, options: Options) -> None:
+        """Refuses a forced plan that could not serve `count` messages. Nothing is launched."""
+        if options.plan is None:
+            return
+        tokens, ids, weights = layout.read(layout.allocate(count, self._local_id.device))
+        if self.mode == "normal":
+            workspace_bytes(moe, tokens, experts, weights, ids, expert_map=self._local_id, options=options)
+        else:
+            spread = room_for_experts(tokens, len(self._capacities))
+            workspace_bytes(masked_moe, spread, experts, self._capacities, options=options)
 
     def _expecting(self, pairs: int, options: Options) -> Options:
         if options.expected_rows is not None:
@@ -127,11 +160,13 @@ class ExpertParallelMoE(ParallelMoE):
 
     def extra_repr(self) -> str:
         limit = f", max_tokens={self.max_tokens}" if self.mode == "low_latency" else ""
-        return f"{super().extra_repr()}, mode={self.mode}{limit}"
+        return f"{super().extra_repr()}, mode={self.mode}{limit}, max_top_k={self.max_top_k}"
 
 
 # These checks come before the first collective, so a call that they refuse leaves the ranks in step.
-def _check_call(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options | None) -> None:
+def _check_call(
+    experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, options: Options | None, max_top_k: int
+) -> None:
     arguments = (
         ("x", x, HALF_DTYPES),
         ("weights", weights, (torch.float32, *HALF_DTYPES)),
@@ -145,9 +180,10 @@ def _check_call(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, optio
     hidden = experts.down.shape[1]
     if x.dim() != 2 or x.shape[1] != hidden:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [T, H] with H = {hidden}")
-    if ids.dim() != 2 or len(ids) != len(x) or not 1 <= ids.shape[1] <= MAX_TOP_K:
+    if ids.dim() != 2 or len(ids) != len(x) or not 1 <= ids.shape[1] <= max_top_k:
         raise ValueError(
-            f"ids has shape {list(ids.shape)}; it must be [T, top_k] with T = {len(x)} and top_k 1 to {MAX_TOP_K}"
+            f"ids has shape {list(ids.shape)}; "
+            f"it must be [T, top_k] with T = {len(x)} and top_k 1 to max_top_k, which is {max_top_k}"
         )
     if weights.shape != ids.shape:
         raise ValueError(f"weights has shape {list(weights.shape)}; it must be {list(ids.shape)}, like ids")

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from narrowgauge import nn
 from narrowgauge._experts import Experts
+from narrowgauge.parallel._local import LocalExperts
 from narrowgauge.parallel._peers import Peers
 
 
@@ -13,7 +13,7 @@ class ParallelMoE(torch.nn.Module):
 
     def __init__(self, experts: Experts, group: dist.ProcessGroup | None) -> None:
         super().__init__()
-        self.local = nn.MoE(experts)
+        self.local = LocalExperts(experts)
         self._peers = Peers(group)
 
     def _require_agreement(self, **settings: object) -> None:
@@ -22,6 +22,11 @@ class ParallelMoE(torch.nn.Module):
             "the layer": type(self).__name__,
             "the number of experts": experts.down.shape[0],
             "H": experts.down.shape[1],
+            "the weights' format": experts.down.format.removesuffix("-packed"),  # the values are the same
+            "gate_up's block": experts.gate_up.block,
+            "down's block": experts.down.block,
+            "whether tokens have a static scale": experts.input_scales[0] is not None,
+            "whether hidden activations have a static scale": experts.input_scales[1] is not None,
             "activation": experts.activation,
             "limit": None if experts.limit is None else float(experts.limit),
         }

@@ -19,8 +19,8 @@ from narrowgauge._checks import (
 )
 from narrowgauge._qtensor import QTensor
 from narrowgauge._quantize import quantize
-from narrowgauge.parallel._messages import block_beside
 from narrowgauge.parallel._peers import Peers, require_room, require_same
+from narrowgauge.parallel._tokens import block_beside
 
 _ROWS_WIDENED_AT_ONCE = 1024
 
@@ -69,6 +69,7 @@ class ShardedLMHead(torch.nn.Module):
             "the layer": type(self).__name__,
             "weight's shape": list(weight.shape),
             "its dtype": data.dtype,
+            "its block": weight.block if isinstance(weight, QTensor) else None,
         }
         self._peers.require_agreement(data.device, layout | {name: getattr(self, name) for name in names})
         self._check_settings(weight)

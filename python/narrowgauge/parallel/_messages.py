@@ -6,17 +6,13 @@ import torch
 from torch import Tensor
 
 from narrowgauge._experts import Experts
-from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
+from narrowgauge._qtensor import PER_ROW, QTensor, scale_shape
 from narrowgauge._quantize import quantize
 from narrowgauge._rows import scatter_rows
+from narrowgauge.parallel._tokens import block_beside, quantize_tokens
 
 _WORD_BYTES = 4
 _LINE_WORDS = 32  # rows start on the GPU's cache lines
-
-
-def block_beside(weight: QTensor) -> Block:
-    """How the library scales activations that meet this weight, where there is no static scale."""
-    return PER_GROUP if weight.block == PER_BLOCK else PER_ROW
 
 
 class Contents(NamedTuple):
@@ -28,14 +24,16 @@ class Contents(NamedTuple):
 
 
 class MessageFormat:
-    """The layout of the messages for one layer and one top-k."""
+    """The layout of the messages for one layer, with room for `slots` ids and as many weights."""
 
-    def __init__(self, experts: Experts, top_k: int) -> None:
+    def __init__(self, experts: Experts, slots: int) -> None:
+        self.slots = slots
+        self._experts = experts
         hidden = experts.down.shape[1]
         self._static_scale = experts.input_scales[0]
         # A static scale travels too, as the row's own: the ranks' scales need not be equal.
         self._block = block_beside(experts.gate_up) if self._static_scale is None else PER_ROW
-        used = [hidden // _WORD_BYTES, scale_shape((1, hidden), self._block)[1], top_k, top_k]
+        used = [hidden // _WORD_BYTES, scale_shape((1, hidden), self._block)[1], slots, slots]
         self._widths = [*used, -sum(used) % _LINE_WORDS]
 
     def allocate(self, count: int, device: torch.device) -> Tensor:
@@ -43,22 +41,20 @@ class MessageFormat:
 
     def fields(self, x: Tensor, weights: Tensor, ids: Tensor) -> list[Tensor]:
         """Quantises the tokens as `moe` would. Side by side, the results are their messages."""
-        if self._static_scale is None:
-            tokens = quantize(x, self._block)
-        else:
-            tokens = quantize(x, PER_TENSOR, scale=self._static_scale.view(()))
-        ids = _narrowed(ids)
+        tokens, ids = quantize_tokens(x, self._experts), _narrowed(ids)
         fields = [tokens.data, tokens.scale.expand(len(x), -1), ids, weights.float()]
         return [*(field.view(torch.int32) for field in fields), ids.new_empty((len(x), self._widths[-1]))]
 
     def write(self, messages: Tensor, x: Tensor, weights: Tensor, ids: Tensor, own_rows: Tensor) -> None:
-        """Makes the same messages in place, in two kernels. `own_rows` is the column 0, 1, ..., T - 1."""
+        """Makes the same messages in place, in two kernels. `own_rows` is the column 0, 1, ..., T - 1.
+
+        Slots beyond those of `ids` are not written.
+        """
         contents, static = self.read(messages), self._static_scale
         scale = None if static is None else static.view(()).expand(len(x), 1)
         quantize(x, self._block, scale=scale, out=contents.tokens)
-        scatter_rows(
-            weights.float(), own_rows, contents.weights, scales=_narrowed(ids), out_scales=contents.ids
-        )
+        own_weights, own_ids = (field[:, : ids.shape[1]] for field in (contents.weights, contents.ids))
+        scatter_rows(weights.float(), own_rows, own_weights, scales=_narrowed(ids), out_scales=own_ids)
 
     def read(self, messages: Tensor) -> Contents:
         data, scales, ids, weights, _ = messages.split_with_sizes(self._widths, dim=1)

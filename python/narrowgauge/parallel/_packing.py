@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from narrowgauge._qtensor import QTensor
 from narrowgauge._rows import gather_rows, scatter_rows, sort_pairs
@@ -39,9 +40,14 @@ def pack_for_ranks(
 
 def pack_for_all(layout: MessageFormat, x: Tensor, weights: Tensor, ids: Tensor, own_rows: Tensor) -> Tensor:
     """One message for each token, and then empty ones. `own_rows` is a column that numbers them all."""
+    if torch.compiler.is_compiling():  # tracing misplaces writes to views that change the dtype
+        empty = (0, layout.slots - ids.shape[1])
+        fields = layout.fields(x, pad(weights, empty), pad(ids, empty, value=-1))
+        return pad(torch.cat(fields, dim=1), (0, 0, 0, len(own_rows) - len(x)), value=-1)
     messages = layout.allocate(len(own_rows), x.device)
+    full = len(x) if ids.shape[1] == layout.slots else 0  # the messages that have no empty slot
+    messages[full:].fill_(-1)
     layout.write(messages[: len(x)], x, weights, ids, own_rows[: len(x)])
-    messages[len(x) :].fill_(-1)
     return messages
 
 
@@ -61,10 +67,14 @@ def pack_for_experts(arrived: Contents, local_id: Tensor, capacities: Tensor) ->
         repeats="shared",
         counts=packed.counts,
     )
+    spread = room_for_experts(tokens, experts)
+    scatter_rows(tokens.data, packed.rows, spread.data, scales=tokens.scale, out_scales=spread.scale)
+    return spread, packed
+
+
+def room_for_experts(tokens: QTensor, experts: int) -> QTensor:
     data = tokens.data.new_empty((experts, *tokens.shape))
-    scales = tokens.scale.new_empty((experts, *tokens.scale.T.shape)).mT
-    scatter_rows(tokens.data, packed.rows, data, scales=tokens.scale, out_scales=scales)
-    return QTensor(data, scales, tokens.block), packed
+    return QTensor(data, tokens.scale.new_empty((experts, *tokens.scale.T.shape)).mT, tokens.block)
 
 
 def combine(results: Tensor, rows: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:

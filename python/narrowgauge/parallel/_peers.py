@@ -1,7 +1,7 @@
 """The collectives that the layers use, as functions that return their results."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowgauge._checks import wrong_type
 
 # Fixed, so that ranks which build different layers still exchange messages of one size.
-_SETTINGS_BYTES = 2048
+_TEXT_BYTES = 2048
 _LONGEST_VALUE = 64
 
 
@@ -34,11 +34,24 @@ class Peers:
         elif device.type != "cuda":
             device = torch.device("cuda")
         own = {name: ascii(value)[:_LONGEST_VALUE] for name, value in settings.items()}
-        text = json.dumps(own).ljust(_SETTINGS_BYTES).encode()
-        texts = self.all_gather(torch.tensor([list(text)], dtype=torch.uint8, device=device))
-        everyone = [json.loads(bytes(row)) for row in texts.tolist()]
+        everyone = [json.loads(text) for text in self._gather_texts(device, json.dumps(own))]
         for name in everyone[0]:
             require_same(name, [theirs.get(name) for theirs in everyone])
+
+    def require_on_all(self, device: torch.device, check: Callable[[], None]) -> None:
+        """If `check` raises ValueError on any rank, raises it on every rank."""
+        try:
+            check()
+            own = ""
+        except ValueError as error:
+            own = f"on rank {self.rank}, {error}"
+        if refusal := next(filter(None, self._gather_texts(device, own)), None):
+            raise ValueError(own or refusal)
+
+    def _gather_texts(self, device: torch.device, own: str) -> list[str]:
+        text = own.encode("ascii", "replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES)
+        texts = self.all_gather(torch.tensor([list(text)], dtype=torch.uint8, device=device))
+        return [bytes(row).decode().rstrip() for row in texts.tolist()]
 
     def all_gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in order of rank. All have the same shape."""

@@ -4,12 +4,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge._checks import require_flag
+from narrowgauge._checks import require_device, require_flag
 from narrowgauge._experts import Experts
 from narrowgauge._options import Options
 from narrowgauge._qtensor import QTensor
-from narrowgauge._rows import gather_rows
 from narrowgauge.parallel._layer import ParallelMoE
+from narrowgauge.parallel._packing import combine
+from narrowgauge.parallel._tokens import quantize_tokens
 
 
 class TensorParallelMoE(ParallelMoE):
@@ -34,18 +35,22 @@ class TensorParallelMoE(ParallelMoE):
         self, x: Tensor | QTensor, weights: Tensor, ids: Tensor, *, options: Options | None = None
     ) -> Tensor:
         """The arguments are those of `narrowgauge.moe`. Every rank gets the whole result, [T, H]."""
+        dtype = torch.bfloat16
+        if isinstance(x, Tensor) and x.dtype == torch.float16:
+            # In fp16 a rank's part could overflow where the sum does not. Quantised tokens give bf16.
+            require_device("x", x, "the experts", self.local.down)
+            x, dtype = quantize_tokens(x, self.local.checked_experts()), torch.float16
         partial: Tensor = self.local(x, weights, ids, options=options)
         if len(partial) == 0:
-            return partial
+            return partial.to(dtype)
         if options is not None and options.batch_invariant:
-            return self._sum_in_order_of_rank(partial)
+            return self._sum_in_order_of_rank(partial, dtype)
         total = partial.float() if self._sum_in_fp32 else partial
         dist.all_reduce(total, group=self._peers.group)
-        return total.to(partial.dtype)
+        return total.to(dtype)
 
     # An all-reduce picks its order of addition by the size of the batch and a row's place in it.
-    def _sum_in_order_of_rank(self, partial: Tensor) -> Tensor:
+    def _sum_in_order_of_rank(self, partial: Tensor, dtype: torch.dtype) -> Tensor:
         partials = self._peers.all_gather(partial)
         rows = torch.arange(len(partials), device=partial.device).view(self._peers.size, -1).T
-        gather_rows(partials, rows, partial)
-        return partial
+        return combine(partials, rows, dtype)
