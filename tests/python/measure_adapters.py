@@ -23,7 +23,7 @@ from support.streams import synchronize
 
 DEVICE = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda")
 FULL = DEVICE.type == "cuda"
-HIDDEN, WIDTH, GROUPS, EXPERTS = (7168, 4096, 32, 256) if FULL else (512, 128, 2, 8)
+HIDDEN, WIDTH, GROUPS, EXPERTS = (7168, 4096, 32, 256) if FULL else (512, 256, 2, 8)
 MANY = 4096 if FULL else 16
 CALLS = 4  # in one graph
 ROUNDS = 6 if FULL else 1
@@ -71,7 +71,7 @@ def compare(name, native, adapter):
         first, second, third, fourth = (replays[which].times_us(runs=1)[0] for which in (0, 1, 1, 0))
         rounds.append(((first + fourth) / 2, (second + third) / 2))
     direct, adapted = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"{name:58}{direct:9.1f}{adapted:9.1f}{adapted / direct - 1:+9.1%}")
+    print(f"{name:58}{direct:9.1f}{adapted:9.1f}{adapted / direct - 1:+9.1%}", flush=True)
 
 
 def dense(rows):
@@ -81,6 +81,16 @@ def dense(rows):
     native = [partial(ng.gemm, a, w, out=d) for w in ws]
     compare(
         f"fp8_gemm_nt, {rows} rows", native, [partial(deep_gemm.fp8_gemm_nt, tma, pair(w), d) for w in ws]
+    )
+    c = torch.zeros(rows, WIDTH, device=DEVICE)
+    # DeepGEMM adds in place, in float32. The library has no such product, so its callers add too.
+    native = [lambda w=w, a=a: c.add_(ng.gemm(a, w, out_dtype=c.dtype)) for w in ws]
+    adapter = [partial(deep_gemm.fp8_gemm_nt, tma, pair(w), c, c) for w in ws]
+    compare(f"fp8_gemm_nt with c, {rows} rows, against gemm and add", native, adapter)
+    compare(
+        f"fp8_gemm_nt with c, {rows} rows, against gemm alone",
+        [partial(ng.gemm, a, w, out=c) for w in ws],
+        adapter,
     )
     a, ws = ng.quantize(x, ng.PER_ROW), [weight(ng.PER_ROW, WIDTH, HIDDEN) for _ in range(CALLS)]
     adapter = [partial(sglang.fp8_scaled_mm, a.data, w.data.T, a.scale, w.scale, x.dtype) for w in ws]
@@ -127,24 +137,59 @@ def grouped(b, rows):
     )
 
 
+def int4_layer(count, intermediate):
+    """The experts for the native call, and SGLang's arguments."""
+
+    def stack(rows, columns):
+        nibbles = empty(count, rows, columns // 2, dtype=torch.int8).random_(-128, 128)
+        scale = torch.rand(count, rows, columns // 128, device=DEVICE) / 256
+        return ng.pack_int4(nibbles, scale), nibbles, interleaved(scale)
+
+    packed, nibbles, scales = zip(stack(2 * intermediate, HIDDEN), stack(HIDDEN, intermediate), strict=True)
+    return ng.Experts(*packed), (*nibbles, *scales)
+
+
 def layers():
     w1, w2 = weight(ng.PER_BLOCK, EXPERTS, 512, HIDDEN), weight(ng.PER_BLOCK, EXPERTS, HIDDEN, 256)
     fp8 = (w1.data.mT, w2.data.mT, w1.scale.mT, w2.scale.mT)
-    n1, n2 = (ng.quantize_int4(values(1, *w.shape[1:])) for w in (w1, w2))
-    n1, n2 = (ng.pack_int4(n.data.repeat(EXPERTS, 1, 1), n.scale.repeat(EXPERTS, 1, 1)) for n in (n1, n2))
-    int4 = (n1.data, n2.data, interleaved(n1.scale), interleaved(n2.scale))
+    int4 = int4_layer(EXPERTS, 256)
     for tokens in (1, 64, MANY):
         x, weights = values(tokens, HIDDEN), torch.rand(tokens, 8, device=DEVICE)
         routings = [random_ids(DEVICE, tokens, 8, EXPERTS) for _ in range(CALLS)]
         for name, experts, stored, unused in (
             ("cutlass_fused_experts_fp8", ng.Experts(w1, w2), fp8, 13),
-            ("cutlass_w4a8_moe", ng.Experts(n1, n2), int4, 11),
+            ("cutlass_w4a8_moe", *int4, 11),
         ):
             native = [partial(ng.moe, x, experts, weights, ids) for ids in routings]
             adapter = [
                 partial(getattr(sglang, name), x, *stored, weights, ids, *[None] * unused) for ids in routings
             ]
             compare(f"{name}, {tokens} tokens", native, adapter)
+
+
+def between_dispatch_and_combine():
+    """One rank of eight under DeepEP, whose tokens each have one of their eight experts here."""
+    experts, stored = int4_layer(GROUPS, WIDTH // 2)
+    for tokens in (MANY // 8, MANY):
+        x, weights = values(tokens, HIDDEN), torch.rand(tokens, 8, device=DEVICE)
+        ids = empty(tokens, 8, dtype=torch.int64).fill_(-1)
+        ids[:, 0] = torch.randint(GROUPS, (tokens,), device=DEVICE)
+        adapter = partial(sglang.cutlass_w4a8_moe_deepep_normal, x, *stored, weights, ids, *[None] * 11)
+        compare(
+            f"cutlass_w4a8_moe_deepep_normal, {tokens} tokens",
+            partial(ng.moe, x, experts, weights, ids),
+            adapter,
+        )
+
+    capacity = MANY // 4
+    x = weight(ng.PER_GROUP, GROUPS, capacity, HIDDEN)
+    x = ng.QTensor(x.data, deep_gemm.get_mn_major_tma_aligned_tensor(x.scale), x.block)
+    for rows in (4, 32) if FULL else (1, 4):
+        counts = empty(GROUPS).fill_(rows)
+        native = partial(ng.masked_moe, x, experts, counts, options=ng.Options(expected_rows=rows))
+        given = (*pair(x), *stored, None, counts, *[None] * 11)
+        adapter = partial(sglang.cutlass_w4a8_moe_deepep_ll, *given, expected_m=rows)
+        compare(f"cutlass_w4a8_moe_deepep_ll, {rows} rows each", native, adapter)
 
 
 def rows_and_quantisers(tokens):
@@ -162,6 +207,11 @@ def rows_and_quantisers(tokens):
     adapter = partial(sglang.sglang_per_token_group_quant_fp8, x, 128, 1e-10, True, True)
     show("sglang_per_token_group_quant_fp8", native, adapter)
     show("per_token_cast_to_fp8", native, partial(deep_gemm.per_token_cast_to_fp8, x))
+    show(
+        "per_block_cast_to_fp8",
+        partial(ng.quantize, x, ng.PER_BLOCK),
+        partial(deep_gemm.per_block_cast_to_fp8, x),
+    )
 
     ids, weights = random_ids(DEVICE, tokens, 8, GROUPS), torch.rand(tokens, 8, device=DEVICE)
     rows, offsets, sizes, sources = (
@@ -205,6 +255,7 @@ def main():
     for rows in (16, 128):
         grouped(b, rows)
     layers()
+    between_dispatch_and_combine()
     rows_and_quantisers(MANY)
 
 

@@ -7,11 +7,13 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.compat import sglang
+from narrowgauge.compat.sglang import _grouped
 from support import reference
 from support.adapters import assert_product, eager_and_replayed, interleaved, pair, values_of
 from support.calls import random_experts, random_ids, random_values, random_weight
 from support.checks import assert_accurate, refused
 from support.memory import is_poison, poison_rows, poisoned
+from support.streams import captured
 
 N, K, TOKENS = 192, 384, 70
 
@@ -119,7 +121,7 @@ def test_blockwise_grouped_mm(device):
 
 @pytest.mark.parametrize("order", [[0, 1, 2], [2, 2, 0]])
 @pytest.mark.parametrize("blocked", [True, False])
-def test_grouped_gemm_triton(device, blocked, order):
+def test_grouped_gemm_triton(device, monkeypatch, blocked, order):
     edges = [4, 9, 9, 140]  # the first rows are another rank's
     spans = list(zip(order, edges, edges[1:], strict=False))
     b = random_weight((3, N, K), device, "block" if blocked else "tensor")
@@ -142,6 +144,23 @@ def test_grouped_gemm_triton(device, blocked, order):
         assert is_poison(c[:4]) and is_poison(c[140:])
     with refused("b", "bfloat16"):
         sglang.grouped_gemm_triton(a, b.data.bfloat16(), c, 3, True, segments, indices)
+    for bad, value in ((indices[:2], r"\[2\]"), (indices + 1, "3"), (indices - 1, "-1")):
+        with refused("weight_indices", value):
+            sglang.grouped_gemm_triton(a, b.data, c, 3, True, segments, bad, True, **scales)
+
+    # A graph reads the indices each time that it is replayed. On the CPU, the same steps run eagerly.
+    monkeypatch.setattr(_grouped, "is_capturing", lambda _: True)
+    results = []
+    replay = captured(device, lambda: results.append(work()))
+    for replayed in ([0, 2, 1], order, [0, 1, 1]):
+        indices.copy_(torch.tensor(replayed))
+        replay()
+        c = results[-1]
+        if replayed == [0, 1, 2]:
+            assert_product(c[4:140], expected[4:140])
+        else:
+            assert c[4:140].isnan().all()
+        assert is_poison(c[:4]) and is_poison(c[140:])
 
 
 @pytest.mark.parametrize("block", [ng.PER_ROW, ng.PER_TENSOR])

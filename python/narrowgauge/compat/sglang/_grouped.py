@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from narrowgauge import PER_BLOCK, PER_GROUP, PER_TENSOR, QTensor, grouped_gemm, quantize
+from narrowgauge._products import _flatten, _run
+from narrowgauge.compat.sglang._order import nan_unless_in_order, read_order
 from narrowgauge.compat.sglang._routing import is_capturing
 
 
@@ -39,12 +41,24 @@ def fp8_blockwise_scaled_grouped_mm(
     grouped_gemm(rows, weights, offsets, out=output)
 
 
-def _are_in_order(indices: Tensor) -> bool:
-    in_order = (indices == torch.arange(len(indices), device=indices.device)).all()
-    if not is_capturing(indices):
-        return bool(in_order)
-    torch._assert_async(in_order, "in a CUDA graph, weight_indices must be 0, 1, 2, ...")
-    return True
+def _choose_weights(
+    weights: QTensor, indices: Tensor | None, count: int, neutral: int
+) -> tuple[QTensor, Tensor | None]:
+    """The weights of each segment, and a guard if they were only assumed to be in order: `neutral`, or NaN."""
+    data, scale, guard = weights.data[:count], weights.scale[:count], None
+    if indices is not None:
+        if indices.dim() != 1 or len(indices) < count:
+            raise ValueError(
+                f"weight_indices has shape {list(indices.shape)}; it must be [batch_size] = [{count}]"
+            )
+        indices = indices[:count]
+        if is_capturing(indices):
+            guard = nan_unless_in_order(indices, neutral)
+        elif (order := read_order(indices, neutral)) != list(range(count)):
+            if strays := [index for index in order if not 0 <= index < len(weights.data)]:
+                raise ValueError(f"weight_indices has {strays[0]}; each must be 0 to {len(weights.data) - 1}")
+            data, scale = weights.data.view(torch.uint8)[indices].view(data.dtype), weights.scale[indices]
+    return QTensor(data, scale, weights.block), guard
 
 
 def grouped_gemm_triton(
@@ -63,7 +77,8 @@ def grouped_gemm_triton(
     """c = a @ b[weight_indices[s]].T for the rows of segment s, which start at seg_indptr[s]. Returns c.
 
     With `block_shape`, a is quantised here. Without it a is FP8, and each expert has a scale_a and a scale_b.
-    SGLang's own weight_indices are 0, 1, 2, ...; any others cost a copy of the weights.
+    SGLang's own weight_indices are 0, 1, 2, ...; any others cost a copy of the weights. A CUDA graph
+    cannot choose to make that copy, and gives NaN for them.
     """
     if not weight_column_major:
         raise ValueError("weight_column_major is False; it must be True")
@@ -71,18 +86,18 @@ def grouped_gemm_triton(
         raise ValueError(f"b has dtype {b.dtype} and use_fp8_w8a8 is {use_fp8_w8a8}; only FP8 is supported")
     if seg_indptr is None or scale_b is None:
         raise ValueError(f"{'seg_indptr' if seg_indptr is None else 'scale_b'} is None; it must be a tensor")
-    if block_shape is not None:
-        if tuple(block_shape) != PER_BLOCK:
-            raise ValueError(f"block_shape is {block_shape}; it must be [128, 128] or None")
-        rows, scale, block = quantize(a, PER_GROUP), scale_b, PER_BLOCK
-    elif scale_a is None:
-        raise ValueError("scale_a is None; without block_shape it must be a tensor")
-    else:
-        rows = QTensor(a, scale_a.new_ones(()), PER_TENSOR)
-        scale, block = scale_a.flatten() * scale_b.flatten(), PER_TENSOR
+    offsets = seg_indptr[: batch_size + 1]
 
-    if weight_indices is None or _are_in_order(chosen := weight_indices[:batch_size]):
-        weights = QTensor(b[:batch_size], scale[:batch_size], block)
-    else:
-        weights = QTensor(b.view(torch.uint8)[chosen].view(b.dtype), scale[chosen], block)
-    return grouped_gemm(rows, weights, seg_indptr[: batch_size + 1], out=c)
+    # The product itself applies the guard, as a's scale or as a bias, so that costs no further kernel.
+    if block_shape is None:
+        if scale_a is None:
+            raise ValueError("scale_a is None; without block_shape it must be a tensor")
+        stack = QTensor(b, scale_a.flatten() * scale_b.flatten(), PER_TENSOR)
+        weights, guard = _choose_weights(stack, weight_indices, batch_size, neutral=1)
+        rows = QTensor(a, scale_a.new_ones(()) if guard is None else guard, PER_TENSOR)
+        return grouped_gemm(rows, weights, offsets, out=c)
+    if tuple(block_shape) != PER_BLOCK:
+        raise ValueError(f"block_shape is {block_shape}; it must be [128, 128] or None")
+    weights, guard = _choose_weights(QTensor(b, scale_b, PER_BLOCK), weight_indices, batch_size, neutral=0)
+    bias = None if guard is None else guard.expand(b.shape[1])
+    return _run(_flatten(quantize(a, PER_GROUP), weights, (bias, None, offsets), c, torch.bfloat16, None), c)
