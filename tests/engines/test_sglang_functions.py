@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import pkgutil
 from pathlib import Path
 
 import deep_gemm as real_deep_gemm
@@ -90,6 +91,17 @@ def test_the_rest_of_deep_gemm_is_forwarded():
     assert deep_gemm.per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=32)[1].shape == (2, 2)
     with pytest.raises(AttributeError, match="deep_gemm.no_such_kernel"):
         deep_gemm.no_such_kernel  # noqa: B018
+
+
+def test_deep_gemms_submodules_can_be_imported():
+    from narrowgauge.compat.deep_gemm.testing import calc_diff
+    from narrowgauge.compat.deep_gemm.testing.bench import bench
+    from narrowgauge.compat.deep_gemm.utils.dist import init_dist
+
+    assert calc_diff is real_deep_gemm.testing.calc_diff
+    assert bench is real_deep_gemm.testing.bench
+    assert init_dist is real_deep_gemm.utils.init_dist
+    assert pkgutil.resolve_name(f"{deep_gemm.__name__}.fp8_gemm_nt") is not real_deep_gemm.fp8_gemm_nt
 
 
 @pytest.mark.parametrize("groups", [2, 8])

@@ -1,7 +1,9 @@
 """compat.deep_gemm against DeepGEMM's documented behaviour. tests/engines compares it with the real package."""
 
+import importlib
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -201,12 +203,56 @@ def test_what_is_lacking_is_named(monkeypatch, stand_in):
     monkeypatch.setitem(sys.modules, "deep_gemm", stand_in)
     with pytest.raises(AttributeError, match="deep_gemm.fp8_mqa_logits"):
         deep_gemm.fp8_mqa_logits  # noqa: B018
+    with pytest.raises(ModuleNotFoundError, match="lacks deep_gemm.testing, and no installed DeepGEMM"):
+        from narrowgauge.compat.deep_gemm.testing import calc_diff  # noqa: F401
+    with pytest.raises(ImportError, match="lacks deep_gemm.fp8_mqa_logits"):
+        from narrowgauge.compat.deep_gemm import fp8_mqa_logits  # noqa: F401
     assert not hasattr(deep_gemm.utils.math, "per_token_cast_to_fp4")
     a = activations((2, 4, K), "cpu")
     with pytest.raises(NotImplementedError, match="enable_overlap"):
         deep_gemm.fp8_m_grouped_gemm_nt_masked(pair(a), pair(a), None, None, 1, enable_overlap=True)
     with pytest.raises(NotImplementedError, match="torch.int32"):
         deep_gemm.fp8_gemm_nt((a.data, a.scale.int()), pair(a), None)
+
+
+@pytest.fixture
+def other_package(tmp_path, monkeypatch):
+    """A package named deep_gemm, in which a function hides the submodule of its name, as in the real one."""
+    for path, text in {
+        "__init__": "from . import testing",
+        "testing/__init__": "from .bench import bench",
+        "testing/bench": "def bench(): ...",
+        "testing/late": "",
+        "legacy": "",
+        "utils/__init__": "",
+        "utils/dist": "",
+        "utils/math": "",
+    }.items():
+        file = tmp_path / "deep_gemm" / f"{path}.py"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "deep_gemm")
+    with (
+        mock.patch.dict(sys.modules),
+        mock.patch.dict(vars(deep_gemm)),
+        mock.patch.dict(vars(deep_gemm.utils)),
+    ):
+        yield importlib.import_module("deep_gemm")
+
+
+def test_submodules_are_the_real_ones(other_package):
+    from narrowgauge.compat.deep_gemm.testing.bench import bench
+
+    from narrowgauge.compat.deep_gemm import legacy
+
+    assert legacy is other_package.legacy and bench is other_package.testing.bench
+    for name in ("testing", "testing.bench", "testing.late", "utils.dist"):
+        module = importlib.import_module(f"{deep_gemm.__name__}.{name}")
+        assert module is sys.modules[f"deep_gemm.{name}"] and module.__spec__.name == f"deep_gemm.{name}"
+    assert importlib.import_module(f"{deep_gemm.__name__}.utils.math").__name__.startswith("narrowgauge.")
+    with pytest.raises(ModuleNotFoundError, match="lacks deep_gemm.testing.absent"):
+        importlib.import_module(f"{deep_gemm.__name__}.testing.absent")
 
 
 def test_what_is_lacking_is_forwarded_with_the_settings(monkeypatch):

@@ -1,9 +1,9 @@
 """DeepGEMM v2's FP8 inference API: `import narrowgauge.compat.deep_gemm as deep_gemm`.
 
-Every other name, and every variant of a call that narrowgauge lacks, goes to an installed DeepGEMM.
+Every other name and submodule, and every variant of a call that narrowgauge lacks, goes to an installed DeepGEMM.
 """
 
-from narrowgauge.compat.deep_gemm import _upstream, utils
+from narrowgauge.compat.deep_gemm import _submodules, _upstream, utils
 from narrowgauge.compat.deep_gemm._products import (
     fp8_gemm_nt,
     m_grouped_fp8_gemm_nt_contiguous,
@@ -17,6 +17,7 @@ m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
 __getattr__ = _upstream.forwarder("deep_gemm")
+_submodules.install()
 
 __all__ = [
     "fp8_fp4_gemm_nt",

@@ -2,7 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 # The argument of each setter that has been called, for a DeepGEMM that is imported later.
@@ -28,15 +30,27 @@ def remember(setter: str, value: object) -> None:
     settings[setter] = value
 
 
-def _find(path: str, lack: str, refusal: type[Exception]) -> Any:
+@contextmanager
+def _standing_in(lack: str, refusal: type[Exception]) -> Iterator[None]:
     try:
         _load()
+        yield
+    # DeepGEMM asserts that it has found a CUDA toolkit.
+    except (ImportError, OSError, RuntimeError, AttributeError, AssertionError) as error:
+        raise refusal(f"narrowgauge lacks {lack}, and no installed DeepGEMM can stand in: {error}") from error
+
+
+def _find(path: str, lack: str, refusal: type[Exception]) -> Any:
+    with _standing_in(lack, refusal):
         found = sys.modules["deep_gemm"]
         for name in path.split(".")[1:]:
             found = getattr(found, name)
-    except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        raise refusal(f"narrowgauge lacks {lack}, and no installed DeepGEMM can stand in: {error}") from error
-    return found
+        return found
+
+
+def submodule(name: str) -> ModuleType:
+    with _standing_in(name, ModuleNotFoundError):
+        return importlib.import_module(name)
 
 
 def function(name: str, variant: str) -> Any:
