@@ -5,6 +5,7 @@ import copy
 import logging
 from unittest import mock
 
+import deep_gemm
 import pytest
 import torch
 from sglang.srt import batch_invariant_ops
@@ -26,7 +27,19 @@ from sglang.srt.runtime_context import SpawnRanks, get_flags, publish, reset_con
 from sglang.srt.server_args import ServerArgs
 
 import narrowgauge as ng
-from formats import EXPERTS, FORMATS, HIDDEN, TOKENS, TOP_K, StoredLinear, StoredMoE, on_two_ranks
+from formats import (
+    BY_TOKEN,
+    EXPERTS,
+    FORMATS,
+    HIDDEN,
+    TOKENS,
+    TOP_K,
+    Format,
+    StoredLinear,
+    StoredMoE,
+    compressed,
+    on_two_ranks,
+)
 from narrowgauge.plugins._policy import NotTakenOver
 from support import reference
 from support.adapters import assert_product, pair, values_of, watch_options
@@ -344,6 +357,62 @@ def test_other_block_sizes_stay_sglangs(one_rank):
     layer = MergedColumnParallelLinear(HIDDEN, [128, 128], params_dtype=torch.bfloat16, quant_config=config)
     with pytest.raises(NotTakenOver, match=r"blocks of \[32, 32\]"):
         layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.parametrize(
+    ("form", "linear_method", "moe_method"),
+    [
+        (Format({"quant_method": "w8a8_int8"}, "row"), "W8A8Int8LinearMethod", "W8A8Int8MoEMethod"),
+        (
+            Format(
+                compressed(
+                    {"strategy": "channel", "type": "int"}, BY_TOKEN | {"type": "int"}, "int-quantized"
+                ),
+                "row",
+            ),
+            "CompressedTensorsW8A8Int8",
+            None,
+        ),
+    ],
+)
+def test_formats_that_are_not_hooked_are_reported(
+    one_rank, policy, monkeypatch, form, linear_method, moe_method
+):
+    def linear():
+        return MergedColumnParallelLinear(
+            HIDDEN, [128], params_dtype=torch.bfloat16, quant_config=quant_config(form)
+        )
+
+    builds = {f"linear layers that use {linear_method}": linear}
+    if moe_method:
+        builds[f"MoE layers that use {moe_method}"] = lambda: empty_moe_layer(StoredMoE(form))
+    for what, build in builds.items():
+        with pytest.raises(NotTakenOver, match=what):
+            build()
+    monkeypatch.setattr(policy, "strict", False)
+    for build in builds.values():
+        build()
+    reason = "it does not take over that quantisation method"
+    assert policy.logged == {f"narrowgauge leaves {what} to SGLang: {reason}" for what in builds}
+
+
+def test_layers_that_are_not_quantised_get_no_line(one_rank, policy):
+    MergedColumnParallelLinear(HIDDEN, [128], params_dtype=torch.bfloat16)
+    FusedMoE(EXPERTS, HIDDEN, 128, layer_id=0, top_k=TOP_K, params_dtype=torch.bfloat16)
+    assert not policy.logged
+
+
+def test_deep_gemms_einsum_is_reported(policy, monkeypatch):
+    a = pair(random_weight((2, 128, HIDDEN), "cpu"))
+    arguments = ("bhr,hdr->bhd", a, a, torch.empty(2, 128, 128, dtype=torch.bfloat16))
+    with pytest.raises(NotTakenOver, match="fp8_einsum"):
+        deep_gemm.fp8_einsum(*arguments)
+    monkeypatch.setattr(policy, "strict", False)
+    with mock.patch.object(deep_gemm, "_C") as kernels:  # they need a GPU
+        deep_gemm.fp8_einsum(*arguments)
+    kernels.fp8_einsum.assert_called_once()
+    (line,) = policy.logged
+    assert "fp8_einsum" in line
 
 
 def test_down_gemm_overlap_stays_sglangs(one_rank, deep_gemm_enabled, monkeypatch):

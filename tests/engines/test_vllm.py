@@ -18,8 +18,11 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMeta
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backend
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, get_input_quant_key
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w8a8_int8,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.platforms import current_platform
@@ -28,7 +31,19 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.ubatch_utils import SMControlContextManager
 
 import narrowgauge as ng
-from formats import EXPERTS, FORMATS, HIDDEN, TOKENS, TOP_K, StoredLinear, StoredMoE, on_two_ranks
+from formats import (
+    BY_TOKEN,
+    EXPERTS,
+    FORMATS,
+    HIDDEN,
+    TOKENS,
+    TOP_K,
+    Format,
+    StoredLinear,
+    StoredMoE,
+    compressed,
+    on_two_ranks,
+)
 from narrowgauge.plugins._policy import NotTakenOver
 from narrowgauge.plugins.vllm import register
 from support import reference
@@ -354,6 +369,48 @@ def test_weights_for_deep_gemms_einsum_stay_vllms(config):
     layer.is_bmm = True
     with pytest.raises(NotTakenOver, match="einsum"):
         layer.quant_method.process_weights_after_loading(layer)
+
+
+INT8 = Format(
+    compressed({"strategy": "channel", "type": "int"}, BY_TOKEN | {"type": "int"}, "int-quantized"), "row"
+)
+
+
+@pytest.mark.parametrize(
+    ("build", "what"),
+    [
+        (
+            lambda **given: MergedColumnParallelLinear(HIDDEN, [128], **given),
+            "linear layers that use CompressedTensorsW8A8Int8",
+        ),
+        (
+            lambda **given: RowParallelLinear(HIDDEN, 128, **given),
+            "linear layers that use CompressedTensorsW8A8Int8",
+        ),
+        (
+            lambda **given: ReplicatedLinear(HIDDEN, 128, **given),
+            "linear layers that use CompressedTensorsW8A8Int8",
+        ),
+        (
+            lambda **given: FusedMoEFactory(EXPERTS, TOP_K, HIDDEN, 128, **given),
+            "MoE layers that use CompressedTensorsW8A8Int8MoEMethod",
+        ),
+    ],
+)
+@set_default_torch_dtype(torch.bfloat16)
+def test_formats_that_are_not_hooked_are_reported(config, policy, monkeypatch, build, what):
+    # vLLM has no int8 experts for this CPU.
+    monkeypatch.setattr(
+        compressed_tensors_moe_w8a8_int8, "select_int8_moe_backend", lambda *_, **__: (None, None)
+    )
+    build(prefix="model.layers.0.unquantised")
+    with pytest.raises(NotTakenOver, match=what):
+        build(prefix="model.layers.1.strict", quant_config=quant_config(INT8))
+    monkeypatch.setattr(policy, "strict", False)
+    build(prefix="model.layers.2.lenient", quant_config=quant_config(INT8))
+    assert policy.logged == {
+        f"narrowgauge leaves {what} to vLLM: it does not take over that quantisation method"
+    }
 
 
 def test_untested_formats_stay_vllms(config, monkeypatch):

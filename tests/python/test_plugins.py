@@ -55,6 +55,15 @@ def test_only_hopper_is_taken_over_unasked(device, monkeypatch):
     assert not Policy("Engine").takes("layers", torch.device("meta"), lambda: None)
 
 
+@pytest.mark.parametrize("capability", [(8, 9), (10, 0), (12, 0)])
+def test_ada_and_blackwell_are_taken_over_only_on_request(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("narrowgauge.init", lambda device: None)  # as if a back end served it
+    assert not Policy("Engine").takes("layers", torch.device("cuda", 0), lambda: None)
+    monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "1")
+    assert Policy("Engine").takes("layers", torch.device("cuda", 0), lambda: None)
+
+
 def test_each_decision_is_logged_once(monkeypatch, caplog):
     monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "1")
     policy = Policy("Engine")

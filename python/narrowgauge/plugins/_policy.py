@@ -41,10 +41,14 @@ class Policy:
         self.strict = _setting("NARROWGAUGE_STRICT", _FLAGS)
         self.any_device = _setting("NARROWGAUGE_ANY_DEVICE", _FLAGS)
         self.logged: set[str] = set()
+        self.decisions = 0
         self._usable: set[str] = set()
 
     def _log(self, level: int, line: str) -> None:
-        if not torch.compiler.is_compiling() and line not in self.logged:
+        if torch.compiler.is_compiling():
+            return
+        self.decisions += 1
+        if line not in self.logged:
             self.logged.add(line)
             # A child of the engine's logger, whose level and handlers it follows.
             logging.getLogger(f"{self.engine.lower()}.narrowgauge").log(level, line)
@@ -67,6 +71,11 @@ class Policy:
         if self.strict:
             raise NotTakenOver(f"{line} (NARROWGAUGE_STRICT=1 makes this an error)")
         self._log(logging.WARNING, line)
+
+    def leave_format(self, what: str, method: object) -> None:
+        self.leave(
+            f"{what} that use {type(method).__name__}", "it does not take over that quantisation method"
+        )
 
     def obstacle(self, device: torch.device, find: Callable[[], str | None]) -> str | None:
         """Why something cannot run here: because of the device, or for the reason that `find` gives."""

@@ -1,5 +1,6 @@
 """The FP8 products that SGLang asks DeepGEMM for by itself: MLA's, and those of layers that stay its own."""
 
+import importlib
 from typing import Any
 
 from sglang.srt.layers.deep_gemm_wrapper import entrypoint
@@ -72,7 +73,21 @@ def _masked(
     return original(lhs, rhs, out, masked_m, expected_m, overlap_args, max_block_n, recipe_a, recipe_b)
 
 
-DENSE_HOOKS: dict[str, Hook] = {f"{DEEP_GEMM}.gemm_nt_f8f8bf16": _dense}
+def _einsum(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    policy.leave("batched FP8 projections", "the model hands their weights to DeepGEMM's fp8_einsum itself")
+    return original(*args, **kwargs)
+
+
+def _einsum_hooks() -> dict[str, Hook]:
+    """Models call it without SGLang's wrapper, and even where SGLang has DeepGEMM switched off."""
+    try:
+        found = hasattr(importlib.import_module("deep_gemm"), "fp8_einsum")
+    except Exception:  # then no model can call it
+        found = False
+    return {"deep_gemm.fp8_einsum": _einsum} if found else {}
+
+
+DENSE_HOOKS: dict[str, Hook] = {f"{DEEP_GEMM}.gemm_nt_f8f8bf16": _dense, **_einsum_hooks()}
 GROUPED_HOOKS: dict[str, Hook] = {
     f"{DEEP_GEMM}.grouped_gemm_nt_f8f8bf16_contig": _contiguous,
     f"{DEEP_GEMM}.grouped_gemm_nt_f8f8bf16_masked": _masked,

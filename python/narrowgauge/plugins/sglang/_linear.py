@@ -19,6 +19,7 @@ from narrowgauge.plugins._layers import (
 )
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins.sglang import _deep_gemm, _state
+from narrowgauge.plugins.sglang._formats import report_other_formats
 from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, options, policy
 
 
@@ -80,6 +81,7 @@ _METHODS = {
 HOOKS: dict[str, Hook] = {
     **{f"{QUANTIZATION}.{method}.process_weights_after_loading": _prepare for method in _METHODS},
     **{f"{QUANTIZATION}.{method}.{apply}": _apply for method, apply in _METHODS.items()},
+    "sglang.srt.layers.linear.LinearBase.__init__": report_other_formats("linear layers", _METHODS),
     **_deep_gemm.DENSE_HOOKS,
     **_state.HOOKS,
 }

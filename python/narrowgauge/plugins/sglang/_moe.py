@@ -32,6 +32,7 @@ from narrowgauge.plugins._layers import (
 )
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins.sglang import _deep_gemm, _state
+from narrowgauge.plugins.sglang._formats import report_other_formats
 from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, options, policy
 
 _PROJECTIONS = ("w13", "w2")
@@ -171,9 +172,12 @@ _METHODS = {
     "compressed_tensors.schemes.CompressedTensorsW4AFP8MoE": _prepare_int4,
 }
 
+_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
+
 HOOKS: dict[str, Hook] = {
     **{f"{QUANTIZATION}.{method}.process_weights_after_loading": hook for method, hook in _METHODS.items()},
-    "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core": _run,
+    f"{_LAYER}.__init__": report_other_formats("MoE layers", _METHODS),
+    f"{_LAYER}.run_moe_core": _run,
     "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.run_moe_core": _run,
     **_deep_gemm.GROUPED_HOOKS,
     **_state.HOOKS,

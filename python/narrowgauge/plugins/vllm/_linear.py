@@ -22,6 +22,7 @@ from narrowgauge.plugins._layers import (
 )
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins.vllm import _state
+from narrowgauge.plugins.vllm._formats import report_other_formats
 from narrowgauge.plugins.vllm._linear_kernels import BlockKernel, Int4Kernel, ScaledKernel
 from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, model_device, policy
 
@@ -85,6 +86,7 @@ def _is_batch_invariant(original: Hook, kernel: Any) -> Any:
 
 
 _SCHEMES = f"{QUANTIZATION}.compressed_tensors.schemes"
+_LAYERS = ("ReplicatedLinear", "ColumnParallelLinear", "RowParallelLinear")  # those that create weights
 
 HOOKS: dict[str, Hook] = {
     "vllm.model_executor.kernels.linear.choose_scaled_mm_linear_kernel": _choose_fp8,
@@ -94,5 +96,9 @@ HOOKS: dict[str, Hook] = {
     f"{QUANTIZATION}.modelopt.ModelOptLinearMethod.process_weights_after_loading": _prepare,
     f"{QUANTIZATION}.fp8.fp8_scaled_mm_is_batch_invariant": _is_batch_invariant,
     f"{QUANTIZATION}.online.fp8.fp8_scaled_mm_is_batch_invariant": _is_batch_invariant,
+    **{
+        f"vllm.model_executor.layers.linear.{layer}.__init__": report_other_formats("linear layers")
+        for layer in _LAYERS
+    },
     **_state.HOOKS,
 }

@@ -27,6 +27,7 @@ from narrowgauge.plugins._layers import (
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins.vllm import _state
 from narrowgauge.plugins.vllm._experts import BatchedExperts, NarrowgaugeExperts, StandardExperts
+from narrowgauge.plugins.vllm._formats import report_other_formats
 from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, model_device, policy
 
 _ALL_TO_ALLS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
@@ -155,5 +156,8 @@ HOOKS: dict[str, Hook] = {
     f"{_W4A8}.create_weights": _create_int4,
     f"{_W4A8}.process_weights_after_loading": _prepare_int4,
     f"{_W4A8}.get_fused_moe_quant_config": _describe_int4,
+    "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts.__init__": report_other_formats(
+        "MoE layers"
+    ),
     **_state.HOOKS,
 }
