@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import shutil
 from pydoc_data.topics import topics
 
 import pytest
@@ -118,6 +119,22 @@ def test_folder_without_a_tokenizer(capsys, tmp_path):
     assert "has no tokenizer" in err
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("tokenizer.json", "WhitespaceSplit", "Homemade", "has no tokenizer that transformers can load"),
+        ("tokenizer.json", '"w1": 1,', '"w1": 96,', "gives token 96, but the model has only 96"),
+        ("chat_template.jinja", "}}", "}", "chat template fails"),
+    ],
+)
+def test_faulty_tokenizer(saved, capsys, tmp_path, file, old, new, message):
+    path = shutil.copytree(saved[0], tmp_path / "model") / file
+    path.write_text(path.read_text().replace(old, new))
+    status, _, err = run(capsys, "generate", path.parent, "--prompt", "w1", "--device", "cpu")
+    assert status == 2
+    assert message in err
+
+
 def predictions(model, ids):
     with torch.no_grad():
         return model(ids).logits[0, :-1].float().log_softmax(dim=1)
@@ -131,7 +148,7 @@ def real():
         model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
     except OSError as error:
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
-    ids = tokenizer(topics["objects"], return_tensors="pt")["input_ids"][:, :96]
+    ids = tokenizer(topics["objects"], return_tensors="pt")["input_ids"][:, :160]
     return model, tokenizer, ids, predictions(model, ids)
 
 

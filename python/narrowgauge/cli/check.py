@@ -22,6 +22,7 @@ from narrowgauge.cli.models import (
     load_model,
     load_tokenizer,
     open_checkpoint,
+    require_known_tokens,
     with_progress,
 )
 from narrowgauge.cli.numbers import positive
@@ -156,6 +157,7 @@ def _print_layers(layers: list[Layer], taken: set[str]) -> None:
 def _print_accuracy(model: Any, windows: list[torch.Tensor]) -> None:
     from narrowgauge.transformers._accuracy import compare
 
+    require_known_tokens(model, torch.cat(windows, dim=1))
     found = compare(model, with_progress(windows, "Measuring"))
     change = found.perplexity / found.reference_perplexity - 1
     print(

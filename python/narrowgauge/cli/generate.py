@@ -15,6 +15,7 @@ from narrowgauge.cli.models import (
     load_model,
     load_tokenizer,
     open_checkpoint,
+    require_known_tokens,
 )
 from narrowgauge.cli.numbers import positive
 
@@ -35,15 +36,11 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.temperature < float("inf"):
         raise ValueError(f"--temperature is {args.temperature}; it must be 0 or more")
     tokenizer = load_tokenizer(find_model(args, to_run=True))
-    if tokenizer.chat_template and not args.raw:
-        message = {"role": "user", "content": args.prompt}
-        prompt = tokenizer.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt")
-    else:
-        prompt = tokenizer(args.prompt, return_tensors="pt")
-    ids = prompt["input_ids"]
+    ids = _prompt_ids(tokenizer, args)
     if not ids.numel():
         raise ValueError(f"--prompt is {args.prompt!r}; it must hold at least one token")
     model = load_model(open_checkpoint(args), args)
+    require_known_tokens(model, ids)
 
     sampling = (
         {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
@@ -65,6 +62,17 @@ def run(args: argparse.Namespace) -> int:
         file=sys.stderr,
     )
     return 0
+
+
+def _prompt_ids(tokenizer: Any, args: argparse.Namespace) -> Any:
+    if args.raw or not tokenizer.chat_template:
+        return tokenizer(args.prompt, return_tensors="pt")["input_ids"]
+    message = {"role": "user", "content": args.prompt}
+    try:
+        prompt = tokenizer.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt")
+    except Exception as error:  # a template may raise anything
+        raise ValueError(f"{args.model}: its chat template fails ({error}); --raw does without it") from error
+    return prompt["input_ids"]
 
 
 class _TimedStreamer:

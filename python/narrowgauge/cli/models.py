@@ -15,6 +15,8 @@ from rich.progress import track
 from narrowgauge.cli.devices import choose_device
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from narrowgauge.checkpoint import Checkpoint
 
 T = TypeVar("T")
@@ -83,9 +85,17 @@ def load_tokenizer(folder: Path) -> Any:
     config = model_config(folder)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except (ValueError, OSError, TypeError, ImportError) as error:
+    except Exception as error:  # tokenizers raises plain ones
         raise ValueError(f"{folder}: has no tokenizer that transformers can load: {error}") from error
     # Without files, some tokenizers come up empty instead of failing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{folder}: has no tokenizer, such as tokenizer.json")
     return tokenizer
+
+
+def require_known_tokens(model: Any, ids: Tensor) -> None:
+    """On a GPU, the lookup of an unknown token would end in a device-side assertion."""
+    if (largest := int(ids.max())) >= (count := model.get_input_embeddings().num_embeddings):
+        raise ValueError(
+            f"the tokenizer gives token {largest}, but the model has only {count}; they do not match"
+        )
