@@ -4,9 +4,10 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 WORKERS ?= $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8)))
 CUDA ?=
+GPUS ?=
 ARGS ?=
 
-export CUDA JOBS
+export CUDA GPUS JOBS
 SETUP := $(PYTHON) scripts/make_venv.py
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 REAL_LAYERS := $(BUILD)/real-layers.safetensors

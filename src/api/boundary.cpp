@@ -47,7 +47,7 @@ Context read_context(const ng_context* context) {
           "; a NULL workspace must have 0 bytes");
   require(reinterpret_cast<uintptr_t>(given.workspace) % 16 == 0, "workspace is at ", given.workspace,
           "; it must be aligned to 16 bytes");
-  return {given.device, given.stream, given.workspace, given.workspace_bytes};
+  return {given.device, {given.stream}, given.workspace, given.workspace_bytes};
 }
 
 Options read_options(const ng_options* options) {

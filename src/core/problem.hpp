@@ -53,17 +53,49 @@ struct View {
   }
 };
 
+constexpr bool scales_vary_along_k(const View& operand) {
+  return operand.format == NG_INT4 || operand.scales.block_cols < operand.cols;
+}
+
+constexpr bool scales_vary_by_row(const View& operand) {
+  return operand.format == NG_INT4 || (operand.scales.block_rows == 1 && operand.rows > 1);
+}
+
+constexpr bool has_half_groups(const View& weights) {
+  return weights.format == NG_INT4 && weights.scales.block_cols < kScaleBlock;
+}
+
+// Whether each row is a whole number of aligned 16-byte vectors.
+inline bool has_vector_rows(const View& view) {
+  const int64_t lengths = (view.cols | view.row_stride | view.group_stride) * element_bytes(view.format);
+  return view.col_stride == 1 && (lengths | reinterpret_cast<intptr_t>(view.data)) % 16 == 0;
+}
+
+// Leaves the scales where they are.
+inline View from_row(View view, int64_t row) {
+  if (view.present())
+    view.data = static_cast<char*>(view.data) + row * view.row_stride * element_bytes(view.format);
+  return view;
+}
+
 struct Options {
   bool batch_invariant = false;
   bool fast_accumulate = false;
   int max_sms = 0;        // 0: all
   int expected_rows = 0;  // 0: unknown
   std::string_view plan;  // empty: the library chooses
+
+  [[nodiscard]] int sms_of(int sms) const { return max_sms > 0 ? std::min(max_sms, sms) : sms; }
+};
+
+struct Stream {
+  void* handle = nullptr;
+  bool portable = false;  // its kernels must do without what Ada lacks: early starts and clusters
 };
 
 struct Context {
   int device = NG_CPU;
-  void* stream = nullptr;
+  Stream stream;
   void* workspace = nullptr;  // 16-byte aligned
   size_t workspace_bytes = 0;
 };
@@ -75,6 +107,11 @@ struct InputScaling {
 };
 
 enum class Grouping { kNone, kOffsets, kBands, kCounts };  // see ng_gemm_args
+
+// Whether only the device knows how many rows each group has.
+constexpr bool is_counted(Grouping grouping) {
+  return grouping == Grouping::kOffsets || grouping == Grouping::kCounts;
+}
 
 inline constexpr int kBandRows = 128;
 
@@ -90,6 +127,8 @@ struct GemmProblem {
   InputScaling a_scaling;
   Options options;
 };
+
+inline bool is_empty(const GemmProblem& problem) { return problem.a.rows == 0 || problem.b.rows == 0; }
 
 // gate_up and down have one format and one kind of block, and contiguous rows on 16-byte boundaries.
 struct Experts {

@@ -14,6 +14,9 @@ NG_HOST_DEVICE constexpr int64_t clamp_rows(int64_t rows) {
   return std::clamp(rows, int64_t{0}, int64_t{kMaxSortedRows});
 }
 
+// On a GPU. A sort's workspace is at most a count of each bucket from each of them.
+inline constexpr int kMaxSortBlocks = 64;
+
 // A table with a row (count, n, k) for each bucket.
 struct ProductSizes {
   static constexpr int kAxes = 3;

@@ -49,6 +49,10 @@ size_t quantizer_bytes(const View& rows, const InputScaling& scaling) {
   return round_up(rows.groups * rows.rows * ceil_div(rows.cols, kLongRow) * 4, kAlignment);
 }
 
+size_t input_bytes(const View& rows, const InputScaling& scaling) {
+  return rows.format == NG_E4M3 ? 0 : quantized_bytes(rows, scaling) + quantizer_bytes(rows, scaling);
+}
+
 View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory) {
   View view;
   view.groups = groups;

@@ -18,6 +18,9 @@ size_t quantized_bytes(const View& rows, const InputScaling& scaling);
 // Room for the quantiser's own workspace, which only very long rows need.
 size_t quantizer_bytes(const View& rows, const InputScaling& scaling);
 
+// Both of those, or nothing for rows that are e4m3 already.
+size_t input_bytes(const View& rows, const InputScaling& scaling);
+
 // The two products of a masked layer. The first has no `out`; the second reads its activations from `hidden`.
 GemmProblem up_product(const MaskedMoeProblem& layer);
 GemmProblem down_product(const MaskedMoeProblem& layer, void* hidden);

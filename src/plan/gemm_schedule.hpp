@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "core/problem.hpp"
 #include "plan/row_tiles.hpp"
 
 namespace ng {
@@ -29,6 +30,13 @@ struct KRange {
   int first, blocks;
 };
 
+struct Tiling {
+  int width, columns;  // the most rows, and weight rows, in a tile
+  int split = 1, pair = 1;
+  int band = kBandTiles;
+  int k_shift = 0;
+};
+
 struct GemmSchedule {
   int groups;
   int rows;   // of all groups together, or the capacity of each masked one
@@ -43,6 +51,30 @@ struct GemmSchedule {
   int row_tiles;     // that have rows
   int padded_tiles;  // a whole number of pairs
   Divisor band, band_area, last_band;
+
+  // All but `teams`, which depends on the device. `gated`: a tile has 128 channels of gate and of up.
+  static GemmSchedule of(const GemmProblem& problem, const Tiling& tiling, bool gated) {
+    const auto rows = static_cast<int>(problem.a.rows);
+    const auto columns = static_cast<int>(gated ? ceil_div(problem.b.rows / 2, kScaleBlock)
+                                                : ceil_div(problem.b.rows, tiling.columns));
+    const int row_tiles = row_tiles_for(rows, tiling.width);
+    const int padded_tiles = round_up(row_tiles, tiling.pair);
+    const int band = std::min(round_up(tiling.band, tiling.pair), padded_tiles);
+    return {.groups = static_cast<int>(problem.b.groups),
+            .rows = rows,
+            .width = tiling.width,
+            .columns = columns,
+            .k_blocks = static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)),
+            .k_shift = tiling.k_shift,
+            .teams = 0,
+            .pair = tiling.pair,
+            .split = Divisor::of(tiling.split),
+            .row_tiles = row_tiles,
+            .padded_tiles = padded_tiles,
+            .band = Divisor::of(band),
+            .band_area = Divisor::of(band * columns),
+            .last_band = Divisor::of((padded_tiles - 1) % band + 1)};
+  }
 
   [[nodiscard]] NG_HOST_DEVICE int first_tile(int block) const {
     return split.quotient(block >> (pair - 1)) * pair + (block & (pair - 1));

@@ -1,7 +1,6 @@
 // What a Hopper plan needs to know of the GPU.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
 #include "core/problem.hpp"
@@ -17,9 +16,7 @@ struct Device {
   int l2_bytes = 0;
   std::array<int, kMaxCluster + 1> clusters{};  // of each size, that run at once with one block on an SM
 
-  [[nodiscard]] int blocks_for(const Options& options) const {
-    return options.max_sms > 0 ? std::min(options.max_sms, sms) : sms;
-  }
+  [[nodiscard]] int blocks_for(const Options& options) const { return options.sms_of(sms); }
 };
 
 }  // namespace ng::sm90

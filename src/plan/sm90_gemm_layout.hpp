@@ -14,11 +14,6 @@ inline constexpr int kFactorBytes = (2 * kTileColumns + kMaxWidth) * 4;
 inline constexpr int kChunkRowBytes = 128;
 inline constexpr int kChunkBytes = 16 * kChunkRowBytes;  // of a warp's output, on its way to memory
 
-// Whether only the device knows how many rows each group has.
-constexpr bool is_counted(Grouping grouping) {
-  return grouping == Grouping::kOffsets || grouping == Grouping::kCounts;
-}
-
 // Scales that are applied after the last block of K, or a bias.
 constexpr bool has_factors(const GemmProblem& problem) {
   return !scales_vary_along_k(problem.a) || !scales_vary_along_k(problem.b) || problem.bias.present();

@@ -251,9 +251,7 @@ std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Devic
 size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem) {
   if (is_empty(problem)) return 0;
   const size_t tickets = plan.lookahead > 0 ? kTicketBytes : 0;
-  if (problem.a.format == NG_E4M3) return tickets;
-  return tickets + plan::quantized_bytes(problem.a, problem.a_scaling) +
-         plan::quantizer_bytes(problem.a, problem.a_scaling);
+  return tickets + plan::input_bytes(problem.a, problem.a_scaling);
 }
 
 size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem) {
@@ -274,29 +272,13 @@ int k_shift_for(const GemmPlan& plan, const GemmProblem& problem) {
 
 GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
                           bool gated) {
-  const auto rows = static_cast<int>(problem.a.rows);
-  const auto columns = static_cast<int>(gated ? ceil_div(problem.b.rows / 2, kScaleBlock)
-                                              : ceil_div(problem.b.rows, plan.columns));
-  const int row_tiles = row_tiles_for(rows, plan.width);
-  const int padded_tiles = round_up(row_tiles, plan.pair);
-  const int band = std::min(round_up(plan.band, plan.pair), padded_tiles);
-  int teams =
+  GemmSchedule schedule = GemmSchedule::of(
+      problem, {plan.width, plan.columns, plan.split, plan.pair, plan.band, k_shift_for(plan, problem)},
+      gated);
+  schedule.teams =
       std::min(team_capacity(plan, problem, device), plan.blocks / (plan.split * plan.pair) * plan.pair);
-  if (problem.grouping == Grouping::kNone) teams = std::min(teams, padded_tiles * columns);
-  return {.groups = static_cast<int>(problem.b.groups),
-          .rows = rows,
-          .width = plan.width,
-          .columns = columns,
-          .k_blocks = static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)),
-          .k_shift = k_shift_for(plan, problem),
-          .teams = teams,
-          .pair = plan.pair,
-          .split = Divisor::of(plan.split),
-          .row_tiles = row_tiles,
-          .padded_tiles = padded_tiles,
-          .band = Divisor::of(band),
-          .band_area = Divisor::of(band * columns),
-          .last_band = Divisor::of((padded_tiles - 1) % band + 1)};
+  if (problem.grouping == Grouping::kNone) schedule.teams = std::min(schedule.teams, schedule.dense_tiles());
+  return schedule;
 }
 
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {

@@ -64,8 +64,6 @@ std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Devic
 size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem);
 size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem);
 
-inline bool is_empty(const GemmProblem& problem) { return problem.a.rows == 0 || problem.b.rows == 0; }
-
 // The parts of a split start at multiples of 1 << this many blocks of K.
 int k_shift_for(const GemmPlan& plan, const GemmProblem& problem);
 

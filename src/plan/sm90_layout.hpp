@@ -24,18 +24,6 @@ inline constexpr int kUnitRows = 16;  // weight rows that share a scale in a sta
 inline constexpr int kRoundBytes = 20992;  // of a stage, that a narrow tile's activations pass through
 inline constexpr int kScaleSlots = 3;      // batches in shared memory
 
-constexpr bool scales_vary_along_k(const View& operand) {
-  return operand.format == NG_INT4 || operand.scales.block_cols < operand.cols;
-}
-
-constexpr bool scales_vary_by_row(const View& operand) {
-  return operand.format == NG_INT4 || (operand.scales.block_rows == 1 && operand.rows > 1);
-}
-
-constexpr bool has_half_groups(const View& weights) {
-  return weights.format == NG_INT4 && weights.scales.block_cols < kScaleBlock;
-}
-
 constexpr int widest_tile(const View& weights) { return weights.format == NG_INT4 ? kFullRows : kMaxWidth; }
 
 // A stage is one block of K: weights, then tokens. A batch of scales has four floats for each unit of weight

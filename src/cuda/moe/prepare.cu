@@ -166,7 +166,7 @@ __device__ __forceinline__ void measure_rows(const PrepareParams& params, int bl
     if (token < end)
       lane.load(params.inputs, token,
                 group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
-    const float magnitude = max_over_lanes<kGroupLanes>(static_cast<float>(lane.largest_magnitude()));
+    const float magnitude = max_over_lanes(static_cast<float>(lane.largest_magnitude()), kGroupLanes);
     if (token < end && threadIdx.x % kGroupLanes == 0)
       atomicMax(largest + (token - first), static_cast<uint32_t>(magnitude));
   }

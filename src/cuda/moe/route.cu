@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) route_kernel(const __grid_cons
 
 void load_route_kernels() { load_kernel(route_kernel, shared_bytes(kMaxExperts, kMaxExperts)); }
 
-void route(const RouteProblem& problem, void* stream) {
+void route(const RouteProblem& problem, Stream stream) {
   if (problem.logits.rows == 0 || problem.ids.cols == 0) return;
   const Grid grid{dim3(static_cast<unsigned>(ceil_div(problem.logits.rows, kWarps))), dim3(kWarps * kLanes),
                   shared_bytes(static_cast<int>(problem.logits.cols), problem.groups)};

@@ -6,6 +6,6 @@
 namespace ng::gpu {
 
 void load_route_kernels();
-void route(const RouteProblem& problem, void* stream);
+void route(const RouteProblem& problem, Stream stream);
 
 }  // namespace ng::gpu

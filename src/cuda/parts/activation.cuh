@@ -29,6 +29,16 @@ __device__ __forceinline__ float gated(float gate, float up, float limit) {
   }
 }
 
+inline __device__ __noinline__ float gated_gelu(float gate, float up, float limit) {
+  return gated<NG_GELU>(gate, up, limit);
+}
+
+// With erfc out of line: unrolled, it takes registers and code from every other activation.
+template <ng_activation kActivation>
+__device__ __forceinline__ float gated_compactly(float gate, float up, float limit) {
+  return kActivation == NG_GELU ? gated_gelu(gate, up, limit) : gated<kActivation>(gate, up, limit);
+}
+
 // Calls body(activation) with the activation as a compile-time constant.
 template <class Body>
 __device__ __forceinline__ void with_activation(ng_activation activation, Body body) {

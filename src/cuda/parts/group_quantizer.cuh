@@ -14,12 +14,11 @@ struct QuantizedLane {
   float scale;
 };
 
-// Over each run of kRun lanes.
-template <int kRun>
-__device__ __forceinline__ float max_over_lanes(float value) {
+// Over each run of `lanes` lanes, a power of two. The whole warp must call this.
+__device__ __forceinline__ float max_over_lanes(float value, int lanes) {
 #pragma unroll
-  for (int distance = 1; distance < kRun; distance *= 2) {
-    value = max_nan(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    if (distance < lanes) value = max_nan(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
   return value;
 }
@@ -40,7 +39,7 @@ __device__ __forceinline__ float group_amax(const float (&values)[kLaneValues]) 
   float amax[4] = {};
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) amax[i % 4] = max_nan(amax[i % 4], fabsf(values[i]));
-  return max_over_lanes<kGroupLanes>(max_nan(max_nan(amax[0], amax[1]), max_nan(amax[2], amax[3])));
+  return max_over_lanes(max_nan(max_nan(amax[0], amax[1]), max_nan(amax[2], amax[3])), kGroupLanes);
 }
 
 __device__ __forceinline__ QuantizedLane quantize_group(const float (&values)[kLaneValues],

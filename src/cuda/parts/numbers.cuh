@@ -71,6 +71,33 @@ __device__ __forceinline__ float load_float(const View& view, int64_t offset) {
   return unpack_pair(static_cast<const uint16_t*>(view.data)[offset], view.format).x;
 }
 
+// Neighbours in an fp32, bf16 or fp16 array, aligned to their size or to 16 bytes.
+template <int kCount>
+__device__ __forceinline__ void store_floats(void* out, int64_t offset, const float (&values)[kCount],
+                                             ng_format format) {
+  static_assert(kCount == 1 || kCount == 4 || kCount == 8);
+  float* wide = static_cast<float*>(out) + offset;
+  uint16_t* narrow = static_cast<uint16_t*>(out) + offset;
+  if constexpr (kCount == 1) {
+    if (format == NG_FLOAT32) {
+      *wide = values[0];
+    } else {
+      *narrow = static_cast<uint16_t>(pack_pair(values[0], 0.0F, format));
+    }
+  } else if (format == NG_FLOAT32) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      *reinterpret_cast<float4*>(wide + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+  } else {
+    const auto pair = [&](int first) { return pack_pair(values[first], values[first + 1], format); };
+    if constexpr (kCount == 4) {
+      *reinterpret_cast<uint2*>(narrow) = {pair(0), pair(2)};
+    } else {
+      *reinterpret_cast<uint4*>(narrow) = {pair(0), pair(2), pair(4), pair(6)};
+    }
+  }
+}
+
 // One element of an int32 or int64 view.
 __device__ __forceinline__ int64_t load_integer(const View& view, int64_t offset) {
   if (view.format == NG_INT32) return static_cast<const int32_t*>(view.data)[offset];

@@ -20,4 +20,20 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWar
 
 __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(thread_index() / 32)); }
 
+// Combines the values of lane 0 to the thread's own, in order.
+template <class Value, class Combine>
+__device__ __forceinline__ Value scan_lanes(Value value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const Value earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane_index() >= distance) value = combine(earlier, value);
+  }
+  return value;
+}
+
+template <class Value>
+__device__ __forceinline__ Value sum_up_to_own_lane(Value value) {
+  return scan_lanes(value, [](Value a, Value b) { return a + b; });
+}
+
 }  // namespace ng::gpu

@@ -162,7 +162,7 @@ __device__ __forceinline__ void convert_tile(const Params& params, int64_t tile)
     }
   }
   if (params.pass != Pass::kStatic) {
-    amax = params.team_size > kLanes ? amax_over_block(amax) : amax_over_lanes(amax, params.team_size);
+    amax = params.team_size > kLanes ? amax_over_block(amax) : max_over_lanes(amax, params.team_size);
   }
 
   if (!has_block) return;

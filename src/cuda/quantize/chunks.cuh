@@ -86,11 +86,6 @@ struct LooseChunk : Floats<kCount> {
 
 using ScalarChunk = LooseChunk<1>;
 
-// Out of line: unrolled, erfc takes registers from the loads of every other activation.
-inline __device__ __noinline__ float gated_gelu(float gate, float up, float limit) {
-  return gated<NG_GELU>(gate, up, limit);
-}
-
 template <class Input>
 struct Gated : Floats<Input::kWidth> {
   static constexpr int kRegisters = 2 * Input::kRegisters;
@@ -105,11 +100,10 @@ struct Gated : Floats<Input::kWidth> {
     const auto gates = gate.floats(source);
     const auto ups = up.floats(source);
     with_activation(source.activation, [&](auto activation) {
-      constexpr ng_activation kActivation = decltype(activation)::value;
-      constexpr auto kApply = kActivation == NG_GELU ? gated_gelu : gated<kActivation>;
 #pragma unroll
       for (int i = 0; i < Input::kWidth; ++i) {
-        this->values[i] = kApply(gates.values[i], ups.values[i], source.limit);
+        this->values[i] =
+            gated_compactly<decltype(activation)::value>(gates.values[i], ups.values[i], source.limit);
       }
     });
   }

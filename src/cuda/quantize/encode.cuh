@@ -1,6 +1,7 @@
 // From an amax to a scale, and from a chunk's values to memory. Offsets count elements.
 #pragma once
 
+#include "cuda/parts/group_quantizer.cuh"
 #include "cuda/parts/numbers.cuh"
 #include "cuda/parts/warp.cuh"
 #include "cuda/quantize/chunks.cuh"
@@ -19,15 +20,6 @@ __device__ __forceinline__ float amax_over_block(float amax) {
   const uint32_t other = lane < blockDim.x / kLanes ? of_warp[lane] : 0;
   __syncthreads();  // the next call overwrites them
   return __uint_as_float(__reduce_max_sync(kWholeWarp, other));
-}
-
-// Over each run of `lanes` lanes, a power of two. The whole warp must call this.
-__device__ __forceinline__ float amax_over_lanes(float amax, int lanes) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    if (distance < lanes) amax = max_nan(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
-  }
-  return amax;
 }
 
 template <ng_format kFormat = NG_E4M3>
@@ -60,29 +52,6 @@ __device__ __forceinline__ void store_int4(void* out, int64_t offset, const Floa
     nibbles |= (static_cast<uint32_t>(value) & 0xFU) << (4 * i);
   }
   static_cast<uint32_t*>(out)[static_cast<uint64_t>(offset) / kVectorWidth] = nibbles;
-}
-
-__device__ __forceinline__ void store_floats(void* out, int64_t offset, const Floats<kVectorWidth>& chunk,
-                                             ng_format format) {
-  const float* values = chunk.values;
-  if (format == NG_FLOAT32) {
-    auto* vectors = reinterpret_cast<float4*>(static_cast<float*>(out) + offset);
-    vectors[0] = make_float4(values[0], values[1], values[2], values[3]);
-    vectors[1] = make_float4(values[4], values[5], values[6], values[7]);
-  } else {
-    const auto pair = [&](int first) { return pack_pair(values[first], values[first + 1], format); };
-    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(out) + offset) =
-        make_uint4(pair(0), pair(2), pair(4), pair(6));
-  }
-}
-
-__device__ __forceinline__ void store_floats(void* out, int64_t offset, const Floats<1>& chunk,
-                                             ng_format format) {
-  if (format == NG_FLOAT32) {
-    static_cast<float*>(out)[offset] = chunk.values[0];
-  } else {
-    static_cast<uint16_t*>(out)[offset] = static_cast<uint16_t>(pack_pair(chunk.values[0], 0.0F, format));
-  }
 }
 
 }  // namespace ng::gpu

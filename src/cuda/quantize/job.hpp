@@ -32,6 +32,7 @@ struct Job {
   Source source;
   ScaleRule rule;
   bool static_scale = false;
+  int sms = 0;
   int max_blocks = 0;  // 0: any number
 
   [[nodiscard]] bool gated() const { return source.up_offset != 0; }
@@ -46,10 +47,8 @@ struct Job {
     return aligned(x) && aligned(out) && (out.format != NG_E4M3 || out.scales.block_cols % kVectorWidth == 0);
   }
 
-  // For kernels that loop over the thread blocks that were not launched.
   [[nodiscard]] Grid grid(int64_t blocks, int threads) const {
-    const int64_t launched = std::min<int64_t>(blocks, max_blocks > 0 ? max_blocks : INT32_MAX);
-    return {static_cast<unsigned>(launched), static_cast<unsigned>(threads), 0, max_blocks <= 0};
+    return limited_grid(blocks, threads, max_blocks);
   }
 };
 

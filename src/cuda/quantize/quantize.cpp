@@ -5,6 +5,7 @@
 
 #include "core/backend.hpp"
 #include "cuda/quantize/job.hpp"
+#include "plan/activations.hpp"
 
 namespace ng::gpu {
 namespace {
@@ -16,7 +17,7 @@ float or_infinity(float limit) {
   return kInfinity;
 }
 
-Job job_of(const QuantizeProblem& problem, int max_blocks = 0) {
+Job job_of(const QuantizeProblem& problem) {
   return {.x = problem.x,
           .out = problem.out,
           .counts = problem.counts,
@@ -24,8 +25,7 @@ Job job_of(const QuantizeProblem& problem, int max_blocks = 0) {
           .rule = {.amax_floor = problem.amax_floor,
                    .amax_limit = or_infinity(problem.amax_limit),
                    .pow2 = problem.pow2},
-          .static_scale = problem.static_scale,
-          .max_blocks = max_blocks};
+          .static_scale = problem.static_scale};
 }
 
 Job job_of(const ActivationProblem& problem) {
@@ -49,7 +49,8 @@ size_t workspace_of(const Job& job) {
   return is_empty(job) || job.static_scale || job.out.format != NG_E4M3 ? 0 : blocks_workspace(job);
 }
 
-void run(const Job& job, const Context& context) {
+void run(Job job, const Context& context, int sms) {
+  job.sms = sms;
   require_workspace(context, workspace_of(job));
   if (is_empty(job)) return;
   if (strips_can_run(job)) {
@@ -70,10 +71,28 @@ size_t quantize_workspace(const QuantizeProblem& problem) { return workspace_of(
 
 size_t act_and_mul_workspace(const ActivationProblem& problem) { return workspace_of(job_of(problem)); }
 
-void quantize(const QuantizeProblem& problem, const Context& context, int max_blocks) {
-  run(job_of(problem, max_blocks), context);
+void quantize(const QuantizeProblem& problem, const Context& context, int sms) {
+  run(job_of(problem), context, sms);
 }
 
-void act_and_mul(const ActivationProblem& problem, const Context& context) { run(job_of(problem), context); }
+void act_and_mul(const ActivationProblem& problem, const Context& context, int sms) {
+  run(job_of(problem), context, sms);
+}
+
+GemmProblem with_quantized_a(GemmProblem problem, void* memory, const Placement& placement) {
+  if (problem.a.format == NG_E4M3) return problem;
+  Job job = job_of(QuantizeProblem{.x = problem.a,
+                                   .out = plan::quantized_view(problem.a, problem.a_scaling, memory),
+                                   .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},
+                                   .static_scale = problem.a_scaling.static_scale != nullptr});
+  job.max_blocks = placement.max_blocks();
+  run(job,
+      {.stream = placement.stream,
+       .workspace = static_cast<uint8_t*>(memory) + plan::quantized_bytes(problem.a, problem.a_scaling),
+       .workspace_bytes = plan::quantizer_bytes(problem.a, problem.a_scaling)},
+      placement.sms);
+  problem.a = job.out;
+  return problem;
+}
 
 }  // namespace ng::gpu

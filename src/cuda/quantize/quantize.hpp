@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "core/problem.hpp"
+#include "cuda/runtime/launch.hpp"
 
 namespace ng::gpu {
 
@@ -13,9 +13,10 @@ void load_quantize_kernels();
 size_t quantize_workspace(const QuantizeProblem& problem);
 size_t act_and_mul_workspace(const ActivationProblem& problem);
 
-// With a positive `max_blocks`, no launch has more thread blocks than that, and none starts early.
-void quantize(const QuantizeProblem& problem, const Context& context, int max_blocks = 0);
+void quantize(const QuantizeProblem& problem, const Context& context, int sms);
+void act_and_mul(const ActivationProblem& problem, const Context& context, int sms);
 
-void act_and_mul(const ActivationProblem& problem, const Context& context);
+// Returns the product with an e4m3 `a`, for which `memory` has plan::input_bytes.
+GemmProblem with_quantized_a(GemmProblem problem, void* memory, const Placement& placement);
 
 }  // namespace ng::gpu

@@ -79,7 +79,7 @@ class RunScales {
       float own = 0.0F;
 #pragma unroll
       for (int slot = 0; slot < V::kHeld; ++slot) {
-        const float amax = amax_over_lanes(held[slot].amax(params_.source), lanes());
+        const float amax = max_over_lanes(held[slot].amax(params_.source), lanes());
         if (slot == own_slot()) own = amax;
       }
       if (live_) scale_ = dynamic_scale<kFormat>(params_.rule, own);
@@ -172,7 +172,7 @@ __device__ __forceinline__ void convert_strip(const Params& params, uint32_t gro
     const int64_t offset = out_offset + slot * step;
     const auto values = held[slot].floats(source);
     if constexpr (!kScaled) {
-      store_floats(params.out, offset, values, source.format);
+      store_floats(params.out, offset, values.values, source.format);
     } else if constexpr (V::kOutput == Output::kInt4) {
       store_int4(params.out, offset, values, inverses[slot]);
     } else {
@@ -191,12 +191,7 @@ struct LiveRows {
     const View& counts = params.counts;
     const int64_t given = group < params.groups ? load_integer(counts, group * counts.col_stride) : 0;
     const auto count = static_cast<uint32_t>(max(int64_t{0}, min(given, int64_t{params.rows})));
-    end = count;
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(kWholeWarp, end, distance);
-      if (lane >= distance) end += earlier;
-    }
+    end = sum_up_to_own_lane(count);
     begin = end - count;
   }
 
@@ -238,12 +233,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1) strip_kernel(const __grid_cons
 // A block's side is a power of two or a whole axis.
 int shift_of(int64_t block) { return std::bit_width(static_cast<uint64_t>(block - 1)); }
 
-int sms_of(int device) {
-  int sms = 0;
-  check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device), "count the device's SMs");
-  return sms;
-}
-
 template <class V>
 void launch_strips(const Job& job, const Context& context) {
   const View& x = job.x;
@@ -259,8 +248,7 @@ void launch_strips(const Job& job, const Context& context) {
   const int64_t groups_in_batch = masked ? std::min<int64_t>(x.groups, kLanes) : x.groups;
   Grid grid = job.grid(ceil_div(groups_in_batch * x.rows * strips, teams_in_block), threads);
   if (masked) {
-    const auto most =
-        static_cast<int>(job.grid(sms_of(context.device) * (kMaxThreads / threads), threads).blocks.x);
+    const auto most = static_cast<int>(job.grid(job.sms * (kMaxThreads / threads), threads).blocks.x);
     grid.blocks.y =
         static_cast<unsigned>(std::min<int64_t>(ceil_div(x.groups, kLanes), std::min(most, kMaxGridRows)));
     grid.blocks.x = std::min(grid.blocks.x, most / grid.blocks.y);

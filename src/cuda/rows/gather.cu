@@ -45,10 +45,15 @@ struct Vectors {
     }
   }
 
-  static __device__ __forceinline__ void store(const View& out, int64_t offset, const float* sums) {
-    const auto pair = [&](int first) { return pack_pair(sums[first], sums[first + 1], out.format); };
-    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(out.data) + offset) = {pair(0), pair(2), pair(4),
-                                                                            pair(6)};
+  static __device__ __forceinline__ void unpack(const View& view, int64_t row, int64_t col, float* values) {
+    const Word word = load(view, row * view.row_stride, col);
+    const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float2 two = unpack_pair(pairs[pair], view.format);
+      values[2 * pair] = two.x;
+      values[2 * pair + 1] = two.y;
+    }
   }
 };
 
@@ -65,12 +70,8 @@ struct Elements {
     add_scaled(*sums, word, weight);
   }
 
-  static __device__ __forceinline__ void store(const View& out, int64_t offset, const float* sums) {
-    if (out.format == NG_FLOAT32) {
-      static_cast<float*>(out.data)[offset] = *sums;
-    } else {
-      static_cast<uint16_t*>(out.data)[offset] = static_cast<uint16_t>(pack_pair(*sums, 0.0F, out.format));
-    }
+  static __device__ __forceinline__ void unpack(const View& view, int64_t row, int64_t col, float* values) {
+    *values = load(view, row * view.row_stride, col);
   }
 };
 
@@ -78,11 +79,11 @@ template <class Words, class Shape>
 constexpr int kPieceCols = Shape::kLaneWords* kLanes* Words::kElements;
 
 template <class Words, class Shape>
-__device__ __forceinline__ void gather_piece(const GatherProblem& problem, int64_t token, int64_t piece) {
+__device__ __forceinline__ void gather_piece(const ScaledGather& problem, int64_t token, int64_t piece) {
   constexpr int kLaneWords = Shape::kLaneWords;
   constexpr int kRowsInFlight = Shape::kRowsInFlight;
   constexpr int kWarpCols = kLanes * Words::kElements;
-  const auto& [x, rows, weights, ids, out] = problem;
+  const auto& [x, rows, weights, ids, out] = static_cast<const GatherProblem&>(problem);
   const int lane = lane_index();
   const int64_t first_col = piece * kPieceCols<Words, Shape> + lane * Words::kElements;
   const int own_cols = static_cast<int>(min(out.cols - first_col, int64_t{kPieceCols<Words, Shape>}));
@@ -127,31 +128,37 @@ __device__ __forceinline__ void gather_piece(const GatherProblem& problem, int64
   }
 #pragma unroll
   for (int word = 0; word < kLaneWords; ++word) {
-    if (word * kWarpCols < own_cols)
-      Words::store(out, out.offset(0, token, first_col + word * kWarpCols), sums[word]);
+    if (word * kWarpCols >= own_cols) break;
+    const int64_t col = first_col + word * kWarpCols;
+    float added[Words::kElements]{};
+    if (problem.add.present()) Words::unpack(problem.add, token, col, added);
+#pragma unroll
+    for (int i = 0; i < Words::kElements; ++i) sums[word][i] = fmaf(sums[word][i], problem.scale, added[i]);
+    store_floats(out.data, out.offset(0, token, col), sums[word], out.format);
   }
 }
 
 template <class Words, class Shape>
 __global__ void __launch_bounds__(kPieceWarps* kLanes, kBlocksOnSm)
-    gather_kernel(const __grid_constant__ GatherProblem problem) {
+    gather_kernel(const __grid_constant__ ScaledGather problem) {
   for_own_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>),
                  [&](int64_t token, int64_t piece) { gather_piece<Words, Shape>(problem, token, piece); });
 }
 
 template <class Words, class Shape>
-void launch_gather(const GatherProblem& problem, void* stream) {
-  const Grid grid = grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>));
+void launch_gather(const ScaledGather& problem, Stream stream, int max_blocks) {
+  const Grid grid =
+      grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>), max_blocks);
   launch(gather_kernel<Words, Shape>, grid, stream, problem);
 }
 
 template <ng_format Format>
-void gather_vectors(const GatherProblem& problem, void* stream) {
+void gather_vectors(const ScaledGather& problem, Stream stream, int max_blocks) {
   using Words = Vectors<Format>;
   if (problem.out.rows * (problem.out.cols / kPieceCols<Words, Wide>) >= Wide::kFewestPieces) {
-    launch_gather<Words, Wide>(problem, stream);
+    launch_gather<Words, Wide>(problem, stream, max_blocks);
   } else {
-    launch_gather<Words, Deep>(problem, stream);
+    launch_gather<Words, Deep>(problem, stream, max_blocks);
   }
 }
 
@@ -167,14 +174,14 @@ void load_gather_kernels() {
   load_kernel(gather_kernel<Elements, Deep>);
 }
 
-void gather_rows(const GatherProblem& problem, void* stream) {
+void gather_rows(const ScaledGather& problem, Stream stream, int max_blocks) {
   if (problem.out.rows == 0 || problem.out.cols == 0) return;
   if (!has_half_vectors(problem.x) || !has_half_vectors(problem.out)) {
-    launch_gather<Elements, Deep>(problem, stream);
+    launch_gather<Elements, Deep>(problem, stream, max_blocks);
   } else if (problem.x.format == NG_BFLOAT16) {
-    gather_vectors<NG_BFLOAT16>(problem, stream);
+    gather_vectors<NG_BFLOAT16>(problem, stream, max_blocks);
   } else {
-    gather_vectors<NG_FLOAT16>(problem, stream);
+    gather_vectors<NG_FLOAT16>(problem, stream, max_blocks);
   }
 }
 

@@ -14,17 +14,9 @@ namespace ng::gpu {
 inline constexpr int kPieceWarps = 4;
 inline constexpr int kVectorBytes = sizeof(uint4);
 
-// Whether each row is a whole number of aligned 16-byte vectors.
-inline bool has_vector_rows(const View& view) {
-  const int64_t lengths = (view.cols | view.row_stride | view.group_stride) * element_bytes(view.format);
-  return view.col_stride == 1 && (lengths | reinterpret_cast<intptr_t>(view.data)) % kVectorBytes == 0;
-}
-
 // Only past the limit on a grid does a warp take more than one piece.
-inline Grid grid_for_pieces(int64_t tokens, int64_t pieces) {
-  constexpr int64_t kMaxBlocks = INT32_MAX;
-  const int64_t blocks = std::min(ceil_div(tokens * pieces, kPieceWarps), kMaxBlocks);
-  return {dim3(static_cast<unsigned>(blocks)), dim3(kPieceWarps * kLanes)};
+inline Grid grid_for_pieces(int64_t tokens, int64_t pieces, int max_blocks = 0) {
+  return limited_grid(ceil_div(tokens * pieces, kPieceWarps), kPieceWarps * kLanes, max_blocks);
 }
 
 // Waits for the stream's previous kernel, and then calls work(token, piece) for the warp's share.

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kPieceWarps* kLanes)
 
 void load_scatter_kernels() { load_kernel(scatter_kernel); }
 
-void scatter_rows(const ScatterProblem& problem, void* stream) {
+void scatter_rows(const ScatterProblem& problem, Stream stream) {
   const ScatterParams params{problem.rows, copy_between(problem.x, problem.out),
                              copy_between(problem.scales, problem.out_scales)};
   const int64_t pieces = params.data.pieces + params.scales.pieces;

@@ -3,7 +3,8 @@
 // Blocks learn each other's counts from the workspace, where a kernel before that has left them.
 //
 // A warp's steps are serial and slow, so a small sort has a warp for each step or two, which keeps its pairs
-// in registers. Its blocks form a cluster and can wait for each other, so it is one kernel.
+// in registers. Its blocks form a cluster and can wait for each other, so it is one kernel. Without
+// clusters, only what fits one block is small.
 #include <cooperative_groups.h>
 
 #include <algorithm>
@@ -15,6 +16,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/rows/rows.hpp"
 #include "cuda/runtime/launch.hpp"
+#include "plan/gpu_kind.hpp"
 
 namespace ng::gpu {
 namespace {
@@ -22,7 +24,7 @@ namespace {
 // In a step, a lane has one pair. The ids of kSteps steps are loaded together.
 struct Large {
   static constexpr int kWarps = 8, kThreads = kWarps * kLanes, kSteps = 8;
-  static constexpr int kMaxBlocks = 64;  // each block reads the counts of all
+  static constexpr int kMaxBlocks = kMaxSortBlocks;  // each block reads the counts of all
 };
 
 struct Small {
@@ -175,16 +177,6 @@ __device__ __forceinline__ int share_bucket(const SortParams& params, int* talli
   return place + later;
 }
 
-__device__ __forceinline__ int64_t sum_up_to_own_lane(int64_t value) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (lane >= distance) value += earlier;
-  }
-  return value;
-}
-
 // A thread takes a bucket. Unlike in a scan over the block, warps without one have nothing to do.
 template <class Size>
 __device__ __forceinline__ void lay_out_buckets(const SortParams& params, int* tallies, int* used,
@@ -312,10 +304,12 @@ __global__ void __launch_bounds__(Small::kThreads) small_kernel(const __grid_con
   count_pairs<Small>(params, tallies, [&](int step, int64_t token, int slot, int bucket, int place) {
     own[step] = {static_cast<int>(token), slot, bucket, place};
   });
+#if __CUDA_ARCH__ == 900
   if (gridDim.x > 1) {
     publish_counts<Small>(params, tallies);
     cooperative_groups::this_cluster().sync();
   }
+#endif
   lay_out_buckets<Small>(params, tallies, used, starts);
 #pragma unroll
   for (auto& pair : own) {
@@ -328,34 +322,41 @@ __global__ void __launch_bounds__(Small::kThreads) small_kernel(const __grid_con
 
 int64_t tokens_per_step(const SortProblem& problem) { return kLanes / problem.ids.cols; }
 int64_t steps_of(const SortProblem& problem) { return ceil_div(problem.ids.rows, tokens_per_step(problem)); }
-bool is_small(const SortProblem& problem) {
-  return steps_of(problem) <= Small::kSteps * Small::kWarps * Small::kMaxBlocks;
+
+// Leaves room for the kernel's static shared memory.
+constexpr int kPortableBuckets = 704;
+static_assert(shared_bytes<Small>(kPortableBuckets) + 1024 <= plan::kAdaSharedBytes);
+
+bool is_small(const SortProblem& problem, bool portable) {
+  if (portable && problem.buckets > kPortableBuckets) return false;
+  return steps_of(problem) <= Small::kSteps * Small::kWarps * (portable ? 1 : Small::kMaxBlocks);
 }
 
-int blocks_for(const SortProblem& problem) {
+int blocks_for(const SortProblem& problem, bool portable) {
   constexpr int kBlockSteps = Small::kWarps;  // for a large sort too: shorter runs are faster
-  const int most = is_small(problem) ? Small::kMaxBlocks : Large::kMaxBlocks;
+  const int most = !is_small(problem, portable) ? Large::kMaxBlocks : portable ? 1 : Small::kMaxBlocks;
   return static_cast<int>(std::clamp<int64_t>(ceil_div(steps_of(problem), kBlockSteps), 1, most));
 }
 
 }  // namespace
 
-void load_sort_kernels() {
+void load_sort_kernels(bool portable) {
   load_kernel(count_kernel, shared_bytes<Large>(kMaxExperts));
   load_kernel(place_kernel, shared_bytes<Large>(kMaxExperts));
-  load_kernel(small_kernel, shared_bytes<Small>(kMaxExperts));
+  load_kernel(small_kernel, shared_bytes<Small>(portable ? kPortableBuckets : kMaxExperts));
 }
 
-size_t sort_pairs_workspace(const SortProblem& problem) {
-  const int blocks = blocks_for(problem);
+size_t sort_pairs_workspace(const SortProblem& problem, bool portable) {
+  const int blocks = blocks_for(problem, portable);
   return blocks == 1 ? 0 : sizeof(int) * blocks * problem.buckets;
 }
 
-void sort_pairs(const SortProblem& problem, const Context& context) {
-  require_workspace(context, sort_pairs_workspace(problem));
-  const int blocks = blocks_for(problem);
+void sort_pairs(const SortProblem& problem, const Context& context, int max_blocks) {
+  const bool portable = context.stream.portable;
+  require_workspace(context, sort_pairs_workspace(problem, portable));
+  const int blocks = std::min(blocks_for(problem, portable), max_blocks > 0 ? max_blocks : INT32_MAX);
   SortParams params{problem, static_cast<int*>(context.workspace), tokens_per_step(problem)};
-  if (is_small(problem)) {
+  if (is_small(problem, portable) && blocks == blocks_for(problem, portable)) {
     Grid grid{dim3(blocks), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
     grid.cluster = blocks;
     params.tokens_per_warp *= std::max<int64_t>(ceil_div(steps_of(problem), blocks * Small::kWarps), 1);
@@ -364,7 +365,7 @@ void sort_pairs(const SortProblem& problem, const Context& context) {
   }
   params.tokens_per_warp *= ceil_div(steps_of(problem), blocks * Large::kWarps);
   const Grid grid{dim3(blocks), dim3(Large::kThreads), shared_bytes<Large>(problem.buckets)};
-  launch(count_kernel, grid, context.stream, params);
+  if (blocks > 1) launch(count_kernel, grid, context.stream, params);
   launch(place_kernel, grid, context.stream, params);
 }
 

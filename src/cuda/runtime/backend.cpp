@@ -3,19 +3,24 @@
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
+#include <type_traits>
 
 #include "cuda/moe/route.hpp"
+#include "cuda/portable/run.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/rows.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/sm90/gemm/gemm.hpp"
 #include "cuda/sm90/moe/moe.hpp"
+#include "plan/gpu_kind.hpp"
 
 namespace ng {
 namespace {
 
 constexpr int kMaxDevices = 64;
+constexpr bool kBuiltForAllGpus = NG_ALL_GPUS != 0;
 
 // Makes a device current for one call. It restores the caller's context rather than its device, because a
 // thread that had none would otherwise gain one on device 0.
@@ -58,41 +63,43 @@ cudaDeviceProp properties_of(int device) {
   require(device < count, "device is ", device, "; it must be below the number of GPUs, ", count);
   cudaDeviceProp properties{};
   gpu::check(cudaGetDeviceProperties(&properties, device), "describe the device");
-  if (properties.major != 9 || properties.minor != 0) {
-    fail(NG_UNSUPPORTED_DEVICE, "device ", device, " (", properties.name, ") has compute capability ",
-         properties.major, '.', properties.minor, "; the kernels need Hopper, 9.0");
-  }
   return properties;
 }
 
-class HopperBackend final : public Backend {
+// Each kind of Device has its plans, and the kernels that run them, in its own namespace.
+template <class Device>
+class GpuBackend final : public Backend {
  public:
-  HopperBackend(int index, const cudaDeviceProp& properties)
-      : index_(index),
-        name_(properties.name),
-        device_{properties.multiProcessorCount, static_cast<int>(properties.sharedMemPerBlockOptin),
-                properties.l2CacheSize} {
+  static constexpr bool kPortable = std::is_same_v<Device, portable::Device>;
+
+  GpuBackend(int index, const char* name, const Device& device)
+      : index_(index), name_(name), device_(device) {
     const DeviceScope scope(index_);
-    sm90::load_moe_kernels(device_);
-    sm90::load_gemm_kernels(device_);
-    device_.clusters = sm90::count_clusters(device_);
+    if constexpr (kPortable) {
+      portable::load_kernels(device_);
+    } else {
+      sm90::load_moe_kernels(device_);
+      sm90::load_gemm_kernels(device_);
+      device_.clusters = sm90::count_clusters(device_);
+    }
     gpu::load_quantize_kernels();
     gpu::load_route_kernels();
-    gpu::load_sort_kernels();
+    gpu::load_sort_kernels(kPortable);
     gpu::load_scatter_kernels();
     gpu::load_gather_kernels();
   }
 
   [[nodiscard]] std::string describe() const override {
-    return concat("sm90 (wgmma, TMA) on ", name_, ", ", device_.sms, " SMs");
+    return concat(kPortable ? "portable (mma.sync, cp.async)" : "sm90 (wgmma, TMA)", " on ", name_, ", ",
+                  device_.sms, " SMs");
   }
 
   [[nodiscard]] std::vector<std::string> gemm_plans(const GemmProblem& problem) const override {
-    return sm90::list_plans(problem, device_);
+    return list_plans(problem, device_);
   }
 
   [[nodiscard]] size_t gemm_workspace(const GemmProblem& problem) const override {
-    return sm90::workspace_bytes(sm90::choose_plan(problem, device_), problem);
+    return workspace_bytes(choose_plan(problem, device_), problem);
   }
 
   void gemm(const GemmProblem& problem, const Context& context) const override {
@@ -100,11 +107,11 @@ class HopperBackend final : public Backend {
   }
 
   [[nodiscard]] std::vector<std::string> masked_moe_plans(const MaskedMoeProblem& problem) const override {
-    return sm90::list_plans(problem, device_);
+    return list_plans(problem, device_);
   }
 
   [[nodiscard]] size_t masked_moe_workspace(const MaskedMoeProblem& problem) const override {
-    return sm90::workspace_bytes(sm90::choose_plan(problem, device_), problem);
+    return workspace_bytes(choose_plan(problem, device_), problem);
   }
 
   void masked_moe(const MaskedMoeProblem& problem, const Context& context) const override {
@@ -112,11 +119,11 @@ class HopperBackend final : public Backend {
   }
 
   [[nodiscard]] std::vector<std::string> moe_plans(const MoeProblem& problem) const override {
-    return sm90::list_plans(problem, device_);
+    return list_plans(problem, device_);
   }
 
   [[nodiscard]] size_t moe_workspace(const MoeProblem& problem) const override {
-    return sm90::workspace_bytes(sm90::choose_plan(problem, device_), problem);
+    return workspace_bytes(choose_plan(problem, device_), problem);
   }
 
   void moe(const MoeProblem& problem, const Context& context) const override {
@@ -129,7 +136,7 @@ class HopperBackend final : public Backend {
 
   void quantize(const QuantizeProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
-    gpu::quantize(problem, context);
+    gpu::quantize(problem, own(context), device_.sms);
   }
 
   [[nodiscard]] size_t act_and_mul_workspace(const ActivationProblem& problem) const override {
@@ -138,46 +145,68 @@ class HopperBackend final : public Backend {
 
   void act_and_mul(const ActivationProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
-    gpu::act_and_mul(problem, context);
+    gpu::act_and_mul(problem, own(context), device_.sms);
   }
 
   void route(const RouteProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
-    gpu::route(problem, context.stream);
+    gpu::route(problem, own(context).stream);
   }
 
   [[nodiscard]] size_t sort_pairs_workspace(const SortProblem& problem) const override {
-    return gpu::sort_pairs_workspace(problem);
+    return gpu::sort_pairs_workspace(problem, kPortable);
   }
 
   void sort_pairs(const SortProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
-    gpu::sort_pairs(problem, context);
+    gpu::sort_pairs(problem, own(context));
   }
 
   void scatter_rows(const ScatterProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
-    gpu::scatter_rows(problem, context.stream);
+    gpu::scatter_rows(problem, own(context).stream);
   }
 
   void gather_rows(const GatherProblem& problem, const Context& context) const override {
     const DeviceScope scope(index_);
-    gpu::gather_rows(problem, context.stream);
+    gpu::gather_rows({problem}, own(context).stream);
   }
 
  private:
+  static Context own(Context context) {
+    context.stream.portable = kPortable;
+    return context;
+  }
+
   template <class Problem>
   void plan_and_run(const Problem& problem, const Context& context) const {
-    const auto plan = sm90::choose_plan(problem, device_);
-    require_workspace(context, sm90::workspace_bytes(plan, problem));
+    const auto plan = choose_plan(problem, device_);
+    require_workspace(context, workspace_bytes(plan, problem));
     const DeviceScope scope(index_);
-    sm90::run(plan, problem, device_, context);
+    run(plan, problem, device_, own(context));
   }
 
   int index_;
   std::string name_;
-  sm90::Device device_;
+  Device device_;
 };
+
+const Backend* make_backend(int index) {
+  const cudaDeviceProp gpu = properties_of(index);
+  const int capability = 10 * gpu.major + gpu.minor, sms = gpu.multiProcessorCount;
+  const auto shared_bytes = static_cast<int>(gpu.sharedMemPerBlockOptin);
+  const char* setting = std::getenv("NARROWGAUGE_BACKEND");  // NOLINT(concurrency-mt-unsafe)
+  const std::string name = concat("device ", index, " (", gpu.name, ')');
+  if (plan::gpu_kind(name, capability, setting == nullptr ? "" : setting) == plan::GpuKind::kHopper)
+    return new GpuBackend(index, gpu.name, sm90::Device{sms, shared_bytes, gpu.l2CacheSize});
+  if (capability != 90 && !kBuiltForAllGpus) {
+    fail(NG_UNSUPPORTED_DEVICE, name, " is not a Hopper GPU, and this build has kernels for Hopper alone; ",
+         "install a wheel, or build with GPUS=all (CMake: NG_ALL_GPUS=ON)");
+  }
+  // Hopper then runs what Ada would.
+  return new GpuBackend(index, gpu.name,
+                        portable::Device{sms, capability == 90 ? plan::kAdaSharedBytes : shared_bytes});
+}
 
 }  // namespace
 
@@ -189,7 +218,7 @@ const Backend& cuda_backend(int device) {
   if (backend.load() == nullptr) {
     const std::scoped_lock lock(making);
     // Never freed: other threads may still be calling when the process exits.
-    if (backend.load() == nullptr) backend.store(new HopperBackend(device, properties_of(device)));
+    if (backend.load() == nullptr) backend.store(make_backend(device));
   }
   return *backend.load();
 }

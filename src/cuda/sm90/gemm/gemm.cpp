@@ -23,10 +23,8 @@ GemmKernel kernel_for(const GemmPlan& plan, const View& weights) {
   return plan.promote != 0 ? full_kernel(plan.columns) : fp8_unpromoted_kernel(plan.columns);
 }
 
-bool is_aligned(const View& out) {
-  const auto whole = [&](int64_t elements) { return bytes_of(out.format, elements) % 16 == 0; };
-  return reinterpret_cast<uintptr_t>(out.data) % 16 == 0 && whole(out.cols) && whole(out.row_stride) &&
-         whole(out.group_stride) && bytes_of(out.format, out.cols) <= std::numeric_limits<int>::max();
+bool suits_tensor_map(const View& out) {
+  return has_vector_rows(out) && bytes_of(out.format, out.cols) <= std::numeric_limits<int>::max();
 }
 
 template <int kCount>
@@ -77,7 +75,7 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
 }
 
 void launch(const GemmPlan& plan, const GemmParams& params, const GemmProblem& problem, const Device& device,
-            void* stream) {
+            Stream stream) {
   const GemmSchedule& schedule = params.schedule;
   gpu::launch(kernel_for(plan, problem.b),
               {.blocks = static_cast<unsigned>(schedule.teams * plan.split),
@@ -89,11 +87,11 @@ void launch(const GemmPlan& plan, const GemmParams& params, const GemmProblem& p
 }
 
 void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, const Device& device,
-              void* stream) {
+              Stream stream) {
   GemmParams params = params_for(plan, problem, device, false);
   params.tickets = tickets;
   params.out = problem.out;
-  params.out_is_aligned = is_aligned(problem.out);
+  params.out_is_aligned = suits_tensor_map(problem.out);
   if (params.out_is_aligned && plan.chunks > 0) params.out_map = gpu::tensor_map(problem.out, kRowStep);
   launch(plan, params, problem, device, stream);
 }
@@ -107,23 +105,6 @@ int* take_tickets(const GemmPlan& plan, const Options& options, const Device& de
               {.blocks = 1, .threads = 2, .starts_early = device.blocks_for(options) == device.sms},
               context.stream, counters);
   return counters;
-}
-
-// Returns the problem with an e4m3 a.
-GemmProblem quantize_tokens(GemmProblem problem, const Device& device, const Context& context) {
-  if (problem.a.format == NG_E4M3) return problem;
-  const QuantizeProblem step{.x = problem.a,
-                             .out = plan::quantized_view(problem.a, problem.a_scaling, context.workspace),
-                             .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},
-                             .static_scale = problem.a_scaling.static_scale != nullptr};
-  Context rest = context;
-  rest.workspace =
-      static_cast<uint8_t*>(context.workspace) + plan::quantized_bytes(problem.a, problem.a_scaling);
-  rest.workspace_bytes = plan::quantizer_bytes(problem.a, problem.a_scaling);
-  const int blocks = device.blocks_for(problem.options);
-  gpu::quantize(step, rest, blocks < device.sms ? blocks : 0);
-  problem.a = step.out;
-  return problem;
 }
 
 }  // namespace
@@ -144,23 +125,24 @@ void load_gemm_kernels(const Device& device) {
 std::array<int, kMaxCluster + 1> count_clusters(const Device& device) {
   std::array<int, kMaxCluster + 1> clusters{0, device.sms};
   for (unsigned size = 2; size <= kMaxCluster; ++size) {
-    gpu::with_config({size, kBlockThreads, device.shared_bytes, false, size}, nullptr,
-                     [&](const cudaLaunchConfig_t& config) {
-                       // A partition of a GPU may have no room for a size at all.
-                       if (cudaOccupancyMaxActiveClusters(
-                               &clusters.at(size), reinterpret_cast<const void*>(full_kernel(kTileColumns)),
-                               &config) != cudaSuccess)
-                         cudaGetLastError();
-                     });
+    gpu::with_config(
+        {size, kBlockThreads, device.shared_bytes, false, size}, {}, [&](const cudaLaunchConfig_t& config) {
+          // A partition of a GPU may have no room for a size at all.
+          if (cudaOccupancyMaxActiveClusters(&clusters.at(size),
+                                             reinterpret_cast<const void*>(full_kernel(kTileColumns)),
+                                             &config) != cudaSuccess)
+            cudaGetLastError();
+        });
   }
   return clusters;
 }
 
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
   if (is_empty(problem)) return;
+  const gpu::Placement placement(context.stream, problem.options, device.sms);
   Context rest = context;
   int* tickets = take_tickets(plan, problem.options, device, rest);
-  multiply(plan, quantize_tokens(problem, device, rest), tickets, device, context.stream);
+  multiply(plan, gpu::with_quantized_a(problem, rest.workspace, placement), tickets, device, context.stream);
 }
 
 void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& device,
@@ -169,9 +151,10 @@ void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& de
   GemmProblem up = plan::up_product(problem);
   uint8_t* hidden_memory = static_cast<uint8_t*>(context.workspace) + workspace_bytes(plan, up);
   const GemmProblem down = plan::down_product(problem, hidden_memory);
+  const gpu::Placement placement(context.stream, problem.options, device.sms);
   Context rest = context;
   int* tickets = take_tickets(plan, problem.options, device, rest);
-  up = quantize_tokens(up, device, rest);
+  up = gpu::with_quantized_a(up, rest.workspace, placement);
 
   GemmParams params = params_for(plan, up, device, true);
   params.tickets = tickets;

@@ -9,12 +9,6 @@
 namespace ng::sm90 {
 namespace {
 
-View from_row(View view, int64_t row) {
-  if (view.present())
-    view.data = static_cast<char*>(view.data) + row * view.row_stride * element_bytes(view.format);
-  return view;
-}
-
 gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
   const InputScaling& scaling = problem.token_scaling;
   return {.x = from_row(problem.x, first_token),
@@ -122,8 +116,7 @@ void load_moe_kernels(const Device& device) {
 
 void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {
   if (problem.tokens() == 0) return;
-  const int sms = device.blocks_for(problem.options);
-  const gpu::Placement placement{context.stream, sms, sms == device.sms};
+  const gpu::Placement placement(context.stream, problem.options, device.sms);
   std::visit([&](const auto& kind) { run_plan(kind, problem, placement, context.workspace); }, plan);
 }
 

@@ -20,12 +20,12 @@ struct NarrowTile {
     return static_cast<int>(gpu::thread_index() / 32 * 16) + lane_index() / 4;
   }
 
-  // Adds a product of the tokens from kFrom on. `row_scales` are those of rows g and g + 8, and
+  // Adds a product. `row_scales` are those of rows g and g + 8, and
   // token_scale(i) is that of the thread's ith token in the product.
-  template <int kFrom = 0, int kSums, class TokenScale>
+  template <int kSums, class TokenScale>
   __device__ __forceinline__ void promote(const float (&block_sums)[kSums], int half, float2 row_scales,
                                           TokenScale token_scale) {
-    float* own = sums + half * kHalfSums + kFrom / 2;
+    float* own = sums + half * kHalfSums;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const float row_scale = i / 2 % 2 == 0 ? row_scales.x : row_scales.y;

@@ -115,7 +115,7 @@ __device__ __forceinline__ void store_hidden(const HiddenTile& out, FullTile<kTi
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i)
       amax[i % 2] = gpu::max_nan(amax[i % 2], fabsf(values[i / 2 * 4 + 2 * r + i % 2]));
-    scale[r] = gpu::max_over_lanes<4>(gpu::max_nan(amax[0], amax[1]));
+    scale[r] = gpu::max_over_lanes(gpu::max_nan(amax[0], amax[1]), 4);
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {

@@ -1,0 +1,31 @@
+// Adds up the parts of a split in their order, and finishes their tiles.
+#include "cuda/portable/epilogue.cuh"
+
+namespace ng::portable {
+namespace {
+
+__global__ void __launch_bounds__(kThreads, 1) join_parts(const __grid_constant__ Params params) {
+  const Tiles tiles(params);
+  for (int index = static_cast<int>(blockIdx.x); index < tiles.count();
+       index += static_cast<int>(gridDim.x)) {
+    Tile tile = tiles[index];
+    if (tile.group < 0) continue;
+    int half = 0;
+    with_width(tile.rows, [&]<int kWidth>(Width<kWidth>) {
+      sum_and_store<kWidth>(params, false, [&](Sums<kWidth>& sums) {
+        tile.half = half++;
+#pragma unroll(kWidth <= 32 ? 4 : 1)
+        for (tile.part = 0; tile.part < params.schedule.split.value; ++tile.part)
+          add_part(params, tile, sums);
+        return tile;
+      });
+    });
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+Kernel join_kernel() { return join_parts; }
+
+}  // namespace ng::portable

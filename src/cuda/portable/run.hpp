@@ -1,0 +1,15 @@
+// Products and layers on the portable kernels.
+#pragma once
+
+#include "plan/portable_workspace.hpp"
+
+namespace ng::portable {
+
+void load_kernels(const Device& device);
+
+void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context);
+void run(const LayerPlan& plan, const MaskedMoeProblem& problem, const Device& device,
+         const Context& context);
+void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context);
+
+}  // namespace ng::portable

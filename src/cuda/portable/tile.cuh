@@ -1,0 +1,103 @@
+// A tile of 128 weight rows by up to 128 tokens: where it lies, and which of its sums a thread holds.
+#pragma once
+
+#include "cuda/parts/product_tiles.cuh"
+#include "cuda/portable/kernels.hpp"
+
+namespace ng::portable {
+
+extern __shared__ __align__(128) uint8_t shared_memory[];
+
+struct alignas(16) Tile {
+  int group;
+  int first_row, rows;  // no rows: the block's work has ended
+  int column;           // in tiles
+  int half;             // of a gated tile
+  int part;             // of K
+  int ends;             // in a stage's header: whether it is the last of this half and part
+
+  __device__ __forceinline__ int token_group(const Params& params) const {
+    return params.grouping == Grouping::kCounts ? group : 0;
+  }
+
+  // Among the rows of all groups.
+  __device__ __forceinline__ int64_t flat_row(const Params& params) const {
+    return int64_t{token_group(params)} * params.schedule.rows + first_row;
+  }
+
+  // Half h of a gated tile holds, in each four rows, the gate and then the up of channels 2h and 2h + 1 of a
+  // four. Rows past the edge repeat the last one, and are never stored.
+  __device__ __forceinline__ int weight_row(const Params& params, int row) const {
+    if (!params.gated) return min(column * kColumns + row, params.weight_rows - 1);
+    const int channel = column * kColumns + (row & ~3) + 2 * half + (row & 1);
+    return min(channel, params.gating.channels - 1) + ((row & 2) != 0 ? params.gating.channels : 0);
+  }
+};
+
+// A block's view of all the product's tiles. The whole block makes it, and whole warps use it.
+class Tiles {
+ public:
+  __device__ __forceinline__ explicit Tiles(const Params& params) : params_(params) {
+    count_ = params.schedule.dense_tiles();
+    if (!is_counted(params.grouping)) return;
+    if (gpu::warp_index() == 0)
+      gpu::build_group_table(params.schedule, params.grouping, params.groups, memory());
+    __syncthreads();
+    count_ = table().tile_begin[params.schedule.groups] * params.schedule.columns;
+  }
+
+  __device__ __forceinline__ int count() const { return count_; }
+
+  // The group is -1 for a band that has none.
+  __device__ __forceinline__ Tile operator[](int index) const {
+    const RowTile tile =
+        gpu::product_tile(params_.schedule, params_.grouping, params_.groups, table(), index);
+    return {tile.group, tile.first_row, tile.rows, tile.column};
+  }
+
+ private:
+  __device__ __forceinline__ int* memory() const {
+    return reinterpret_cast<int*>(shared_memory + params_.layout.group_table);
+  }
+  __device__ __forceinline__ GroupTable table() const {
+    return gpu::group_table_at(memory(), params_.schedule.groups);
+  }
+
+  const Params& params_;
+  int count_;
+};
+
+// Weights are the instruction's wide operand, so that the work can follow the row count. Four warps share the
+// weight rows, and two such sets take the eights of tokens in turn.
+__device__ __forceinline__ int own_row() { return static_cast<int>(gpu::thread_index() % 128 / 4 * 4); }
+__device__ __forceinline__ int warp_token() { return static_cast<int>(gpu::thread_index() / 128 * 8); }
+__device__ __forceinline__ int own_token() { return warp_token() + 2 * (gpu::lane_index() % 4); }
+
+// values[2j + e][i] is token own_token() + 16j + e and weight row own_row() + i.
+template <int kWidth>
+struct Sums {
+  static constexpr int kTokens = kWidth / 8;
+  float values[kTokens][4] = {};
+
+  // Calls visit(index into values, token).
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_token(Visit visit) {
+    const int first = own_token();
+#pragma unroll
+    for (int index = 0; index < kTokens; ++index) visit(index, first + index / 2 * kRowStep + index % 2);
+  }
+};
+
+template <int kWidth>
+struct Width {};
+
+// Calls body(width) with the narrowest width that holds `rows`, as a compile-time constant.
+template <int kWidth = kRowStep, class Body>
+__device__ __forceinline__ void with_width(int rows, Body body) {
+  if constexpr (kWidth < kMaxWidth) {
+    if (rows > kWidth) return with_width<2 * kWidth>(rows, body);
+  }
+  body(Width<kWidth>{});
+}
+
+}  // namespace ng::portable

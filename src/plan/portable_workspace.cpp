@@ -1,0 +1,83 @@
+#include "plan/portable_workspace.hpp"
+
+#include <utility>
+
+#include "core/rows.hpp"
+#include "plan/activations.hpp"
+
+namespace ng::portable {
+namespace {
+
+constexpr int kAlignment = 256;
+
+template <class Bytes>
+size_t take(Workspace& workspace, Bytes bytes) {
+  return std::exchange(workspace.bytes, workspace.bytes + round_up(static_cast<size_t>(bytes), kAlignment));
+}
+
+// The two products take turns with the parts.
+Workspace layer_workspace(const LayerPlan& plan, const GemmProblem& up, const GemmProblem& down,
+                          const View& tokens) {
+  Workspace workspace;
+  workspace.parts = take(
+      workspace, std::max(parts_bytes(up, true, plan.up_split), parts_bytes(down, false, plan.down_split)));
+  workspace.tokens = take(workspace, plan::input_bytes(tokens, up.a_scaling));
+  workspace.hidden = take(workspace, plan::quantized_bytes(down.a, {}));
+  return workspace;
+}
+
+}  // namespace
+
+int64_t part_columns(const GemmProblem& problem, bool gated) {
+  return round_up(problem.b.rows, gated ? 2 * kColumns : kColumns);
+}
+
+size_t parts_bytes(const GemmProblem& problem, bool gated, int split) {
+  if (split == 1) return 0;
+  return sizeof(float) * split * problem.a.groups * problem.a.rows * part_columns(problem, gated);
+}
+
+Workspace workspace_for(const GemmPlan& plan, const GemmProblem& problem) {
+  Workspace workspace;
+  if (is_empty(problem)) return workspace;
+  workspace.parts = take(workspace, parts_bytes(problem, false, plan.split));
+  workspace.tokens = take(workspace, plan::input_bytes(problem.a, problem.a_scaling));
+  return workspace;
+}
+
+Workspace workspace_for(const LayerPlan& plan, const MaskedMoeProblem& problem) {
+  return layer_workspace(plan, plan::up_product(problem), plan::down_product(problem, nullptr), problem.x);
+}
+
+Workspace workspace_for(const MoePlan& plan, const MoeProblem& problem) {
+  if (problem.tokens() == 0) return {};
+  const auto [up, down] = pass_products(problem, plan.pass_tokens);
+  View tokens = problem.x;
+  tokens.rows = plan.pass_tokens;
+  const int64_t pairs = up.a.rows;
+  Workspace workspace = layer_workspace(plan, up, down, tokens);
+  workspace.sort = take(workspace, kMaxSortBlocks * problem.experts() * 4);
+  workspace.offsets = take(workspace, (problem.experts() + 1) * 4);
+  workspace.pair_rows = take(workspace, pairs * 4);
+  workspace.row_tokens = take(workspace, pairs * 4);
+  workspace.expert_outputs = take(workspace, bytes_of(NG_BFLOAT16, pairs * problem.hidden()));
+  return workspace;
+}
+
+PassProducts pass_products(const MoeProblem& problem, int64_t tokens) {
+  const int64_t pairs = tokens * problem.top_k();
+  GemmProblem up;
+  up.a = {.format = NG_E4M3, .rows = pairs, .cols = problem.hidden()};
+  up.b = problem.gate_up;
+  up.grouping = Grouping::kOffsets;
+  up.a_scaling = problem.token_scaling;
+  up.options = problem.options;
+
+  GemmProblem down = up;
+  down.a = plan::grouped_rows(1, pairs, problem.intermediate(), nullptr);
+  down.b = problem.down;
+  down.out = {.format = NG_BFLOAT16, .rows = pairs, .cols = problem.hidden(), .row_stride = problem.hidden()};
+  return {up, down};
+}
+
+}  // namespace ng::portable
