@@ -45,7 +45,7 @@ struct View {
   ng_format format = NG_FLOAT32;
   int64_t groups = 1, rows = 1, cols = 0;
   int64_t group_stride = 0, row_stride = 0, col_stride = 1;
-  Scales scales;
+  Scales scales{};
 
   [[nodiscard]] NG_HOST_DEVICE bool present() const { return cols > 0; }
   [[nodiscard]] NG_HOST_DEVICE int64_t offset(int64_t group, int64_t row, int64_t col) const {

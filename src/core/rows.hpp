@@ -42,7 +42,7 @@ struct ScatterProblem {
 };
 
 struct GatherProblem {
-  View x, rows, weights, ids, out;
+  View x, rows, weights, ids{}, out;
 };
 
 }  // namespace ng

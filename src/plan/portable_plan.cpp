@@ -30,7 +30,7 @@ double rows_to_hold(const GemmProblem& problem) {
 // Splits K until every SM has a part. That changes a result, so no hint steers it.
 int split_for(const GemmProblem& problem, bool gated, const Device& device) {
   if (problem.options.batch_invariant || is_empty(problem)) return 1;
-  int64_t row_tiles = problem.a.groups * ceil_div(problem.a.rows, kMaxWidth);
+  int64_t row_tiles = problem.a.groups * ceil_div(problem.a.rows, gated ? kMaxGatedWidth : kMaxWidth);
   if (problem.grouping == Grouping::kOffsets)
     row_tiles = std::max(row_tiles, std::min(problem.b.groups, problem.a.rows));
   const int64_t tiles = row_tiles * ceil_div(problem.b.rows, gated ? 2 * kColumns : kColumns);
@@ -41,7 +41,7 @@ int split_for(const GemmProblem& problem, bool gated, const Device& device) {
   return std::max(split, 1);
 }
 
-GemmPlan complete(GemmPlan plan, const GemmProblem& problem, bool gated, const Device& device) {
+GemmPlan complete(GemmPlan plan, const GemmProblem& problem, const Device& device) {
   const double rows = std::clamp<double>(std::ceil(rows_to_hold(problem)), kRowStep, kMaxWidth);
   choose(plan.width, static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))));
   if (plan.stages == plan::kOpen) {
@@ -49,7 +49,7 @@ GemmPlan complete(GemmPlan plan, const GemmProblem& problem, bool gated, const D
     while (plan.stages > kMinStages && layout_for(problem, plan.width, plan.stages).end > device.shared_bytes)
       --plan.stages;
   }
-  choose(plan.split, split_for(problem, gated, device));
+  choose(plan.split, split_for(problem, false, device));
   return plan;
 }
 
@@ -71,16 +71,16 @@ struct Choice {
 };
 
 Choice<GemmPlan> settle(const GemmPlan& forced, const GemmProblem& problem, const Device& device) {
-  const GemmPlan plan = complete(forced, problem, false, device);
+  const GemmPlan plan = complete(forced, problem, device);
   return {plan, obstacle(plan, problem, false, device)};
 }
 
 Choice<LayerPlan> settle(const LayerPlan& forced, const PassProducts& products, const Device& device) {
-  const GemmPlan up = complete(forced.up(), products.up, true, device);
-  const GemmPlan down = complete({up.width, up.stages, forced.down_split}, products.down, false, device);
-  const char* rule = obstacle(up, products.up, true, device);
-  return {{up.width, up.stages, up.split, down.split},
-          rule != nullptr ? rule : obstacle(down, products.down, false, device)};
+  const GemmPlan down = complete(forced.down(), products.down, device);
+  LayerPlan plan{down.width, down.stages, forced.up_split, down.split};
+  choose(plan.up_split, split_for(products.up, true, device));
+  const char* rule = obstacle(down, products.down, false, device);
+  return {plan, rule != nullptr ? rule : obstacle(plan.up(), products.up, true, device)};
 }
 
 Choice<LayerPlan> settle(const LayerPlan& forced, const MaskedMoeProblem& problem, const Device& device) {
@@ -101,7 +101,7 @@ Choice<MoePlan> settle(const MoePlan& forced, const MoeProblem& problem, const D
   while (true) {
     const auto pass = static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
     PassProducts products = pass_products(problem, pass);
-    products.up.options.expected_rows =
+    products.down.options.expected_rows =
         static_cast<int>(std::min<int64_t>(ceil_div(in_all * pass, tokens), pass));
     const auto [layer, rule] = settle(LayerPlan(forced), products, device);
     const MoePlan plan{layer, pass};

@@ -38,7 +38,7 @@ struct LayerPlan {
   int stages = plan::kOpen;
   int up_split = plan::kOpen, down_split = plan::kOpen;
 
-  [[nodiscard]] GemmPlan up() const { return {width, stages, up_split}; }
+  [[nodiscard]] GemmPlan up() const { return {std::min(width, kMaxGatedWidth), stages, up_split}; }
   [[nodiscard]] GemmPlan down() const { return {width, stages, down_split}; }
 
   static constexpr std::string_view kName = "portable-layer";

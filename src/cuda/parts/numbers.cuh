@@ -87,7 +87,7 @@ __device__ __forceinline__ void store_floats(void* out, int64_t offset, const fl
   } else if (format == NG_FLOAT32) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4)
-      *reinterpret_cast<float4*>(wide + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+      __stwb(reinterpret_cast<float4*>(wide + i), {values[i], values[i + 1], values[i + 2], values[i + 3]});
   } else {
     const auto pair = [&](int first) { return pack_pair(values[first], values[first + 1], format); };
     if constexpr (kCount == 4) {

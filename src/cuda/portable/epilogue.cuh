@@ -5,6 +5,7 @@
 #include "cuda/parts/activation.cuh"
 #include "cuda/parts/group_quantizer.cuh"
 #include "cuda/portable/tile.cuh"
+#include "cuda/ptx/barrier.cuh"
 
 namespace ng::portable {
 
@@ -89,12 +90,12 @@ __device__ __forceinline__ void activate(const Params& params, const Tile& tile,
   });
 }
 
-// The whole block calls this, and synchronises before it does so again.
+// All the math warps call this together.
 template <int kWidth>
 __device__ __forceinline__ void store_hidden(const Params& params, const Tile& tile,
                                              const Sums<kWidth>& channels) {
   const int channel = own_row();
-  auto* warp_amax = reinterpret_cast<float4*>(shared_memory);  // of each token, in the four warps
+  float4* warp_amax = control().warp_amax;
   channels.for_each_token([&](int index, int token) {
     float amax = 0.0F;
 #pragma unroll
@@ -104,7 +105,7 @@ __device__ __forceinline__ void store_hidden(const Params& params, const Tile& t
       amax = gpu::max_nan(amax, __shfl_xor_sync(gpu::kWholeWarp, amax, distance));
     if (channel % 32 == 0) (&warp_amax[token].x)[channel / 32] = amax;
   });
-  __syncthreads();
+  ptx::bar_sync(1, kMathThreads);
 
   // One thread for each token does the divisions.
   const gpu::GroupRows& hidden = params.hidden;
@@ -115,13 +116,13 @@ __device__ __forceinline__ void store_hidden(const Params& params, const Tile& t
         gpu::FixedScale(params.gating.static_scale)
             .or_from(gpu::max_nan(gpu::max_nan(amax.x, amax.y), gpu::max_nan(amax.z, amax.w)));
     hidden.scale(first_row + token, tile.column) = scale;
-    warp_amax[token].x = gpu::inverse_of(scale);
+    control().inverse_scales[token] = gpu::inverse_of(scale);
   }
-  __syncthreads();
+  ptx::bar_sync(1, kMathThreads);
 
   uint8_t* first = hidden.data + int64_t{first_row} * hidden.row_bytes + tile.column * kColumns + channel;
   channels.for_each_token([&](int index, int token) {
-    const uint32_t four = gpu::pack_e4m3(channels.values[index], warp_amax[token].x);
+    const uint32_t four = gpu::pack_e4m3(channels.values[index], control().inverse_scales[token]);
     if (token < tile.rows) *reinterpret_cast<uint32_t*>(first + token * hidden.row_bytes) = four;
   });
 }
@@ -136,7 +137,7 @@ __device__ __forceinline__ void sum_and_store(const Params& params, bool in_part
     Sums<kWidth> sums;
     const Tile tile = sum(sums);
     if (in_parts) return store_part(params, tile, sums);
-    if (!params.gated) return store_output(params, tile, sums);
+    if (kWidth > kMaxGatedWidth || !params.gated) return store_output(params, tile, sums);
     activate(params, tile, sums);
 #pragma unroll
     for (int i = 0; i < 2 * sums.kTokens; ++i) sums.values[i / 2][i % 2] = first_half[i / 2][i % 2];

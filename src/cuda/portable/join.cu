@@ -4,7 +4,7 @@
 namespace ng::portable {
 namespace {
 
-__global__ void __launch_bounds__(kThreads, 1) join_parts(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMathThreads, 1) join_parts(const __grid_constant__ Params params) {
   const Tiles tiles(params);
   for (int index = static_cast<int>(blockIdx.x); index < tiles.count();
        index += static_cast<int>(gridDim.x)) {
@@ -20,7 +20,6 @@ __global__ void __launch_bounds__(kThreads, 1) join_parts(const __grid_constant_
         return tile;
       });
     });
-    __syncthreads();
   }
 }
 

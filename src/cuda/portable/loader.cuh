@@ -1,5 +1,5 @@
-// Fills the stages with a block's share of the product, one block of K at a time. It runs ahead of the maths,
-// into the next tiles, and each stage's header says what the stage holds. Every thread copies.
+// The warps that fill the stages with a block's share of the product, one block of K at a time. They run
+// ahead of the maths, into the next tiles, and each stage's header says what the stage holds.
 #pragma once
 
 #include "cuda/portable/stage.cuh"
@@ -7,126 +7,124 @@
 
 namespace ng::portable {
 
+static_assert(kLoaderThreads == kColumns && kLoaderThreads == kMaxWidth, "a thread copies one row's scales");
+
+__device__ __forceinline__ int loader_index() { return static_cast<int>(threadIdx.x) - kMathThreads; }
+
+// One thread's share of a tile's weights, and the scales of one row. Zeros stand in for what lies past K.
 template <class Weights>
-class Loader {
+class WeightCopier {
  public:
-  __device__ __forceinline__ explicit Loader(const Params& params)
-      : params_(params), tiles_(params), unit_(static_cast<int>(blockIdx.x - gridDim.x)) {
-    next_unit();
+  __device__ __forceinline__ WeightCopier(const Params& params, const Tile& tile) {
+    const Operand& weights = params.weights;
+    const uint8_t* first = weights.at(tile.group) + loader_index() % kLanes * 16;
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy) {
+      const uint32_t row = tile.weight_row(params, tile_row_of(copy * kRows + loader_index() / kLanes));
+      sources_[copy] = first + row * weights.row_bytes;
+    }
+    scale_ = weights.scales.at(tile.group, tile.weight_row(params, loader_index()));
   }
 
-  // The copies form one cp.async group, which is empty once the work has ended.
-  __device__ __forceinline__ void fill(uint8_t* stage) {
-    tile_.ends = block_ + 1 == end_block_ ? 1 : 0;
-    if (gpu::thread_index() == 0) *reinterpret_cast<Tile*>(stage) = tile_;
-    if (tile_.rows > 0) copy_block(ptx::shared_address(stage));
-    ptx::cp_async_commit_group();
-    if (tile_.rows == 0 || ++block_ < end_block_) return;
-    if (params_.gated && tile_.half == 0) {
-      tile_.half = 1;
-      start_weights();
-    } else {
-      next_unit();
+  __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int block) const {
+    constexpr StageOffsets kOffsets = offsets_of<Weights>();
+    const int lane = loader_index() % kLanes, left = params.k - block * kScaleBlock;
+    const uint32_t to =
+        stage + kOffsets.weights + swizzled<Weights::kRowBytes>(loader_index() / kLanes, lane * 16);
+    const int bytes = lane * (kScaleBlock / kLanes) < left ? 16 : 0;
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy)
+      ptx::cp_async_16(to + copy * kLoaderThreads * 16, sources_[copy] + block * Weights::kRowBytes, bytes);
+#pragma unroll
+    for (int set = 0; set < Weights::kScaleSets; ++set) {
+      ptx::cp_async_4(stage + set * kScaleSetBytes + loader_index() * 4,
+                      scale_ + (block * Weights::kScaleSets + set) * params.weights.scales.k_stride,
+                      set * kScaleBlock / Weights::kScaleSets < left ? 4 : 0);
     }
   }
 
  private:
-  static constexpr int kWeightLanes = Weights::kRowBytes / 16, kTokenLanes = kScaleBlock / 16;  // in a row
-  static constexpr int kWeightRows = kThreads / kWeightLanes, kTokenRows = kThreads / kTokenLanes;  // at once
-  static constexpr int kWeightCopies = kColumns / kWeightRows, kTokenCopies = kMaxWidth / kTokenRows;
+  static constexpr int kLanes = Weights::kRowBytes / 16;  // in a row
+  static constexpr int kRows = kLoaderThreads / kLanes;   // at once
+  static constexpr int kCopies = kColumns / kRows;
 
-  // A unit is one part of one tile. They are dealt out in turn.
-  __device__ __forceinline__ void next_unit() {
-    do {
-      unit_ += static_cast<int>(gridDim.x);
-      const int index = params_.schedule.first_tile(unit_);
-      if (index >= tiles_.count()) {
-        tile_.rows = 0;
-        return;
-      }
-      tile_ = tiles_[index];
-    } while (tile_.group < 0);
-    start_tokens();
-    start_weights();
-  }
-
-  __device__ __forceinline__ void start_tokens() {
-    const auto token_of = [&](unsigned row) {
-      const int live_row = tile_.first_row + min(static_cast<int>(row), tile_.rows - 1);
-      return params_.row_tokens == nullptr ? live_row : params_.first_token + params_.row_tokens[live_row];
-    };
-#pragma unroll
-    for (int copy = 0; copy < kTokenCopies; ++copy)
-      token_rows_[copy] = token_of(copy * kTokenRows + gpu::thread_index() / kTokenLanes);
-    if (gpu::thread_index() >= kColumns)
-      scale_ = params_.tokens.scales.at(tile_.token_group(params_), token_of(gpu::thread_index() - kColumns));
-  }
-
-  __device__ __forceinline__ void start_weights() {
-    const KRange range = params_.schedule.k_range(unit_);
-    tile_.part = range.part;
-    block_ = range.first;
-    end_block_ = range.first + range.blocks;
-#pragma unroll
-    for (int copy = 0; copy < kWeightCopies; ++copy) {
-      const int row = tile_row_of(copy * kWeightRows + static_cast<int>(gpu::thread_index() / kWeightLanes));
-      weight_rows_[copy] = tile_.weight_row(params_, row);
-    }
-    if (gpu::thread_index() < kColumns)
-      scale_ = params_.weights.scales.at(tile_.group,
-                                         tile_.weight_row(params_, static_cast<int>(gpu::thread_index())));
-  }
-
-  // Zeros stand in for what lies past K. Rows past the tile's last keep stale bytes, which reach no result.
-  __device__ __forceinline__ void copy_block(uint32_t stage) const {
-    constexpr StageOffsets kOffsets = offsets_of<Weights>();
-    const int thread = static_cast<int>(gpu::thread_index());
-    const int left = params_.k - block_ * kScaleBlock;
-
-    const int weight_lane = thread % kWeightLanes;
-    const uint8_t* weight_start =
-        params_.weights.at(tile_.group) + (block_ * Weights::kRowBytes + weight_lane * 16);
-    const int weight_bytes = weight_lane * (kScaleBlock / kWeightLanes) < left ? 16 : 0;
-    const uint32_t weights =
-        stage + kOffsets.weights + swizzled<Weights::kRowBytes>(thread / kWeightLanes, weight_lane * 16);
-#pragma unroll
-    for (int copy = 0; copy < kWeightCopies; ++copy)
-      ptx::cp_async_16(weights + copy * kThreads * 16,
-                       weight_start + weight_rows_[copy] * params_.weights.row_bytes, weight_bytes);
-
-    const int token_lane = thread % kTokenLanes;
-    const uint8_t* token_start =
-        params_.tokens.at(tile_.token_group(params_)) + (block_ * kScaleBlock + token_lane * 16);
-    const int token_bytes = token_lane * 16 < left ? 16 : 0;
-    const uint32_t tokens =
-        stage + kOffsets.tokens + swizzled<kScaleBlock>(thread / kTokenLanes, token_lane * 16);
-#pragma unroll
-    for (int copy = 0; copy < kTokenCopies; ++copy) {
-      if (copy * kTokenRows + thread / kTokenLanes < tile_.rows)
-        ptx::cp_async_16(tokens + copy * kThreads * 16,
-                         token_start + token_rows_[copy] * params_.tokens.row_bytes, token_bytes);
-    }
-
-    if (thread < kColumns) {
-#pragma unroll
-      for (int set = 0; set < Weights::kScaleSets; ++set) {
-        ptx::cp_async_4(stage + kOffsets.weight_scales + set * kScaleSetBytes + thread * 4,
-                        scale_ + (block_ * Weights::kScaleSets + set) * params_.weights.scales.k_stride,
-                        set * kScaleBlock / Weights::kScaleSets < left ? 4 : 0);
-      }
-    } else if (thread - kColumns < tile_.rows) {
-      ptx::cp_async_4(stage + kOffsets.token_scales + (thread - kColumns) * 4,
-                      scale_ + block_ * params_.tokens.scales.k_stride);
-    }
-  }
-
-  const Params& params_;
-  const Tiles tiles_;
-  int unit_;
-  Tile tile_{};
-  int block_ = 0, end_block_ = 0;
-  uint32_t weight_rows_[kWeightCopies], token_rows_[kTokenCopies];
-  const float* scale_;  // of a weight row in the first half of the threads, and of a token in the second
+  const uint8_t* sources_[kCopies];
+  const float* scale_;
 };
+
+// The same for tokens. A stage's rows past the tile's last keep stale bytes, which reach no result.
+template <class Weights, int kWidth>
+class TokenCopier {
+ public:
+  __device__ __forceinline__ TokenCopier(const Params& params, const Tile& tile) : rows_(tile.rows) {
+    const Operand& tokens = params.tokens;
+    const auto token_of = [&](int row) -> uint32_t {
+      const int live_row = tile.first_row + min(row, tile.rows - 1);
+      return params.row_tokens == nullptr ? live_row : params.first_token + params.row_tokens[live_row];
+    };
+    const uint8_t* first = tokens.at(tile.token_group(params)) + loader_index() % kLanes * 16;
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy)
+      sources_[copy] = first + token_of(copy * kRows + loader_index() / kLanes) * tokens.row_bytes;
+    scale_ = tokens.scales.at(tile.token_group(params), static_cast<int>(token_of(loader_index())));
+  }
+
+  __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int block) const {
+    constexpr StageOffsets kOffsets = offsets_of<Weights>();
+    const int lane = loader_index() % kLanes, row = loader_index() / kLanes;
+    const uint32_t to = stage + kOffsets.tokens + swizzled<kScaleBlock>(row, lane * 16);
+    const int bytes = block * kScaleBlock + lane * 16 < params.k ? 16 : 0;
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy) {
+      if (copy * kRows + row < rows_)
+        ptx::cp_async_16(to + copy * kLoaderThreads * 16, sources_[copy] + block * kScaleBlock, bytes);
+    }
+    if (loader_index() < rows_)
+      ptx::cp_async_4(stage + kOffsets.token_scales + loader_index() * 4,
+                      scale_ + block * params.tokens.scales.k_stride);
+  }
+
+ private:
+  static constexpr int kLanes = kScaleBlock / 16;
+  static constexpr int kRows = kLoaderThreads / kLanes;
+  static constexpr int kCopies = kWidth / kRows;
+
+  int rows_;
+  const uint8_t* sources_[kCopies];
+  const float* scale_;
+};
+
+// A unit is one part of one tile. They are dealt out in turn.
+template <class Weights>
+__device__ __forceinline__ void load_tiles(const Params& params, const Tiles& tiles) {
+  const GemmSchedule& schedule = params.schedule;
+  Stage stage(params.layout);
+#pragma unroll 1
+  for (int unit = static_cast<int>(blockIdx.x); schedule.first_tile(unit) < tiles.count();
+       unit += static_cast<int>(gridDim.x)) {
+    Tile tile = tiles[schedule.first_tile(unit)];
+    if (tile.group < 0) continue;
+    const KRange range = schedule.k_range(unit);
+    tile.part = range.part;
+    with_width(tile.rows, [&]<int kWidth>(Width<kWidth>) {
+      const TokenCopier<Weights, kWidth> tokens(params, tile);
+#pragma unroll 1
+      for (const int halves = params.gated ? 2 : 1; tile.half != halves; ++tile.half) {
+        const WeightCopier<Weights> weights(params, tile);
+#pragma unroll 1
+        for (int block = range.first; block < range.first + range.blocks; ++block) {
+          stage.wait_empty();
+          weights.copy(params, stage.address(), block);
+          tokens.copy(params, stage.address(), block);
+          tile.ends = block + 1 == range.first + range.blocks ? 1 : 0;
+          stage.publish(tile);
+        }
+      }
+    });
+  }
+  stage.wait_empty();
+  stage.publish({});
+  ptx::cp_async_wait_all();
+}
 
 }  // namespace ng::portable

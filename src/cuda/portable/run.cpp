@@ -62,16 +62,16 @@ Kernel kernel_for(const View& weights) {
 
 void launch(const Params& params, const View& weights, const gpu::Placement& placement) {
   const GemmSchedule& schedule = params.schedule;
-  const auto run = [&](Kernel kernel, int parts) {
+  const auto run = [&](Kernel kernel, int threads, int parts) {
     const int64_t units =
         is_counted(params.grouping) ? placement.sms : int64_t{schedule.dense_tiles()} * parts;
-    gpu::launch(kernel,
-                placement.grid(static_cast<int>(std::min<int64_t>(units, placement.sms)), kThreads,
-                               params.layout.end),
-                placement.stream, params);
+    gpu::launch(
+        kernel,
+        placement.grid(static_cast<int>(std::min<int64_t>(units, placement.sms)), threads, params.layout.end),
+        placement.stream, params);
   };
-  run(kernel_for(weights), schedule.split.value);
-  if (params.parts != nullptr) run(join_kernel(), 1);
+  run(kernel_for(weights), kMathThreads + kLoaderThreads, schedule.split.value);
+  if (params.parts != nullptr) run(join_kernel(), kMathThreads, 1);
 }
 
 // `up_params` needs only to be told where its activations go.

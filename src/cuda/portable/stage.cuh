@@ -1,11 +1,62 @@
-// How operands lie in a stage. A sum does not depend on the order of its terms, so a lane takes sixteen
-// neighbours along K from each half of a block, in one load, and both operands feed them in the same order.
+// The ring of stages, and how operands lie in one. A sum does not depend on the order of its terms, so a lane
+// takes sixteen neighbours along K from each half of a block, in one load, and both operands feed them in the
+// same order.
 #pragma once
 
 #include "cuda/parts/int4.cuh"
+#include "cuda/parts/ring.cuh"
 #include "cuda/portable/tile.cuh"
+#include "cuda/ptx/copy.cuh"
 
 namespace ng::portable {
+
+// One warp's place in the ring.
+class Stage {
+ public:
+  __device__ __forceinline__ explicit Stage(const Layout& layout) : layout_(layout) {}
+
+  // A stage is full when each loader's copies have landed, and the first has written the header.
+  __device__ __forceinline__ static void init_barriers() {
+    if (threadIdx.x >= kMaxStages) return;
+    ptx::mbarrier_init(&control().full[threadIdx.x], kLoaderThreads + 1);
+    ptx::mbarrier_init(&control().empty[threadIdx.x], kMathThreads / gpu::kLanes);
+  }
+
+  __device__ __forceinline__ uint8_t* memory() const {
+    return shared_memory + kControlBytes + at_.slot * layout_.stage_bytes;
+  }
+  __device__ __forceinline__ uint32_t address() const { return ptx::shared_address(memory()); }
+  __device__ __forceinline__ const Tile& tile() const { return control().headers[at_.slot]; }
+
+  __device__ __forceinline__ void wait_empty() const {
+    while (!ptx::mbarrier_test_wait(&control().empty[at_.slot], at_.lap ^ 1)) __nanosleep(32);
+  }
+
+  __device__ __forceinline__ void wait_full() const {
+    while (!ptx::mbarrier_test_wait(&control().full[at_.slot], at_.lap)) {
+    }
+  }
+
+  // These two move on to the next stage.
+  __device__ __forceinline__ void publish(const Tile& tile) {
+    ptx::cp_async_mbarrier_arrive(&control().full[at_.slot]);
+    if (threadIdx.x == kMathThreads) {
+      control().headers[at_.slot] = tile;
+      ptx::mbarrier_arrive(&control().full[at_.slot]);
+    }
+    at_.advance(layout_.stages);
+  }
+
+  __device__ __forceinline__ void release() {
+    __syncwarp();
+    if (threadIdx.x % gpu::kLanes == 0) ptx::mbarrier_arrive(&control().empty[at_.slot]);
+    at_.advance(layout_.stages);
+  }
+
+ private:
+  const Layout& layout_;
+  gpu::Cursor at_;
+};
 
 // Rows of kRowBytes, whose halves are swapped in some rows so that a warp's loads meet no bank twice.
 template <int kRowBytes>

@@ -34,16 +34,27 @@ struct alignas(16) Tile {
   }
 };
 
-// A block's view of all the product's tiles. The whole block makes it, and whole warps use it.
+struct Control {
+  uint64_t full[kMaxStages], empty[kMaxStages];
+  Tile headers[kMaxStages];
+  float4 warp_amax[kMaxGatedWidth];  // of each token's activations, in the four warps that have them
+  float inverse_scales[kMaxGatedWidth];
+};
+static_assert(sizeof(Control) == kControlBytes);
+
+__device__ __forceinline__ Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
+
+// A block's view of all the product's tiles. The whole block makes it, which synchronises it, and whole warps
+// use it.
 class Tiles {
  public:
   __device__ __forceinline__ explicit Tiles(const Params& params) : params_(params) {
     count_ = params.schedule.dense_tiles();
-    if (!is_counted(params.grouping)) return;
-    if (gpu::warp_index() == 0)
+    const bool counted = is_counted(params.grouping);
+    if (counted && gpu::warp_index() == 0)
       gpu::build_group_table(params.schedule, params.grouping, params.groups, memory());
     __syncthreads();
-    count_ = table().tile_begin[params.schedule.groups] * params.schedule.columns;
+    if (counted) count_ = table().tile_begin[params.schedule.groups] * params.schedule.columns;
   }
 
   __device__ __forceinline__ int count() const { return count_; }
@@ -71,7 +82,9 @@ class Tiles {
 // weight rows, and two such sets take the eights of tokens in turn.
 __device__ __forceinline__ int own_row() { return static_cast<int>(gpu::thread_index() % 128 / 4 * 4); }
 __device__ __forceinline__ int warp_token() { return static_cast<int>(gpu::thread_index() / 128 * 8); }
-__device__ __forceinline__ int own_token() { return warp_token() + 2 * (gpu::lane_index() % 4); }
+__device__ __forceinline__ int own_token() {
+  return warp_token() + 2 * (static_cast<int>(gpu::thread_index() % 4));
+}
 
 // values[2j + e][i] is token own_token() + 16j + e and weight row own_row() + i.
 template <int kWidth>

@@ -107,16 +107,6 @@ __device__ __forceinline__ void cp_async_4(uint32_t destination, const void* sou
                : "memory");
 }
 
-__device__ __forceinline__ void cp_async_commit_group() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-// Returns when at most kPending of this thread's groups have not landed.
-template <int kPending>
-__device__ __forceinline__ void cp_async_wait_group() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One arrival, made when this thread's cp.async copies have landed.

@@ -1,4 +1,4 @@
-// What the quantiser's two kernels are asked to do.
+// What the quantiser's kernels are asked to do.
 #pragma once
 
 #include <algorithm>
@@ -56,6 +56,11 @@ struct Job {
 void load_strip_kernels();
 bool strips_can_run(const Job& job);
 void run_strips(const Job& job, const Context& context);
+
+// For one dynamic scale over a large plain tensor. They share the general kernel's workspace.
+void load_whole_kernels();
+bool whole_can_run(const Job& job);
+void run_whole(const Job& job, const Context& context);
 
 // The general kernel, for e4m3 output.
 void load_block_kernels();

@@ -1,4 +1,4 @@
-// Turns a call into a job, and gives it to the lean kernel where that can run it.
+// Turns a call into a job, and gives it to the leanest kernel that can run it.
 #include "cuda/quantize/quantize.hpp"
 
 #include <limits>
@@ -55,6 +55,8 @@ void run(Job job, const Context& context, int sms) {
   if (is_empty(job)) return;
   if (strips_can_run(job)) {
     run_strips(job, context);
+  } else if (whole_can_run(job)) {
+    run_whole(job, context);
   } else {
     run_blocks(job, context);
   }
@@ -64,6 +66,7 @@ void run(Job job, const Context& context, int sms) {
 
 void load_quantize_kernels() {
   load_strip_kernels();
+  load_whole_kernels();
   load_block_kernels();
 }
 

@@ -16,7 +16,7 @@ void scatter_rows(const ScatterProblem& problem, Stream stream);
 // out = scale x sum + add, which also ends an MoE layer. `add` is optional, has out's format, and may be out.
 struct ScaledGather : GatherProblem {
   float scale = 1.0F;
-  View add;
+  View add{};
 };
 
 void load_gather_kernels();
