@@ -34,7 +34,7 @@ def test_processes_start_together_with_no_compiler_and_a_read_only_home(device, 
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(("LD_", "CUDA_VISIBLE", "NVIDIA_"))
+        if name.startswith(("LD_", "CUDA_VISIBLE", "NVIDIA_", "NARROWGAUGE_BACKEND"))
     }
     environment |= dict.fromkeys(["HOME", "TMPDIR", "PATH"], str(home))
     environment |= {

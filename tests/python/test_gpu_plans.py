@@ -1,0 +1,63 @@
+"""Plans that the GPU's back end may choose for some shape, beyond the few that `plans` lists for each."""
+
+import itertools
+
+import pytest
+
+from support.checks import assert_right
+from support.products import PAIRS, QUANTIZED_KINDS, random_operation, varied_products
+
+HOPPER_TILES = [f"width={w} columns={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
+HOPPER_TILES += [f"width=128 columns={c}" for c in [64, 96, 160, 224]]
+PORTABLE_TILES = [f"width={w}" for w in [16, 32, 64, 128]]
+
+# For each kind of plan, the fields to combine.
+SPLITS = {
+    "sm90-gemm": [HOPPER_TILES, [f"split={split}" for split in range(1, 5)], ["pair=1", "pair=2"]],
+    "portable-gemm": [PORTABLE_TILES, [f"split={split}" for split in [1, 2, 3, 4, 8, 13]]],
+}
+PIPELINES = {
+    "sm90-gemm": [HOPPER_TILES, ["split=1"], ["stages=3 blocks=2", "stages=4 blocks=6 band=3"]],
+    "portable-gemm": [PORTABLE_TILES, ["stages=2 split=1", "stages=2 split=3", "stages=3 split=1"]],
+    "portable-layer": [
+        PORTABLE_TILES,
+        ["stages=2", "stages=3"],
+        ["up_split=1 down_split=2", "up_split=3 down_split=1"],
+    ],
+}
+
+
+def kind_of_plan(call):
+    chosen = call.plans()[0].split()[0]
+    return chosen if chosen.startswith("portable") else "sm90-gemm"
+
+
+def those_that_serve(fields):
+    """Returns a function that completes each combination of the fields, for a call that it can serve."""
+
+    def plans(call):
+        kind, served = kind_of_plan(call), set()
+        for combination in itertools.product(*fields[kind]):
+            try:
+                served.add(call.with_options(plan=" ".join([kind, *combination])).plans()[0])
+            except ValueError as error:
+                assert "cannot serve" in str(error)
+        assert served, f"no plan serves {call}"
+        return sorted(served)
+
+    return plans
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("shape", [(5, 264, 1040), (70, 135, 1552), (200, 136, 1024)], ids=str)
+def test_every_tile_and_split(gpu, shape, pair):
+    assert_right(varied_products(gpu, "dense", pair, [shape]), plans=those_that_serve(SPLITS))
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("kind", [*QUANTIZED_KINDS, "masked_moe"])
+def test_every_tile_with_a_short_pipeline_and_few_blocks(gpu, kind, pair):
+    call = random_operation(gpu, kind, pair, 530, 400, 656)
+    if kind_of_plan(call).startswith("portable"):
+        call = call.with_options(max_sms=3)  # these plans have no field for the number of blocks
+    assert_right(call.with_unused_parts_poisoned(), plans=those_that_serve(PIPELINES))
