@@ -119,6 +119,19 @@ def test_blockwise_grouped_mm(device):
         assert is_poison(out[140:])
 
 
+def test_grouped_gemm_triton_in_a_graph_gives_nan_for_an_expert_past_the_batch_size(monkeypatch):
+    cpu = torch.device("cpu")  # on a GPU, the fault that this looks for would end the process
+    a, b = random_values((8, K), cpu), random_weight((3, N, K), cpu)
+    monkeypatch.setattr(_grouped, "is_capturing", lambda _: True)
+    for indices, in_order in (([0, 1], True), ([0, 2], False)):
+        c = a.new_zeros(8, N)
+        segments = torch.tensor([0, 3, 8])
+        sglang.grouped_gemm_triton(
+            a, b.data, c, 2, True, segments, torch.tensor(indices), True, None, b.scale, [128, 128]
+        )
+        assert c.isfinite().all() if in_order else c.isnan().all()
+
+
 @pytest.mark.parametrize("order", [[0, 1, 2], [2, 2, 0]])
 @pytest.mark.parametrize("blocked", [True, False])
 def test_grouped_gemm_triton(device, monkeypatch, blocked, order):

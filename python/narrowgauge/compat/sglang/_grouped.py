@@ -51,12 +51,12 @@ def _choose_weights(
             raise ValueError(
                 f"weight_indices has shape {list(indices.shape)}; it must be [batch_size] = [{count}]"
             )
-        indices = indices[:count]
+        indices, experts = indices[:count], len(weights.data)
         if is_capturing(indices):
-            guard = nan_unless_in_order(indices, neutral)
-        elif (order := read_order(indices, neutral)) != list(range(count)):
-            if strays := [index for index in order if not 0 <= index < len(weights.data)]:
-                raise ValueError(f"weight_indices has {strays[0]}; each must be 0 to {len(weights.data) - 1}")
+            guard = nan_unless_in_order(indices, experts, neutral)
+        elif (order := read_order(indices, experts, neutral)) != list(range(count)):
+            if strays := [index for index in order if not 0 <= index < experts]:
+                raise ValueError(f"weight_indices has {strays[0]}; each must be 0 to {experts - 1}")
             data, scale = weights.data.view(torch.uint8)[indices].view(data.dtype), weights.scale[indices]
     return QTensor(data, scale, weights.block), guard
 
