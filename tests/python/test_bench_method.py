@@ -1,6 +1,7 @@
 """The benchmark times what it says it times, and its check catches wrong results."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +28,13 @@ def layer():
 
 def experts_read(call):
     return {(call.experts.down.data.data_ptr(), expert) for expert in call.ids.flatten().tolist()}
+
+
+@pytest.mark.parametrize(("l2_mib", "cold_bytes"), [(50, 200_000_000), (96, 288 << 20), (126, 378 << 20)])
+def test_more_weights_are_cycled_through_a_larger_l2(monkeypatch, l2_mib, cold_bytes):
+    gpu = SimpleNamespace(L2_cache_size=l2_mib << 20)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    assert Request(Stock(torch.device("cuda"))).cold_bytes == cold_bytes
 
 
 def test_uniform_routing_is_even_and_has_no_repeats():

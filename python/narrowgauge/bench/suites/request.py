@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from narrowgauge.bench.models import Model
 from narrowgauge.bench.operands import INT4_GROUP, SCHEMES, Scheme, Stock
 
 FORMATS = ("fp8", "int4")
-_GPU_COLD_BYTES = 200_000_000  # four times an H100's L2
+_FEWEST_COLD_BYTES = 200_000_000  # four times an H100's L2
+_FEWEST_L2_FILLS = 3  # Ada and Blackwell cards have up to 126 MB of L2
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,10 @@ class Request:
     @property
     def cold_bytes(self) -> int:
         """Of weights that a workload should cycle through."""
-        return _GPU_COLD_BYTES if self.on_gpu else 0
+        if not self.on_gpu:
+            return 0
+        l2_bytes: int = torch.cuda.get_device_properties(self.stock.device).L2_cache_size
+        return max(_FEWEST_COLD_BYTES, _FEWEST_L2_FILLS * l2_bytes)
 
     def chosen_schemes(self, *fp8_defaults: str) -> list[Scheme]:
         """Each format in each scheme. Beside int4 weights, a scheme says only how activations are scaled."""
