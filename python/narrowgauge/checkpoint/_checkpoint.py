@@ -13,9 +13,10 @@ from typing import Any, Literal
 from narrowgauge import nn
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
+from narrowgauge.checkpoint._config import CONFIG, read_text_config
 from narrowgauge.checkpoint._experts import STACKS, StoredExperts, expert_settings, find_experts, read_experts
 from narrowgauge.checkpoint._files import CheckpointError, Tensors, read_json
-from narrowgauge.checkpoint._formats import CONFIG, read_format, read_text_config
+from narrowgauge.checkpoint._formats import read_format
 from narrowgauge.checkpoint._hub import find_folder
 from narrowgauge.checkpoint._linear import read_linear
 from narrowgauge.checkpoint._matrix import (

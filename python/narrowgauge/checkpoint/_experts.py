@@ -12,8 +12,9 @@ from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
 from narrowgauge._qtensor import PER_BLOCK, PER_ROW, QTensor
+from narrowgauge.checkpoint._config import Settings
 from narrowgauge.checkpoint._files import Header, Tensors
-from narrowgauge.checkpoint._formats import Format, Settings
+from narrowgauge.checkpoint._formats import Format
 from narrowgauge.checkpoint._matrix import (
     MIXTRAL_NAMES,
     Matrix,

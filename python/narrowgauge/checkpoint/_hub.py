@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
-from narrowgauge.checkpoint._experts import STACKS, expert_settings
 from narrowgauge.checkpoint._files import INDEX, INPUT_SCALES_FILE, SINGLE_FILE, CheckpointError, read_index
-from narrowgauge.checkpoint._formats import Format, UnsupportedError, read_format, read_text_config
-from narrowgauge.checkpoint._matrix import QUANTISED_LEAVES
+from narrowgauge.checkpoint._formats import read_format
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SETTINGS_AND_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.model")
@@ -47,28 +45,6 @@ def find_folder(path_or_hub_id: str | os.PathLike[str], revision: str | None) ->
     if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).exists():
         return folder
     return _download(str(path_or_hub_id), revision, set(read_index(folder / INDEX).values()))
-
-
-def refuse_by_index(folder: Path, format: Format, is_needed: Callable[[str], bool]) -> None:
-    """Refuses a needed module that cannot be run, where its tensors' names and the settings show it."""
-    try:
-        files = read_index(folder / INDEX)
-    except CheckpointError:
-        return  # there may be a single file; if not, opening the checkpoint says what is wrong
-    text_config = read_text_config(folder)
-    for name, file in files.items():
-        module, _, leaf = name.rpartition(".")
-        is_stack_scale = leaf.startswith(STACKS) and "scale" in leaf
-        if not (leaf in QUANTISED_LEAVES or is_stack_scale) or not is_needed(name):
-            continue
-        if is_stack_scale or ".experts." in module:
-            expert_settings(text_config)
-        if not is_stack_scale:
-            try:
-                format.scheme_of(module, "F8_E4M3")  # the dtype only chooses among schemes that are run
-            except UnsupportedError as error:
-                cause = f"is quantised, but by {format.file.name} {error}"
-                raise CheckpointError(f"{folder / file}: {name} {cause}") from None
 
 
 def _download(hub_id: str, revision: str | None, patterns: Iterable[str]) -> Path:

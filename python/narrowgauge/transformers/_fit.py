@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
-from narrowgauge.checkpoint._formats import CONFIG
+from narrowgauge.checkpoint._config import CONFIG
 from narrowgauge.transformers._experts import UnsupportedExpertsError, gate_settings, is_experts
 from narrowgauge.transformers._frame import rehearse_frame
 from narrowgauge.transformers._settings import declared_drafts, place_after_last

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
-from narrowgauge.checkpoint._formats import CONFIG
+from narrowgauge.checkpoint._config import CONFIG
 from narrowgauge.checkpoint._matrix import UNUSED_LEAVES
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig, RehearsalConfig
 

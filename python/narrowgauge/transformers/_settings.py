@@ -12,9 +12,11 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import Checkpoint, CheckpointError
+from narrowgauge.checkpoint._config import CONFIG, read_text_config
 from narrowgauge.checkpoint._files import read_json
-from narrowgauge.checkpoint._formats import CONFIG, read_format, read_text_config
-from narrowgauge.checkpoint._hub import find_settings, is_hub_id, refuse_by_index
+from narrowgauge.checkpoint._formats import read_format
+from narrowgauge.checkpoint._hub import find_settings, is_hub_id
+from narrowgauge.checkpoint._screening import refuse_by_index
 
 _DECODER_LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(\d+)\.")
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
