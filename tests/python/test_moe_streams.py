@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.selftest.rival import holding_sms
 from support.calls import random_call, unit_call
 from support.checks import (
     assert_accurate,
@@ -14,7 +15,6 @@ from support.checks import (
     assert_same_bits,
 )
 from support.memory import overwrite, poison, poisoned
-from support.rival import holding_sms
 from support.streams import (
     captured,
     new_stream,

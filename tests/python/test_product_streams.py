@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.selftest.rival import holding_sms
 from support.checks import (
     assert_result_is_right,
     assert_rows_equal,
@@ -15,7 +16,6 @@ from support.checks import (
 )
 from support.memory import overwrite, poison, poisoned, transposed
 from support.products import MAIN_PAIRS, OPERATIONS, random_operation, random_product, thinned
-from support.rival import holding_sms
 from support.streams import (
     captured,
     new_stream,

@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge.selftest.products import *  # noqa: F403
 from narrowgauge.selftest.products import FUNCTIONS, OUT_DTYPES, counts_around, random_product, with_bias
-from support.calls import FP8_LAYOUTS, INT4_LAYOUTS, LAYOUTS, random_masked_call
+from support.calls import INT4_LAYOUTS, random_masked_call
 from support.memory import column_major, laid_out, padded, transposed, unchanged
 
 KINDS = list(FUNCTIONS)
@@ -64,7 +64,3 @@ def varied_products(device, kind, pair, shapes, **options):
             case "in poison":
                 call = call.with_layouts(padded, choice([padded, column_major]))
         yield call.with_unused_parts_poisoned().with_options(**options)
-
-
-def every_pair():
-    return [f"{a}_{b}" for a in FP8_LAYOUTS for b in LAYOUTS]
