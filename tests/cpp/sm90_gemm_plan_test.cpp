@@ -14,74 +14,12 @@
 namespace ng::sm90 {
 namespace {
 
-using namespace test;
-
-constexpr int64_t kMost = kTwoTo31 - 1;
-constexpr int64_t kDeepest = 1 << 20;
-constexpr size_t kOwnWorkspace = 32'000'000;
-
-constexpr std::array kWeights{kPerBlock, kPerGroup, kPerRow, kPerTensor, kInt4By128, kInt4By64};
-constexpr std::array kActivations{kPerGroup, kPerBlock, kPerRow, kPerTensor, kBf16};
 constexpr std::array kOptions{Options{},
                               Options{.fast_accumulate = true},
                               Options{.batch_invariant = true, .fast_accumulate = true},
                               Options{.max_sms = 1},
                               Options{.max_sms = 7, .expected_rows = 100},
                               Options{.max_sms = 1000, .expected_rows = kMost}};
-
-// Empty, small and real products, then the largest whose operands a GPU could hold.
-constexpr ProductSizes kProducts[] = {{0, 512, 512},
-                                      {512, 0, 512},
-                                      {0, 0, 16},
-                                      {1, 1, 16},
-                                      {1, 2112, 7168},
-                                      {16, 7168, 256},
-                                      {33, 24576, 1536},
-                                      {64, 576, 7168},
-                                      {129, 135, 400},
-                                      {256, 512, 16384},
-                                      {4096, 7168, 2048},
-                                      {1, 1, kDeepest},
-                                      {16384, 16384, kDeepest},
-                                      {kMost, 1, 16},
-                                      {kMost - 200, 16, 16},
-                                      {1, kMost, 16},
-                                      {16, kMost - 200, 16},
-                                      {1 << 18, 1 << 18, 128},
-                                      {0, 512, 512, Grouping::kOffsets, 8},
-                                      {3, 16, 16, Grouping::kOffsets, 1024},
-                                      {4096, 4096, 7168, Grouping::kOffsets, 32},
-                                      {1 << 18, 512, 4096, Grouping::kOffsets, 1024},
-                                      {kMost, 16, 16, Grouping::kOffsets, 1024},
-                                      {8, kMost, 16, Grouping::kOffsets, 2},
-                                      {0, 512, 512, Grouping::kBands, 8},
-                                      {70, 264, 1040, Grouping::kBands, 1024},
-                                      {1 << 18, 4096, 2048, Grouping::kBands, 1024},
-                                      {kMost, 16, 16, Grouping::kBands, 3},
-                                      {0, 512, 512, Grouping::kCounts, 8},
-                                      {64, 0, 512, Grouping::kCounts, 8},
-                                      {1, 16, kDeepest, Grouping::kCounts, 1024},
-                                      {1024, 4096, 7168, Grouping::kCounts, 32},
-                                      {kMost, 16, 16, Grouping::kCounts, 1},
-                                      {kMost / 1024, 16, 16, Grouping::kCounts, 1024}};
-
-struct MaskedSizes {
-  int64_t experts, capacity, hidden, intermediate;
-};
-
-constexpr MaskedSizes kMaskedLayers[] = {{8, 0, 512, 256},        {1, 1, 16, 16},
-                                         {32, 16, 7168, 2048},    {4, 1024, 7168, 2048},
-                                         {1024, 70, 4096, 16},    {1024, 300, 16, 4096},
-                                         {1024, 300, 2064, 1424}, {2, 128, kDeepest, 16},
-                                         {2, 128, 16, kDeepest},  {1024, kMost / 1024, 16, 16}};
-
-MaskedMoeProblem masked_layer_of(const MaskedSizes& sizes, const Encoding& x = kBf16,
-                                 const Encoding& weights = kPerBlock, const Options& options = {}) {
-  MaskedMoeProblem layer{experts_of(weights, sizes.experts, sizes.hidden, sizes.intermediate)};
-  layer.x = view_of(x, sizes.experts, sizes.capacity, layer.hidden());
-  layer.options = options;
-  return layer;
-}
 
 // Calls check(options, device) for all options on an H100, and for no options on the other devices.
 template <class Check>
@@ -94,12 +32,6 @@ void for_each_setting(Check check) {
 GemmProblem as_quantized(GemmProblem problem) {
   if (problem.a.format != NG_E4M3) problem.a = plan::quantized_view(problem.a, problem.a_scaling, nullptr);
   return problem;
-}
-
-// Whole groups of 128 in each row, and their scales in fours.
-size_t most_quantized_bytes(const View& rows) {
-  const int64_t groups = ceil_div(rows.cols, kScaleBlock);
-  return rows.groups * rows.rows * (groups * kScaleBlock + round_up(groups, 4) * sizeof(float));
 }
 
 void expect_fits_shared_memory(const GemmLayout& layout, const GemmPlan& plan, const GemmProblem& problem,

@@ -8,13 +8,10 @@
 
 #include "plan/sm90_gemm_plan.hpp"
 #include "sm90_problems.hpp"
+#include "tile_cover.hpp"
 
 namespace ng::sm90 {
 namespace {
-
-using namespace test;
-
-constexpr int kMost = kTwoTo31 - 1;
 
 TEST(Divisor, IsExactBelowTwoTo31) {
   std::mt19937 random(1);
@@ -30,23 +27,6 @@ TEST(Divisor, IsExactBelowTwoTo31) {
     for (const int dividend : {0, value - 1, value, top - 1, top, kMost, between(random, 1, kMost)})
       ASSERT_EQ(divisor.quotient(dividend), dividend / value) << dividend << " / " << value;
   }
-}
-
-// Of rows, or of blocks of K.
-struct Span {
-  int first, count;
-  auto operator<=>(const Span&) const = default;
-};
-
-testing::AssertionResult cover_once(std::vector<Span> spans, int begin, int end) {
-  std::ranges::sort(spans);
-  for (const Span& span : spans) {
-    if (span.first != begin || span.count < 1)
-      return testing::AssertionFailure() << span.count << " from " << span.first << " come at " << begin;
-    begin += span.count;
-  }
-  if (begin == end) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "they end at " << begin << ", not " << end;
 }
 
 // The blocks of each cluster start on one tile, or on a pair of them, and share out the K of each.
@@ -86,36 +66,6 @@ void check_dense_tiles(const GemmSchedule& schedule, const GemmProblem& problem)
     if (!second || tile.rows > 0) columns.at(tile.column).push_back({tile.first_row, tile.rows});
   }
   for (const auto& column : columns) ASSERT_TRUE(cover_once(column, 0, static_cast<int>(problem.a.rows)));
-}
-
-void check_grouped_tiles(const GemmSchedule& schedule, const std::vector<int>& row_begin) {
-  std::vector<int> tile_begin{0};
-  for (int group = 0; group < schedule.groups; ++group)
-    tile_begin.push_back(tile_begin.back() +
-                         row_tiles_for(row_begin[group + 1] - row_begin[group], schedule.width));
-  std::vector<std::vector<Span>> columns(schedule.columns);
-  for (int index = 0; index < tile_begin.back() * schedule.columns; ++index) {
-    const RowTile tile = locate_tile(index, schedule.columns, schedule.width,
-                                     {row_begin.data(), tile_begin.data()}, group_finder(tile_begin));
-    ASSERT_LE(tile.rows, schedule.width);
-    ASSERT_GE(tile.first_row, row_begin.at(tile.group));
-    ASSERT_LE(tile.first_row + tile.rows, row_begin.at(tile.group + 1));
-    columns.at(tile.column).push_back({tile.first_row, tile.rows});
-  }
-  for (const auto& column : columns) ASSERT_TRUE(cover_once(column, row_begin.front(), row_begin.back()));
-}
-
-// Where each group's rows begin. Masked groups are listed as if their live rows were packed.
-std::vector<int> random_groups(const GemmProblem& problem, std::mt19937& random) {
-  const auto rows = static_cast<int>(problem.a.rows);
-  const bool counts = problem.grouping == Grouping::kCounts;
-  std::vector<int> row_begin{counts ? 0 : between(random, 0, rows / 8)};
-  for (int group = 0; group < problem.b.groups; ++group) {
-    const int room = counts ? rows : rows - row_begin.back();
-    const int share = one_of(random, {0, room, between(random, 0, room), between(random, 0, 150)});
-    row_begin.push_back(row_begin.back() + std::min(share, room));
-  }
-  return row_begin;
 }
 
 void walk(const GemmProblem& problem, const std::string& text, const Device& device, std::mt19937& random) {

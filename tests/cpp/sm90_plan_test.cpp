@@ -14,22 +14,6 @@
 namespace ng::sm90 {
 namespace {
 
-constexpr LayerSizes kDeepSeekTp8{256, 8, 7168, 256};
-constexpr std::array kLayers{kDeepSeekTp8,
-                             LayerSizes{256, 8, 7168, 2048},
-                             LayerSizes{128, 8, 2048, 768},
-                             LayerSizes{8, 2, 4096, 14336},
-                             LayerSizes{60, 7, 2064, 1424},
-                             LayerSizes{1, 1, 16, 16},
-                             LayerSizes{1024, 1, 16, 16},
-                             LayerSizes{1024, 32, 16, 16},
-                             LayerSizes{3, 31, 272, 144},
-                             LayerSizes{1024, 32, 16384, 65536},
-                             LayerSizes{64, 1, 8192, 32768},
-                             LayerSizes{4, 32, 16, 1 << 20},
-                             LayerSizes{4, 32, 1 << 20, 16},
-                             LayerSizes{1024, 32, 1 << 20, 1 << 20}};
-
 std::string text_of(const MoePlan& plan) {
   return std::visit([](const auto& kind) { return plan::print(kind); }, plan);
 }

@@ -9,6 +9,7 @@
 
 #include "plan/sm90_plan.hpp"
 #include "sm90_problems.hpp"
+#include "tile_cover.hpp"
 
 namespace ng::sm90 {
 namespace {
