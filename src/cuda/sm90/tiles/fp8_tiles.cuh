@@ -90,7 +90,7 @@ struct RunScales {
 
 // While one warpgroup promotes, the other has the tensor cores. Registers hold the sums of up to 192 weight
 // rows twice, so a wider tile takes two products.
-template <int kColumns, class AnyStage>
+template <bool kScaled = true, int kColumns, class AnyStage>
 __device__ __forceinline__ void multiply(FullTile<kColumns>& tile, const TileShape& shape, int warp,
                                          AnyStage& stage) {
   constexpr int kPart = kColumns > 192 ? kColumns / 2 : kColumns;
@@ -109,7 +109,7 @@ __device__ __forceinline__ void multiply(FullTile<kColumns>& tile, const TileSha
       if (last) walk.look_ahead();
       ptx::wgmma_wait_group<0>(block_sums);
       if (last) walk.move_on();
-      tile.promote(block_sums, first, own_scales);
+      tile.promote(block_sums, first, [&](int row, int r) { return kScaled ? own_scales(row, r) : 1.0F; });
     }
   } while (walk.more());
 }
@@ -203,10 +203,12 @@ struct Fp8FullTiles : Fp8Family<kWeightRows> {
   __device__ __forceinline__ static void run(const TileShape& shape, int warp, AnyStage& stage,
                                              Finish finish) {
     FullTile<kWeightRows> tile;
-    if constexpr (kPromotes) {
-      multiply(tile, shape, warp, stage);
-    } else {
+    if constexpr (!kPromotes) {
       multiply_unpromoted(tile, shape, warp, stage);
+    } else if (stage.layout.batch_bytes == 0) {
+      multiply<false>(tile, shape, warp, stage);  // every scale is 1
+    } else {
+      multiply(tile, shape, warp, stage);
     }
     finish(tile);
   }
