@@ -10,7 +10,7 @@ include(GNUInstallDirs)
 include(cmake/FindNvcc.cmake)
 
 option(NG_WITH_CUDA "Build the CUDA back end" ${NG_NVCC_USABLE})
-option(NG_ALL_GPUS "Build kernels for Ada, Blackwell and later cards as well as for Hopper" ON)
+set(NG_OTHER_GPUS "89;100;120" CACHE STRING "Compute capabilities to build the portable kernels for, besides Hopper")
 option(NG_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(NG_BUILD_TORCH "Build the torch binding" OFF)
 option(NG_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)

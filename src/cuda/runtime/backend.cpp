@@ -20,7 +20,6 @@ namespace ng {
 namespace {
 
 constexpr int kMaxDevices = 64;
-constexpr bool kBuiltForAllGpus = NG_ALL_GPUS != 0;
 
 // Makes a device current for one call. It restores the caller's context rather than its device, because a
 // thread that had none would otherwise gain one on device 0.
@@ -199,10 +198,6 @@ const Backend* make_backend(int index) {
   const std::string name = concat("device ", index, " (", gpu.name, ')');
   if (plan::gpu_kind(name, capability, setting == nullptr ? "" : setting) == plan::GpuKind::kHopper)
     return new GpuBackend(index, gpu.name, sm90::Device{sms, shared_bytes, gpu.l2CacheSize});
-  if (capability != 90 && !kBuiltForAllGpus) {
-    fail(NG_UNSUPPORTED_DEVICE, name, " is not a Hopper GPU, and this build has kernels for Hopper alone; ",
-         "install a wheel, or build with GPUS=all (CMake: NG_ALL_GPUS=ON)");
-  }
   // Hopper then runs what Ada would.
   return new GpuBackend(index, gpu.name,
                         portable::Device{sms, capability == 90 ? plan::kAdaSharedBytes : shared_bytes});

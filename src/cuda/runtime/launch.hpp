@@ -14,6 +14,11 @@ namespace ng::gpu {
 inline void check(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
   cudaGetLastError();  // leave no error pending for the next call
+  if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+    fail(NG_UNSUPPORTED_DEVICE,
+         "this build has no kernels for this GPU; install a wheel, or add its compute capability ",
+         "to GPUS (make) or NG_OTHER_GPUS (CMake)");
+  }
   fail(NG_RUNTIME_ERROR, "CUDA could not ", action, ": ", cudaGetErrorString(result));
 }
 
