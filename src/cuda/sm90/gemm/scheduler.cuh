@@ -12,13 +12,14 @@ __device__ __forceinline__ GemmWork work_at(const GemmParams& params, const Grou
   const GemmSchedule& schedule = params.schedule;
   const RowTile tile = gpu::product_tile(schedule, params.grouping, params.groups, table, index);
   const bool counts = params.grouping == Grouping::kCounts;
+  const bool one_fetch = schedule.padded_tiles == 2 && schedule.pair == 2;  // serves both row tiles
   // Whether tokens and outputs are enough traffic to push evict-first weights out of L2.
   const bool crowded =
       params.grouping == Grouping::kBands ||
       (is_counted(params.grouping) && table.row_begin[schedule.groups] - table.row_begin[0] >
                                           3 * kRowStep / 2 * int64_t{table.tile_begin[schedule.groups]});
   return {tile.first_row,          tile.rows,  tile.column,
-          counts ? tile.group : 0, tile.group, tile.shares_weights || crowded};
+          counts ? tile.group : 0, tile.group, (tile.shares_weights && !one_fetch) || crowded};
 }
 
 __device__ __forceinline__ void schedule_tiles(const GemmParams& params) {

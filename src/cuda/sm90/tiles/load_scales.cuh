@@ -36,10 +36,17 @@ __device__ __forceinline__ ptx::L2Policy weight_policy(bool must_last) {
 
 // For each of `rows`, the four scales along K from `first` on, of the `count` that exist; with kZeroes,
 // zeros after those.
-// source_row(row) is its row in the table.
+// source_row(row) is its row in the table; for consecutive rows, `source_row` is the first.
 template <int kPitch = 16, bool kZeroes = false, class SourceRow>
 __device__ __forceinline__ void copy_scales(uint32_t to, int rows, const gpu::ScaleTable& table, int group,
                                             int first, int count, SourceRow source_row) {
+  const auto row_in_table = [&](int row) {
+    if constexpr (std::is_integral_v<SourceRow>) {
+      return source_row + row;
+    } else {
+      return source_row(row);
+    }
+  };
   // Each lane copies kVector scales of a row.
   const auto copy = [&]<int kVector>(void (*cp_async)(uint32_t, const void*, int)) {
     const int lanes = count - first <= kVector && !kZeroes ? 1 : kScaleBatch / kVector;  // to a row
@@ -47,9 +54,22 @@ __device__ __forceinline__ void copy_scales(uint32_t to, int rows, const gpu::Sc
     const float* column = table.at(group, 0, first + k < count ? first + k : 0);
     const int bytes = 4 * max(0, min(count - first - k, kVector));
     const int step = lanes == 1 ? gpu::kLanes : gpu::kLanes * kVector / kScaleBatch;
+    if constexpr (std::is_integral_v<SourceRow>) {
+      // This warp's instructions delay a math warp's, so the usual case has few.
+      if (table.row_shift == 0) {
+        const int first_row = lane_index() * step / gpu::kLanes;
+        const float* source = column + (source_row + first_row) * table.row_stride;
+        const uint32_t end = to + kPitch * rows;
+#pragma unroll 2
+        for (uint32_t at = to + kPitch * first_row + 4 * k; at < end;
+             at += kPitch * step, source += step * table.row_stride)
+          cp_async(at, source, bytes);
+        return;
+      }
+    }
 #pragma unroll 2
     for (int row = lane_index() * step / gpu::kLanes; row < rows; row += step)
-      cp_async(to + kPitch * row + 4 * k, column + (source_row(row) >> table.row_shift) * table.row_stride,
+      cp_async(to + kPitch * row + 4 * k, column + (row_in_table(row) >> table.row_shift) * table.row_stride,
                bytes);
   };
   if (table.vector == 4 && first % 4 == 0) {
