@@ -7,10 +7,8 @@
 
 namespace ng::gpu {
 
-// One arrival that stands for everything the warp has done so far.
 __device__ __forceinline__ void warp_arrive(uint64_t* barrier) {
-  __syncwarp();
-  if (ptx::elect_sync()) ptx::mbarrier_arrive(barrier);
+  ptx::mbarrier_arrive_warp(barrier, [] { return ptx::elect_sync(); });
 }
 
 // Each role walks the ring with a cursor of its own.

@@ -48,8 +48,7 @@ class Stage {
   }
 
   __device__ __forceinline__ void release() {
-    __syncwarp();
-    if (threadIdx.x % gpu::kLanes == 0) ptx::mbarrier_arrive(&control().empty[at_.slot]);
+    ptx::mbarrier_arrive_warp(&control().empty[at_.slot], [] { return threadIdx.x % gpu::kLanes == 0; });
     at_.advance(layout_.stages);
   }
 

@@ -10,16 +10,44 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// racecheck does not see that one lane's arrival after __syncwarp stands for the whole warp. So in a build
+// for it every lane arrives, and any other arrival counts as 32.
+#ifdef NG_RACECHECK
+inline constexpr int kArrivalWeight = 32;
+#else
+inline constexpr int kArrivalWeight = 1;
+#endif
+
+// All but the last unit of an arrival's weight.
+__device__ __forceinline__ void mbarrier_top_up(uint64_t* barrier) {
+  if constexpr (kArrivalWeight > 1) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+                 "n"(kArrivalWeight - 1)
+                 : "memory");
+  }
+}
+
 __device__ __forceinline__ void mbarrier_init(uint64_t* barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(arrivals * kArrivalWeight)
                : "memory");
 }
 
 __device__ __forceinline__ void mbarrier_arrive(uint64_t* barrier) {
+  mbarrier_top_up(barrier);
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// One arrival that stands for everything the warp has done so far. is_chosen() is true in one lane.
+template <class IsChosen>
+__device__ __forceinline__ void mbarrier_arrive_warp(uint64_t* barrier, IsChosen is_chosen) {
+  __syncwarp();
+  if (kArrivalWeight > 1 || is_chosen())
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
 __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint64_t* barrier, int bytes) {
+  mbarrier_top_up(barrier);
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
                "r"(bytes)
                : "memory");

@@ -111,13 +111,9 @@ __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wai
 
 // One arrival, made when this thread's cp.async copies have landed.
 __device__ __forceinline__ void cp_async_mbarrier_arrive(uint64_t* barrier) {
+  mbarrier_top_up(barrier);
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
-}
-
-// Holds the barrier's phase open until this thread's cp.async copies have landed. It counts as no arrival.
-__device__ __forceinline__ void cp_async_mbarrier_hold(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 __device__ __forceinline__ int ld_acquire(const int* source) {

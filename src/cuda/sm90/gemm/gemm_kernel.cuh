@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kBlockThreads, kRole == Role::kSlim ? 2 : 1)
     pipeline().init(warp, 1, kMathWarps * schedule.pair);
     shared.job_ring.init(warp, 1,
                          kMathWarps + 1 + (Tiles::kReadsScales ? 1 : 0) + (params.has_factors ? 1 : 0));
-    shared.factor_ring.init(warp, 1, kMathWarps);
+    shared.factor_ring.init(warp, gpu::kLanes + 1, kMathWarps);
     if (warp < kMathWarps) ptx::mbarrier_init(&shared.sums_arrived[warp], 1);
     ptx::fence_mbarrier_init();
   }

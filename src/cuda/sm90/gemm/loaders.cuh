@@ -100,7 +100,7 @@ __device__ __forceinline__ void feed_scales(const GemmParams& params) {
       }
       if (params.tokens.scales_last) return;
       copy_scales(to, work.rows, params.tokens.scales, work.token_group, range.first + block,
-                  params.schedule.k_blocks, [&](int row) { return work.first_row + row; });
+                  params.schedule.k_blocks, work.first_row);
     });
   });
   ptx::cp_async_wait_all();
@@ -131,7 +131,7 @@ __device__ __forceinline__ void feed_factors(const GemmParams& params) {
     for (int row = lane_index(); row < Tiles::kColumns; row += gpu::kLanes)
       factors.bias[row] =
           params.bias.present() ? gpu::load_float(params.bias, rows.at(row) * params.bias.col_stride) : 0.0F;
-    ptx::cp_async_mbarrier_hold(&ring.full[at.slot]);
+    ptx::cp_async_mbarrier_arrive(&ring.full[at.slot]);
     gpu::warp_arrive(&ring.full[at.slot]);
     at.advance(kFactorSlots);
   });
