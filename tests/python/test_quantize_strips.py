@@ -41,3 +41,17 @@ def test_counts_of_more_groups_than_a_warp_has_lanes(device, block, static, shap
     quantized, data, scale = quantized_and_expected(x, block, static, counts)
     assert_same_bits(quantized.data.view(torch.uint8)[live], data.view(torch.uint8)[live])
     assert_same_bits(quantized.scale[live], scale[live])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 32_776), (4, 32_768), (1601, 4104)], ids=str)
+@pytest.mark.parametrize(("place", "largest"), [(0, 100.0), (-1, -100.0), (40_000, math.nan)])
+def test_one_dynamic_scale_for_a_large_tensor(device, dtype, shape, place, largest):
+    x = random_values(shape, device, dtype)
+    x.view(-1)[place] = largest
+    quantized, data, scale = quantized_and_expected(x, ng.PER_TENSOR, static=False)
+    if math.isnan(largest):
+        assert quantized.dequantize().isnan().all()
+    else:
+        assert_same_bits(quantized.data, data)
+        assert_same_bits(quantized.scale, scale)
