@@ -10,10 +10,14 @@ namespace {
 std::atomic<int64_t> allocations = 0;
 }  // namespace
 
-// Not inlined, so that the compiler does not see malloc paired with delete.
-[[gnu::noinline]] void* operator new(size_t bytes) {
+// Not inlined, so that the compiler does not see malloc paired with delete. The nothrow form is replaced too,
+// since AddressSanitizer has its own, whose memory may not go to free.
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
-  void* memory = std::malloc(bytes == 0 ? 1 : bytes);
+  return std::malloc(bytes == 0 ? 1 : bytes);
+}
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  void* memory = operator new(bytes, std::nothrow);
   if (memory == nullptr) throw std::bad_alloc();
   return memory;
 }
