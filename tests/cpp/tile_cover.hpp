@@ -15,7 +15,7 @@ namespace ng::test {
 // Of rows, or of blocks of K.
 struct Span {
   int first, count;
-  auto operator<=>(const Span&) const = default;
+  auto operator<=>(const Span&) const = default;  // NOLINT(modernize-use-nullptr): it sees the 0 in <=>
 };
 
 inline testing::AssertionResult cover_once(std::vector<Span> spans, int begin, int end) {
