@@ -20,7 +20,10 @@ struct ScaleTable {
                                                                                      : 0),
         k_stride(view.scales.block_cols < view.cols ? view.scales.col_stride : 0),
         row_shift(view.scales.block_rows == 1 ? 0 : 7) {
-    const uint64_t offsets = row_stride | group_stride | reinterpret_cast<uintptr_t>(data) / sizeof(float);
+    // A lone row has no stride to show that its last vector lies within it.
+    const int64_t strides = row_stride | group_stride;
+    const uint64_t offsets = (strides != 0 ? strides : ceil_div(view.cols, view.scales.block_cols)) |
+                             reinterpret_cast<uintptr_t>(data) / sizeof(float);
     if (k_stride == 1) vector = offsets % 4 == 0 ? 4 : offsets % 2 == 0 ? 2 : 1;
   }
 
