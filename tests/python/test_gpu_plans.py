@@ -22,7 +22,7 @@ PIPELINES = {
     "portable-layer": [
         PORTABLE_TILES,
         ["stages=2", "stages=3"],
-        ["up_split=1 down_split=2", "up_split=3 down_split=1"],
+        ["up_split=1 down_split=1", "up_split=1 down_split=2", "up_split=3 down_split=1"],
     ],
 }
 
@@ -59,5 +59,6 @@ def test_every_tile_and_split(gpu, shape, pair):
 def test_every_tile_with_a_short_pipeline_and_few_blocks(gpu, kind, pair):
     call = random_operation(gpu, kind, pair, 530, 400, 656)
     if kind_of_plan(call).startswith("portable"):
-        call = call.with_options(max_sms=3)  # these plans have no field for the number of blocks
+        # A split's sums must fit the workspace, and these plans have no field for the number of blocks.
+        call = random_operation(gpu, kind, pair, 200, 400, 656).with_options(max_sms=3)
     assert_right(call.with_unused_parts_poisoned(), plans=those_that_serve(PIPELINES))
