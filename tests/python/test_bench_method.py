@@ -179,6 +179,7 @@ def test_a_conversion_moves_its_live_input_and_output_once(suite, variant, row_b
 
 def test_recorded_times_go_only_with_the_setting_that_they_were_timed_in(monkeypatch):
     monkeypatch.setattr(Request, "on_gpu", True)  # nothing is allocated until a workload is made
+    monkeypatch.setattr(Request, "cold_bytes", 0)
     models = [PRESETS["deepseek-v3"]]
     assert list(first_series("moe", "fp8 block", models=models).recorded.values())[0][4096] == 1154
     assert not first_series("moe", "fp8 block", models=models, routing="skewed").recorded
