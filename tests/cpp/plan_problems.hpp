@@ -6,11 +6,14 @@
 #include <algorithm>
 #include <array>
 #include <random>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "core/error.hpp"
 #include "core/problem.hpp"
 #include "host_tensor.hpp"
+#include "plan/plan_text.hpp"
 
 namespace ng::test {
 
@@ -179,6 +182,21 @@ template <class Problem, class Device>
 auto forced(Problem problem, const std::string& text, const Device& device) {
   problem.options.plan = text;
   return choose_plan(problem, device);
+}
+
+// The listed plans start with the chosen one, are distinct and parse back. Calls check(plan) for each.
+template <class Problem, class Device, class Check>
+void check_listed_plans(const Problem& problem, const Device& device, Check check) {
+  const std::vector<std::string> plans = list_plans(problem, device);
+  ASSERT_FALSE(plans.empty());
+  EXPECT_EQ(plans.front(), plan::print(choose_plan(problem, device)));
+  EXPECT_EQ(std::set(plans.begin(), plans.end()).size(), plans.size());
+  for (const std::string& text : plans) {
+    SCOPED_TRACE(text);
+    const auto plan = forced(problem, text, device);
+    EXPECT_EQ(plan::print(plan), text);
+    check(plan);
+  }
 }
 
 template <class Problem, class Device>

@@ -7,7 +7,6 @@
 #include <array>
 #include <bit>
 #include <random>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -261,20 +260,12 @@ void expect_within_limits(const Plan& plan, const Problem& problem, const Device
   expect_good_workspace(plan, problem);
 }
 
-// The listed plans start with the chosen one, are distinct and portable, parse back and keep every limit.
 template <class Problem>
 void expect_good_plans(const Problem& problem, const Device& device) {
-  const std::vector<std::string> plans = list_plans(problem, device);
-  ASSERT_FALSE(plans.empty());
-  EXPECT_EQ(plans.front(), plan::print(choose_plan(problem, device)));
-  EXPECT_EQ(std::set(plans.begin(), plans.end()).size(), plans.size());
-  for (const std::string& text : plans) {
-    SCOPED_TRACE(text);
-    EXPECT_TRUE(text.starts_with("portable-"));
-    const auto plan = forced(problem, text, device);
-    EXPECT_EQ(plan::print(plan), text);
+  check_listed_plans(problem, device, [&](const auto& plan) {
+    EXPECT_TRUE(plan::print(plan).starts_with("portable-"));
     expect_within_limits(plan, problem, device);
-  }
+  });
 }
 
 TEST(PortablePlan, RandomCallsHavePlansWithinTheLimits) {

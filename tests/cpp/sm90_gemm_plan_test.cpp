@@ -3,7 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -94,19 +93,10 @@ void expect_within_limits(const GemmPlan& plan, const MaskedMoeProblem& layer, c
   EXPECT_LE(workspace_bytes(plan, layer), layer.x.rows == 0 ? 0 : activations + kOwnWorkspace);
 }
 
-// The listed plans start with the chosen one, are distinct, parse back and keep every limit.
 template <class Problem>
 void expect_good_plans(const Problem& problem, const Device& device) {
-  const std::vector<std::string> plans = list_plans(problem, device);
-  ASSERT_FALSE(plans.empty());
-  EXPECT_EQ(plans.front(), plan::print(choose_plan(problem, device)));
-  EXPECT_EQ(std::set(plans.begin(), plans.end()).size(), plans.size());
-  for (const std::string& text : plans) {
-    SCOPED_TRACE(text);
-    const GemmPlan plan = forced(problem, text, device);
-    EXPECT_EQ(plan::print(plan), text);
-    expect_within_limits(plan, problem, device);
-  }
+  check_listed_plans(problem, device,
+                     [&](const GemmPlan& plan) { expect_within_limits(plan, problem, device); });
 }
 
 TEST(Sm90GemmPlan, EveryProductHasPlansWithinTheLimits) {
