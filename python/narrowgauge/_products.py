@@ -64,6 +64,7 @@ def grouped_gemm(
     b: QTensor,
     offsets: Tensor,
     *,
+    bias: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     options: Options | None = None,
@@ -74,9 +75,10 @@ def grouped_gemm(
         a: [M, K] e4m3, sorted by group. It needs no padding.
         b: [G, N, K] e4m3 or int4.
         offsets: [G + 1] int32 or int64, clamped to 0..M. Rows outside every group are not written.
+        bias: [N] float32, bfloat16 or float16, added to the rows of every group.
         out, out_dtype, options: as in `gemm`.
     """
-    return _run(flatten_grouped(a, b, offsets, out, out_dtype, options), out)
+    return _run(flatten_grouped(a, b, offsets, bias, out, out_dtype, options), out)
 
 
 def masked_gemm(
@@ -145,12 +147,14 @@ def flatten_grouped(
     a: QTensor,
     b: QTensor,
     offsets: Tensor,
+    bias: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype,
     options: Options | None,
 ) -> Arguments:
     require_tensor("offsets", offsets)
-    return _flatten(a, b, (None, None, offsets), out, out_dtype, options)
+    require_optional_tensor("bias", bias)
+    return _flatten(a, b, (bias, None, offsets), out, out_dtype, options)
 
 
 def flatten_banded(

@@ -71,6 +71,13 @@ def test_products_and_the_masked_layer_into_out(device, compile_once, operation,
         assert_result_is_right(call, out)
 
 
+def test_grouped_gemm_with_a_bias(device, compile_once):
+    product, bias = compile_once(ng.grouped_gemm), torch.arange(48.0, device=device)
+    for rows in (5, 8, 9, 200):
+        call = random_product(device, "grouped", "group_block", [rows] * 7, 48, 384).but(bias=bias)
+        assert_result_is_right(call, product(*call.args, bias=bias))
+
+
 @pytest.mark.parametrize("pair", ["group_block", "tensor_int4"])
 def test_linear_module(device, compile_once, pair):
     call = random_operation(device, "linear", pair, 400, 48, 256)

@@ -52,6 +52,15 @@ def test_bias_is_added_in_fp32_before_the_one_rounding(device, out_dtype, pair, 
     assert_right([call.but(bias=finer_than_fp16), *(with_bias(call, dtype) for dtype in OUT_DTYPES[:2])])
 
 
+@few_and_many_rows
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("dtype", OUT_DTYPES, ids=str)
+def test_groups_share_one_bias_and_other_rows_do_not_get_it(device, dtype, pair, rows):
+    call = random_product(device, "grouped", pair, rows, 136, 144, spare=3)
+    bias = torch.randint(-99, 100, (136,), device=device).to(dtype) / 4
+    assert_right(call.but(bias=bias).with_unused_parts_poisoned())
+
+
 def every_e4m3_value(shape, device):
     """Each column, like each row, holds a run of the codes; zero stands in for the two NaNs."""
     codes = (torch.arange(shape[0], device=device)[:, None] + torch.arange(shape[1], device=device)) % 256

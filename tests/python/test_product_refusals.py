@@ -72,7 +72,7 @@ def test_bad_operands(device, argument, value, change, kind):
     assert_refused(call, call.but(**change(call)), argument, value)
 
 
-@pytest.mark.parametrize("kind", ["dense", "linear"])
+@pytest.mark.parametrize("kind", ["dense", "linear", "grouped"])
 @pytest.mark.parametrize(
     ("value", "change"),
     [
@@ -87,7 +87,7 @@ def test_bad_operands(device, argument, value, change, kind):
 )
 def test_bad_bias(device, value, change, kind):
     call = small(device, kind)
-    assert_refused(call, call.but(bias=change(call.bias)), "bias", value)
+    assert_refused(call, call.but(bias=change(torch.ones(48, device=device))), "bias", value)
 
 
 @pytest.mark.parametrize("operation", GROUPS)

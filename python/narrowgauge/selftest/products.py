@@ -82,7 +82,9 @@ class Product(AnyCall):
     def keywords(self) -> dict[str, Any]:
         if self.kind == "linear":
             return {"bias": self.bias, "input_scale": self.input_scale}
-        return {"out_dtype": self.out_dtype} | ({"bias": self.bias} if self.kind == "dense" else {})
+        return {"out_dtype": self.out_dtype} | (
+            {"bias": self.bias} if self.kind in ("dense", "grouped") else {}
+        )
 
     @property
     def device(self) -> torch.device:
@@ -255,7 +257,7 @@ def random_product(
 
 
 def with_bias(call: Product, dtype: torch.dtype = torch.float32) -> Product:
-    """Where the call takes one. It is about as large as the sums."""
+    """For an ungrouped call; others are returned as they are. It is about as large as the sums."""
     if call.kind not in UNGROUPED_KINDS:
         return call
     n = call.b.shape[0]

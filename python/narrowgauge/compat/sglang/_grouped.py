@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from narrowgauge import PER_BLOCK, PER_GROUP, PER_TENSOR, QTensor, grouped_gemm, quantize
-from narrowgauge._products import _flatten, _run
 from narrowgauge.compat.sglang._order import nan_unless_in_order, read_order
 from narrowgauge.compat.sglang._routing import is_capturing
 
@@ -100,4 +99,4 @@ def grouped_gemm_triton(
         raise ValueError(f"block_shape is {block_shape}; it must be [128, 128] or None")
     weights, guard = _choose_weights(QTensor(b, scale_b, PER_BLOCK), weight_indices, batch_size, neutral=0)
     bias = None if guard is None else guard.expand(b.shape[1])
-    return _run(_flatten(quantize(a, PER_GROUP), weights, (bias, None, offsets), c, torch.bfloat16, None), c)
+    return grouped_gemm(quantize(a, PER_GROUP), weights, offsets, bias=bias, out=c)
