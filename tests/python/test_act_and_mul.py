@@ -155,7 +155,7 @@ def test_rows_past_2_31_and_no_rows(device, block):
     ("argument", "value", "change"),
     [
         ("gate_up", "list", lambda x: {"gate_up": [1.0, 2.0]}),
-        ("gate_up", "64", lambda x: {"gate_up": x.double()}),
+        ("gate_up", "float64", lambda x: {"gate_up": x.double()}),
         ("gate_up", "int32", lambda x: {"gate_up": x.int()}),
         ("gate_up", "255", lambda x: {"gate_up": x[:, 1:]}),
         ("gate_up", r"\[\]|axis|axes", lambda x: {"gate_up": x[0, 0]}),

@@ -27,7 +27,9 @@ def assert_computes_the_layer(name, tokens):
 def assert_computes_the_suite(name, suite, rows):
     request = Request(Stock(torch.device("cpu")), schemes=PEERS[name].schemes, shapes=[(256, 384)])
     peer = PEERS[name]()
-    for series in SUITES[suite].series(request):
+    every_series = list(SUITES[suite].series(request))
+    assert every_series
+    for series in every_series:
         assert peer.takes(series)
         calls = series.make(rows).calls[:2]
         assert Reference(calls).worst_error([peer.prepare(call)() for call in calls]) < TOLERANCE

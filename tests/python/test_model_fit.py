@@ -251,16 +251,17 @@ class TestHubModel:
         assert not any("safetensors" in pattern for pattern in requests)
 
     @pytest.mark.parametrize(
-        "words",
+        ("words", "message"),
         [
-            "check --quantize w4a8",
-            "check --device tpu",
-            "check --text absent.txt",
-            "generate --prompt untokenised",
+            ("check --quantize w4a8", "already quantised"),
+            ("check --device tpu", "--device is 'tpu'"),
+            ("check --text absent.txt", "absent.txt"),
+            ("generate --prompt untokenised", "has no tokenizer"),
         ],
     )
-    def test_so_are_options_that_do_not_suit_it(self, requests, words):
+    def test_so_are_options_that_do_not_suit_it(self, requests, capsys, words, message):
         assert main([*words.split(), "owner/name"]) == 2
+        assert message in capsys.readouterr().err
         assert not any("safetensors" in pattern for pattern in requests)
 
     def test_stale_index(self, folder, requests):

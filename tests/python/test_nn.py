@@ -133,7 +133,9 @@ def test_it_runs_in_any_grad_mode(device, mode, name):
     expected = call.run()
     call.args[0].requires_grad_()
     with mode():
-        assert_same_bits(forward(module_of(call), call).detach(), expected)
+        out = forward(module_of(call), call)
+    assert not out.requires_grad
+    assert_same_bits(out, expected)
 
 
 def test_it_needs_experts():

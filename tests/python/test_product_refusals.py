@@ -7,7 +7,7 @@ import narrowgauge as ng
 from support.calls import quantized, random_weight
 from support.checks import assert_right, assert_same_bits, refused
 from support.memory import column_major, framed, is_poison, laid_out, misaligned, sliced
-from support.products import OPERATIONS, QUANTIZED_KINDS, random_operation, with_bias
+from support.products import OPERATIONS, QUANTIZED_KINDS, random_operation
 
 GROUPS = {"grouped": "offsets", "banded": "band_groups", "masked": "counts", "masked_moe": "counts"}
 WITH_OUT = [*QUANTIZED_KINDS, "masked_moe"]
@@ -77,9 +77,9 @@ def test_bad_operands(device, argument, value, change, kind):
     ("value", "change"),
     [
         ("47", lambda bias: bias[1:]),
-        ("1", lambda bias: bias[:1]),
+        (r"\[1\]", lambda bias: bias[:1]),
         (RANK, lambda bias: bias.expand(5, 48)),
-        ("64", lambda bias: bias.double()),
+        ("float64", lambda bias: bias.double()),
         ("int32", lambda bias: bias.int()),
         ("meta", lambda bias: bias.to("meta")),
         ("float", lambda bias: 1.0),
@@ -94,11 +94,11 @@ def test_bad_bias(device, value, change, kind):
 @pytest.mark.parametrize(
     ("value", "change"),
     [
-        (r"\d", lambda groups: groups[1:]),
-        (r"\d", lambda groups: groups.repeat(2)),
+        (r"shape \[[34]\]", lambda groups: groups[1:]),
+        (r"shape \[(8|10)\]", lambda groups: groups.repeat(2)),
         (RANK, lambda groups: groups[None]),
-        ("32", lambda groups: groups.float()),
-        ("16", lambda groups: groups.short()),
+        ("float32", lambda groups: groups.float()),
+        ("int16", lambda groups: groups.short()),
         ("meta", lambda groups: groups.to("meta")),
         ("list", lambda groups: groups.tolist()),
         ("None", lambda groups: None),
@@ -116,7 +116,7 @@ def test_bad_counts_and_offsets(device, value, change, operation):
     ("argument", "value", "change"),
     [
         ("x", "None", lambda c: {"a": None}),
-        ("x", "32", lambda c: {"a": c.a.float()}),
+        ("x", "float32", lambda c: {"a": c.a.float()}),
         ("x", "QTensor", lambda c: {"a": quantized(c.a, ng.PER_GROUP)}),
         ("x", "112", lambda c: {"a": c.a[:, :112]}),
         ("x", r"\[\]|axes|axis|rank", lambda c: {"a": c.a[0, 0]}),
@@ -124,8 +124,8 @@ def test_bad_counts_and_offsets(device, value, change, operation):
         ("w", RANK, lambda c: {"b": sliced(c.b, None)}),
         ("w", "stride|contiguous", lambda c: {"b": laid_out(c.b, column_major)}),
         ("input_scale", "float", lambda c: {"input_scale": 0.5}),
-        ("input_scale", "2", lambda c: {"input_scale": c.bias[:2]}),
-        ("input_scale", "64", lambda c: {"input_scale": c.bias[:1].double()}),
+        ("input_scale", r"\[2\]", lambda c: {"input_scale": c.bias[:2]}),
+        ("input_scale", "float64", lambda c: {"input_scale": c.bias[:1].double()}),
         ("input_scale", "meta", lambda c: {"input_scale": c.bias[:1].to("meta")}),
     ],
 )
@@ -139,9 +139,9 @@ def test_bad_arguments_of_linear(device, argument, value, change):
     ("argument", "value", "change"),
     [
         ("x", "None", lambda c: {"x": None}),
-        ("x", "32", lambda c: {"x": c.x.float()}),
+        ("x", "float32", lambda c: {"x": c.x.float()}),
         ("x", "112", lambda c: {"x": c.x[..., :112]}),
-        ("x", "3", lambda c: {"x": c.x[:3]}),
+        ("x", "3, 5, 128", lambda c: {"x": c.x[:3]}),
         ("x", RANK, lambda c: {"x": c.x[0]}),
         ("x", "int4", lambda c: {"x": random_weight(c.x.shape, c.device, "int4")}),
         ("x", "block", lambda c: {"x": quantized(c.x, (1, 1))}),
@@ -156,7 +156,7 @@ def test_bad_arguments_of_masked_moe(device, argument, value, change):
 
 def test_a_and_b_have_as_many_groups_as_there_are_counts(device):
     call = small(device, "masked")
-    assert_refused(call, call.but(a=sliced(call.a, slice(3))), "(a|b)", "3")
+    assert_refused(call, call.but(a=sliced(call.a, slice(3))), "a", "3, 5, 128")
 
 
 @pytest.mark.parametrize("kind", ["grouped", "masked"])
@@ -170,7 +170,7 @@ def test_too_many_groups(device, kind):
     ("value", "change"),
     [
         ("int16", lambda out: out.view(torch.int16)),
-        (r"\d", lambda out: out[..., 1:, :]),
+        (r"shape \[(4|8|388|4, 4), (48|128)\]", lambda out: out[..., 1:, :]),
         ("32", lambda out: out[..., :32]),
         (RANK, lambda out: out[None]),
         ("stride|overlap|itself", lambda out: out[..., :1, :].expand_as(out)),
@@ -197,7 +197,6 @@ def test_out_must_agree_with_an_out_dtype_that_is_given(device):
 @pytest.mark.parametrize("operation", WITH_OUT)
 def test_out_may_not_overlap_an_input(device, operation):
     call = small(device, operation, "group_int4")
-    call = with_bias(call) if operation == "dense" else call
     room = 2 * call.poisoned_out().nbytes
     for tensor in call.tensors():
         # The input moves to the start of a buffer, in which `out` begins at the input's last two bytes.

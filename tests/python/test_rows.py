@@ -174,6 +174,7 @@ def test_scatter_into_deepep_layout(device):
     scatter_rows(x, rows, out, scales=scales, out_scales=out_scales)
     assert_same_bits(out, scattered(x, rows, 21).view(3, 7, -1))
     assert_same_bits(out_scales, scattered(scales, rows, 21).view(3, 7, -1))
+    assert surroundings_are_poison(out)
 
 
 def gathered(x, rows, dtype, weights=None, ids=None):
