@@ -4,8 +4,38 @@ import datetime
 import multiprocessing
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
+
+worlds_on_the_cpu = pytest.mark.parametrize("size", [1, 2, 3, 4])
+worlds_on_one_gpu = pytest.mark.parametrize(("backend", "size"), [("nccl", 1), ("gloo", 2)])
+
+
+class Cases:
+    """Functions of a device, as the work of one world: starting its processes is the slow part."""
+
+    def __init__(self):
+        self._functions = []
+
+    def add(self, function):
+        self._functions.append(function)
+        return function
+
+    def __call__(self, device):
+        assert self._functions
+        for function in self._functions:
+            torch.manual_seed(0)  # so no case's data depends on the cases before it
+            function(device)
+        dist.barrier()
+
+
+def place():
+    return dist.get_rank(), dist.get_world_size()
+
+
+def can_capture(device):
+    return device.type == "cpu" or dist.get_backend() == "nccl"
 
 
 def run_world(folder, size, work, *, device="cpu", backend="gloo", timeout=120):
