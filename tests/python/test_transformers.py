@@ -1,8 +1,5 @@
 """Whole models: loaded from other tools' checkpoints, quantised in memory, compiled, and refused."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -222,10 +219,3 @@ def test_experts_implementation_does_not_quantise_by_stealth():
     wanted = logits(model)
     model.set_experts_implementation("narrowgauge")
     assert torch.equal(logits(model), wanted)
-
-
-def test_qwen3_moe_example(capsys):
-    pytest.importorskip("accelerate")
-    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "qwen3_moe.py")
-    assert example["main"](["--tiny", "--tokens", "2", "--device", "cpu"]) == 0
-    assert "does not run here" not in capsys.readouterr().out

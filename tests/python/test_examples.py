@@ -1,4 +1,4 @@
-"""The examples of narrowgauge.parallel run, on the CPU."""
+"""The examples run, on the CPU. test_real_layers.py has the one that needs trained weights."""
 
 import os
 import runpy
@@ -29,7 +29,15 @@ def test_torchrun_loads_each_ranks_slice(tmp_path):
     assert result.stdout.count("2 of the 4 experts") == 4
 
 
-def test_the_benchmark_reports_every_case(capsys):
+def test_parallel_overhead_reports_every_case(capsys):
     assert runpy.run_path(str(EXAMPLES / "parallel_overhead.py"))["main"](["--tiny"]) == 0
     report = capsys.readouterr().out
     assert [report.count(word) for word in ("scatter", "low_latency", "normal")] == [3, 8, 8]
+
+
+def test_qwen3_moe_matches_its_twin_and_times_every_path(capsys):
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    example = runpy.run_path(str(EXAMPLES / "qwen3_moe.py"))
+    assert example["main"](["--tiny", "--tokens", "2", "--device", "cpu"]) == 0
+    assert "does not run here" not in capsys.readouterr().out
