@@ -7,37 +7,25 @@ import torch
 
 import narrowgauge as ng
 from support import c_abi
-from support.calls import random_call, unit_call
-from support.checks import assert_accurate, assert_rows_equal, assert_same_bits
-from support.memory import WORKSPACE_FILLS, Guarded, is_poison, poison
-from support.reference import E4M3, scale_shape
+from support.calls import Call, random_call, unit_call
+from support.checks import assert_rows_equal
+from support.memory import Guarded, is_poison
 from support.streams import captured
+from support.workspaces import (
+    assert_a_byte_too_few_is_refused,
+    assert_any_bytes_will_do,
+    assert_nothing_else_is_allocated,
+    sizes_by_plan,
+    without_data,
+)
 
 
-def guarded_workspace(args, device):
-    return Guarded((c_abi.workspace_bytes("moe", args, device),), torch.uint8, device)
-
-
-def shapes_only(tokens, experts, top_k, hidden, intermediate):
-    """The C ABI's queries read no data, so these tensors have none."""
-
-    def tensor(dtype, *shape):
-        described = c_abi.describe(torch.empty(shape, dtype=dtype, device="meta"))
-        if dtype == E4M3:
-            described.contents.scale_strides[:] = torch.empty(
-                scale_shape(shape, ng.PER_BLOCK), device="meta"
-            ).stride()
-            described.contents.block[:] = ng.PER_BLOCK
-        return described
-
-    return c_abi.new_moe_args(
-        x=tensor(torch.bfloat16, tokens, hidden),
-        out=tensor(torch.bfloat16, tokens, hidden),
-        gate_up=tensor(E4M3, experts, 2 * intermediate, hidden),
-        down=tensor(E4M3, experts, hidden, intermediate),
-        weights=tensor(torch.float32, tokens, top_k),
-        ids=tensor(torch.int32, tokens, top_k),
-    )
+def call_without_data(tokens, experts, top_k, hidden, intermediate):
+    gate_up = without_data((experts, 2 * intermediate, hidden), "block")
+    down = without_data((experts, hidden, intermediate), "block")
+    x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device="meta")
+    weights = torch.empty(tokens, top_k, device="meta")
+    return Call(x, ng.Experts(gate_up, down), weights, weights.int())
 
 
 @pytest.mark.parametrize(
@@ -56,10 +44,8 @@ def shapes_only(tokens, experts, top_k, hidden, intermediate):
 def test_size_is_within_the_bound_at_any_batch(device, experts, top_k, hidden, intermediate):
     for tokens in [0, 1, 2, 7, 16, 33, 64, 256, 1000, 4096, 8192, 56_000, 10**6, (2**31 - 1) // top_k]:
         bound = tokens * top_k * (2 * hidden + 1.1 * intermediate + 16) + 1.1 * tokens * hidden + 16e6
-        args = shapes_only(tokens, experts, top_k, hidden, intermediate)
-        for plan in c_abi.plans("moe", args, device):
-            args.contents.options = c_abi.new_options(plan=plan.encode())
-            size = c_abi.workspace_bytes("moe", args, device)
+        call = call_without_data(tokens, experts, top_k, hidden, intermediate)
+        for plan, size in sizes_by_plan(call, device).items():
             assert size <= bound and size < 1e9, f"plan {plan!r} takes {size} bytes for {tokens} tokens"
 
 
@@ -68,21 +54,7 @@ def test_size_is_within_the_bound_at_any_batch(device, experts, top_k, hidden, i
 def test_it_may_hold_any_bytes_and_is_not_overrun(device, tokens, hidden, scheme):
     call = random_call(device, tokens=tokens, hidden=hidden, scheme=scheme)
     call.ids[::4, 0] = -1
-    expected = call.expected()
-    for plan, forced in call.under_every_plan():
-        out = call.poisoned_out()
-        args = c_abi.moe_args(forced, out)
-        workspace = guarded_workspace(args, device)
-        results = []
-        for fill in WORKSPACE_FILLS:
-            fill(workspace.tensor)
-            poison(out)
-            c_abi.run("moe", args, workspace.tensor)
-            results.append(out.clone())
-        assert workspace.intact(), f"plan {plan!r} wrote outside its workspace"
-        assert_accurate(results[0], expected, plan)
-        for result in results[1:]:
-            assert_same_bits(result, results[0], plan)
+    assert_any_bytes_will_do(call, offset=0)
 
 
 def test_it_needs_only_16_byte_alignment(device):
@@ -103,7 +75,7 @@ def test_one_sized_from_shapes_serves_any_routing(device):
         call.ids.copy_(even)
         out = call.poisoned_out()
         args = c_abi.moe_args(forced, out)
-        workspace = guarded_workspace(args, device)
+        workspace = Guarded((c_abi.workspace_bytes("moe", args, device),), torch.uint8, device)
         replay = captured(device, functools.partial(c_abi.run, "moe", args, workspace.tensor))
         replay()
         assert_rows_equal(out, [1.5, 3.5] * 128, plan)
@@ -114,13 +86,7 @@ def test_one_sized_from_shapes_serves_any_routing(device):
 
 
 def test_a_short_one_is_refused(device):
-    call = unit_call(device, repeat=64)
-    out = call.poisoned_out()
-    args = c_abi.moe_args(call, out)
-    workspace = guarded_workspace(args, device).tensor
-    with pytest.raises(ValueError, match="workspace"):
-        c_abi.run("moe", args, workspace[:-1])
-    assert is_poison(out) and is_poison(workspace)
+    assert_a_byte_too_few_is_refused(unit_call(device, repeat=64))
 
 
 @pytest.mark.parametrize("tokens", [1, 256])
@@ -128,13 +94,4 @@ def test_a_short_one_is_refused(device):
 def test_a_call_allocates_its_workspace_and_nothing_else(gpu, scheme, tokens):
     # 150 million weights
     call = random_call(gpu, tokens=tokens, experts=32, hidden=2048, intermediate=768, scheme=scheme)
-    out = call.poisoned_out()
-    for plan, forced in call.under_every_plan():
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        forced.run(out)
-        # The allocator does not split a cached block to save less than 1 MiB.
-        assert torch.cuda.max_memory_allocated() - before <= forced.workspace_bytes() + 2**21, (
-            f"plan {plan!r}"
-        )
-        assert torch.cuda.memory_allocated() <= before, f"plan {plan!r} kept memory"
+    assert_nothing_else_is_allocated(call)

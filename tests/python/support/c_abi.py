@@ -124,6 +124,15 @@ def gemm_args(call, out):
     )
 
 
+def operation_of(call, out):
+    """The C ABI's name for a product or a layer, and its arguments."""
+    if call.function is ng.moe:
+        return "moe", moe_args(call, out)
+    if call.function is ng.masked_moe:
+        return "masked_moe", masked_moe_args(call, out)
+    return "gemm", gemm_args(call, out)
+
+
 def quantize_args(x, out, counts=None):
     return new_quantize_args(x=describe(x), out=describe(out), counts=describe(counts))
 

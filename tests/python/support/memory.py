@@ -5,15 +5,6 @@ import torch
 from narrowgauge.selftest.memory import *  # noqa: F403
 from narrowgauge.selftest.memory import GUARD_BYTES, bits, laid_out, poison, poisoned, written
 
-# What a workspace may hold on entry. The last leaves what the call before it wrote.
-WORKSPACE_FILLS = [
-    poison,
-    torch.Tensor.zero_,
-    torch.Tensor.random_,
-    lambda bytes_: bytes_.fill_(0x7F),
-    lambda _: None,
-]
-
 
 def is_poison(tensor):
     return not written(tensor).any()
