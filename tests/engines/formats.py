@@ -69,6 +69,10 @@ FORMATS = {
         compressed(BY_GROUP | {"num_bits": 4, "type": "int"}, BY_TOKEN, "pack-quantized"), "int4"
     ),
 }
+# The plug-ins leave this one to the engine.
+INT8 = Format(
+    compressed({"strategy": "channel", "type": "int"}, BY_TOKEN | {"type": "int"}, "int-quantized"), "row"
+)
 
 
 def stacked(parts, join):

@@ -31,10 +31,9 @@ def link_checkout(packages: Path) -> None:
     record = packages / "narrowgauge-0.dist-info"
     record.mkdir(exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: narrowgauge\nVersion: 0\n")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = []
-    for group, entries in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "entry-points"
-    ].items():
+    for group, entries in project["entry-points"].items():
         lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
     (record / "entry_points.txt").write_text("\n".join(lines))
 

@@ -28,22 +28,22 @@ from sglang.srt.server_args import ServerArgs
 
 import narrowgauge as ng
 from formats import (
-    BY_TOKEN,
     EXPERTS,
     FORMATS,
     HIDDEN,
+    INT8,
+    STATIC_SCALES,
     TOKENS,
     TOP_K,
     Format,
     StoredLinear,
     StoredMoE,
-    compressed,
     on_two_ranks,
 )
 from narrowgauge.plugins._policy import NotTakenOver
 from support import reference
-from support.adapters import assert_product, pair, values_of, watch_options
-from support.calls import random_values, random_weight
+from support.adapters import assert_product, pair, random_activations, values_of, watch_options
+from support.calls import quantized, random_values, random_weight
 from support.checks import assert_accurate
 from support.memory import bits, poison_rows
 
@@ -165,7 +165,7 @@ def test_a_layer_that_is_stored_fused_has_one_scale(one_rank):
     stored.parts[1].scale.copy_(stored.parts[0].scale)
 
     def load_into(layer):
-        tensors = stored.form.tensors(stored.parts[0], 2.0**-6) | {"bias": stored.bias}
+        tensors = stored.form.tensors(stored.parts[0], STATIC_SCALES[0]) | {"bias": stored.bias}
         for name, tensor in (tensors | {"weight": torch.cat([part.data for part in stored.parts])}).items():
             getattr(layer, name).weight_loader(getattr(layer, name), tensor)
 
@@ -225,8 +225,7 @@ def test_quantising_experts_while_loading(one_rank):
     load_experts(layer, stored.unquantized_tensors())
     experts = stored.experts()
     gate_up, down = (
-        ng.QTensor(*reference.quantize(values_of(weight).bfloat16(), ng.PER_TENSOR), ng.PER_TENSOR)
-        for weight in (experts.gate_up, experts.down)
+        quantized(values_of(weight).bfloat16(), ng.PER_TENSOR) for weight in (experts.gate_up, experts.down)
     )
     expected = reference.moe(stored.x, ng.Experts(gate_up, down), stored.weights, stored.ids)
     assert_accurate(forward(layer, stored), expected)
@@ -253,7 +252,7 @@ def test_deepep_modes(one_rank, deep_gemm_enabled, monkeypatch, name, fp8_tokens
     def delivered(x):
         if not fp8_tokens:
             return x, (x, None)
-        q = ng.QTensor(*reference.quantize(x, ng.PER_GROUP), ng.PER_GROUP)
+        q = quantized(x, ng.PER_GROUP)
         return q, pair(q)
 
     ids = stored.ids.long().where(torch.rand(TOKENS, TOP_K) < 0.7, -1)
@@ -289,7 +288,7 @@ def test_tensor_and_expert_parallelism(tmp_path, ep_size):
 
 
 def test_deep_gemms_products(one_rank):
-    a = ng.QTensor(*reference.quantize(random_values((2, 128, HIDDEN), "cpu"), ng.PER_GROUP), ng.PER_GROUP)
+    a = random_activations((2, 128, HIDDEN), "cpu")
     b = random_weight((2, 192, HIDDEN), "cpu")
     expected = values_of(a) @ values_of(b).mT
     dense, contiguous, masked = torch.zeros(3, 2, 128, 192, dtype=torch.bfloat16)
@@ -353,7 +352,7 @@ def test_other_layers_stay_sglangs(one_rank, policy, monkeypatch, caplog, settin
 
 def test_other_block_sizes_stay_sglangs(one_rank):
     form = FORMATS["block"]
-    config = quant_config(type(form)(form.config | {"weight_block_size": [32, 32]}, "block"))
+    config = quant_config(Format(form.config | {"weight_block_size": [32, 32]}, "block"))
     layer = MergedColumnParallelLinear(HIDDEN, [128, 128], params_dtype=torch.bfloat16, quant_config=config)
     with pytest.raises(NotTakenOver, match=r"blocks of \[32, 32\]"):
         layer.quant_method.process_weights_after_loading(layer)
@@ -363,16 +362,7 @@ def test_other_block_sizes_stay_sglangs(one_rank):
     ("form", "linear_method", "moe_method"),
     [
         (Format({"quant_method": "w8a8_int8"}, "row"), "W8A8Int8LinearMethod", "W8A8Int8MoEMethod"),
-        (
-            Format(
-                compressed(
-                    {"strategy": "channel", "type": "int"}, BY_TOKEN | {"type": "int"}, "int-quantized"
-                ),
-                "row",
-            ),
-            "CompressedTensorsW8A8Int8",
-            None,
-        ),
+        (INT8, "CompressedTensorsW8A8Int8", None),
     ],
 )
 def test_formats_that_are_not_hooked_are_reported(

@@ -32,23 +32,21 @@ from vllm.v1.worker.ubatch_utils import SMControlContextManager
 
 import narrowgauge as ng
 from formats import (
-    BY_TOKEN,
     EXPERTS,
     FORMATS,
     HIDDEN,
+    INT8,
     TOKENS,
     TOP_K,
-    Format,
     StoredLinear,
     StoredMoE,
-    compressed,
     on_two_ranks,
 )
 from narrowgauge.plugins._policy import NotTakenOver
 from narrowgauge.plugins.vllm import register
 from support import reference
-from support.adapters import values_of, watch_options
-from support.calls import random_values
+from support.adapters import random_activations, values_of, watch_options
+from support.calls import quantized
 from support.checks import assert_accurate, row_errors
 from support.memory import bits, poison_rows
 
@@ -291,7 +289,7 @@ def test_deepep_high_throughput(config):
     experts = experts_class(moe_config, layer.quant_method.moe_quant_config)
     assert not experts.expects_unquantized_inputs
     kernel = FusedMoEKernel(layer.quant_method.moe_kernel.prepare_finalize, experts)
-    x = ng.QTensor(*reference.quantize(stored.x, ng.PER_GROUP), ng.PER_GROUP)
+    x = quantized(stored.x, ng.PER_GROUP)
     stored.ids, expert_map = torch.randint(8, (TOKENS, TOP_K)), torch.tensor([-1] * 4 + [0, 1, 2, 3]).int()
     out = run_between_dispatch_and_combine(kernel, layer, stored, x, expert_map=expert_map)
     assert_accurate(out, reference.moe(x, stored.experts(), stored.weights, stored.ids - 4))
@@ -310,7 +308,7 @@ def test_deepep_low_latency(config, name, block):
     )
     kernel = FusedMoEKernel(BatchedPrepareAndFinalize(20, EXPERTS, 2, 0), experts)
     counts = torch.tensor([40, 0, 30, 1], dtype=torch.int32)
-    x = ng.QTensor(*reference.quantize(random_values((EXPERTS, 40, HIDDEN), "cpu"), block), block)
+    x = random_activations((EXPERTS, 40, HIDDEN), "cpu", block)
     expected, live = reference.masked_moe(x, stored.experts(), counts), reference.live_rows(counts, 40)
     poison_rows(x, ~live)
     assert_accurate(run_between_dispatch_and_combine(kernel, layer, stored, x, counts)[live], expected[live])
@@ -369,11 +367,6 @@ def test_weights_for_deep_gemms_einsum_stay_vllms(config):
     layer.is_bmm = True
     with pytest.raises(NotTakenOver, match="einsum"):
         layer.quant_method.process_weights_after_loading(layer)
-
-
-INT8 = Format(
-    compressed({"strategy": "channel", "type": "int"}, BY_TOKEN | {"type": "int"}, "int-quantized"), "row"
-)
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,17 @@ import narrowgauge as ng
 import narrowgauge.compat.deep_gemm as deep_gemm
 from narrowgauge.compat.deep_gemm import _products, _upstream
 from support import reference
-from support.adapters import assert_product, eager_and_replayed, pair, values_of, watch_options
+from support.adapters import (
+    assert_product,
+    eager_and_replayed,
+    pair,
+    random_activations,
+    values_of,
+    watch_options,
+)
 from support.calls import random_values, random_weight
 from support.checks import assert_same_bits, refused
-from support.memory import is_poison, poison_rows, poisoned
+from support.memory import is_poison, poison_rows, poisoned, transposed
 
 N, K = 192, 384
 
@@ -27,16 +34,12 @@ def no_deep_gemm_installed(monkeypatch):
     monkeypatch.setattr(_upstream, "settings", {})
 
 
-def activations(shape, device):
-    return ng.QTensor(*reference.quantize(random_values(shape, device), ng.PER_GROUP), ng.PER_GROUP)
-
-
 @pytest.mark.parametrize("rows", [1, 131])
 @pytest.mark.parametrize("transposed_scales", [False, True])
 def test_dense_product(device, rows, transposed_scales):
-    a, b = activations((rows, K), device), random_weight((N, K), device)
+    a, b = random_activations((rows, K), device), random_weight((N, K), device)
     a_scale = deep_gemm.get_mn_major_tma_aligned_tensor(a.scale) if transposed_scales else a.scale
-    b_scale = b.scale.T.contiguous().T if transposed_scales else b.scale
+    b_scale = transposed(b.scale) if transposed_scales else b.scale
 
     def work():
         d = poisoned((rows, N), torch.bfloat16, device)
@@ -49,7 +52,11 @@ def test_dense_product(device, rows, transposed_scales):
 
 @pytest.mark.parametrize("recipe", [{"recipe": (1, 1, 128)}, {"recipe_a": (1, 128), "recipe_b": (1, 128)}])
 def test_dense_product_adds_to_c_in_place(device, recipe):
-    a, b, c = activations((5, K), device), activations((N, K), device), torch.randn(5, N, device=device) * 20
+    a, b, c = (
+        random_activations((5, K), device),
+        random_activations((N, K), device),
+        torch.randn(5, N, device=device) * 20,
+    )
 
     def work():
         d = c.clone()
@@ -75,7 +82,7 @@ def test_empty_products(device, m, n, k):
 def test_contiguous_product(device, form):
     groups = [0] * 130 + [-1] * 126 + [2] * 128 + [3] * 5 + [-1] * 251  # group 1 is empty
     layout = torch.tensor(groups, dtype=torch.int32, device=device)
-    a, b = activations((len(groups), K), device), random_weight((4, N, K), device)
+    a, b = random_activations((len(groups), K), device), random_weight((4, N, K), device)
     every_group = values_of(a) @ values_of(b).mT
     live = (layout >= 0).nonzero().flatten()
     poison_rows(a, layout < 0)
@@ -108,7 +115,7 @@ def test_contiguous_product_of_no_rows(device):
 )
 def test_masked_product(device, name, expected_m):
     counts = torch.tensor([3, 0, 40], dtype=torch.int32, device=device)
-    a, b = activations((3, 40, K), device), random_weight((3, N, K), device)
+    a, b = random_activations((3, 40, K), device), random_weight((3, N, K), device)
     expected, live = values_of(a) @ values_of(b).mT, reference.live_rows(counts, 40)
     poison_rows(a, ~live)
     a_scale = deep_gemm.get_col_major_tma_aligned_tensor(a.scale)
@@ -175,7 +182,7 @@ def test_alignments():
 
 def test_the_sm_limit_reaches_the_product(device, monkeypatch):
     seen = watch_options(monkeypatch, (_products, "gemm"))
-    a, b = activations((70, K), device), random_weight((N, K), device)
+    a, b = random_activations((70, K), device), random_weight((N, K), device)
     everything = deep_gemm.get_num_sms()
     for limit in (2, 0):
         deep_gemm.set_num_sms(limit)
@@ -187,7 +194,7 @@ def test_the_sm_limit_reaches_the_product(device, monkeypatch):
 
 
 def test_mistakes_are_named():
-    a, b, d = activations((4, K), "cpu"), random_weight((2, N, K), "cpu"), torch.empty(4, N).bfloat16()
+    a, b, d = random_activations((4, K), "cpu"), random_weight((2, N, K), "cpu"), torch.empty(4, N).bfloat16()
     with refused("b", r"\[3, 2\]"):
         deep_gemm.fp8_gemm_nt(pair(a), (b.data[0], b.scale[0].T), d)
     with refused("d", r"\[3, 192\]"):
@@ -208,7 +215,7 @@ def test_what_is_lacking_is_named(monkeypatch, stand_in):
     with pytest.raises(ImportError, match="lacks deep_gemm.fp8_mqa_logits"):
         from narrowgauge.compat.deep_gemm import fp8_mqa_logits  # noqa: F401
     assert not hasattr(deep_gemm.utils.math, "per_token_cast_to_fp4")
-    a = activations((2, 4, K), "cpu")
+    a = random_activations((2, 4, K), "cpu")
     with pytest.raises(NotImplementedError, match="enable_overlap"):
         deep_gemm.fp8_m_grouped_gemm_nt_masked(pair(a), pair(a), None, None, 1, enable_overlap=True)
     with pytest.raises(NotImplementedError, match="torch.int32"):
@@ -265,6 +272,6 @@ def test_what_is_lacking_is_forwarded_with_the_settings(monkeypatch):
     deep_gemm.set_num_sms(100)
     assert deep_gemm.fp8_mqa_logits is other.fp8_mqa_logits
     deep_gemm.set_num_sms(90)
-    a = pair(activations((4, K), "cpu"))
+    a = pair(random_activations((4, K), "cpu"))
     deep_gemm.fp8_gemm_nt(a, a, None, recipe=(1, 32, 32))
     assert calls == [100, 90, (1, 32, 32)]

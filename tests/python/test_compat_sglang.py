@@ -9,10 +9,17 @@ import narrowgauge as ng
 from narrowgauge.compat import sglang
 from narrowgauge.compat.sglang import _grouped
 from support import reference
-from support.adapters import assert_product, eager_and_replayed, interleaved, pair, values_of
+from support.adapters import (
+    assert_product,
+    eager_and_replayed,
+    interleaved,
+    pair,
+    random_activations,
+    values_of,
+)
 from support.calls import random_experts, random_ids, random_values, random_weight
 from support.checks import assert_accurate, refused
-from support.memory import is_poison, poison_rows, poisoned
+from support.memory import is_poison, poison_rows, poisoned, transposed
 from support.streams import captured
 
 N, K, TOKENS = 192, 384, 70
@@ -20,10 +27,6 @@ N, K, TOKENS = 192, 384, 70
 
 def unused(count):
     return [None] * count
-
-
-def quantized(shape, device, block):
-    return ng.QTensor(*reference.quantize(random_values(shape, device), block), block)
 
 
 def routing(device, experts):
@@ -89,10 +92,10 @@ def test_w4a8_layers(device, static):
 def test_w4a8_low_latency_layer(device):
     experts, stored, rest = w4a8(device, static=True)
     counts = torch.tensor([64, 0, 9], dtype=torch.int32, device=device)
-    x, live = quantized((3, 64, 512), device, ng.PER_GROUP), reference.live_rows(counts, 64)
+    x, live = random_activations((3, 64, 512), device), reference.live_rows(counts, 64)
     expected = reference.masked_moe(x, experts, counts)
     poison_rows(x, ~live)
-    scale = x.scale.mT.contiguous().mT  # as DeepEP delivers it
+    scale = transposed(x.scale)  # as DeepEP delivers it
 
     def work():
         return sglang.cutlass_w4a8_moe_deepep_ll(x.data, scale, *stored, None, counts, *rest, expected_m=8)
@@ -104,7 +107,7 @@ def test_w4a8_low_latency_layer(device):
 
 def test_blockwise_grouped_mm(device):
     spans = [(0, 0, 5), (1, 5, 5), (2, 5, 140)]
-    a, b = quantized((150, K), device, ng.PER_GROUP), random_weight((3, N, K), device)
+    a, b = random_activations((150, K), device), random_weight((3, N, K), device)
     sizes = torch.tensor([[stop - start, N, K] for _, start, stop in spans], dtype=torch.int32, device=device)
     starts = torch.tensor([start for _, start, _ in spans], dtype=torch.int32, device=device)
 
@@ -143,7 +146,7 @@ def test_grouped_gemm_triton(device, monkeypatch, blocked, order):
         scales = {"scale_b": b.scale, "block_shape": [128, 128]}
         expected = reference.product(reference.rounded_to_fp8(a, None), values_of(b), spans)
     else:
-        a = quantized((150, K), device, ng.PER_TENSOR).data
+        a = random_activations((150, K), device, ng.PER_TENSOR).data
         scales = {"scale_a": torch.tensor([0.01, 0.02, 0.05], device=device), "scale_b": b.scale.flatten()}
         expected = reference.product(a.double(), values_of(b) * scales["scale_a"].view(3, 1, 1), spans)
     segments, indices = torch.tensor(edges, device=device), torch.tensor(order, device=device)
@@ -178,7 +181,7 @@ def test_grouped_gemm_triton(device, monkeypatch, blocked, order):
 
 @pytest.mark.parametrize("block", [ng.PER_ROW, ng.PER_TENSOR])
 def test_fp8_scaled_mm(device, block):
-    a, b = quantized((5, K), device, block), random_weight((N, K), device, "row")
+    a, b = random_activations((5, K), device, block), random_weight((N, K), device, "row")
     bias = torch.randn(N, device=device, dtype=torch.float16)
 
     def work():

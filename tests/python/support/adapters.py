@@ -4,7 +4,9 @@ import functools
 
 import torch
 
+import narrowgauge as ng
 from support import reference
+from support.calls import quantized, random_values
 from support.checks import PRODUCT_ROW_ERROR, row_errors
 from support.streams import captured
 
@@ -30,6 +32,10 @@ def watch_options(monkeypatch, *functions):
     for module, name in functions:
         monkeypatch.setattr(module, name, functools.partial(watched, getattr(module, name)))
     return seen
+
+
+def random_activations(shape, device, block=ng.PER_GROUP):
+    return quantized(random_values(shape, device), block)
 
 
 def values_of(q):
