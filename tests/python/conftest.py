@@ -37,13 +37,6 @@ def reason_for_no_gpu() -> str | None:
     return None
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU; with NARROWGAUGE_REQUIRE_GPU=1 a skip is a failure")
-    config.addinivalue_line(
-        "markers", "sanitize: small enough for compute-sanitizer; together they run every kernel"
-    )
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := reason_for_no_gpu()):
         pytest.skip(reason)
