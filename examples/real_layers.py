@@ -57,9 +57,7 @@ class Layer:
     unquantised: torch.Tensor
 
     def arguments(self, device: str) -> tuple[torch.Tensor, ng.Experts, torch.Tensor, torch.Tensor]:
-        gate_up, down = self.experts.gate_up.to(device), self.experts.down.to(device)
-        experts = ng.Experts(gate_up, down, activation=self.experts.activation)
-        return self.x.to(device), experts, self.weights.to(device), self.ids.to(device)
+        return self.x.to(device), self.experts.to(device), self.weights.to(device), self.ids.to(device)
 
 
 def float64_moe(
@@ -94,7 +92,7 @@ def float64_moe(
 
 def capture_mlps(model_name: str) -> tuple[list[Mlp], str]:
     """Reads TEXT with the model. Returns its MLPs and the name of their activation."""
-    import transformers  # noqa: PLC0415 - saved layers run without it
+    import transformers  # saved layers run without it
 
     if "t5" in model_name:
         model = transformers.T5EncoderModel.from_pretrained(model_name, dtype=torch.float32)
