@@ -7,7 +7,7 @@ import torch
 
 import narrowgauge as ng
 from support.calls import quantized, random_call, static_scales
-from support.checks import assert_accurate_under_every_plan, assert_same_bits, outputs_by_plan, run_in_poison
+from support.checks import assert_accurate_under_every_plan, assert_same_bits, outputs_by_plan, run_guarded
 from support.memory import POISON, bits, laid_out, unchanged
 
 small_and_large_batches = pytest.mark.parametrize("tokens", [7, 300])
@@ -15,7 +15,7 @@ small_and_large_batches = pytest.mark.parametrize("tokens", [7, 300])
 
 def assert_only_rows_change(clean, spoiled, rows, *, become_nan=True):
     for plan, out in outputs_by_plan(spoiled):
-        assert_same_bits(out[~rows], run_in_poison(clean.with_options(plan=plan))[~rows], plan)
+        assert_same_bits(out[~rows], run_guarded(clean.with_options(plan=plan))[~rows], plan)
         if become_nan:
             assert out[rows].isnan().any(dim=1).all(), f"plan {plan!r} hid a NaN"
 

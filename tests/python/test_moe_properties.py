@@ -11,7 +11,6 @@ from support.calls import (
     ACTIVATIONS,
     BLOCKS,
     SCHEMES,
-    poison_what_is_unused,
     quantized,
     random_call,
     random_ids,
@@ -78,14 +77,14 @@ def routing(kind, device, tokens, top_k, experts):
 @settings(max_examples=40)
 @given(shape=shapes(), seed=seeds, max_sms=st.sampled_from([None, None, 1, 2, 7, 33]))
 def test_any_shape(device, shape, seed, max_sms):
-    call = poison_what_is_unused(shape.call(device, seed))
+    call = shape.call(device, seed).with_unused_parts_poisoned()
     assert_accurate_under_every_plan(call.with_options(max_sms=max_sms), shape.batch)
 
 
 @settings(max_examples=60)
 @given(shape=shapes(most_weights=2**26, most_work=2**34), seed=seeds)
 def test_any_large_shape(gpu, shape, seed):
-    assert_accurate_under_every_plan(poison_what_is_unused(shape.call(gpu, seed)), shape.batch)
+    assert_accurate_under_every_plan(shape.call(gpu, seed).with_unused_parts_poisoned(), shape.batch)
 
 
 @pytest.mark.parametrize("kind", ["uniform", "skewed", "alike", "last"])
@@ -108,7 +107,7 @@ def test_any_routing(device, kind, shape, seed, id_dtype, invalid_share, map_dty
     invalid = torch.tensor([known, *IDS_OF_NO_EXPERT[id_dtype]], dtype=id_dtype, device=device)
     invalid = invalid[torch.randint(len(invalid), ids.shape, device=device)]
     ids = torch.where(torch.rand(ids.shape, device=device) < invalid_share, invalid, ids)
-    assert_accurate_under_every_plan(poison_what_is_unused(call.but(ids=ids)), shape.batch)
+    assert_accurate_under_every_plan(call.but(ids=ids).with_unused_parts_poisoned(), shape.batch)
 
 
 @pytest.mark.parametrize("tokens", ["bfloat16", "float16", *BLOCKS])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.calls import random_call
-from support.checks import assert_same_bits, outputs_by_plan, run_in_poison
+from support.checks import assert_same_bits, outputs_by_plan, run_guarded
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 600])
@@ -23,10 +23,10 @@ def assert_parts_equal_the_whole(call, parts):
     """For the plans that the library chooses, and for each forced one. A part is (start, stop, batch)."""
     call = call.with_options(batch_invariant=True)
     chosen = call.run()
-    forced = {plan: run_in_poison(call.with_options(plan=plan)) for plan in call.plans()}
+    forced = {plan: run_guarded(call.with_options(plan=plan)) for plan in call.plans()}
     for start, stop, batch in parts:
         part = call.rows(start, stop)
-        assert_same_bits(run_in_poison(part, batch), chosen[start:stop], f"chosen for {batch} tokens")
+        assert_same_bits(run_guarded(part, batch), chosen[start:stop], f"chosen for {batch} tokens")
         for plan, out in outputs_by_plan(part, batch):
             assert_same_bits(out, forced.get(plan, chosen)[start:stop], plan)
 
@@ -62,4 +62,4 @@ def test_a_token_has_the_same_bits_beside_any_others(device):
 
 def test_the_first_plan_is_the_one_that_runs(device):
     call = random_call(device, tokens=4, hidden=2048)
-    assert_same_bits(run_in_poison(call), run_in_poison(call.with_options(plan=call.plans()[0])))
+    assert_same_bits(run_guarded(call), run_guarded(call.with_options(plan=call.plans()[0])))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import poison_what_is_unused, quantized, unit_call
+from support.calls import quantized, unit_call
 from support.checks import assert_rows_under_every_plan
 
 alone_and_in_a_crowd = pytest.mark.parametrize("repeat", [1, 200])
@@ -26,7 +26,8 @@ alone_and_in_a_crowd = pytest.mark.parametrize("repeat", [1, 200])
     ],
 )
 def test_ids(device, ids, rows, repeat):
-    assert_rows_under_every_plan(poison_what_is_unused(unit_call(device, ids, repeat=repeat)), rows * repeat)
+    call = unit_call(device, ids, repeat=repeat).with_unused_parts_poisoned()
+    assert_rows_under_every_plan(call, rows * repeat)
 
 
 @alone_and_in_a_crowd
@@ -34,7 +35,7 @@ def test_int64_ids_are_not_truncated(device, repeat):
     ids = torch.tensor([[2**32 + 1, 0], [-(2**32), 2**63 - 1], [-(2**63), 3]], device=device).repeat(
         repeat, 1
     )
-    call = poison_what_is_unused(unit_call(device, repeat=len(ids)).but(ids=ids))
+    call = unit_call(device, repeat=len(ids)).but(ids=ids).with_unused_parts_poisoned()
     assert_rows_under_every_plan(call, [0.5, 0, 2] * repeat)
 
 
@@ -46,7 +47,7 @@ def test_expert_map(device, dtype, repeat):
     expert_map = torch.tensor([-1, 3, -1, 0, 3, 1, 4, 2**20], dtype=dtype, device=device)
     call = unit_call(device, [[1, 3], [0, 2], [4, 1], [5, 8], [-1, 5], [6, 7]], repeat=repeat)
     assert_rows_under_every_plan(
-        poison_what_is_unused(call.but(expert_map=expert_map)), [2.5, 0, 4, 1, 1, 0] * repeat
+        call.but(expert_map=expert_map).with_unused_parts_poisoned(), [2.5, 0, 4, 1, 1, 0] * repeat
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.calls import MAIN_SCHEMES, poison_what_is_unused, random_call, rows_for, unit_call, whole_groups
+from support.calls import MAIN_SCHEMES, random_call, rows_for, unit_call, whole_groups
 from support.checks import (
     assert_accurate,
     assert_accurate_under_every_plan,
@@ -19,7 +19,7 @@ def call_with_rows_for_each_expert(device, counts, **settings):
     ids = torch.repeat_interleave(torch.tensor(counts)[torch.randperm(len(counts))])
     ids = ids[torch.randperm(len(ids)), None].to(device)
     call = random_call(device, tokens=len(ids), experts=len(counts), top_k=1, **settings)
-    return poison_what_is_unused(call.but(ids=ids))
+    return call.but(ids=ids).with_unused_parts_poisoned()
 
 
 @pytest.mark.parametrize(

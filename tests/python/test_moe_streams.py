@@ -9,6 +9,7 @@ import narrowgauge as ng
 from narrowgauge.selftest.rival import holding_sms
 from support.calls import random_call, unit_call
 from support.checks import (
+    assert_a_graph_survives,
     assert_accurate,
     assert_accurate_under_every_plan,
     assert_rows_equal,
@@ -126,15 +127,8 @@ def test_a_graph_sees_scales_and_the_expert_map_change_in_place(device):
 
 
 def test_a_graph_survives_a_larger_eager_call(device):
-    small = unit_call(device, repeat=4, hidden=4096)
-    out = small.poisoned_out()
-    replay = captured(device, functools.partial(small.run, out))
-    assert_rows_equal(unit_call(device, repeat=2048, hidden=4096).run(), 1.5)
-    bystanders = [torch.full((size,), 7.0, device=device) for size in (2**10, 2**14, 2**18, 2**22) * 4]
-    poison(out)
-    replay()
-    assert_rows_equal(out, 1.5)
-    assert all((buffer == 7).all() for buffer in bystanders)
+    small, large = (unit_call(device, repeat=tokens, hidden=4096) for tokens in (4, 2048))
+    assert_a_graph_survives(small, large, 1.5)
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "gpu_repeats"), [(1, 8192, 1000), (300, 512, 50)])

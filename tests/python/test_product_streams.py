@@ -8,6 +8,7 @@ import torch
 import narrowgauge as ng
 from narrowgauge.selftest.rival import holding_sms
 from support.checks import (
+    assert_a_graph_survives,
     assert_result_is_right,
     assert_rows_equal,
     assert_same_bits,
@@ -127,14 +128,7 @@ def test_a_graph_survives_a_larger_eager_call(device):
     small, large = (
         random_product(device, "linear", "group_block", m, 256, 4096, data="ones") for m in (4, 2048)
     )
-    out = small.poisoned_out()
-    replay = captured(device, functools.partial(small.run, out))
-    assert_rows_equal(large.run(), 4096)
-    bystanders = [torch.full((size,), 7.0, device=device) for size in (2**10, 2**14, 2**18, 2**22) * 4]
-    poison(out)
-    replay()
-    assert_rows_equal(out, 4096)
-    assert all((buffer == 7).all() for buffer in bystanders)
+    assert_a_graph_survives(small, large, 4096)
 
 
 def test_k_split_a_thousand_times_on_each_of_two_streams(device):

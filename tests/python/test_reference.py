@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from support import reference
 from support.calls import random_call, random_masked_call, unit_call
-from support.checks import assert_accurate, assert_right, product_fault
+from support.checks import assert_accurate, assert_right, first_fault, product_checks
 from support.products import Product, random_product
 
 ACTIVATIONS = {
@@ -67,9 +67,9 @@ def test_the_masked_model_equals_the_routed_one(device):
 def test_the_check_of_products_fails_just_outside_each_tolerance(columns, factor):
     expected, live = torch.ones(2, 256, dtype=torch.float64), torch.ones(2, dtype=torch.bool)
     out = expected * 1.0049
-    assert product_fault(out, expected, expected, live) is None
+    assert first_fault(product_checks(out, expected, expected, live)) is None
     out[1, columns] = factor
-    assert "rows 1;" in product_fault(out, expected, expected, live)
+    assert "rows 1;" in first_fault(product_checks(out, expected, expected, live))
 
 
 @pytest.mark.parametrize(

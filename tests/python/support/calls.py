@@ -18,8 +18,6 @@ MAIN_SCHEMES = ["block", "row", "int4", "int4g64"]
 
 AnyCall.most_plans = int(os.environ.get("NARROWGAUGE_TEST_PLANS", AnyCall.most_plans))
 
-poison_what_is_unused = Call.with_unused_parts_poisoned
-
 
 def poisoned_qtensor(shape, block, device):
     scale = poisoned(reference.scale_shape(shape, block), torch.float32, device)

@@ -1,5 +1,6 @@
 """Assertions about results, with the tolerances of docs/numerics.md."""
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -7,22 +8,18 @@ import pytest
 import torch
 
 from narrowgauge.selftest.checks import *  # noqa: F403
-from narrowgauge.selftest.checks import first_fault, locate, moe_checks, product_checks
+from narrowgauge.selftest.checks import first_fault, locate, moe_checks
 from narrowgauge.selftest.sweep import report
 from support.memory import Guarded, bits, poison, poison_the_next_workspace, surroundings_are_poison
-from support.streams import wait_for
+from support.streams import captured, wait_for
 
 FAULTS_WORTH_REPORTING = 12
 
 
-def moe_fault(out, expected, live=None):
+def moe_fault(out, expected):
     """What breaks promise 2, or None."""
     assert out.shape == expected.shape
-    return first_fault(moe_checks(out, expected, live))
-
-
-def product_fault(out, expected, magnitudes, live):
-    return first_fault(product_checks(out, expected, magnitudes, live))
+    return first_fault(moe_checks(out, expected))
 
 
 def assert_accurate(out, expected, plan=None):
@@ -53,8 +50,8 @@ def assert_rows_equal(out, values, plan=None):
         raise AssertionError(f"plan {plan!r}: {locate(wrong, out, expected)}")
 
 
-def run_in_poison(call, batch=None):
-    """Runs the call, `batch` tokens at a time, into a poisoned and guarded output."""
+def run_guarded(call, batch=None):
+    """Runs a call of `moe`, `batch` tokens at a time, into a poisoned and guarded output."""
     out = Guarded(call.x.shape, call.out_dtype, call.device)
     batch = batch or len(call.ids)
     scratch_bytes = call.rows(0, batch).workspace_bytes()
@@ -69,7 +66,7 @@ def run_in_poison(call, batch=None):
 def outputs_by_plan(call, batch=None):
     """Yields each plan with its output."""
     for plan in call.rows(0, batch or len(call.ids)).plans_to_test():
-        yield plan, run_in_poison(call.with_options(plan=plan), batch)
+        yield plan, run_guarded(call.with_options(plan=plan), batch)
 
 
 def assert_accurate_under_every_plan(call, batch=None):
@@ -135,6 +132,21 @@ def assert_right(calls, out_layout=None, plans=lambda call: call.plans_to_test()
 def assert_result_is_right(call, out):
     if fault := judge_of(call)(out):
         raise AssertionError(f"{call}: {fault}")
+
+
+def assert_a_graph_survives(small, large, value):
+    """Captures `small`, runs `large`, and replays beside new tensors that may have taken any freed workspace.
+
+    Every element of both results must be `value`.
+    """
+    out = small.poisoned_out()
+    replay = captured(small.device, functools.partial(small.run, out))
+    assert_rows_equal(large.run(), value)
+    bystanders = [torch.full((size,), 7.0, device=small.device) for size in (2**10, 2**14, 2**18, 2**22) * 4]
+    poison(out)
+    replay()
+    assert_rows_equal(out, value)
+    assert all((buffer == 7).all() for buffer in bystanders)
 
 
 def refused(argument, value=""):
