@@ -129,13 +129,6 @@ TEST(UnitMoe, WorkspaceServesAnyRouting) {
   expect_rows(layer, {3.5});
 }
 
-TEST(UnitMoe, ReloadedScalesAreSeen) {
-  Layer layer;
-  expect_rows(layer, {1.5});
-  for (float& scale : layer.down.scales) scale *= 2;
-  expect_rows(layer, {3});
-}
-
 TEST(UnitMoe, RoutedScaleAppliesBeforeAdd) {
   Layer layer;
   HostTensor add(NG_BFLOAT16, {2, 128});

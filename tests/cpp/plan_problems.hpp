@@ -8,6 +8,7 @@
 #include <random>
 #include <set>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core/error.hpp"
@@ -184,17 +185,27 @@ auto forced(Problem problem, const std::string& text, const Device& device) {
   return choose_plan(problem, device);
 }
 
+template <class Plan>
+std::string text_of(const Plan& plan) {
+  return plan::print(plan);
+}
+
+template <class... Kinds>
+std::string text_of(const std::variant<Kinds...>& plan) {
+  return std::visit([](const auto& kind) { return plan::print(kind); }, plan);
+}
+
 // The listed plans start with the chosen one, are distinct and parse back. Calls check(plan) for each.
 template <class Problem, class Device, class Check>
 void check_listed_plans(const Problem& problem, const Device& device, Check check) {
   const std::vector<std::string> plans = list_plans(problem, device);
   ASSERT_FALSE(plans.empty());
-  EXPECT_EQ(plans.front(), plan::print(choose_plan(problem, device)));
+  EXPECT_EQ(plans.front(), text_of(choose_plan(problem, device)));
   EXPECT_EQ(std::set(plans.begin(), plans.end()).size(), plans.size());
   for (const std::string& text : plans) {
     SCOPED_TRACE(text);
     const auto plan = forced(problem, text, device);
-    EXPECT_EQ(plan::print(plan), text);
+    EXPECT_EQ(text_of(plan), text);
     check(plan);
   }
 }

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -13,10 +12,6 @@
 
 namespace ng::sm90 {
 namespace {
-
-std::string text_of(const MoePlan& plan) {
-  return std::visit([](const auto& kind) { return plan::print(kind); }, plan);
-}
 
 std::vector<LayerSizes> layers_in_every_encoding() {
   std::vector<LayerSizes> layers;
@@ -95,15 +90,8 @@ TEST(Sm90Plan, ChosenPlanKeepsTheWorkspaceBoundAndTheKernelsLimits) {
 TEST(Sm90Plan, ListedPlansAreDistinctParseBackAndFit) {
   for (const Options& options : {Options{}, Options{.max_sms = 7, .expected_rows = 100}}) {
     for_each_call(1, options, [](const MoeProblem& problem, const Device& device) {
-      const std::vector<std::string> plans = list_plans(problem, device);
-      ASSERT_FALSE(plans.empty());
-      EXPECT_EQ(plans.front(), text_of(choose_plan(problem, device)));
-      EXPECT_EQ(std::set(plans.begin(), plans.end()).size(), plans.size());
-      for (const std::string& text : plans) {
-        const MoePlan plan = forced(problem, text, device);
-        EXPECT_EQ(text_of(plan), text);
-        expect_within_limits(plan, problem, device);
-      }
+      check_listed_plans(problem, device,
+                         [&](const MoePlan& plan) { expect_within_limits(plan, problem, device); });
     });
   }
 }
