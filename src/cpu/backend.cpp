@@ -2,7 +2,6 @@
 
 #include "cpu/operations.hpp"
 #include "cpu/product.hpp"
-#include "cpu/rows.hpp"
 #include "cpu/threads.hpp"
 #include "plan/cpu_plan.hpp"
 

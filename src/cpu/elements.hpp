@@ -41,6 +41,14 @@ inline int64_t index_at(const View& view, int64_t row, int64_t col) {
                                  : *address_of<int64_t>(view, 0, row, col);
 }
 
+inline constexpr int32_t kNoId = -1;
+
+// `id` through `map`, which may be absent. kNoId unless that names one of `count` experts or buckets.
+inline int32_t mapped_id(int64_t id, const View& map, int count) {
+  if (map.present()) id = id >= 0 && id < map.cols ? index_at(map, 0, id) : kNoId;
+  return id >= 0 && id < count ? static_cast<int32_t>(id) : kNoId;
+}
+
 // How many of a group's `rows` are live. Without counts, all are.
 inline int64_t live_rows(const View& counts, int64_t group, int64_t rows) {
   return counts.present() ? std::clamp<int64_t>(index_at(counts, 0, group), 0, rows) : rows;

@@ -13,8 +13,6 @@
 namespace ng::cpu {
 namespace {
 
-constexpr int32_t kNoExpert = -1;
-
 // Runs the layer on a range of tokens. It reads all of their x before it writes their out, which may be x.
 class Pass {
  public:
@@ -51,24 +49,16 @@ class Pass {
   }
 
  private:
-  [[nodiscard]] int32_t expert_of(int64_t token, int choice) const {
-    int64_t id = index_at(problem_.ids, first_token_ + token, choice);
-    if (problem_.expert_map.present()) {
-      if (id < 0 || id >= problem_.expert_map.cols) return kNoExpert;
-      id = index_at(problem_.expert_map, 0, id);
-    }
-    return id >= 0 && id < problem_.experts() ? static_cast<int32_t>(id) : kNoExpert;
-  }
-
   // A counting sort.
   void sort_by_expert() {
     const int top_k = problem_.top_k();
     const int slots = token_count_ * top_k;
     std::array<int32_t, kMaxExperts> cursor{};
     for (int slot = 0; slot < slots; ++slot) {
-      const int32_t expert = expert_of(slot / top_k, slot % top_k);
+      const int64_t id = index_at(problem_.ids, first_token_ + slot / top_k, slot % top_k);
+      const int32_t expert = mapped_id(id, problem_.expert_map, problem_.experts());
       row_of_slot_[slot] = expert;
-      if (expert != kNoExpert) ++cursor[expert];
+      if (expert != kNoId) ++cursor[expert];
     }
     for (int expert = 0; expert < problem_.experts(); ++expert) {
       const int32_t first_row = runs_.rows();
@@ -76,7 +66,7 @@ class Pass {
       cursor[expert] = first_row;
     }
     for (int slot = 0; slot < slots; ++slot) {
-      if (row_of_slot_[slot] == kNoExpert) continue;
+      if (row_of_slot_[slot] == kNoId) continue;
       row_of_slot_[slot] = cursor[row_of_slot_[slot]]++;
       token_of_row_[row_of_slot_[slot]] = slot / top_k;
     }
@@ -93,7 +83,7 @@ class Pass {
       const std::span<float> sums(sum_buffer.data(), std::min(kStep, hidden - col));
       std::fill(sums.begin(), sums.end(), 0.0F);
       for (int choice = 0; choice < problem_.top_k(); ++choice) {
-        if (rows[choice] == kNoExpert) continue;
+        if (rows[choice] == kNoId) continue;
         add_scaled(sums, expert_out_ + rows[choice] * hidden + col,
                    float_at(problem_.weights, out_row, choice));
       }

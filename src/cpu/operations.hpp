@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "core/rows.hpp"
 #include "plan/cpu_plan.hpp"
 
 namespace ng::cpu {
@@ -12,5 +13,8 @@ void moe(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
 void quantize(const QuantizeProblem& problem);
 void act_and_mul(const ActivationProblem& problem);
 void route(const RouteProblem& problem);
+void sort_pairs(const SortProblem& problem);
+void scatter_rows(const ScatterProblem& problem);
+void gather_rows(const GatherProblem& problem);
 
 }  // namespace ng::cpu

@@ -1,11 +1,11 @@
-#include "cpu/rows.hpp"
-
+// The row operations on the CPU.
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <span>
 
 #include "cpu/elements.hpp"
+#include "cpu/operations.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/vectors.hpp"
 
@@ -24,14 +24,6 @@ void store_index(const View& view, int64_t row, int64_t col, int64_t value) {
   }
 }
 
-int64_t bucket_of(const SortProblem& problem, int64_t token, int64_t slot) {
-  int64_t id = index_at(problem.ids, token, slot);
-  if (const View& map = problem.bucket_map; map.present()) {
-    id = id >= 0 && id < map.cols ? index_at(map, 0, id) : -1;
-  }
-  return id >= 0 && id < problem.buckets ? id : -1;
-}
-
 using Tally = std::array<int64_t, kMaxExperts + 1>;
 
 // Calls visit(token, slot, bucket, place in the bucket) for each pair; the bucket is -1 for one that gets no
@@ -43,7 +35,8 @@ Tally rank_pairs(const SortProblem& problem, const Visit& visit) {
   last_token.fill(-1);
   for (int64_t token = 0; token < problem.ids.rows; ++token) {
     for (int64_t slot = 0; slot < problem.ids.cols; ++slot) {
-      const int64_t bucket = bucket_of(problem, token, slot);
+      const int64_t bucket =
+          mapped_id(index_at(problem.ids, token, slot), problem.bucket_map, problem.buckets);
       const bool repeat = bucket >= 0 && last_token[bucket] == token && problem.repeats != NG_SEPARATE_ROW;
       if (bucket < 0 || (repeat && problem.repeats == NG_NO_ROW)) {
         visit(token, slot, -1, 0);
