@@ -36,14 +36,10 @@ struct ActivationCall {
 }  // namespace ng::api
 
 ng_status ng_act_and_mul_workspace(const ng_act_and_mul_args* args, int32_t device, size_t* bytes) {
-  using namespace ng::api;
-  return guarded([&] {
-    const ActivationCall call(read_sized(args, "args"));
-    result_slot(bytes, "bytes") = backend_for(device).act_and_mul_workspace(call.problem);
-  });
+  return ng::api::query_workspace<ng::api::ActivationCall>(args, device, bytes,
+                                                           &ng::Backend::act_and_mul_workspace);
 }
 
 ng_status ng_act_and_mul(const ng_act_and_mul_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<ActivationCall>(args, context, &ng::Backend::act_and_mul); });
+  return ng::api::run<ng::api::ActivationCall>(args, context, &ng::Backend::act_and_mul);
 }

@@ -48,16 +48,37 @@ Context read_context(const ng_context* context);
 Options read_options(const ng_options* options);
 const Backend& backend_for(int32_t device);
 
-// A Call is made from an argument struct, which it checks as far as a query can. It has a `problem`, and
-// check_memory(context) for the rest.
+// The entry points of an operation. A Call is made from an argument struct, which it checks as far as a query
+// can. It has a `problem`, and check_memory(context) for the rest.
+
 template <class Call, class Args, class Problem>
-void run(const Args* args, const ng_context* context,
-         void (Backend::*operation)(const Problem&, const Context&) const) {
-  const Args& given = read_sized(args, "args");
-  const Context where = read_context(context);
-  const Call call(given);
-  call.check_memory(where);
-  (backend_for(where.device).*operation)(call.problem, where);
+ng_status query_workspace(const Args* args, int32_t device, size_t* bytes,
+                          size_t (Backend::*query)(const Problem&) const) noexcept {
+  return guarded([&] {
+    const Call call(read_sized(args, "args"));
+    result_slot(bytes, "bytes") = (backend_for(device).*query)(call.problem);
+  });
+}
+
+template <class Call, class Args, class Problem>
+ng_status query_plans(const Args* args, int32_t device, const char** text,
+                      std::vector<std::string> (Backend::*query)(const Problem&) const) noexcept {
+  return guarded([&] {
+    const Call call(read_sized(args, "args"));
+    result_slot(text, "text") = keep_lines((backend_for(device).*query)(call.problem));
+  });
+}
+
+template <class Call, class Args, class Problem>
+ng_status run(const Args* args, const ng_context* context,
+              void (Backend::*operation)(const Problem&, const Context&) const) noexcept {
+  return guarded([&] {
+    const Args& given = read_sized(args, "args");
+    const Context where = read_context(context);
+    const Call call(given);
+    call.check_memory(where);
+    (backend_for(where.device).*operation)(call.problem, where);
+  });
 }
 
 }  // namespace ng::api

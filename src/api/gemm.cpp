@@ -102,22 +102,13 @@ struct GemmCall {
 }  // namespace ng::api
 
 ng_status ng_gemm_workspace(const ng_gemm_args* args, int32_t device, size_t* bytes) {
-  using namespace ng::api;
-  return guarded([&] {
-    const GemmCall call(read_sized(args, "args"));
-    result_slot(bytes, "bytes") = backend_for(device).gemm_workspace(call.problem);
-  });
+  return ng::api::query_workspace<ng::api::GemmCall>(args, device, bytes, &ng::Backend::gemm_workspace);
 }
 
 ng_status ng_gemm_plans(const ng_gemm_args* args, int32_t device, const char** text) {
-  using namespace ng::api;
-  return guarded([&] {
-    const GemmCall call(read_sized(args, "args"));
-    result_slot(text, "text") = keep_lines(backend_for(device).gemm_plans(call.problem));
-  });
+  return ng::api::query_plans<ng::api::GemmCall>(args, device, text, &ng::Backend::gemm_plans);
 }
 
 ng_status ng_gemm(const ng_gemm_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<GemmCall>(args, context, &ng::Backend::gemm); });
+  return ng::api::run<ng::api::GemmCall>(args, context, &ng::Backend::gemm);
 }

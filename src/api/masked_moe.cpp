@@ -31,22 +31,14 @@ struct MaskedMoeCall {
 }  // namespace ng::api
 
 ng_status ng_masked_moe_workspace(const ng_masked_moe_args* args, int32_t device, size_t* bytes) {
-  using namespace ng::api;
-  return guarded([&] {
-    const MaskedMoeCall call(read_sized(args, "args"));
-    result_slot(bytes, "bytes") = backend_for(device).masked_moe_workspace(call.problem);
-  });
+  return ng::api::query_workspace<ng::api::MaskedMoeCall>(args, device, bytes,
+                                                          &ng::Backend::masked_moe_workspace);
 }
 
 ng_status ng_masked_moe_plans(const ng_masked_moe_args* args, int32_t device, const char** text) {
-  using namespace ng::api;
-  return guarded([&] {
-    const MaskedMoeCall call(read_sized(args, "args"));
-    result_slot(text, "text") = keep_lines(backend_for(device).masked_moe_plans(call.problem));
-  });
+  return ng::api::query_plans<ng::api::MaskedMoeCall>(args, device, text, &ng::Backend::masked_moe_plans);
 }
 
 ng_status ng_masked_moe(const ng_masked_moe_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<MaskedMoeCall>(args, context, &ng::Backend::masked_moe); });
+  return ng::api::run<ng::api::MaskedMoeCall>(args, context, &ng::Backend::masked_moe);
 }

@@ -57,22 +57,13 @@ struct MoeCall {
 }  // namespace ng::api
 
 ng_status ng_moe_workspace(const ng_moe_args* args, int32_t device, size_t* bytes) {
-  using namespace ng::api;
-  return guarded([&] {
-    const MoeCall call(read_sized(args, "args"));
-    result_slot(bytes, "bytes") = backend_for(device).moe_workspace(call.problem);
-  });
+  return ng::api::query_workspace<ng::api::MoeCall>(args, device, bytes, &ng::Backend::moe_workspace);
 }
 
 ng_status ng_moe_plans(const ng_moe_args* args, int32_t device, const char** text) {
-  using namespace ng::api;
-  return guarded([&] {
-    const MoeCall call(read_sized(args, "args"));
-    result_slot(text, "text") = keep_lines(backend_for(device).moe_plans(call.problem));
-  });
+  return ng::api::query_plans<ng::api::MoeCall>(args, device, text, &ng::Backend::moe_plans);
 }
 
 ng_status ng_moe(const ng_moe_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<MoeCall>(args, context, &ng::Backend::moe); });
+  return ng::api::run<ng::api::MoeCall>(args, context, &ng::Backend::moe);
 }

@@ -39,14 +39,10 @@ struct QuantizeCall {
 }  // namespace ng::api
 
 ng_status ng_quantize_workspace(const ng_quantize_args* args, int32_t device, size_t* bytes) {
-  using namespace ng::api;
-  return guarded([&] {
-    const QuantizeCall call(read_sized(args, "args"));
-    result_slot(bytes, "bytes") = backend_for(device).quantize_workspace(call.problem);
-  });
+  return ng::api::query_workspace<ng::api::QuantizeCall>(args, device, bytes,
+                                                         &ng::Backend::quantize_workspace);
 }
 
 ng_status ng_quantize(const ng_quantize_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<QuantizeCall>(args, context, &ng::Backend::quantize); });
+  return ng::api::run<ng::api::QuantizeCall>(args, context, &ng::Backend::quantize);
 }

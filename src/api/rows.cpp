@@ -165,24 +165,17 @@ struct GatherCall {
 }  // namespace ng::api
 
 ng_status ng_sort_pairs_workspace(const ng_sort_pairs_args* args, int32_t device, size_t* bytes) {
-  using namespace ng::api;
-  return guarded([&] {
-    const SortCall call(read_sized(args, "args"));
-    result_slot(bytes, "bytes") = backend_for(device).sort_pairs_workspace(call.problem);
-  });
+  return ng::api::query_workspace<ng::api::SortCall>(args, device, bytes, &ng::Backend::sort_pairs_workspace);
 }
 
 ng_status ng_sort_pairs(const ng_sort_pairs_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<SortCall>(args, context, &ng::Backend::sort_pairs); });
+  return ng::api::run<ng::api::SortCall>(args, context, &ng::Backend::sort_pairs);
 }
 
 ng_status ng_scatter_rows(const ng_scatter_rows_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<ScatterCall>(args, context, &ng::Backend::scatter_rows); });
+  return ng::api::run<ng::api::ScatterCall>(args, context, &ng::Backend::scatter_rows);
 }
 
 ng_status ng_gather_rows(const ng_gather_rows_args* args, const ng_context* context) {
-  using namespace ng::api;
-  return guarded([&] { run<GatherCall>(args, context, &ng::Backend::gather_rows); });
+  return ng::api::run<ng::api::GatherCall>(args, context, &ng::Backend::gather_rows);
 }
