@@ -36,10 +36,16 @@ Tensor materialize(ng_tensor& layout, int32_t device) {
 }
 
 void copy(const Tensor& from, const Tensor& to) {
+  // Like a kernel, this may write to an inference tensor in any mode. torch allows that only through an
+  // alias.
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(to.get(), to.dim(), to.sizes().data(), to.strides().data(), 0, &handle));
+  const Tensor alias(handle);
   // The ops are not differentiable, so their copies must not be recorded either.
   const bool grad_mode = aoti_torch_grad_mode_is_enabled();
   aoti_torch_grad_mode_set_enabled(false);
-  const AOTITorchError status = aoti_torch_copy_(to.get(), from.get(), /*non_blocking=*/1);
+  const AOTITorchError status = aoti_torch_copy_(alias.get(), from.get(), /*non_blocking=*/1);
   aoti_torch_grad_mode_set_enabled(grad_mode);
   if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("torch could not copy a strided tensor");
 }

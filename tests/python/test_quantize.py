@@ -167,6 +167,16 @@ def test_into_the_callers_tensors(device, block, layout, static):
     )
 
 
+@pytest.mark.parametrize("layout", [torch.clone, column_major])
+def test_out_may_have_been_made_in_inference_mode(device, layout):
+    x, scale = random_values((4, 256), device), torch.full((4, 1), 0.5, device=device)
+    with torch.inference_mode():
+        out = laid_out(poisoned_qtensor(x.shape, ng.PER_ROW, device), layout)
+    ng.quantize(x, ng.PER_ROW, scale=scale, out=out)
+    assert_same_bits(out.data, reference.quantize(x, ng.PER_ROW, scale=scale)[0])
+    assert_same_bits(out.scale, scale)
+
+
 @named_blocks
 def test_a_graph_replays_with_smaller_values(device, block):
     # A maximum left over from the previous replay would show.
