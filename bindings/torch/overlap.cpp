@@ -71,27 +71,27 @@ bool same_view(const ng_tensor& a, const ng_tensor& b) {
   return true;
 }
 
-void require_distinct_elements(const ng_tensor& out) {
-  const Footprint footprint(out);
+void Output::require_distinct_elements() const {
+  const Footprint footprint(view);
   if (footprint.begin == footprint.end) return;
   int64_t inner_bytes = footprint.element;
   for (const auto& [pitch, length] : footprint.axes) {
     if (length > 1 && pitch < inner_bytes) {
-      refuse("out has a stride of ", pitch, " bytes where its inner axes span ", inner_bytes,
+      refuse(name, " has a stride of ", pitch, " bytes where its inner axes span ", inner_bytes,
              "; its elements must not overlap");
     }
     inner_bytes += pitch * (length - 1);
   }
 }
 
-void require_apart(const ng_tensor& out, const char* name, const ng_tensor& input, bool may_be_same) {
+void Output::require_apart(const char* input_name, const ng_tensor& input, bool may_be_same) const {
   if (if_present(input) == nullptr) return;
-  const Footprint written(out);
+  const Footprint written(view);
   if (input.scale != nullptr && !apart(written, Footprint(scales_of(input)))) {
-    refuse("out overlaps ", name, ".scale; what a call writes must not overlap its other arguments");
+    refuse(name, " overlaps ", input_name, ".scale; what a call writes must not overlap its other arguments");
   }
-  if ((may_be_same && same_view(out, input)) || apart(written, Footprint(input))) return;
-  refuse("out overlaps ", name,
+  if ((may_be_same && same_view(view, input)) || apart(written, Footprint(input))) return;
+  refuse(name, " overlaps ", input_name,
          may_be_same ? "; it must be that very view, or lie apart from it"
                      : "; what a call writes must not overlap its other arguments");
 }

@@ -7,9 +7,14 @@ namespace ng::binding {
 
 bool same_view(const ng_tensor& a, const ng_tensor& b);
 
-void require_distinct_elements(const ng_tensor& out);
+// A tensor that a call writes, with the name that a refusal gives it.
+struct Output {
+  const char* name;
+  const ng_tensor& view;
 
-// Covers the input's scales too. An absent input passes.
-void require_apart(const ng_tensor& out, const char* name, const ng_tensor& input, bool may_be_same);
+  void require_distinct_elements() const;
+  // Covers the input's scales too. An absent input passes.
+  void require_apart(const char* input_name, const ng_tensor& input, bool may_be_same = false) const;
+};
 
 }  // namespace ng::binding

@@ -41,7 +41,7 @@ class Conversion {
     // An empty axis still has its one whole-axis scale, which the C ABI does not write.
     if (!given && span_bytes(input_) == 0) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(scale.get()));
     if (given && !has_contiguous_rows(input_))
-      require_apart(scales_of(out_), name_, input_, /*may_be_same=*/false);
+      Output{"out.scale", scales_of(out_)}.require_apart(name_, input_);
     return scale;
   }
 
@@ -171,6 +171,23 @@ void implement(auto& ops, const std::string& name) {
   ops.impl((name + "_out").c_str(), TORCH_BOX(&Variants<function>::writing));
 }
 
+// For a result that keeps its own copy of the static scales. The C ABI never sees that copy.
+void quantize_static_copy_out(const Tensor& out, const Tensor& out_scale, const Tensor& x,
+                              const Tensor& scale, int64_t block_rows, int64_t block_cols,
+                              const OptionalTensor& counts, double amax_limit, bool pow2) {
+  const Operands operands("x", x);
+  const ng_tensor target = operands.view("out.scale", out_scale);
+  const ng_tensor source = operands.view("scale", scale);
+  const Output written{"out.scale", target};
+  written.require_distinct_elements();
+  written.require_apart("x", operands.view("x", x));
+  written.require_apart("counts", operands.view("counts", counts));
+  written.require_apart("out.data", operands.view("out", out));
+  written.require_apart("scale", source, /*may_be_same=*/true);
+  quantize_static(out, x, scale, block_rows, block_cols, counts, amax_limit, pow2);
+  if (!same_view(target, source)) copy(scale, out_scale);
+}
+
 DataAndScale quantize_int4(const Tensor& w, int64_t group) {
   Conversion call("w", w, std::nullopt, std::nullopt);
   call.choose_result(NG_INT4, 1);
@@ -183,9 +200,10 @@ void pack_int4_out(const Tensor& out, const Tensor& nibbles, const Tensor& scale
   const Operands operands("nibbles", nibbles);
   const ng_tensor target = operands.nibbles("out", out);
   const ng_tensor source = operands.nibbles("nibbles", nibbles);
-  require_distinct_elements(target);
-  require_apart(target, "nibbles", source, /*may_be_same=*/true);
-  require_apart(target, "scale", operands.view("scale", scale), /*may_be_same=*/false);
+  const Output written{"out", target};
+  written.require_distinct_elements();
+  written.require_apart("nibbles", source, /*may_be_same=*/true);
+  written.require_apart("scale", operands.view("scale", scale));
   if (!same_view(target, source)) copy(nibbles, out);
 }
 
@@ -199,6 +217,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   define<quantize_static>(ops, "quantize_static", "Tensor x, Tensor scale, " + quantizing);
   define<act_and_mul>(ops, "act_and_mul", "Tensor gate_up, " + gating);
   define<act_and_quantize>(ops, "act_and_quantize", "Tensor gate_up, " + block + gating + ", bool pow2");
+  ops.def(("quantize_static_copy_out(Tensor(a!) out, Tensor(b!) out_scale, Tensor x, Tensor scale, " +
+           quantizing + ") -> ()")
+              .c_str());
   ops.def("quantize_int4(Tensor w, int group) -> (Tensor, Tensor)");
   ops.def("pack_int4_out(Tensor(a!) out, Tensor nibbles, Tensor scale) -> ()");
 }
@@ -208,6 +229,7 @@ STABLE_TORCH_LIBRARY_IMPL(narrowgauge, CompositeExplicitAutograd, ops) {
   implement<quantize_static>(ops, "quantize_static");
   implement<act_and_mul>(ops, "act_and_mul");
   implement<act_and_quantize>(ops, "act_and_quantize");
+  ops.impl("quantize_static_copy_out", TORCH_BOX(&quantize_static_copy_out));
   ops.impl("quantize_int4", TORCH_BOX(&quantize_int4));
   ops.impl("pack_int4_out", TORCH_BOX(&pack_int4_out));
 }

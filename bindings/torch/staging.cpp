@@ -8,16 +8,7 @@
 namespace ng::binding {
 namespace {
 
-bool has_rows(const ng_tensor& tensor, Staging::Rows rows) {
-  return rows == Staging::Rows::kAligned ? has_aligned_rows(tensor) : has_contiguous_rows(tensor);
-}
-
-}  // namespace
-
-bool has_contiguous_rows(const ng_tensor& tensor) {
-  return tensor.rank == 0 || tensor.strides[tensor.rank - 1] == 1;
-}
-
+// Whether the rows are contiguous and start on 16-byte boundaries.
 bool has_aligned_rows(const ng_tensor& tensor) {
   constexpr int64_t kRowAlignment = 16;
   if (!has_contiguous_rows(tensor) || reinterpret_cast<intptr_t>(tensor.data) % kRowAlignment != 0)
@@ -27,6 +18,16 @@ bool has_aligned_rows(const ng_tensor& tensor) {
       return false;
   }
   return true;
+}
+
+bool has_rows(const ng_tensor& tensor, Staging::Rows rows) {
+  return rows == Staging::Rows::kAligned ? has_aligned_rows(tensor) : has_contiguous_rows(tensor);
+}
+
+}  // namespace
+
+bool has_contiguous_rows(const ng_tensor& tensor) {
+  return tensor.rank == 0 || tensor.strides[tensor.rank - 1] == 1;
 }
 
 Tensor materialize(ng_tensor& layout, int32_t device) {
@@ -56,7 +57,7 @@ void Staging::output(const OptionalTensor& given, ng_tensor& view, Rows rows, Wr
     out_.given = &*given;
     given_out_ = view;
     if (has_rows(view, rows)) return;
-    require_distinct_elements(view);
+    given_output().require_distinct_elements();
   }
   view = contiguous_like(view);
   out_.view = &view;
@@ -64,14 +65,15 @@ void Staging::output(const OptionalTensor& given, ng_tensor& view, Rows rows, Wr
 
 void Staging::input(const char* name, const Tensor& given, ng_tensor& view, Rows rows, bool may_be_out) {
   const bool staged = !has_rows(view, rows);
-  if (out_.given != nullptr && (staged || hides_output())) require_apart(given_out_, name, view, may_be_out);
+  if (out_.given != nullptr && (staged || hides_output()))
+    given_output().require_apart(name, view, may_be_out);
   if (!staged) return;
   view = contiguous_like(view);
   inputs_.at(staged_inputs_++) = {&given, &view, std::nullopt};
 }
 
 void Staging::keep_apart(const char* name, const ng_tensor& view) const {
-  if (hides_output()) require_apart(given_out_, name, view, /*may_be_same=*/false);
+  if (hides_output()) given_output().require_apart(name, view);
 }
 
 void Staging::keep_apart(const char* name, const float* scalar) const {

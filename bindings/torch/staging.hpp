@@ -12,9 +12,6 @@ namespace ng::binding {
 
 bool has_contiguous_rows(const ng_tensor& tensor);
 
-// Whether the rows are contiguous and start on 16-byte boundaries.
-bool has_aligned_rows(const ng_tensor& tensor);
-
 // Allocates memory for `layout` and points it there.
 Tensor materialize(ng_tensor& layout, int32_t device);
 
@@ -46,6 +43,7 @@ class Staging {
   };
 
   [[nodiscard]] bool hides_output() const { return out_.given != nullptr && out_.view != nullptr; }
+  [[nodiscard]] Output given_output() const { return {"out", given_out_}; }
 
   Slot out_;
   ng_tensor given_out_{};

@@ -81,6 +81,7 @@ def _register_with_out(name: str, results: Callable[..., Any]) -> None:
 register("linear", _linear)
 register("route", _route)
 register("quantize_int4", _quantize_int4)
+register("quantize_static_copy_out", lambda *_: None)
 register("pack_int4_out", lambda *_: None)
 _register_with_out("gemm", _gemm)
 _register_with_out("moe", _moe)

@@ -20,6 +20,7 @@ _quantize = ops.quantize.default
 _quantize_out = ops.quantize_out.default
 _quantize_static = ops.quantize_static.default
 _quantize_static_out = ops.quantize_static_out.default
+_quantize_static_copy_out = ops.quantize_static_copy_out.default
 
 
 def quantize(
@@ -62,14 +63,14 @@ def quantize(
     scale = as_scale(scale, "x", x, x.shape, block)
     if out is None:
         return wrap_result(unstack(_quantize_static(stack(x), stack(scale), *settings), x), scale, block)
-    must_copy = not _same_scales(out.scale, scale)
-    if must_copy and has_repeats(out.scale):
+    if _same_scales(out.scale, scale):
+        write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale), *settings)
+        return out
+    if has_repeats(out.scale):
         raise ValueError(
             f"out.scale has strides {out.scale.stride()}; it must be `scale`, or have room for each value"
         )
-    write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale), *settings)
-    if must_copy:
-        out.scale.detach().copy_(scale.detach())
+    write_stacked(_quantize_static_copy_out, (out.data, out.scale), stack(x), stack(scale), *settings)
     return out
 
 

@@ -177,6 +177,37 @@ def test_out_may_have_been_made_in_inference_mode(device, layout):
     assert_same_bits(out.scale, scale)
 
 
+@pytest.mark.parametrize("layout", [torch.clone, column_major])
+@pytest.mark.parametrize("victim", ["x", "out.data", "counts", "scale"])
+def test_static_scales_are_not_copied_over_another_argument(device, victim, layout):
+    x, data = layout(random_values((2, 4, 256), device, torch.float32)), poisoned((2, 4, 256), E4M3, device)
+    counts = torch.full((8,), 4, dtype=torch.int32, device=device)
+    scales = torch.full((9,), 0.5, device=device)
+    shared = {
+        "x": x[..., :1],
+        "out.data": data.view(torch.float32)[..., :1],
+        "counts": counts.view(torch.float32).view(2, 4, 1),
+        "scale": scales[1:].view(2, 4, 1),
+    }[victim]
+    before, out = shared.clone(), ng.QTensor(data, shared, ng.PER_ROW)
+    with refused("out.scale", f"overlaps {victim}"):
+        ng.quantize(x, ng.PER_ROW, scale=scales[:8].view(2, 4), counts=counts[:2], out=out)
+    assert is_poison(data)
+    assert_same_bits(shared, before)
+
+
+@pytest.mark.parametrize("shape", [(4, 256), (2, 3, 4, 256)], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_static_scales_are_copied_into_out(device, shape, compiled):
+    x, out = random_values(shape, device), poisoned_qtensor(shape, ng.PER_ROW, device)
+    scale = torch.rand_like(out.scale) + 0.25
+    torch.compiler.reset()
+    quantize = torch.compile(ng.quantize, backend="aot_eager", fullgraph=True) if compiled else ng.quantize
+    quantize(x, ng.PER_ROW, scale=scale, out=out)
+    assert_same_bits(out.data, reference.quantize(x, ng.PER_ROW, scale=scale)[0])
+    assert_same_bits(out.scale, scale)
+
+
 @named_blocks
 def test_a_graph_replays_with_smaller_values(device, block):
     # A maximum left over from the previous replay would show.
