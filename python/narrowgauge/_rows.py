@@ -8,6 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from narrowgauge._calls import mark_written
 from narrowgauge._fakes import register
 from narrowgauge._library import ops
 
@@ -55,22 +56,9 @@ def sort_pairs(
         gate_up_sizes: out, [B, 3]: (count, 2 * intermediate, hidden), the M, N and K of an expert's first product.
         down_sizes: out, [B, 3]: (count, hidden, intermediate), those of its second.
     """
-    _sort_pairs(
-        ids,
-        buckets,
-        bucket_map,
-        capacities,
-        _REPEATS[repeats],
-        rows,
-        counts,
-        offsets,
-        row_tokens,
-        row_buckets,
-        gate_up_sizes,
-        down_sizes,
-        hidden,
-        intermediate,
-    )
+    outputs = (rows, counts, offsets, row_tokens, row_buckets, gate_up_sizes, down_sizes)
+    _sort_pairs(ids, buckets, bucket_map, capacities, _REPEATS[repeats], *outputs, hidden, intermediate)
+    mark_written(*[output for output in outputs if output is not None])
 
 
 def scatter_rows(
@@ -86,6 +74,9 @@ def scatter_rows(
         out_scales: [N, S] or [G, C, S], in the dtype of `scales`.
     """
     _scatter_rows(x, rows, scales, out, out_scales)
+    mark_written(out)
+    if out_scales is not None:
+        mark_written(out_scales)
 
 
 def gather_rows(
@@ -101,3 +92,4 @@ def gather_rows(
         ids: [T, k]. Where one is negative, the slot adds nothing, whatever `rows` holds.
     """
     _gather_rows(x, rows, weights, ids, out)
+    mark_written(out)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from narrowgauge._calls import mark_written
 from narrowgauge._checks import require_optional_tensor
 
 
@@ -38,9 +39,11 @@ def write_stacked(op: Callable[..., None], outputs: tuple[Tensor, ...], *argumen
     """Runs an op that starts with its outputs, which have the same leading axes."""
     if outputs[0].dim() in (2, 3):
         op(*outputs, *arguments)
+        mark_written(*outputs)
         return
     stacks = [stack(output) for output in outputs]
     op(*stacks, *arguments)
+    mark_written(*outputs)
     for output, written in zip(outputs, stacks, strict=True):
         # Merging the leading axes may or may not have copied it.
         if output.dim() > 3 and not output.is_contiguous():

@@ -160,6 +160,17 @@ def test_inputs_are_left_alone(device, operation, pair):
                 assert_same_bits(tensor, copy, plan)
 
 
+@pytest.mark.parametrize("operation", [operation for operation in OPERATIONS if operation != "linear"])
+@pytest.mark.parametrize("layout", [unchanged, column_major])
+def test_autograd_notices_a_write_to_out(device, layout, operation):
+    call = random_operation(device, operation, "group_block", 11, 80, 144)
+    out = layout(call.poisoned_out())
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    call.run(out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def far_apart(tensor):
     """Neighbours on the first axis lie 2^31 bytes apart."""
     return relocated(tensor, (2**31 // tensor.element_size(), *tensor.stride()[1:]))

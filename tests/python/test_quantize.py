@@ -208,6 +208,20 @@ def test_static_scales_are_copied_into_out(device, shape, compiled):
     assert_same_bits(out.scale, scale)
 
 
+@pytest.mark.parametrize("shape", [(4, 256), (2, 3, 4, 256)], ids=str)
+def test_only_what_is_written_gets_a_new_version(device, shape):
+    x, out = random_values(shape, device), poisoned_qtensor(shape, ng.PER_ROW, device)
+
+    def changed_by(**settings):
+        before = [(tensor, tensor._version) for tensor in (x, out.data, out.scale)]
+        ng.quantize(x, ng.PER_ROW, out=out, **settings)
+        return [tensor._version > version for tensor, version in before]
+
+    assert changed_by() == [False, True, True]
+    assert changed_by(scale=out.scale.clone()) == [False, True, True]
+    assert changed_by(scale=out.scale) == [False, True, False]
+
+
 @named_blocks
 def test_a_graph_replays_with_smaller_values(device, block):
     # A maximum left over from the previous replay would show.
