@@ -1,5 +1,5 @@
-// A product kernel's shared memory: the control block, the output's chunks, the pipeline, the factors, then
-// the group table.
+// A product kernel's shared memory: the control block, a spare chunk for each math warp, the pipeline, the
+// factors, then the group table.
 #pragma once
 
 #include "plan/sm90_layout.hpp"
@@ -20,7 +20,6 @@ constexpr bool has_factors(const GemmProblem& problem) {
 }
 
 struct GemmLayout {
-  int first_chunk, chunks;  // for each math warp
   StageLayout stages;
   int first_factors;
   int group_table;

@@ -69,10 +69,6 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   return nullptr;
 }
 
-bool has_full_tiles(const GemmPlan& plan, const GemmProblem& problem) {
-  return plan.width > kNarrowWidth && problem.b.format == NG_E4M3;
-}
-
 // What add_up_parts receives in the stages.
 int inbox_bytes(const GemmPlan& plan) {
   const int rows = plan.width == kRowStep ? kRowStep : std::max(plan.width, kNarrowWidth);
@@ -82,7 +78,7 @@ int inbox_bytes(const GemmPlan& plan) {
 // The same for its other fields.
 const char* tuning_obstacle(const GemmPlan& plan, const Request& request) {
   if (request.shared_bytes(plan) > request.device.shared_bytes)
-    return "its stages and chunks must fit this GPU's shared memory";
+    return "its stages must fit this GPU's shared memory";
   if (inbox_bytes(plan) > plan.stages * layout_for(plan, request.problem, false).stages.stage_bytes)
     return "its stages must hold the parts of a split";
   const Grouping grouping = request.problem.grouping;
@@ -91,7 +87,6 @@ const char* tuning_obstacle(const GemmPlan& plan, const Request& request) {
   if (plan.band != kBandTiles && is_counted(grouping)) return "with offsets or counts, band must be 16";
   if (plan.split > 1 && plan.blocks < dense_tiles(plan, request.problem) * plan.split)
     return "blocks must be at least tiles x split";
-  if (has_full_tiles(plan, request.problem) && plan.chunks == 0) return "FP8 tiles of 128 rows need a chunk";
   return plan.blocks < plan.split * plan.pair ? "blocks must be at least split x pair" : nullptr;
 }
 
@@ -100,26 +95,18 @@ bool may_share_sm(const GemmPlan& plan, const View& weights) {
   return plan.is_slim() && (plan.split <= 2 || (plan.width == kRowStep && weights.format == NG_E4M3));
 }
 
-// Stages come first, and chunks get what is left.
-void choose_buffers(GemmPlan& plan, const Request& request) {
-  const GemmProblem& problem = request.problem;
-  const bool chunks_open = plan.chunks == plan::kOpen;
-  choose(plan.chunks, has_full_tiles(plan, problem) ? 1 : 0);
-  if (plan.stages == plan::kOpen) {
-    // A short slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the
-    // SMs are free for that.
-    const int64_t block_bytes = bytes_of(problem.b.format, problem.b.rows * problem.b.cols) / plan.blocks;
-    const bool shares_sm = may_share_sm(plan, problem.b) && 2 * plan.blocks > request.device.sms &&
-                           block_bytes < kShortBlockBytes;
-    const int room =
-        shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
-    plan.stages = 8;
-    while (plan.stages > kMinStages && request.shared_bytes(plan) > room) --plan.stages;
-  }
-  if (chunks_open && plan.chunks > 0) {
-    const int spare = (request.device.shared_bytes - request.shared_bytes(plan)) / (kMathWarps * kChunkBytes);
-    plan.chunks = std::clamp(1 + spare, 1, ceil_div(plan.columns, 64));
-  }
+// A short slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the SMs
+// are free for that.
+void choose_stages(GemmPlan& plan, const Request& request) {
+  if (plan.stages != plan::kOpen) return;
+  const View& weights = request.problem.b;
+  const int64_t block_bytes = bytes_of(weights.format, weights.rows * weights.cols) / plan.blocks;
+  const bool shares_sm =
+      may_share_sm(plan, weights) && 2 * plan.blocks > request.device.sms && block_bytes < kShortBlockBytes;
+  const int room =
+      shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
+  plan.stages = weights.format == NG_INT4 ? kMaxStages : 8;
+  while (plan.stages > kMinStages && request.shared_bytes(plan) > room) --plan.stages;
 }
 
 // Chooses the open fields after the first five.
@@ -131,7 +118,7 @@ GemmPlan complete(GemmPlan plan, const Request& request) {
   const int64_t tiles = std::max<int64_t>(dense_tiles(plan, problem), 1);
   const auto even_teams = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, capacity)), plan.pair));
   choose(plan.blocks, (problem.grouping == Grouping::kNone ? even_teams : capacity) * plan.split);
-  choose_buffers(plan, request);
+  choose_stages(plan, request);
   choose(plan.prefetch, plan.is_slim() && problem.grouping == Grouping::kNone ? 4 : 0);
   choose(plan.handover, plan.is_slim() ? 4 : kAtStart);
   choose(plan.lookahead, problem.grouping == Grouping::kNone ? 0 : 4);
@@ -173,7 +160,7 @@ void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit)
 
 struct Choice {
   GemmPlan plan;
-  const char* obstacle = "width must be 16, 32, 64, 128 or 144, and columns a multiple of 32";
+  const char* obstacle = "width must be 16, 32, 64, 128 or 144, and columns 64, 96, 128, 160, 192 or 256";
 };
 
 Choice fastest(const GemmPlan& forced, const Request& request) {
@@ -283,10 +270,9 @@ GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, cons
 
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
   GemmLayout layout{};
-  layout.first_chunk = kGemmControlBytes;
-  layout.chunks = plan.chunks;
-  layout.stages = stage_layout(kGemmControlBytes + plan.chunks * kMathWarps * kChunkBytes, plan.stages,
-                               problem.b, plan.columns, plan.width, gated ? activation_bytes(plan.width) : 0);
+  const int spare_bytes = plan.has_full_tiles(problem.b) ? kMathWarps * kChunkBytes : 0;
+  layout.stages = stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b, plan.columns,
+                               plan.width, gated ? activation_bytes(plan.width) : 0);
   if (!scales_vary_along_k(problem.a) && !scales_vary_along_k(problem.b)) {
     // One batch of ones serves every slot.
     layout.stages.end = layout.stages.first_scales + std::exchange(layout.stages.batch_bytes, 0);

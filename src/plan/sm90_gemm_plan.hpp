@@ -12,7 +12,7 @@
 
 namespace ng::sm90 {
 
-inline constexpr std::array kFullColumns{64, 96, 128, 160, 192, 224, 256};
+inline constexpr std::array kFullColumns{64, 96, 128, 160, 192, 256};
 
 struct GemmPlan {
   int width = plan::kOpen;    // the most rows in a tile
@@ -21,7 +21,6 @@ struct GemmPlan {
   int pair = plan::kOpen;     // 2: neighbouring row tiles fetch their weights once
   int promote = plan::kOpen;  // 0: the sums stay in the tensor core
   int stages = plan::kOpen;
-  int chunks = plan::kOpen;     // of output that a warp may have on their way to memory
   int band = plan::kOpen;       // row tiles that walk the columns together
   int blocks = plan::kOpen;     // at most
   int prefetch = plan::kOpen;   // blocks of K that are asked of L2 while the previous kernel finishes
@@ -32,6 +31,9 @@ struct GemmPlan {
   [[nodiscard]] bool is_slim() const { return width <= kNarrowWidth && columns == kScaleBlock; }
   [[nodiscard]] bool is_full(const View& weights) const {
     return width == kFullRows && weights.format == NG_E4M3;
+  }
+  [[nodiscard]] bool has_full_tiles(const View& weights) const {
+    return width > kNarrowWidth && weights.format == NG_E4M3;
   }
 
   static constexpr std::string_view kName = "sm90-gemm";
@@ -44,7 +46,6 @@ struct GemmPlan {
                       Field{"pair", &GemmPlan::pair, 1, 2},
                       Field{"promote", &GemmPlan::promote, 0, 1},
                       Field{"stages", &GemmPlan::stages, kMinStages, kMaxStages},
-                      Field{"chunks", &GemmPlan::chunks, 0, 4},
                       Field{"band", &GemmPlan::band, 1, 256},
                       Field{"blocks", &GemmPlan::blocks, 1, kMany},
                       Field{"prefetch", &GemmPlan::prefetch, 0, 64},

@@ -42,7 +42,7 @@ double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
   if (plan.is_slim()) return int4 ? 0.27 + 0.08 * rows / kNarrowWidth : 0.155 + 0.17 * rows / kNarrowWidth;
   if (int4) return 0.47 + 0.42 * rows / kFullRows;
   if (rows <= kNarrowWidth) return 0.177 + 0.376 * rows / kNarrowWidth;
-  const double short_products = plan.columns == 224 ? 1.14 : plan.columns == 160 ? 1.04 : 1;
+  const double short_products = plan.columns == 160 ? 1.04 : 1;
   return (0.05 + 0.49 * plan.columns / kTileColumns) * short_products * (1 + 0.285 * busy) *
          (plan.promote != 0 ? 1 : 0.9);
 }

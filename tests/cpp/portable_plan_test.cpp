@@ -448,7 +448,7 @@ TEST(PortablePlan, HopperPlansAndFieldsAreRefused) {
     for (const Card& card : kCards) {
       for (const char* text : {"sm90-gemm", "sm90-gemm width=128", "sm90-tiles", "sm90-pairs", "cpu avx2"})
         expect_refusal(problem, text, concat("starts with ", name), card);
-      for (const char* word : {"pair=2", "columns=256", "promote=0", "chunks=1", "slab=2", "ring=2"})
+      for (const char* word : {"pair=2", "columns=256", "promote=0", "prefetch=1", "slab=2", "ring=2"})
         expect_refusal(problem, concat(name, ' ', word), "must be field=value", card);
       expect_refusal(problem, concat(name, " width=144"), "width=144; it must be from", card);
     }

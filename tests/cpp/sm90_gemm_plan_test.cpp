@@ -43,7 +43,7 @@ void expect_fits_shared_memory(const GemmLayout& layout, const GemmPlan& plan, c
   EXPECT_EQ(layout.first_factors % 16, 0);
 
   EXPECT_GE(layout.first_chunk, kGemmControlBytes);
-  EXPECT_GE(stages.first_stage, layout.first_chunk + plan.chunks * kMathWarps * kChunkBytes);
+  EXPECT_GE(stages.first_stage, kGemmControlBytes + (plan.has_full_tiles(problem.b) ? kMathWarps * kChunkBytes : 0));
   EXPECT_GE(stages.first_scales, stages.first_stage + plan.stages * stages.stage_bytes);
   EXPECT_GE(layout.first_factors,
             stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes + plan.width * kScaleBatch * 4);
@@ -158,12 +158,11 @@ TEST(Sm90GemmPlan, AnyForcedPlanIsRefusedOrKeepsTheLimits) {
       if (random() % 3 == 0) text += concat(' ', field, '=', one_of(random, values));
     };
     force("width", {16, 32, 64, 128, 144});
-    force("columns", {64, 96, 128, 160, 192, 224, 256});
+    force("columns", {64, 96, 128, 160, 192, 256});
     force("split", {1, 2, 3, 4});
     force("pair", {1, 2});
     force("promote", {0, 1});
     force("stages", {3, 4, 5, 8, 12});
-    force("chunks", {0, 1, 4});
     force("band", {1, 3, 256});
     force("blocks", {1, 3, 7, 1 << 20});
     const Device device = any_of(kDevices);
@@ -232,7 +231,6 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   refused(dense, "width=128 split=3 pair=2", "split x pair");
   refused(dense, "width=64 columns=256 split=2", "a split needs a dense product");
   refused(dense, "width=128 columns=256 stages=12", "shared memory");
-  refused(dense, "width=128 columns=256 chunks=0", "need a chunk");
   refused(dense, "width=128 pair=2 blocks=1", "blocks must be");
   refused(dense, "width=128 split=2 blocks=4", "tiles x split");
   refused(dense, "lookahead=2", "no tickets");

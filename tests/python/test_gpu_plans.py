@@ -8,7 +8,7 @@ from support.checks import assert_right
 from support.products import PAIRS, QUANTIZED_KINDS, random_operation, varied_products
 
 HOPPER_TILES = [f"width={w} columns={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
-HOPPER_TILES += [f"width=128 columns={c}" for c in [64, 96, 160, 224]]
+HOPPER_TILES += [f"width=128 columns={c}" for c in [64, 96, 160]]
 PORTABLE_TILES = [f"width={w}" for w in [16, 32, 64, 128]]
 
 # For each kind of plan, the fields to combine.
@@ -62,3 +62,14 @@ def test_every_tile_with_a_short_pipeline_and_few_blocks(gpu, kind, pair):
         # A split's sums must fit the workspace, and these plans have no field for the number of blocks.
         call = random_operation(gpu, kind, pair, 200, 400, 656).with_options(max_sms=3)
     assert_right(call.with_unused_parts_poisoned(), plans=those_that_serve(PIPELINES))
+
+
+@pytest.mark.parametrize("k", [128, 256, 384, 512, 640])
+@pytest.mark.parametrize("kind", QUANTIZED_KINDS)
+def test_tiles_that_follow_each_other_closely(gpu, kind, k):
+    """A tile's output leaves through its last stage, while the next ones are loaded and multiplied."""
+    call = random_operation(gpu, kind, PAIRS[0], 700, 1000, k).with_options(max_sms=4)
+    if kind_of_plan(call).startswith("portable"):
+        return assert_right(call.with_unused_parts_poisoned())
+    fields = {"sm90-gemm": [HOPPER_TILES, ["split=1"], ["pair=1", "pair=2"], ["stages=3", "stages=4"]]}
+    assert_right(call.with_unused_parts_poisoned(), plans=those_that_serve(fields))

@@ -29,10 +29,16 @@ struct Ring {
   uint64_t full[kMaxSlots];
   uint64_t empty[kMaxSlots];
 
-  // Barriers are set up one at a time, so each of the block's warps takes a share.
+  // By one thread.
+  __device__ __forceinline__ void init(int writer_arrivals, int reader_warps) {
+    init<1>(0, writer_arrivals, reader_warps);
+  }
+
+  // By one thread in each of kWarps warps.
+  template <int kWarps = sm90::kBlockWarps>
   __device__ __forceinline__ void init(int warp, int writer_arrivals, int reader_warps) {
 #pragma unroll
-    for (int first = 0; first < kMaxSlots; first += sm90::kBlockWarps) {
+    for (int first = 0; first < kMaxSlots; first += kWarps) {
       if (first + warp >= kMaxSlots) break;
       ptx::mbarrier_init(&full[first + warp], writer_arrivals);
       ptx::mbarrier_init(&empty[first + warp], reader_warps);

@@ -21,7 +21,7 @@ template <int kPending, int kCount>
 __device__ __forceinline__ void wgmma_wait_group(float (&sums)[kCount]) {
   wgmma_wait_group<kPending>();
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // Describes 128-byte rows in the 128-byte swizzle, in groups of eight rows 1024 bytes apart.
@@ -38,8 +38,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_NAMES_48 NG_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NG_NAMES_64 NG_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NG_NAMES_96 NG_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define NG_NAMES_112 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define NG_NAMES_128 NG_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NG_NAMES_128 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define NG_NAMES_160 NG_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define NG_NAMES_192 NG_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define NG_NAMES_256 NG_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
@@ -53,7 +52,6 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_SUMS_48 NG_SUMS_32, NG_8(16)
 #define NG_SUMS_64 NG_32(0)
 #define NG_SUMS_96 NG_SUMS_64, NG_8(32), NG_8(40)
-#define NG_SUMS_112 NG_SUMS_96, NG_8(48)
 #define NG_SUMS_128 NG_SUMS_64, NG_32(32)
 #define NG_SUMS_160 NG_SUMS_128, NG_8(64), NG_8(72)
 #define NG_SUMS_192 NG_SUMS_128, NG_32(64)
@@ -81,7 +79,6 @@ NG_WGMMA(32, "%16", "%17", "%18")
 NG_WGMMA(48, "%24", "%25", "%26")
 NG_WGMMA(64, "%32", "%33", "%34")
 NG_WGMMA(96, "%48", "%49", "%50")
-NG_WGMMA(112, "%56", "%57", "%58")
 NG_WGMMA(128, "%64", "%65", "%66")
 NG_WGMMA(160, "%80", "%81", "%82")
 NG_WGMMA(192, "%96", "%97", "%98")

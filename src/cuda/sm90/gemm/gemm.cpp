@@ -1,6 +1,7 @@
 #include "cuda/sm90/gemm/gemm.hpp"
 
 #include <limits>
+#include <span>
 
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/runtime/launch.hpp"
@@ -12,7 +13,7 @@ namespace ng::sm90 {
 namespace {
 
 GemmKernel full_kernel(int columns) {
-  return columns <= 192 ? fp8_thin_full_kernel(columns) : fp8_wide_full_kernel(columns);
+  return columns <= 192 ? fp8_thin_full_kernel(columns) : fp8_wide_full_kernel();
 }
 
 GemmKernel kernel_for(const GemmPlan& plan, const View& weights) {
@@ -28,10 +29,10 @@ bool suits_tensor_map(const View& out) {
 }
 
 template <int kCount>
-void add_box(Boxes<kCount>& boxes, const View& operand, int64_t rows) {
+void add_box(Boxes<kCount>& boxes, std::span<CUtensorMap> maps, const View& operand, int64_t rows) {
   if (rows <= (boxes.count > 0 ? boxes.rows.at(boxes.count - 1) : 0)) return;
   boxes.rows.at(boxes.count) = static_cast<int>(rows);
-  boxes.maps.at(boxes.count++) = gpu::tensor_map(operand, static_cast<int>(rows));
+  maps[boxes.count++] = gpu::tensor_map(operand, static_cast<int>(rows));
 }
 
 // In rising order. Only where the rows are counted on the device are they not known exactly.
@@ -48,13 +49,15 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   params.schedule = schedule_for(plan, problem, device, gated);
   params.layout = layout_for(plan, problem, gated);
   if (gated || plan.pair > 1) {
-    add_box(params.weight_boxes, problem.b, plan.columns / 2);
+    add_box(params.weight_boxes, params.weight_maps, problem.b, plan.columns / 2);
   } else {
-    add_box(params.weight_boxes, problem.b, (problem.b.rows - 1) % plan.columns + 1);
-    add_box(params.weight_boxes, problem.b, std::min<int64_t>(problem.b.rows, plan.columns));
+    add_box(params.weight_boxes, params.weight_maps, problem.b, (problem.b.rows - 1) % plan.columns + 1);
+    add_box(params.weight_boxes, params.weight_maps, problem.b,
+            std::min<int64_t>(problem.b.rows, plan.columns));
   }
   for (const int rows : tile_heights(problem, params.schedule))
-    add_box(params.token_boxes, problem.a, std::min<int64_t>({rows, plan.width, problem.a.rows}));
+    add_box(params.token_boxes, params.token_maps, problem.a,
+            std::min<int64_t>({rows, plan.width, problem.a.rows}));
   params.grouping = problem.grouping;
   params.groups = problem.groups;
   params.tokens = {gpu::ScaleTable(problem.a), !scales_vary_along_k(problem.a)};
@@ -64,6 +67,7 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   params.weight_rows = static_cast<int>(problem.b.rows);
   params.k = static_cast<int>(problem.b.cols);
   params.bias = problem.bias;
+  params.loads_scales = !(plan.is_full(problem.b) && params.tokens.scales_last && params.weights.scales_last);
   params.has_factors = has_factors(problem);
   params.factors_by_token = !problem.bias.present() &&
                             (!params.weights.scales_last || problem.b.scales.block_rows >= problem.b.rows);
@@ -92,7 +96,13 @@ void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, co
   params.tickets = tickets;
   params.out = problem.out;
   params.out_is_aligned = suits_tensor_map(problem.out);
-  if (params.out_is_aligned && plan.chunks > 0) params.out_map = gpu::tensor_map(problem.out, kRowStep);
+  if (params.out_is_aligned && plan.has_full_tiles(problem.b)) {
+    params.warp_out_map = gpu::tensor_map(problem.out, kRowStep);
+    const bool one_wave =
+        problem.grouping == Grouping::kNone && params.schedule.dense_tiles() <= params.schedule.teams;
+    params.hands_off = problem.out.format != NG_FLOAT32 && !one_wave;
+    if (params.hands_off) params.tile_out_map = gpu::tensor_map(problem.out, kFullRows);
+  }
   launch(plan, params, problem, device, stream);
 }
 

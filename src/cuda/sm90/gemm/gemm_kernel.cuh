@@ -5,27 +5,27 @@
 // those.
 #pragma once
 
+#include "cuda/sm90/gemm/hand_off.cuh"
 #include "cuda/sm90/gemm/loaders.cuh"
 #include "cuda/sm90/gemm/scheduler.cuh"
+#include "cuda/sm90/gemm/setup.cuh"
 #include "cuda/sm90/gemm/split.cuh"
 #include "cuda/sm90/gemm/store_output.cuh"
 #include "cuda/sm90/tiles/store_hidden.cuh"
 
 namespace ng::sm90 {
 
-// What an instance is built to do besides its family of tiles.
-enum class Role {
-  kSlim,   // share K over a cluster, and leave half of an SM to the stream's next kernel
-  kFull,   // share K over a cluster, and weights over a pair
-  kMixed,  // be gated
-};
+enum GemmWarp { kGemmOperandWarp = kMathWarps, kGemmScaleWarp, kGemmOutputWarp, kGemmScheduleWarp };
 
-enum GemmWarp { kGemmOperandWarp = kMathWarps, kGemmScaleWarp, kGemmFactorWarp, kGemmScheduleWarp };
+__device__ __forceinline__ SharedStage shared_stage(const GemmParams& params) {
+  const GemmSchedule& schedule = params.schedule;
+  return {params.layout.stages, schedule.k_range(blockIdx.x).part * schedule.pair, schedule.pair};
+}
 
 template <class Tiles, Role kRole, class AnyStage>
-__device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp, AnyStage stage) {
+__device__ __forceinline__ void compute_tiles(const GemmParams& params, int math_warp, AnyStage stage) {
   GemmControl& shared = gemm_control();
-  gpu::Cursor factor_slot;
+  gpu::Cursor factor_slot, output_turn;
   const int k_blocks = params.schedule.k_range(blockIdx.x).blocks;
   for_each_tile([&](const GemmWork& job) NG_INLINE {
     const TileShape shape{
@@ -33,15 +33,19 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp
         .k_blocks = k_blocks,
         .token_scales = params.tokens.scales_last ? TokenScaling::kOnes : TokenScaling::kByBlock,
         .block_end = kScaleBlock - params.gating.channels % kScaleBlock};
-    Tiles::run(shape, warp, stage, [&](auto& tile) NG_INLINE {
+    Tiles::run(shape, math_warp, stage, [&](auto& tile) NG_INLINE {
+      // Worked out again, since the widest main loop has no register to keep them in.
       const GemmWork work = uniform_copy(job);
+      const int warp = gpu::warp_index();
+      constexpr bool kFull = kIsFullTile<std::remove_reference_t<decltype(tile)>>;
       const bool gated = kRole == Role::kMixed && params.gated;
       const auto leave_stage = [&] {
-        if (!tile.kKeepsStage) return;
+        if (!tile.kIsLast) return;
         stage.release();
         stage.advance();
       };
-      if (!gated) leave_stage();
+      const bool borrows = gated ? hidden_needs_stage(tile) : kFull && is_handed_off(params, work);
+      if (!borrows) leave_stage();
       if constexpr (kRole != Role::kMixed) {
         if (params.schedule.split.value > 1 && !add_up_parts(params, tile.sums, warp)) return;
       }
@@ -63,7 +67,15 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp
         if (gated) {
           const int first_row = work.token_group * params.schedule.rows + work.first_row;
           store_hidden({params.gating, params.hidden, first_row, work.rows, work.column}, tile, stage);
-          return leave_stage();
+          if (borrows) leave_stage();
+          return;
+        }
+      }
+      if constexpr (kFull) {
+        shared.output_ring.wait_empty(output_turn);
+        if (borrows) {
+          hand_off(params, tile, warp, stage, output_turn);
+          return stage.advance();
         }
       }
       store_output(params, work, tile, warp);
@@ -78,50 +90,34 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int warp
 template <class Tiles, Role kRole>
 __global__ void __launch_bounds__(kBlockThreads, kRole == Role::kSlim ? 2 : 1)
     gemm_kernel(const __grid_constant__ GemmParams params) {
-  const GemmSchedule& schedule = params.schedule;
   const int warp = gpu::warp_index();
-  const bool paired = kRole == Role::kFull && schedule.pair > 1;
-  if (params.handover == kAtStart) ptx::griddepcontrol_launch_dependents();
-  if (warp == kGemmOperandWarp && ptx::elect_sync()) {
-    for (int i = 0; i < params.weight_boxes.count; ++i) ptx::prefetch_tensormap(&params.weight_boxes.maps[i]);
-    for (int i = 0; i < params.token_boxes.count; ++i) ptx::prefetch_tensormap(&params.token_boxes.maps[i]);
-  }
-  if (ptx::elect_sync()) {
-    GemmControl& shared = gemm_control();
-    shared.stages_loaded = 0;
-    pipeline().init(warp, 1, kMathWarps * schedule.pair);
-    shared.job_ring.init(warp, 1,
-                         kMathWarps + 1 + (Tiles::kReadsScales ? 1 : 0) + (params.has_factors ? 1 : 0));
-    shared.factor_ring.init(warp, gpu::kLanes + 1, kMathWarps);
-    if (warp < kMathWarps) ptx::mbarrier_init(&shared.sums_arrived[warp], 1);
-    ptx::fence_mbarrier_init();
-  }
-  if (params.has_factors) fill_scales_with_ones(params.layout.stages);
-  __syncthreads();
-  if (paired) ptx::cluster_sync();
-
   if (warp < kMathWarps) {
+    set_up(params, warp);
+    wait_for_setup(params);
     ptx::setmaxnreg_inc<kRole == Role::kSlim ? 104 : 232>();
     if (params.prefetch > 0) prefetch_weights<Tiles>(params);
     if constexpr (kRole == Role::kFull) {
-      if (params.out_is_aligned && threadIdx.x == 0) ptx::prefetch_tensormap(&params.out_map);
-      const int first_rank = schedule.k_range(blockIdx.x).part * schedule.pair;
-      compute_tiles<Tiles, kRole>(params, warp, SharedStage(params.layout.stages, first_rank, schedule.pair));
+      compute_tiles<Tiles, kRole>(params, warp, shared_stage(params));
     } else {
       compute_tiles<Tiles, kRole>(params, warp, Stage(params.layout.stages));
     }
     ptx::cp_async_bulk_wait_read();
+    return;
+  }
+  ptx::setmaxnreg_dec<kRole == Role::kSlim ? 32 : 40>();
+  if (warp == kGemmOperandWarp) {
+    feed_operands<Tiles, kRole>(params);
+  } else if (warp == kGemmScaleWarp) {
+    feed_scales<Tiles>(params);
+  } else if (warp == kGemmScheduleWarp) {
+    schedule_tiles<Tiles>(params);
   } else {
-    ptx::setmaxnreg_dec<kRole == Role::kSlim ? 32 : 40>();
-    if (warp == kGemmOperandWarp) {
-      feed_operands<Tiles, kRole == Role::kFull>(params);
-    } else if (warp == kGemmScaleWarp && Tiles::kReadsScales) {
-      feed_scales<Tiles>(params);
-    } else if (warp == kGemmFactorWarp && params.has_factors) {
-      feed_factors<Tiles>(params);
-    } else if (warp == kGemmScheduleWarp) {
-      schedule_tiles(params);
-    }
+    prefetch_maps(params);
+    if (params.handover == kAtStart) ptx::griddepcontrol_launch_dependents();
+    wait_for_setup(params);
+    if (kRole == Role::kFull && params.out_is_aligned && ptx::elect_sync())
+      ptx::prefetch_tensormap(&params.warp_out_map);
+    if (kRole != Role::kSlim && params.hands_off) send_tiles<Tiles::kColumns>(params, shared_stage(params));
   }
 }
 

@@ -12,17 +12,16 @@
 
 namespace ng::sm90 {
 
-// Tensor maps of one operand, with boxes of rising height. A tile loads the first that holds its rows: those
-// past a group's last would cost traffic, and TMA is slow to fill in those past the tensor's edge.
+// The rising heights of the boxes in one operand's tensor maps. A tile loads the first that holds its rows:
+// those past a group's last would cost traffic, and TMA is slow to fill in those past the tensor's edge.
 template <int kCount>
 struct Boxes {
-  std::array<CUtensorMap, kCount> maps;
   std::array<int, kCount> rows;
   int count;
 
   [[nodiscard]] NG_HOST_DEVICE int holding(int needed) const {
     int index = 0;
-    while (index + 1 < count && rows[index] < needed) ++index;
+    for (int i = 1; i < kCount; ++i) index += i < count && rows[i - 1] < needed ? 1 : 0;
     return index;
   }
 };
@@ -32,36 +31,36 @@ struct GemmOperand {
   bool scales_last;  // they do not vary along K, and are applied after it
 };
 
+// What a block needs for its first load comes first, in few lines of the constant cache.
 struct GemmParams {
+  GemmSchedule schedule;
+  Grouping grouping;
+  bool loads_scales;      // full tiles need none where all come last
+  bool has_factors;       // scales that come last, or a bias
+  bool factors_by_token;  // they are the same for every weight row
+  bool gated;             // the weights are gate and up, and the result goes to `hidden` instead of `out`
+  bool out_is_aligned;    // its rows start and end on 16-byte boundaries
+  bool hands_off;         // full tiles may leave through a helper warp
+  int prefetch;           // blocks of K that a block asks L2 for while the stream's previous kernel finishes
+  int handover;           // stages still to load when a block lets the stream's next kernel start
+  int weight_rows;        // in a group
+  int k;
+  GemmLayout layout;
   Boxes<2> weight_boxes;
   Boxes<5> token_boxes;
-  CUtensorMap out_map;
-
-  GemmSchedule schedule;
-  int* tickets;   // a zeroed counter, or null to deal the tiles out in turn
-  int lookahead;  // stages still to load when a block draws its next ticket
-  GemmLayout layout;
-  Grouping grouping;
-  View groups;
+  gpu::Gating gating;
 
   GemmOperand tokens, weights;
   const uint8_t* weight_data;
   int64_t weight_row_bytes;
-  int weight_rows;  // in a group
-  int k;
-  View bias;
-  bool has_factors;       // scales that come last, or a bias
-  bool factors_by_token;  // they are the same for every weight row
-
-  // A gated product's weights are gate and up, and its result goes to `hidden` instead of `out`.
-  bool gated;
-  gpu::Gating gating;
+  int* tickets;   // a zeroed counter, or null to deal the tiles out in turn
+  int lookahead;  // stages still to load when a block draws its next ticket
+  View groups, bias, out;
   gpu::GroupRows hidden;
-  View out;
-  bool out_is_aligned;  // its rows start and end on 16-byte boundaries
 
-  int prefetch;  // blocks of K that a block asks L2 for while the stream's previous kernel finishes
-  int handover;  // stages still to load when a block lets the stream's next kernel start
+  std::array<CUtensorMap, 2> weight_maps;
+  std::array<CUtensorMap, 5> token_maps;
+  CUtensorMap warp_out_map, tile_out_map;  // with boxes of 16 and 128 rows
 };
 
 using GemmKernel = void (*)(GemmParams);
@@ -69,7 +68,7 @@ using GemmKernel = void (*)(GemmParams);
 GemmKernel fp8_slim_kernel();
 GemmKernel fp8_mixed_kernel();
 GemmKernel fp8_thin_full_kernel(int columns);  // up to 192
-GemmKernel fp8_wide_full_kernel(int columns);
+GemmKernel fp8_wide_full_kernel();
 GemmKernel fp8_unpromoted_kernel(int columns);
 GemmKernel int4_slim_kernel();
 GemmKernel int4_mixed_kernel();

@@ -1,10 +1,9 @@
-// The helper warps of a product. One loads weights and tokens, one their scales, and one an epilogue's
-// factors.
+// What a product's helper warps load: weights and tokens, their scales, and an epilogue's factors.
 #pragma once
 
 #include "cuda/parts/numbers.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/gemm/shared.cuh"
+#include "cuda/sm90/gemm/setup.cuh"
 
 namespace ng::sm90 {
 
@@ -30,54 +29,59 @@ __device__ __forceinline__ void prefetch_weights(const GemmParams& params) {
   }
 }
 
-template <class Tiles, bool kMayPair>
+// A slim tile's stages go by almost as fast as one thread can ask for them, so its loop holds nothing else.
+template <class Tiles, Role kRole>
 __device__ __forceinline__ void feed_operands(const GemmParams& params) {
   constexpr int kWeightBytes = Tiles::kColumns * Tiles::kRowBytes;
   const KRange range = params.schedule.k_range(blockIdx.x);
   Stage stage(params.layout.stages);
-  const bool paired = kMayPair && params.schedule.pair > 1;
+  const bool paired = kRole == Role::kFull && params.schedule.pair > 1;
+  const bool gated = kRole == Role::kMixed && params.gated;
   int loaded = 0;
-  for_each_tile([&](const GemmWork& job) {
-    const GemmWork work = uniform_copy(job);
+  for_each_load(params, [&](const GemmWork& work, bool is_set_up) {
     const WeightRows rows = weight_rows_of<Tiles::kColumns>(params, work.group, work.column);
     const int weight_box = params.weight_boxes.holding(params.weight_rows - rows.first[0]);
     const int token_box = params.token_boxes.holding(work.rows);
-    const CUtensorMap* weight_map = &params.weight_boxes.maps[weight_box];
-    const int weight_bytes =
-        params.gated || paired ? kWeightBytes : params.weight_boxes.rows[weight_box] * Tiles::kRowBytes;
-    const int token_bytes = work.rows > 0 ? params.token_boxes.rows[token_box] * kScaleBlock : 0;
+    const CUtensorMap* weight_map = &params.weight_maps[weight_box];
+    const bool has_tokens = !paired || work.rows > 0;
+    const int bytes =
+        (gated || paired ? kWeightBytes : params.weight_boxes.rows[weight_box] * Tiles::kRowBytes) +
+        (has_tokens ? params.token_boxes.rows[token_box] * kScaleBlock : 0);
     const auto policy = weight_policy<Tiles>(work.weights_must_last);
-    ptx::griddepcontrol_wait();
+    const int end = range.first + range.blocks;
+    const int handover = work.last ? max(end - params.handover, range.first) : end;
+    if (!is_set_up) wait_for_setup(params);
+    if (ptx::elect_sync()) {
+      Stage at = stage;
 #pragma unroll 1
-    for (int block = 0; block < range.blocks; ++block) {
-      if (work.last && range.blocks - block <= params.handover) ptx::griddepcontrol_launch_dependents();
-      const int k = range.first + block;
-      stage.wait_empty();
-      if (ptx::elect_sync()) {
-        ptx::mbarrier_arrive_expect_tx(stage.full(), weight_bytes + token_bytes);
-        const uint32_t weights = stage.address(), tokens = weights + kWeightBytes;
+      for (int k = range.first; k < end; ++k, at.advance()) {
+        if (k == handover) ptx::griddepcontrol_launch_dependents();
+        at.wait_empty();
+        ptx::mbarrier_arrive_expect_tx(at.full(), bytes);
+        if (k == range.first) ptx::griddepcontrol_wait();  // so late that the first load follows at once
+        const uint32_t weights = at.address();
         if (paired) {
           // Each block of the pair fetches one run for both.
           const bool second = blockIdx.x % 2 != 0;
           ptx::cp_async_bulk_tensor_multicast(weights + (second ? kWeightBytes / 2 : 0), weight_map,
                                               k * Tiles::kRowBytes, second ? rows.first[1] : rows.first[0],
-                                              work.group, stage.full(), 3 << 2 * range.part, policy);
+                                              work.group, at.full(), 3 << 2 * range.part, policy);
         } else {
           ptx::cp_async_bulk_tensor(weights, weight_map, k * Tiles::kRowBytes, rows.first[0], work.group,
-                                    stage.full(), policy);
-          if (params.gated) {
-            ptx::cp_async_bulk_tensor(weights + kWeightBytes / 2, weight_map, k * Tiles::kRowBytes,
-                                      rows.first[1], work.group, stage.full(), policy);
-          }
+                                    at.full(), policy);
         }
-        if (token_bytes > 0) {
-          ptx::cp_async_bulk_tensor(tokens, &params.token_boxes.maps[token_box], k * kScaleBlock,
-                                    work.first_row, work.token_group, stage.full(), ptx::L2Policy::kNormal);
+        if (gated) {
+          ptx::cp_async_bulk_tensor(weights + kWeightBytes / 2, weight_map, k * Tiles::kRowBytes,
+                                    rows.first[1], work.group, at.full(), policy);
         }
-        gemm_control().stages_loaded = loaded + block + 1;
+        if (has_tokens) {
+          ptx::cp_async_bulk_tensor(weights + kWeightBytes, &params.token_maps[token_box], k * kScaleBlock,
+                                    work.first_row, work.token_group, at.full(), ptx::L2Policy::kNormal);
+        }
+        gemm_control(at.base).stages_loaded = loaded + k - range.first + 1;
       }
-      stage.advance();
     }
+    stage.skip(range.blocks);
     loaded += range.blocks;
   });
   // The block must outlive the other's last releases.
@@ -86,56 +90,54 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
 
 template <class Tiles>
 __device__ __forceinline__ void feed_scales(const GemmParams& params) {
+  if (!params.loads_scales) return wait_for_setup(params);
   const KRange range = params.schedule.k_range(blockIdx.x);
   const StageLayout& layout = params.layout.stages;
   gpu::Cursor batch;
-  for_each_tile([&](const GemmWork& job) {
-    const GemmWork work = uniform_copy(job);
-    load_scales(layout, batch, range.blocks, [&](uint32_t to, int block) {
-      ptx::griddepcontrol_wait();
-      if (!params.weights.scales_last) {
-        copy_weight_scales<Tiles::kGroup>(to, layout, params.weights.scales,
-                                          weight_rows_of<Tiles::kColumns>(params, work.group, work.column),
-                                          range.first + block, params.k);
-      }
+  for_each_load(params, [&](const GemmWork& work, bool is_set_up) {
+    const int k_blocks = params.schedule.k_blocks;
+    ScaleCopier tokens(params.tokens.scales, work.token_group, range.first, k_blocks, k_blocks);
+    WeightScaleCopier<Tiles::kGroup> weights(params.weights.scales,
+                                             weight_rows_of<Tiles::kColumns>(params, work.group, work.column),
+                                             range.first, params.k);
+    if (!is_set_up) wait_for_setup(params);
+    ptx::griddepcontrol_wait();
+    load_scales(layout, batch, range.blocks, [&](uint32_t to) {
+      if (!params.weights.scales_last) weights.copy_batch(to, layout);
       if (params.tokens.scales_last) return;
-      copy_scales(to, work.rows, params.tokens.scales, work.token_group, range.first + block,
-                  params.schedule.k_blocks, work.first_row);
+      if (params.tokens.scales.row_shift == 0) return tokens.copy_batch<16>(to, work.rows, work.first_row);
+      tokens.copy_batch<16>(to, work.rows, [&](int row) { return work.first_row + row; });
     });
   });
   ptx::cp_async_wait_all();
 }
 
+// By the scheduler, for the tile that it has just handed out.
 template <class Tiles>
-__device__ __forceinline__ void feed_factors(const GemmParams& params) {
+__device__ __forceinline__ void load_factors(const GemmParams& params, const GemmWork& work,
+                                             gpu::Cursor& at) {
   auto& ring = gemm_control().factor_ring;
-  gpu::Cursor at;
-  for_each_tile([&](const GemmWork& job) {
-    const GemmWork work = uniform_copy(job);
-    const WeightRows rows = weight_rows_of<Tiles::kColumns>(params, work.group, work.column);
-    Factors& factors = factors_at(params, at);
-    const auto copy = [](float& to, const GemmOperand& operand, int group, int row) {
-      if (operand.scales_last)
-        return ptx::cp_async_4(ptx::shared_address(&to), operand.scales.at(group, row));
-      to = 1.0F;
-    };
-    ring.wait_empty(at);
-    ptx::griddepcontrol_wait();
+  const WeightRows rows = weight_rows_of<Tiles::kColumns>(params, work.group, work.column);
+  Factors& factors = factors_at(params, at);
+  const auto copy = [](float& to, const GemmOperand& operand, int group, int row) {
+    if (operand.scales_last) return ptx::cp_async_4(ptx::shared_address(&to), operand.scales.at(group, row));
+    to = 1.0F;
+  };
+  ring.wait_empty(at);
+  ptx::griddepcontrol_wait();
 #pragma unroll 1
-    for (int row = lane_index(); row < Tiles::kColumns; row += gpu::kLanes)
-      copy(factors.weight_scales[row], params.weights, work.group, rows.at(row));
+  for (int row = lane_index(); row < Tiles::kColumns; row += gpu::kLanes)
+    copy(factors.weight_scales[row], params.weights, work.group, rows.at(row));
 #pragma unroll 1
-    for (int row = lane_index(); row < work.rows; row += gpu::kLanes)
-      copy(factors.token_scales[row], params.tokens, work.token_group, work.first_row + row);
+  for (int row = lane_index(); row < work.rows; row += gpu::kLanes)
+    copy(factors.token_scales[row], params.tokens, work.token_group, work.first_row + row);
 #pragma unroll 2
-    for (int row = lane_index(); row < Tiles::kColumns; row += gpu::kLanes)
-      factors.bias[row] =
-          params.bias.present() ? gpu::load_float(params.bias, rows.at(row) * params.bias.col_stride) : 0.0F;
-    ptx::cp_async_mbarrier_arrive(&ring.full[at.slot]);
-    gpu::warp_arrive(&ring.full[at.slot]);
-    at.advance(kFactorSlots);
-  });
-  ptx::cp_async_wait_all();
+  for (int row = lane_index(); row < Tiles::kColumns; row += gpu::kLanes)
+    factors.bias[row] =
+        params.bias.present() ? gpu::load_float(params.bias, rows.at(row) * params.bias.col_stride) : 0.0F;
+  ptx::cp_async_mbarrier_arrive(&ring.full[at.slot]);
+  gpu::warp_arrive(&ring.full[at.slot]);
+  at.advance(kFactorSlots);
 }
 
 }  // namespace ng::sm90

@@ -6,6 +6,13 @@
 
 namespace ng::sm90 {
 
+// What an instance is built to do besides its family of tiles.
+enum class Role {
+  kSlim,   // share K over a cluster, and leave half of an SM to the stream's next kernel
+  kFull,   // share K over a cluster, and weights over a pair
+  kMixed,  // be gated
+};
+
 inline constexpr int kGemmJobs = 4;
 
 // A tile, as the scheduler hands it to the other roles.
@@ -26,13 +33,14 @@ struct GemmControl {
   GemmWork jobs[kGemmJobs];
   gpu::Ring<kGemmJobs> job_ring;
   gpu::Ring<kFactorSlots> factor_ring;
+  gpu::Ring<1> output_ring;           // a tile that is on its way out
   uint64_t sums_arrived[kMathWarps];  // from the blocks that have the rest of K
   volatile int stages_loaded;
 };
 static_assert(kPipelineBytes + sizeof(GemmControl) <= kGemmControlBytes);
 
-__device__ __forceinline__ GemmControl& gemm_control() {
-  return *reinterpret_cast<GemmControl*>(shared_memory + kPipelineBytes);
+__device__ __forceinline__ GemmControl& gemm_control(uint8_t* base = shared_memory) {
+  return *reinterpret_cast<GemmControl*>(base + kPipelineBytes);
 }
 
 __device__ __forceinline__ Factors& factors_at(const GemmParams& params, gpu::Cursor at) {
@@ -50,6 +58,18 @@ __device__ __forceinline__ void for_each_tile(Visit visit) {
     visit(shared.jobs[at.slot]);
     shared.job_ring.release(at);
   }
+}
+
+__device__ __forceinline__ GemmWork dense_work(const GemmSchedule& schedule, int index) {
+  const RowTile tile = schedule.dense_tile(index);
+  const bool one_fetch = schedule.padded_tiles == 2 && schedule.pair == 2;  // serves both row tiles
+  return {tile.first_row,
+          tile.rows,
+          tile.column,
+          0,
+          0,
+          tile.shares_weights && !one_fetch,
+          index + schedule.teams >= schedule.dense_tiles()};
 }
 
 // In uniform registers.

@@ -19,6 +19,13 @@ __device__ __forceinline__ void with_half_format(ng_format format, Body body) {
   }
 }
 
+// An even lane gets its own and the next lane's `low`, and that lane both `high`.
+__device__ __forceinline__ uint2 exchange(uint32_t low, uint32_t high) {
+  const bool odd = lane_index() % 2 != 0;
+  const uint32_t received = __shfl_xor_sync(gpu::kWholeWarp, odd ? low : high, 1);
+  return odd ? uint2{received, high} : uint2{low, received};
+}
+
 // ---- Narrow tiles: a warp has sixteen neighbouring outputs of each token, and stores them from registers.
 
 // Any format, alignment and edge.
@@ -67,17 +74,58 @@ __device__ __forceinline__ void store_output(const GemmParams& params, const Gem
         const float* four = tile.sums + half * tile.kHalfSums + first / 2;
         const uint32_t low = ptx::movmatrix_trans(gpu::pack_pair(four[0], four[1], format()));
         const uint32_t high = ptx::movmatrix_trans(gpu::pack_pair(four[2], four[3], format()));
-        const uint32_t received = __shfl_xor_sync(gpu::kWholeWarp, odd ? low : high, 1);
+        const uint2 neighbours = exchange(low, high);
         if (token + first < work.rows && column + half * kScaleBlock < static_cast<int>(out.cols))
-          *reinterpret_cast<uint2*>(to + half * kScaleBlock) =
-              odd ? uint2{received, high} : uint2{low, received};
+          *reinterpret_cast<uint2*>(to + half * kScaleBlock) = neighbours;
       }
     }
   });
 }
 
+// ---- Short tiles: a quad has eight neighbouring outputs of a token at a time, and stores them from
+// registers.
+
+template <class Element, class Convert>
+__device__ __forceinline__ void store_elements(const View& out, const GemmWork& work, const ShortTile& tile,
+                                               Convert convert) {
+  const int column = work.column * kScaleBlock + tile.own_row();
+  const int columns = static_cast<int>(out.cols) - column, rows = work.rows - tile.own_token();
+  Element* first = static_cast<Element*>(out.data) +
+                   out.offset(work.token_group, work.first_row + tile.own_token(), column);
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int token = i / 2 % 2 * 8, row = i / 4 * 8 + i % 2;
+    if (token < rows && row < columns) first[token * out.row_stride + row] = convert(tile.sums[i]);
+  }
+}
+
+__device__ __forceinline__ void store_output(const GemmParams& params, const GemmWork& work,
+                                             const ShortTile& tile, int warp) {
+  const View& out = params.out;
+  if (out.format == NG_FLOAT32) return store_elements<float>(out, work, tile, [](float sum) { return sum; });
+  if (!params.out_is_aligned) {
+    return store_elements<uint16_t>(out, work, tile,
+                                    [&](float sum) { return gpu::pack_pair(sum, sum, out.format); });
+  }
+  // One exchange leaves each lane four neighbours, and the quad a whole sector.
+  const int token = tile.own_token();
+  const bool odd = lane_index() % 2 != 0;
+  const int column = work.column * kScaleBlock + warp / 4 * 64 + (odd ? 8 : 0) + (lane_index() & 2) * 2;
+  uint16_t* to =
+      static_cast<uint16_t*>(out.data) + out.offset(work.token_group, work.first_row + token, column);
+  with_half_format(out.format, [&](auto format) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float* pair = tile.sums + i / 2 * 8 + i % 2 * 2;
+      const uint2 four =
+          exchange(gpu::pack_pair(pair[0], pair[1], format()), gpu::pack_pair(pair[4], pair[5], format()));
+      if (token + i % 2 * 8 < work.rows && column + i / 2 * 16 < static_cast<int>(out.cols))
+        *reinterpret_cast<uint2*>(to + i % 2 * 8 * out.row_stride + i / 2 * 16) = four;
+    }
+  });
+}
+
 // ---- Full tiles: a warp's sixteen rows leave through shared memory, in swizzled chunks of 128 bytes a row.
-// TMA drains them while the warp goes on to its next tile.
 
 // For rows that TMA cannot address, and for a group's last rows, whose neighbours must be left alone.
 template <class Unit>
@@ -99,65 +147,69 @@ __device__ __forceinline__ constexpr int first_column_of(int chunk) {
   return std::min(chunk * kChunkColumns, kColumns - kChunkColumns);
 }
 
-// Sends the tile's chunks from `first` up to `end` on their way.
-template <int kColumns, int kElementBytes>
-__device__ __forceinline__ void send_chunks(const GemmParams& params, const GemmWork& work, int warp,
-                                            const uint8_t* chunks, int first, int end) {
+__device__ __forceinline__ uint8_t* spare_chunk(int warp) {
+  return shared_memory + kGemmControlBytes + warp * kChunkBytes;
+}
+
+// 64 columns, from `column` on, in a 16-bit format.
+template <int kColumns>
+__device__ __forceinline__ void write_chunk(uint32_t chunk, const FullTile<kColumns>& tile, int column,
+                                            ng_format format) {
+  const int lane = lane_index();
+  const int own = lane % 16 * kChunkRowBytes + (lane / 16 ^ lane % 8) * 16;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const float* eight = tile.sums + column / 2 + 8 * step;
+    uint32_t pairs[4];
+    for (int i = 0; i < 4; ++i) pairs[i] = gpu::pack_pair(eight[2 * i], eight[2 * i + 1], format);
+    ptx::stmatrix_x4(chunk + (own ^ step * 32), pairs);
+  }
+}
+
+// `column` is the chunk's first in the output.
+template <int kElementBytes>
+__device__ __forceinline__ void send_chunk(const GemmParams& params, const GemmWork& work, int warp,
+                                           int column) {
   const View& out = params.out;
   const int rows = min(work.rows - 16 * warp, 16), row = work.first_row + 16 * warp;
-  const auto column_of = [&](int chunk) {
-    return work.column * kColumns + first_column_of<kColumns, kElementBytes>(chunk);
-  };
+  const uint8_t* chunk = spare_chunk(warp);
   ptx::fence_proxy_async();
   __syncwarp();
   if (params.out_is_aligned && (rows == 16 || !is_counted(params.grouping))) {
     if (!ptx::elect_sync()) return;
-#pragma unroll 1
-    for (int chunk = first; chunk < end; ++chunk, chunks += kChunkBytes) {
-      ptx::cp_async_bulk_tensor_store(&params.out_map, column_of(chunk) * kElementBytes, row,
-                                      work.token_group, ptx::shared_address(chunks));
-    }
+    ptx::cp_async_bulk_tensor_store(&params.warp_out_map, column * kElementBytes, row, work.token_group,
+                                    ptx::shared_address(chunk));
     return ptx::cp_async_bulk_commit_group();
   }
-#pragma unroll 1
-  for (int chunk = first; chunk < end; ++chunk, chunks += kChunkBytes) {
-    uint8_t* to =
-        static_cast<uint8_t*>(out.data) + out.offset(work.token_group, row, column_of(chunk)) * kElementBytes;
-    const int bytes = min(static_cast<int>(out.cols) - column_of(chunk), kChunkRowBytes) * kElementBytes;
-    params.out_is_aligned ? copy_chunk<uint4>(to, out.row_stride * kElementBytes, chunks, rows, bytes)
-                          : copy_chunk<uint16_t>(to, out.row_stride * kElementBytes, chunks, rows, bytes);
-  }
+  uint8_t* to = static_cast<uint8_t*>(out.data) + out.offset(work.token_group, row, column) * kElementBytes;
+  const int bytes = min(static_cast<int>(out.cols) - column, kChunkRowBytes) * kElementBytes;
+  params.out_is_aligned ? copy_chunk<uint4>(to, out.row_stride * kElementBytes, chunk, rows, bytes)
+                        : copy_chunk<uint16_t>(to, out.row_stride * kElementBytes, chunk, rows, bytes);
 }
 
-// write(its first column, chunk) fills a chunk.
+// One after another, through the warp's spare chunk. write(its first column) fills it.
 template <int kColumns, int kElementBytes, class Write>
 __device__ __forceinline__ void store_chunks(const GemmParams& params, const GemmWork& work, int warp,
                                              Write write) {
-  constexpr int kChunks = ceil_div(kColumns * kElementBytes, kChunkRowBytes);
   if (work.rows <= 16 * warp) return;
-  const int slots = params.layout.chunks;
-  uint8_t* chunks = shared_memory + params.layout.first_chunk + warp * slots * kChunkBytes;
-  int filled = 0;
 #pragma unroll
-  for (int index = 0; index < kChunks; ++index) {
-    if (filled == 0) {
-      ptx::cp_async_bulk_wait_read();
-      __syncwarp();
-    }
-    write(first_column_of<kColumns, kElementBytes>(index), chunks + filled * kChunkBytes);
-    if (++filled < slots && index + 1 < kChunks) continue;
-    send_chunks<kColumns, kElementBytes>(params, work, warp, chunks, index + 1 - filled, index + 1);
-    filled = 0;
+  for (int index = 0; index < ceil_div(kColumns * kElementBytes, kChunkRowBytes); ++index) {
+    const int column = first_column_of<kColumns, kElementBytes>(index);
+    ptx::cp_async_bulk_wait_read();
+    __syncwarp();
+    write(column);
+    send_chunk<kElementBytes>(params, work, warp, work.column * kColumns + column);
   }
 }
 
 template <int kColumns>
 __device__ __forceinline__ void store_output(const GemmParams& params, const GemmWork& work,
                                              const FullTile<kColumns>& tile, int warp) {
-  const int lane = lane_index();
+  uint8_t* chunk = spare_chunk(warp);
   if (params.out.format == NG_FLOAT32) {
+    const int lane = lane_index();
     const int own = lane / 4 * kChunkRowBytes + (lane % 4 * 8 ^ lane / 4 * 16);
-    return store_chunks<kColumns, 4>(params, work, warp, [&](int column, uint8_t* chunk) {
+    return store_chunks<kColumns, 4>(params, work, warp, [&](int column) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float* pair = tile.sums + column / 2 + 2 * i;
@@ -168,17 +220,9 @@ __device__ __forceinline__ void store_output(const GemmParams& params, const Gem
       }
     });
   }
-  const int own = lane % 16 * kChunkRowBytes + (lane / 16 ^ lane % 8) * 16;
-  store_chunks<kColumns, 2>(params, work, warp, [&](int column, uint8_t* chunk) {
-    with_half_format(params.out.format, [&](auto format) {
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const float* eight = tile.sums + column / 2 + 8 * step;
-        uint32_t pairs[4];
-        for (int i = 0; i < 4; ++i) pairs[i] = gpu::pack_pair(eight[2 * i], eight[2 * i + 1], format());
-        ptx::stmatrix_x4(ptx::shared_address(chunk) + (own ^ step * 32), pairs);
-      }
-    });
+  store_chunks<kColumns, 2>(params, work, warp, [&](int column) {
+    with_half_format(params.out.format,
+                     [&](auto format) { write_chunk(ptx::shared_address(chunk), tile, column, format()); });
   });
 }
 

@@ -3,9 +3,6 @@
 
 namespace ng::sm90 {
 
-GemmKernel fp8_wide_full_kernel(int columns) {
-  if (columns == 224) return gemm_kernel<Fp8FullTiles<224, true>, Role::kFull>;
-  return gemm_kernel<Fp8FullTiles<256, true>, Role::kFull>;
-}
+GemmKernel fp8_wide_full_kernel() { return gemm_kernel<Fp8FullTiles<256, true>, Role::kFull>; }
 
 }  // namespace ng::sm90

@@ -177,13 +177,13 @@ template <class Tiles>
 __device__ __forceinline__ void load_tile_scales(const MoeParams& params, const Job& job, Cursor& batch) {
   const Work& work = job.work;
   const int k_blocks = gpu::uniform(work.stages);
-  load_scales(params.stages, batch, k_blocks, [&](uint32_t to, int block) {
-    copy_scales(to, work.rows, source_of(params, work).scales, 0, block, k_blocks,
-                [&](int row) { return source_row(params, job, row); });
-    if (params.scales_last) return;
-    copy_weight_scales<Tiles::kGroup>(
-        to, params.stages, weight_scales_of(params, work), weight_rows_of(params, work), block,
-        work.kind == WorkKind::kDown ? params.gating.channels : params.hidden_size);
+  ScaleCopier tokens(source_of(params, work).scales, 0, 0, k_blocks, k_blocks);
+  WeightScaleCopier<Tiles::kGroup> weights(
+      weight_scales_of(params, work), weight_rows_of(params, work), 0,
+      work.kind == WorkKind::kDown ? params.gating.channels : params.hidden_size);
+  load_scales(params.stages, batch, k_blocks, [&](uint32_t to) {
+    tokens.copy_batch<16>(to, work.rows, [&](int row) { return source_row(params, job, row); });
+    if (!params.scales_last) weights.copy_batch(to, params.stages);
   });
 }
 

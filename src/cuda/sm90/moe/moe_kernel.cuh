@@ -151,15 +151,19 @@ __device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job
                                             : TokenScaling::kByBlock,
                         .block_end = kScaleBlock - (up ? params.gating.channels % kScaleBlock : 0)};
   Tiles::run(shape, warp, stage, [&](auto& tile) NG_INLINE {
+    const auto leave_stage = [&] {
+      if (!tile.kIsLast) return;
+      stage.release();
+      stage.advance();
+    };
+    const bool borrows = up && hidden_needs_stage(tile);
+    if (!borrows) leave_stage();
     if (Tiles::kRowBytes == kScaleBlock && params.scales_last)
       tile.transform([&](float sum, int row, int) { return sum * job.weight_scales[row]; });
     if (up)
       store_hidden({params.gating, params.hidden, job.work.first_row, shape.rows, job.work.column}, tile,
                    stage);
-    if (tile.kKeepsStage) {
-      stage.release();
-      stage.advance();
-    }
+    if (borrows) leave_stage();
     if (!up) store_partials(params, job, shape.rows, tile);
   });
 }
@@ -188,7 +192,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) moe_kernel(const __grid_cons
     Control& shared = control();
     shared.stages_loaded = 0;
     shared.job_ring.init(warp, 32 + 1, 3);  // the signalling warp releases a job for the math warps too
-    pipeline().init(warp, kStageArrivals, kMathWarps);
+    pipeline().stages.init(warp, kStageArrivals, kMathWarps);
+    pipeline().scales.init(warp, gpu::kLanes, kMathWarps);
     if (warp < kJobs) ptx::mbarrier_init(&shared.job_done[warp], kMathWarps);
     ptx::fence_proxy_async();
   }
@@ -196,7 +201,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) moe_kernel(const __grid_cons
     ptx::prefetch_tensormap(&params.gate_up_map);
     ptx::prefetch_tensormap(&params.down_map);
   }
-  if (params.scales_last) fill_scales_with_ones(params.stages);
+  if (params.scales_last) fill_scales_with_ones<kBlockThreads>(params.stages);
   __syncthreads();
 
   if (warp < kMathWarps) {

@@ -2,9 +2,7 @@
 // picks a tile for the row count, multiplies, and calls finish(tile), twice if the rows took two.
 #pragma once
 
-#include <numeric>
-
-#include "cuda/sm90/tiles/full_tile.cuh"
+#include "cuda/sm90/tiles/full_loops.cuh"
 #include "cuda/sm90/tiles/narrow_tile.cuh"
 
 namespace ng::sm90 {
@@ -17,21 +15,20 @@ __device__ __forceinline__ void start_narrow(float (&block_sums)[kSums], int hal
 }
 
 // One half, whose rows may each have their own scales.
-template <bool kScaled, int kWidth>
+template <int kWidth>
 __device__ __forceinline__ void multiply_slim(NarrowTile<kWidth, 1>& tile, const TileShape& shape, int warp,
                                               Stage& stage) {
   const int token = tile.own_token();
   const int units[] = {tile.own_row() >> stage.layout.unit_shift,
                        (tile.own_row() + 8) >> stage.layout.unit_shift};
-  BlockWalk<true, Stage> walk(shape, stage);
+  BlockWalk walk(shape, stage);
 #pragma unroll 1
   do {
     float block_sums[kWidth / 2];
     start_narrow<1, 0>(block_sums, 0, walk.address(), warp);
     const BlockScales scales = walk.scales();
-    const TokenScales<kWidth, kScaled> token_scales(scales, token);
-    const float2 row_scales =
-        kScaled ? float2{scales.weights(units[0]), scales.weights(units[1])} : float2{1.0F, 1.0F};
+    const TokenScales<kWidth> token_scales(scales, token);
+    const float2 row_scales{scales.weights(units[0]), scales.weights(units[1])};
     walk.look_ahead();
     ptx::wgmma_wait_group<0>(block_sums);
     walk.move_on();
@@ -53,7 +50,7 @@ __device__ __forceinline__ void multiply(NarrowTile<kWidth>& tile, const TileSha
     if (shape.rows > kTokens) return multiply<round_up(kTokens + 1, kRowStep)>(tile, shape, warp, stage);
   }
   const int token = tile.own_token();
-  BlockWalk<true, Stage> walk(shape, stage);
+  BlockWalk walk(shape, stage);
 #pragma unroll 1
   do {
     float low[kTokens / 2], high[kTokens / 2];
@@ -71,67 +68,10 @@ __device__ __forceinline__ void multiply(NarrowTile<kWidth>& tile, const TileSha
   } while (walk.more());
 }
 
-// A thread's scales for kRows weight rows of a full tile. Each kRun of them lie in one scale block.
-template <int kRows, int kRun>
-struct RunScales {
-  float values[kRows / kRun][2];
-
-  __device__ __forceinline__ RunScales(const BlockScales& scales, int first_row, int own_token) {
-#pragma unroll
-    for (int run = 0; run < kRows / kRun; ++run) {
-      for (int r = 0; r < 2; ++r)
-        values[run][r] =
-            scales.weights((first_row + run * kRun) / kUnitRows) * scales.token(own_token + 8 * r);
-    }
-  }
-
-  __device__ __forceinline__ float operator()(int row, int r) const { return values[row / kRun][r]; }
-};
-
-// While one warpgroup promotes, the other has the tensor cores. Registers hold the sums of up to 192 weight
-// rows twice, so a wider tile takes two products.
-template <bool kScaled = true, int kColumns, class AnyStage>
-__device__ __forceinline__ void multiply(FullTile<kColumns>& tile, const TileShape& shape, int warp,
-                                         AnyStage& stage) {
-  constexpr int kPart = kColumns > 192 ? kColumns / 2 : kColumns;
-  const int token = tile.own_token();
-  float block_sums[kPart / 2] = {};
-  BlockWalk<false, AnyStage> walk(shape, stage);
-#pragma unroll 1
-  do {
-    BlockScales scales;
-#pragma unroll
-    for (int first = 0; first < kColumns; first += kPart) {
-      const bool last = first + kPart == kColumns;
-      tile.start(block_sums, first, walk.address(), warp, kPart < kColumns ? walk.in_place() : 0);
-      if (first == 0) scales = walk.scales();
-      const RunScales<kPart, std::gcd(kPart, kScaleBlock)> own_scales(scales, first, token);
-      if (last) walk.look_ahead();
-      ptx::wgmma_wait_group<0>(block_sums);
-      if (last) walk.move_on();
-      tile.promote(block_sums, first, [&](int row, int r) { return kScaled ? own_scales(row, r) : 1.0F; });
-    }
-  } while (walk.more());
-}
-
-// The sums stay in the tensor core for all of K, and one product is always in flight.
-template <int kColumns, class AnyStage>
-__device__ __forceinline__ void multiply_unpromoted(FullTile<kColumns>& tile, const TileShape& shape,
-                                                    int warp, AnyStage& stage) {
-  stage.wait_full();
-  tile.start(tile.sums, 0, stage.address() / 16, warp);
-#pragma unroll 1
-  for (int left = shape.k_blocks - 1; left > 0; --left) {
-    const gpu::Cursor previous = stage;
-    stage.advance();
-    stage.wait_full();
-    tile.start(tile.sums, 0, stage.address() / 16, warp, 1);
-    ptx::wgmma_wait_group<1>();
-    stage.release(previous);
-  }
-  ptx::wgmma_wait_group<0>(tile.sums);
-  stage.release();
-  stage.advance();
+// Where tokens are wgmma's M operand: the scales of a thread's two tokens, with one unit of weight rows.
+__device__ __forceinline__ float2 token_pair_scales(const BlockScales& scales, int unit, int own_token) {
+  const float weights = scales.weights(unit);
+  return {weights * scales.token(own_token), weights * scales.token(own_token + 8)};
 }
 
 // The tokens after the first 128. With them, a group that is a little over need not load its weights twice.
@@ -142,7 +82,7 @@ using Overflow = NarrowTile<kMaxWidth - kFullRows, 2, kFullRows>;
 __device__ __forceinline__ void multiply(FullTile<kTileColumns>& tile, Overflow& overflow,
                                          const TileShape& shape, int warp, Stage& stage) {
   const int token = tile.own_token(), overflow_token = overflow.own_token();
-  BlockWalk<true, Stage> walk(shape, stage);
+  BlockWalk walk(shape, stage);
   float block_sums[kScaleBlock / 2] = {};
 #pragma unroll 1
   do {
@@ -157,14 +97,13 @@ __device__ __forceinline__ void multiply(FullTile<kTileColumns>& tile, Overflow&
       const float2 row_scales = warp_scale(scales, half, warp);
       ptx::wgmma_wait_group<1>(overflow_sums);
       overflow.promote(overflow_sums, half, row_scales, overflow_scales);
-      const RunScales<kUnitRows, kUnitRows> first(scales, half * kScaleBlock, token);
-      const RunScales<kUnitRows, kUnitRows> last(scales, kTileColumns - kUnitRows, token);
+      const float2 first = token_pair_scales(scales, half * kScaleBlock / kUnitRows, token);
+      const float2 last = token_pair_scales(scales, kTileColumns / kUnitRows - 1, token);
       if (half == 1) walk.look_ahead();
       ptx::wgmma_wait_group<0>(block_sums);
       if (half == 1) walk.move_on();
-      tile.promote(block_sums, half * kScaleBlock, [&](int row, int r) {
-        return half == 0 || row < shape.block_end ? first(0, r) : last(0, r);
-      });
+      tile.promote(block_sums, half * kScaleBlock,
+                   [&](int row) { return half == 0 || row - kScaleBlock < shape.block_end ? first : last; });
     }
   } while (walk.more());
 }
@@ -174,7 +113,6 @@ struct Fp8Family {
   static constexpr int kColumns = kWeightRows;
   static constexpr int kRowBytes = kScaleBlock;
   static constexpr int kGroup = kScaleBlock;
-  static constexpr bool kReadsScales = true;
 };
 
 // 128 weight rows by up to 64 tokens.
@@ -184,12 +122,13 @@ struct Fp8SlimTiles : Fp8Family<kScaleBlock> {
     if constexpr (kWidth < kNarrowWidth) {
       if (shape.rows > kWidth) return run<2 * kWidth>(shape, warp, stage, finish);
     }
-    NarrowTile<kWidth, 1> tile;
-    if (kWidth == kNarrowWidth && stage.layout.batch_bytes == 0) {
-      multiply_slim<false>(tile, shape, warp, stage);  // every scale is 1
-    } else {
-      multiply_slim<true>(tile, shape, warp, stage);
+    if (kWidth == kNarrowWidth && stage.layout.unit_shift != 0) {
+      ShortTile tile;
+      multiply_batches(tile, shape, warp, stage);
+      return finish(tile);
     }
+    NarrowTile<kWidth, 1> tile;
+    multiply_slim(tile, shape, warp, stage);
     finish(tile);
   }
 };
@@ -197,8 +136,6 @@ struct Fp8SlimTiles : Fp8Family<kScaleBlock> {
 // Always 128 tokens.
 template <int kWeightRows, bool kPromotes>
 struct Fp8FullTiles : Fp8Family<kWeightRows> {
-  static constexpr bool kReadsScales = kPromotes;
-
   template <class AnyStage, class Finish>
   __device__ __forceinline__ static void run(const TileShape& shape, int warp, AnyStage& stage,
                                              Finish finish) {
@@ -206,9 +143,9 @@ struct Fp8FullTiles : Fp8Family<kWeightRows> {
     if constexpr (!kPromotes) {
       multiply_unpromoted(tile, shape, warp, stage);
     } else if (stage.layout.batch_bytes == 0) {
-      multiply<false>(tile, shape, warp, stage);  // every scale is 1
+      multiply_batches<false>(tile, shape, warp, stage);  // every scale is 1
     } else {
-      multiply(tile, shape, warp, stage);
+      multiply_batches(tile, shape, warp, stage);
     }
     finish(tile);
   }
@@ -229,7 +166,7 @@ struct Fp8MixedTiles : Fp8Family<kTileColumns> {
     } else {
       FullTile<kTileColumns> tile;
       if (shape.rows <= kFullRows && shape.block_end == kScaleBlock) {
-        multiply(tile, shape, warp, stage);
+        multiply_batches(tile, shape, warp, stage);
       } else {
         Overflow overflow;
         multiply(tile, overflow, shape, warp, stage);

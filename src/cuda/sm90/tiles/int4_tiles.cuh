@@ -28,7 +28,7 @@ __device__ __forceinline__ void multiply_int4(NarrowTile<kWidth, kHalves>& tile,
       reader.read(weights[i], own_rows + (step % kGroupSteps + i) * kHalfBytes, step / kGroupSteps);
   };
 
-  BlockWalk<true, Stage> walk(shape, stage);
+  BlockWalk walk(shape, stage);
   BlockScales scales;
   convert(0);
 #pragma unroll 1
@@ -77,7 +77,6 @@ struct Int4Tiles {
   static constexpr int kColumns = kWeightRows;
   static constexpr int kRowBytes = kScaleBlock / 2;
   static constexpr int kGroup = kGroupSize;
-  static constexpr bool kReadsScales = true;
   static constexpr int kHalves = kWeightRows / kScaleBlock;
 
   template <class Finish>

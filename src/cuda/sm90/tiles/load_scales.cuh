@@ -8,10 +8,12 @@
 
 namespace ng::sm90 {
 
-// An operand whose scales are applied after the last block of K leaves these ones in place.
+// An operand whose scales are applied after the last block of K leaves these ones in place. By the
+// block's first kThreads threads.
+template <int kThreads>
 __device__ __forceinline__ void fill_scales_with_ones(const StageLayout& layout) {
 #pragma unroll 1
-  for (int at = layout.first_scales + 16 * threadIdx.x; at < layout.end; at += 16 * blockDim.x)
+  for (int at = layout.first_scales + 16 * threadIdx.x; at < layout.end; at += 16 * kThreads)
     *reinterpret_cast<float4*>(shared_memory + at) = {1.0F, 1.0F, 1.0F, 1.0F};
 }
 
@@ -34,70 +36,91 @@ __device__ __forceinline__ ptx::L2Policy weight_policy(bool must_last) {
   return must_last || Tiles::kRowBytes < kScaleBlock ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
 }
 
-// For each of `rows`, the four scales along K from `first` on, of the `count` that exist; with kZeroes,
-// zeros after those.
-// source_row(row) is its row in the table; for consecutive rows, `source_row` is the first.
-template <int kPitch = 16, bool kZeroes = false, class SourceRow>
-__device__ __forceinline__ void copy_scales(uint32_t to, int rows, const gpu::ScaleTable& table, int group,
-                                            int first, int count, SourceRow source_row) {
-  const auto row_in_table = [&](int row) {
-    if constexpr (std::is_integral_v<SourceRow>) {
-      return source_row + row;
-    } else {
-      return source_row(row);
-    }
-  };
-  // Each lane copies kVector scales of a row.
-  const auto copy = [&]<int kVector>(void (*cp_async)(uint32_t, const void*, int)) {
-    const int lanes = count - first <= kVector && !kZeroes ? 1 : kScaleBatch / kVector;  // to a row
-    const int k = (lane_index() & (lanes - 1)) * kVector;
-    const float* column = table.at(group, 0, first + k < count ? first + k : 0);
-    const int bytes = 4 * max(0, min(count - first - k, kVector));
-    const int step = lanes == 1 ? gpu::kLanes : gpu::kLanes * kVector / kScaleBatch;
-    if constexpr (std::is_integral_v<SourceRow>) {
-      // This warp's instructions delay a math warp's, so the usual case has few.
-      if (table.row_shift == 0) {
-        const int first_row = lane_index() * step / gpu::kLanes;
-        const float* source = column + (source_row + first_row) * table.row_stride;
-        const uint32_t end = to + kPitch * rows;
-#pragma unroll 2
-        for (uint32_t at = to + kPitch * first_row + 4 * k; at < end;
-             at += kPitch * step, source += step * table.row_stride)
-          cp_async(at, source, bytes);
-        return;
-      }
-    }
-#pragma unroll 2
-    for (int row = lane_index() * step / gpu::kLanes; row < rows; row += step)
-      cp_async(to + kPitch * row + 4 * k, column + (row_in_table(row) >> table.row_shift) * table.row_stride,
-               bytes);
-  };
-  if (table.vector == 4 && first % 4 == 0) {
-    copy.template operator()<4>(ptx::cp_async_16);
-  } else if (table.vector >= 2 && first % 2 == 0) {
-    copy.template operator()<2>(ptx::cp_async_8);
-  } else {
-    copy.template operator()<1>(ptx::cp_async_4);
+// One operand's scales for a tile, batch after batch. This warp's instructions delay the math warps', so all
+// that can be is worked out once.
+class ScaleCopier {
+ public:
+  // From the scale `first` along K, of the `count` that exist. Zeros follow those, for as far as `reach`.
+  __device__ __forceinline__ ScaleCopier(const gpu::ScaleTable& table, int group, int first, int count,
+                                         int reach)
+      : table_(table),
+        vector_(first % 4 == 0   ? table.vector
+                : first % 2 == 0 ? min(table.vector, 2)
+                                 : 1) {
+    lane_shift_ = reach - first <= vector_ ? 0 : vector_ == 1 ? 2 : vector_ == 2 ? 1 : 0;
+    const int own = first + own_scale();
+    left_ = count - own;
+    column_ = table.at(group, 0, left_ > 0 ? own : 0);
   }
-}
+
+  // The next four scales of each row, kPitch bytes apart. source_row(row) is its row in the table; for
+  // consecutive rows with their own scales, `source_row` is the first.
+  template <int kPitch, class SourceRow>
+  __device__ __forceinline__ void copy_batch(uint32_t to, int rows, SourceRow source_row) {
+    const int first_row = lane_index() >> lane_shift_, step = gpu::kLanes >> lane_shift_;
+    const int bytes = 4 * max(0, min(left_, vector_));
+    to += kPitch * first_row + 4 * own_scale();
+    const auto copy = [&](void (*cp_async)(uint32_t, const void*, int)) {
+      if constexpr (std::is_integral_v<SourceRow>) {
+        const float* source = column_ + (source_row + first_row) * table_.row_stride;
+        const uint32_t end = to + kPitch * (rows - first_row);
+#pragma unroll 1
+        for (; to < end; to += kPitch * step, source += step * table_.row_stride) cp_async(to, source, bytes);
+      } else {
+#pragma unroll 1
+        for (int row = first_row; row < rows; row += step, to += kPitch * step)
+          cp_async(to, column_ + (source_row(row) >> table_.row_shift) * table_.row_stride, bytes);
+      }
+    };
+    if (vector_ == 4) {
+      copy(ptx::cp_async_16);
+    } else if (vector_ == 2) {
+      copy(ptx::cp_async_8);
+    } else {
+      copy(ptx::cp_async_4);
+    }
+    left_ -= kScaleBatch;
+    if (left_ > 0) column_ += kScaleBatch * table_.k_stride;
+  }
+
+ private:
+  __device__ __forceinline__ int own_scale() const {
+    return (lane_index() & ((1 << lane_shift_) - 1)) * vector_;
+  }
+
+  const gpu::ScaleTable& table_;
+  int vector_;      // scales that a lane copies at once
+  int lane_shift_;  // log2 of the lanes that share a row
+  int left_;        // scales that exist, from the lane's next one on
+  const float* column_;
+};
 
 // kGroup: the weights that share a scale along K, of which there are `k`.
 template <int kGroup>
-__device__ __forceinline__ void copy_weight_scales(uint32_t to, const StageLayout& layout,
-                                                   const gpu::ScaleTable& table, const WeightRows& rows,
-                                                   int first_block, int k) {
-  constexpr int kGroups = kScaleBlock / kGroup;
-  const int units = 2 * rows.run >> layout.unit_shift;
-#pragma unroll 1
-  for (int part = 0; part < kGroups; ++part) {
-    copy_scales<-16, kGroups == 2>(to - 16 * (1 + part * units), units, table, rows.group,
-                                   first_block * kGroups + part * kScaleBatch, ceil_div(k, kGroup),
-                                   [&](int unit) { return rows.at(unit << layout.unit_shift); });
-  }
-}
+class WeightScaleCopier {
+ public:
+  __device__ __forceinline__ WeightScaleCopier(const gpu::ScaleTable& table, const WeightRows& rows,
+                                               int first_block, int k)
+      : rows_(rows),
+        copier_(table, rows.group, first_block * kGroups, ceil_div(k, kGroup),
+                ceil_div(k, kScaleBlock) * kGroups) {}
 
-// Calls copy(the shared address of a batch's first token scale, its first block of K) for each of a tile's
-// batches.
+  __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
+    const int units = 2 * rows_.run >> layout.unit_shift;
+#pragma unroll 1
+    for (int part = 0; part < kGroups; ++part) {
+      copier_.copy_batch<-16>(to - 16 * (1 + part * units), units,
+                              [&](int unit) { return rows_.at(unit << layout.unit_shift); });
+    }
+  }
+
+ private:
+  static constexpr int kGroups = kScaleBlock / kGroup;
+  WeightRows rows_;
+  ScaleCopier copier_;
+};
+
+// Calls copy(the shared address of a batch's first token scale) for each of a tile's batches.
 template <class Copy>
 __device__ __forceinline__ void load_scales(const StageLayout& layout, gpu::Cursor& batch, int k_blocks,
                                             Copy copy) {
@@ -105,8 +128,7 @@ __device__ __forceinline__ void load_scales(const StageLayout& layout, gpu::Curs
 #pragma unroll 1
   for (int block = 0; block < k_blocks; block += kScaleBatch) {
     ring.wait_empty(batch);
-    copy(ptx::shared_address(shared_memory) + layout.first_token_scale + batch.slot * layout.batch_bytes,
-         block);
+    copy(ptx::shared_address(shared_memory) + layout.first_token_scale + batch.slot * layout.batch_bytes);
     ptx::cp_async_mbarrier_arrive(&ring.full[batch.slot]);
     batch.advance(kScaleSlots);
   }

@@ -11,7 +11,7 @@ namespace ng::sm90 {
 // sums[half x kHalfSums + 4j + 2r + e] is row g + 8r of the warp and token kFirst + 8j + 2t + e.
 template <int kWidth, int kHalves = 2, int kFirst = 0>
 struct NarrowTile {
-  static constexpr bool kKeepsStage = true;  // its loop leaves the last stage for the epilogue to release
+  static constexpr bool kIsLast = kFirst == 0;  // of the tiles that share a main loop
   static constexpr int kHalfSums = kWidth / 2;
   float sums[kHalves * kHalfSums] = {};
 

@@ -71,6 +71,13 @@ __device__ __forceinline__ void start_product(float (&block_sums)[kSums], const 
   ptx::wgmma_commit_group();
 }
 
+// For sums that a product is about to overwrite: it names them as inputs too, and zeroing them takes time.
+template <int kSums>
+__device__ __forceinline__ void leave_undefined(float (&sums)[kSums]) {
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) asm volatile("" : "=f"(sums[i]));
+}
+
 // Stops the compiler from sinking a promotion below the next product, which would then need more registers.
 //
 // A promotion runs at half speed if a sum and its block's sum are both in even, or both in odd, registers.

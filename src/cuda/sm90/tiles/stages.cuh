@@ -13,12 +13,6 @@ using gpu::lane_index;
 struct Pipeline {
   gpu::Ring<kMaxStages> stages;
   gpu::Ring<kScaleSlots> scales;
-
-  // `readers`: the math warps that read what this block loads.
-  __device__ __forceinline__ void init(int warp, int stage_arrivals, int readers) {
-    stages.init(warp, stage_arrivals, readers);
-    scales.init(warp, gpu::kLanes, kMathWarps);
-  }
 };
 static_assert(sizeof(Pipeline) <= kPipelineBytes);
 
@@ -43,12 +37,27 @@ struct Stage : gpu::Cursor {
   }
   __device__ __forceinline__ uint32_t address() const { return ptx::shared_address(memory()); }
 
+  // The scales of the first token, in the batch that a math warp has come to.
+  __device__ __forceinline__ const float* scales() const {
+    return reinterpret_cast<const float*>(base + layout.first_token_scale + batch.slot * layout.batch_bytes);
+  }
+  __device__ __forceinline__ void wait_for_scales() const { barriers().scales.wait_full(batch); }
+  __device__ __forceinline__ void leave_scales() {
+    barriers().scales.release(batch);
+    batch.advance(kScaleSlots);
+  }
+
   __device__ __forceinline__ uint64_t* full() const { return &barriers().stages.full[slot]; }
   __device__ __forceinline__ void wait_empty() const { barriers().stages.wait_empty(*this); }
   __device__ __forceinline__ void wait_full() const { barriers().stages.wait_full(*this); }
   __device__ __forceinline__ void release(gpu::Cursor at) const { barriers().stages.release(at); }
   __device__ __forceinline__ void release() const { release(*this); }
   __device__ __forceinline__ void advance() { Cursor::advance(layout.stages); }
+  __device__ __forceinline__ void skip(int stages) {
+    const int laps = gpu::uniform((slot + stages) / layout.stages);
+    slot += stages - laps * layout.stages;
+    lap ^= laps & 1;
+  }
 };
 
 // For math warps whose block may be one of a pair that fills each other's stages.
@@ -62,9 +71,13 @@ struct SharedStage : Stage {
                                              : 0) {}
 
   __device__ __forceinline__ void release() const { release(*this); }
+
+  // On behalf of kWarps math warps.
+  template <int kWarps = 1>
   __device__ __forceinline__ void release(gpu::Cursor at) const {
     __syncwarp();
-    if (empty_barriers != 0) ptx::mbarrier_arrive_cluster(empty_barriers + at.slot * sizeof(uint64_t));
+    if (empty_barriers != 0)
+      ptx::mbarrier_arrive_cluster<kWarps>(empty_barriers + at.slot * sizeof(uint64_t));
   }
 };
 
@@ -92,22 +105,27 @@ struct BlockScales {
   }
 };
 
+// A zero that the compiler cannot see through. As a product's `accumulate`, it keeps the product in the very
+// registers of the one before; the compiler would otherwise overlap the two, and spill.
+__device__ __forceinline__ int opaque_zero(int not_negative) {
+  return static_cast<unsigned>(not_negative) >> 31;
+}
+
 // A math warp's way through a tile's blocks of K. Whatever a warp does between one product's end and the next
 // one's start leaves the tensor cores to the other warpgroup alone, so the bookkeeping happens in flight:
 //
 //   do { start a product; scales(); ...; start the last; look_ahead(); wait for it; move_on(); promote }
 //   while (more());
 //
-// With kKeepsLast, the last stage stays unreleased in `stage`.
-template <bool kKeepsLast, class AnyStage>
+// Like every main loop, it leaves the last stage in `stage`, for the epilogue to borrow and release.
 class BlockWalk {
  public:
-  __device__ __forceinline__ BlockWalk(const TileShape& shape, AnyStage& stage)
+  __device__ __forceinline__ BlockWalk(const TileShape& shape, Stage& stage)
       : stage_(stage), left_(shape.k_blocks), address_(stage.address() / 16) {
     stage.wait_full();
   }
 
-  __device__ __forceinline__ ~BlockWalk() { leave_batch(); }
+  __device__ __forceinline__ ~BlockWalk() { stage_.leave_scales(); }
 
   // Of the stage, in sixteenths.
   __device__ __forceinline__ uint32_t address() const { return address_; }
@@ -116,42 +134,32 @@ class BlockWalk {
   __device__ __forceinline__ BlockScales scales() {
     const int block = started_ % kScaleBatch;
     if (block == 0) {
-      if (started_ != 0) leave_batch();
-      stage_.barriers().scales.wait_full(stage_.batch);
+      if (started_ != 0) stage_.leave_scales();
+      stage_.wait_for_scales();
     }
     ++started_;
-    const StageLayout& layout = stage_.layout;
-    const uint8_t* batch = stage_.base + layout.first_token_scale + stage_.batch.slot * layout.batch_bytes;
-    return {reinterpret_cast<const float*>(batch) + block, block};
+    return {stage_.scales() + block, block};
   }
 
   __device__ __forceinline__ void look_ahead() {
     --left_;
     done_ = stage_;
-    if (more() || !kKeepsLast) stage_.advance();
+    if (more()) stage_.advance();
     address_ = stage_.address() / 16;
     ready_ = ptx::mbarrier_test_wait(stage_.full(), stage_.lap) | !more();
     asm volatile("" : "+r"(address_));
   }
 
   __device__ __forceinline__ void move_on() {
-    if (more() || !kKeepsLast) stage_.release(done_);
+    if (more()) stage_.release(done_);
     ptx::mbarrier_wait_unless(ready_, stage_.full(), stage_.lap);
   }
 
   __device__ __forceinline__ bool more() const { return left_ > 0; }
-
-  // A zero that the compiler cannot see through. As a product's `accumulate`, it keeps the product in the
-  // very registers of the one before; the compiler would otherwise overlap the two, and spill.
-  __device__ __forceinline__ int in_place() const { return static_cast<unsigned>(left_) >> 31; }
+  __device__ __forceinline__ int in_place() const { return opaque_zero(left_); }
 
  private:
-  __device__ __forceinline__ void leave_batch() {
-    stage_.barriers().scales.release(stage_.batch);
-    stage_.batch.advance(kScaleSlots);
-  }
-
-  AnyStage& stage_;
+  Stage& stage_;
   int left_;
   unsigned started_ = 0;
   uint32_t address_;

@@ -24,6 +24,12 @@ struct HiddenTile {
   __device__ __forceinline__ int channels() const { return gating.channels - column * kScaleBlock; }
 };
 
+// Whether store_hidden borrows the tile's last stage.
+template <class Tile>
+__device__ __forceinline__ constexpr bool hidden_needs_stage(const Tile& /*tile*/) {
+  return !std::is_same_v<Tile, FullTile<kTileColumns>>;
+}
+
 // ---- Narrow tiles
 
 // A token's 128 activations are spread over all the math warps, so they meet in shared memory, 32 tokens a
