@@ -7,7 +7,7 @@ namespace ng::sm90 {
 namespace {
 
 constexpr double kMemoryBytesPerUs = 2.9e6;
-constexpr double kL2BytesPerUs = 12e6;
+constexpr double kL2BytesPerUs = 12.6e6;
 
 // The rows to expect, which steer speed and never a result.
 struct Load {
@@ -39,11 +39,14 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
 
 // Of one block of K on one SM. `busy` is the share of the SMs at work: with all of them, the clock falls.
 double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
-  if (plan.is_slim()) return int4 ? 0.27 + 0.08 * rows / kNarrowWidth : 0.155 + 0.17 * rows / kNarrowWidth;
+  if (plan.is_slim() && int4) return 0.27 + 0.08 * rows / kNarrowWidth;
+  // Beside the next kernel's block, a short tile has too few stages to hide the latency of memory.
+  if (plan.is_slim() && rows > 2 * kRowStep) return busy > 0.5 && plan.split <= 2 ? 0.28 : 0.213;
+  if (plan.is_slim()) return 0.148 + 0.167 * rows / kNarrowWidth;
   if (int4) return 0.47 + 0.42 * rows / kFullRows;
   if (rows <= kNarrowWidth) return 0.177 + 0.376 * rows / kNarrowWidth;
   const double short_products = plan.columns == 160 ? 1.04 : 1;
-  return (0.05 + 0.49 * plan.columns / kTileColumns) * short_products * (1 + 0.285 * busy) *
+  return (0.05 + 0.478 * plan.columns / kTileColumns) * short_products * (1 + 0.293 * busy) *
          (plan.promote != 0 ? 1 : 0.9);
 }
 
@@ -69,8 +72,11 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   // The tile with overflow is the one that the others wait for.
   const double last_rows = load.rows - (load.row_tiles - 1) * kFullRows;
   const double overflow =
-      plan.width > kFullRows && last_rows > kFullRows && !is_counted(problem.grouping) ? 1.25 : 1;
-  const double compute = waves * (k_blocks * block_time(plan, int4, rows, busy) * overflow + 2.5 * area);
+      plan.width > kFullRows && last_rows > kFullRows && !is_counted(problem.grouping) ? 1.3 : 1;
+  // A full tile's output leaves while the next is multiplied. Nothing hides the last tile's.
+  const double last_output = 2.5 * area, earlier_output = full ? 1.5 * area : last_output;
+  const double compute =
+      waves * k_blocks * block_time(plan, int4, rows, busy) * overflow + (waves - 1) * earlier_output;
   // Narrow row tiles that share weights do not all find them in L2.
   const double reloads = rows <= kNarrowWidth && load.row_tiles > 1 ? 1.12 : 1;
   const double memory =
@@ -81,11 +87,11 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   const double overlapped =
       std::sqrt(std::sqrt(fourth_power(compute) + fourth_power(memory) + fourth_power(l2)));
   // With half the SMs free, the next kernel prefetches without taking room from this one.
-  const double launch = !plan.is_slim() ? 2.8 : busy <= 0.5 && compute < memory ? 0.8 : 1.9;
+  const double launch = full ? 2.3 : !plan.is_slim() ? 2.8 : busy <= 0.5 && compute < memory ? 0.8 : 1.85;
   // The largest clusters crowd into some of the GPCs.
   const bool crowded = plan.is_slim() && plan.split == kMaxCluster && busy > 0.5 && load.rows > kRowStep;
-  const double time =
-      (crowded ? 0.6 : 0) + overlapped + launch + (plan.split > 1 ? 0.2 * plan.split + 2.2 * area : 0);
+  const double time = (crowded ? 0.6 : 0) + overlapped + launch + last_output +
+                      (plan.split > 1 ? 0.19 * plan.split + 2.1 * area : 0);
   // Whatever a group's count turns out to be, the mixed kernel has a tile for it.
   const bool mixed = !plan.is_slim() && !plan.is_full(problem.b);
   return is_counted(problem.grouping) && !mixed ? 1.1 * time : time;

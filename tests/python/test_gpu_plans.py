@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from support.checks import assert_right
+from support.checks import assert_right, assert_same_bits, run_into_poison
 from support.products import PAIRS, QUANTIZED_KINDS, random_operation, varied_products
 
 HOPPER_TILES = [f"width={w} columns={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
@@ -24,6 +24,10 @@ PIPELINES = {
         ["stages=2", "stages=3"],
         ["up_split=1 down_split=1", "up_split=1 down_split=2", "up_split=3 down_split=1"],
     ],
+}
+RINGS = {
+    "sm90-gemm": [HOPPER_TILES, ["pair=1", "pair=2"], ["stages=3", "stages=4"]],
+    "portable-gemm": [PORTABLE_TILES, ["stages=2", "stages=3"]],
 }
 
 
@@ -68,8 +72,9 @@ def test_every_tile_with_a_short_pipeline_and_few_blocks(gpu, kind, pair):
 @pytest.mark.parametrize("kind", QUANTIZED_KINDS)
 def test_tiles_that_follow_each_other_closely(gpu, kind, k):
     """A tile's output leaves through its last stage, while the next ones are loaded and multiplied."""
-    call = random_operation(gpu, kind, PAIRS[0], 700, 1000, k).with_options(max_sms=4)
-    if kind_of_plan(call).startswith("portable"):
-        return assert_right(call.with_unused_parts_poisoned())
-    fields = {"sm90-gemm": [HOPPER_TILES, ["split=1"], ["pair=1", "pair=2"], ["stages=3", "stages=4"]]}
-    assert_right(call.with_unused_parts_poisoned(), plans=those_that_serve(fields))
+    call = random_operation(gpu, kind, PAIRS[0], 530, 1000, k).with_unused_parts_poisoned()
+    call = call.with_options(max_sms=4, batch_invariant=True)
+    assert_right(call, plans=lambda call: call.plans()[:1])
+    expected = run_into_poison(call)
+    for plan in those_that_serve(RINGS)(call):
+        assert_same_bits(run_into_poison(call.with_options(plan=plan)), expected, plan)

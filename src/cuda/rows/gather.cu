@@ -35,25 +35,25 @@ struct Vectors {
     return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + row_start + col);
   }
 
-  static __device__ __forceinline__ void add(float* sums, Word word, float weight) {
+  static __device__ __forceinline__ void unpack(Word word, ng_format format, float* values) {
     const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const float2 values = unpack_pair(pairs[pair], Format);
-      add_scaled(sums[2 * pair], values.x, weight);
-      add_scaled(sums[2 * pair + 1], values.y, weight);
+      const float2 two = unpack_pair(pairs[pair], format);
+      values[2 * pair] = two.x;
+      values[2 * pair + 1] = two.y;
     }
   }
 
   static __device__ __forceinline__ void unpack(const View& view, int64_t row, int64_t col, float* values) {
-    const Word word = load(view, row * view.row_stride, col);
-    const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
+    unpack(load(view, row * view.row_stride, col), view.format, values);
+  }
+
+  static __device__ __forceinline__ void add(float* sums, Word word, float weight) {
+    float values[kElements];
+    unpack(word, Format, values);
 #pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const float2 two = unpack_pair(pairs[pair], view.format);
-      values[2 * pair] = two.x;
-      values[2 * pair + 1] = two.y;
-    }
+    for (int i = 0; i < kElements; ++i) add_scaled(sums[i], values[i], weight);
   }
 };
 

@@ -68,6 +68,8 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   params.k = static_cast<int>(problem.b.cols);
   params.bias = problem.bias;
   params.loads_scales = !(plan.is_full(problem.b) && params.tokens.scales_last && params.weights.scales_last);
+  params.usual_scales =
+      !params.tokens.scales_last && !params.weights.scales_last && params.tokens.scales.row_shift == 0;
   params.has_factors = has_factors(problem);
   params.factors_by_token = !problem.bias.present() &&
                             (!params.weights.scales_last || problem.b.scales.block_rows >= problem.b.rows);

@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kBlockThreads, kRole == Role::kSlim ? 2 : 1)
   if (warp == kGemmOperandWarp) {
     feed_operands<Tiles, kRole>(params);
   } else if (warp == kGemmScaleWarp) {
-    feed_scales<Tiles>(params);
+    feed_scales<Tiles, kRole>(params);
   } else if (warp == kGemmScheduleWarp) {
     schedule_tiles<Tiles>(params);
   } else {

@@ -88,7 +88,7 @@ __device__ __forceinline__ void feed_operands(const GemmParams& params) {
   for (int slot = 0; paired && slot < stage.layout.stages; ++slot, stage.advance()) stage.wait_empty();
 }
 
-template <class Tiles>
+template <class Tiles, Role kRole>
 __device__ __forceinline__ void feed_scales(const GemmParams& params) {
   if (!params.loads_scales) return wait_for_setup(params);
   const KRange range = params.schedule.k_range(blockIdx.x);
@@ -96,17 +96,29 @@ __device__ __forceinline__ void feed_scales(const GemmParams& params) {
   gpu::Cursor batch;
   for_each_load(params, [&](const GemmWork& work, bool is_set_up) {
     const int k_blocks = params.schedule.k_blocks;
-    ScaleCopier tokens(params.tokens.scales, work.token_group, range.first, k_blocks, k_blocks);
-    WeightScaleCopier<Tiles::kGroup> weights(params.weights.scales,
-                                             weight_rows_of<Tiles::kColumns>(params, work.group, work.column),
-                                             range.first, params.k);
-    if (!is_set_up) wait_for_setup(params);
-    ptx::griddepcontrol_wait();
-    load_scales(layout, batch, range.blocks, [&](uint32_t to) {
+    const gpu::ScaleTable &weight_table = params.weights.scales, &token_table = params.tokens.scales;
+    const WeightRows rows = weight_rows_of<Tiles::kColumns>(params, work.group, work.column);
+    const auto load = [&](auto copy) {
+      if (!is_set_up) wait_for_setup(params);
+      ptx::griddepcontrol_wait();
+      load_scales(layout, batch, range.blocks, copy);
+    };
+    if (Tiles::kRowBytes == kScaleBlock && kRole != Role::kSlim && params.usual_scales) {
+      const auto load_by = [&]<int kVector>() {
+        BlockScaleCopier<kVector, kRole == Role::kFull ? kFullRows : kMaxWidth> both(
+            weight_table, rows, token_table, work.token_group, work.first_row, work.rows, range.first,
+            k_blocks);
+        load([&](uint32_t to) { both.copy_batch(to); });
+      };
+      if (token_table.vector == 4 && range.first % 4 == 0) return load_by.template operator()<4>();
+      return load_by.template operator()<1>();
+    }
+    ScaleCopier tokens(token_table, work.token_group, range.first, k_blocks, k_blocks);
+    WeightScaleCopier<Tiles::kGroup> weights(weight_table, rows, range.first, params.k);
+    load([&](uint32_t to) {
       if (!params.weights.scales_last) weights.copy_batch(to, layout);
-      if (params.tokens.scales_last) return;
-      if (params.tokens.scales.row_shift == 0) return tokens.copy_batch<16>(to, work.rows, work.first_row);
-      tokens.copy_batch<16>(to, work.rows, [&](int row) { return work.first_row + row; });
+      if (!params.tokens.scales_last)
+        tokens.copy_batch<16>(to, work.rows, [&](int row) { return work.first_row + row; });
     });
   });
   ptx::cp_async_wait_all();

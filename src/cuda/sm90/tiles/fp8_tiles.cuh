@@ -74,6 +74,29 @@ __device__ __forceinline__ float2 token_pair_scales(const BlockScales& scales, i
   return {weights * scales.token(own_token), weights * scales.token(own_token + 8)};
 }
 
+// A group's last tile, for which memory is mostly the limit. There this short loop is faster than
+// multiply_batches.
+__device__ __forceinline__ void multiply(FullTile<kTileColumns>& tile, const TileShape& shape, int warp,
+                                         Stage& stage) {
+  const int token = tile.own_token();
+  float block_sums[kScaleBlock / 2] = {};
+  BlockWalk walk(shape, stage);
+#pragma unroll 1
+  do {
+    BlockScales scales;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      tile.start(block_sums, half * kScaleBlock, walk.address(), warp, walk.in_place());
+      if (half == 0) scales = walk.scales();
+      const float2 own_scales = token_pair_scales(scales, half * kScaleBlock / kUnitRows, token);
+      if (half == 1) walk.look_ahead();
+      ptx::wgmma_wait_group<0>(block_sums);
+      if (half == 1) walk.move_on();
+      tile.promote(block_sums, half * kScaleBlock, [&](int) { return own_scales; });
+    }
+  } while (walk.more());
+}
+
 // The tokens after the first 128. With them, a group that is a little over need not load its weights twice.
 using Overflow = NarrowTile<kMaxWidth - kFullRows, 2, kFullRows>;
 
@@ -165,12 +188,14 @@ struct Fp8MixedTiles : Fp8Family<kTileColumns> {
       finish(tile);
     } else {
       FullTile<kTileColumns> tile;
-      if (shape.rows <= kFullRows && shape.block_end == kScaleBlock) {
-        multiply_batches(tile, shape, warp, stage);
-      } else {
+      if (shape.rows > kFullRows || shape.block_end != kScaleBlock) {
         Overflow overflow;
         multiply(tile, overflow, shape, warp, stage);
         finish(overflow);
+      } else if (shape.rows == kFullRows) {
+        multiply_batches(tile, shape, warp, stage);
+      } else {
+        multiply(tile, shape, warp, stage);
       }
       finish(tile);
     }

@@ -53,24 +53,16 @@ class ScaleCopier {
     column_ = table.at(group, 0, left_ > 0 ? own : 0);
   }
 
-  // The next four scales of each row, kPitch bytes apart. source_row(row) is its row in the table; for
-  // consecutive rows with their own scales, `source_row` is the first.
+  // The next four scales of each row, kPitch bytes apart. source_row(row) is its row in the table.
   template <int kPitch, class SourceRow>
   __device__ __forceinline__ void copy_batch(uint32_t to, int rows, SourceRow source_row) {
     const int first_row = lane_index() >> lane_shift_, step = gpu::kLanes >> lane_shift_;
     const int bytes = 4 * max(0, min(left_, vector_));
     to += kPitch * first_row + 4 * own_scale();
     const auto copy = [&](void (*cp_async)(uint32_t, const void*, int)) {
-      if constexpr (std::is_integral_v<SourceRow>) {
-        const float* source = column_ + (source_row + first_row) * table_.row_stride;
-        const uint32_t end = to + kPitch * (rows - first_row);
 #pragma unroll 1
-        for (; to < end; to += kPitch * step, source += step * table_.row_stride) cp_async(to, source, bytes);
-      } else {
-#pragma unroll 1
-        for (int row = first_row; row < rows; row += step, to += kPitch * step)
-          cp_async(to, column_ + (source_row(row) >> table_.row_shift) * table_.row_stride, bytes);
-      }
+      for (int row = first_row; row < rows; row += step, to += kPitch * step)
+        cp_async(to, column_ + (source_row(row) >> table_.row_shift) * table_.row_stride, bytes);
     };
     if (vector_ == 4) {
       copy(ptx::cp_async_16);
@@ -118,6 +110,51 @@ class WeightScaleCopier {
   static constexpr int kGroups = kScaleBlock / kGroup;
   WeightRows rows_;
   ScaleCopier copier_;
+};
+
+// Both of the above for the usual FP8 scheme, in a third of the instructions: weights in blocks, and up to
+// kRows consecutive tokens with scales of their own, of which a lane copies kVector at once.
+template <int kVector, int kRows>
+class BlockScaleCopier {
+ public:
+  __device__ __forceinline__ BlockScaleCopier(const gpu::ScaleTable& weights, const WeightRows& weight_rows,
+                                              const gpu::ScaleTable& tokens, int token_group, int first_row,
+                                              int rows, int first_block, int k_blocks)
+      : weights_(weights),
+        tokens_(tokens),
+        lane_(lane_index()),
+        left_(k_blocks - first_block),
+        own_rows_(rows - lane_ / kLanesInRow),
+        has_unit_(lane_ / 2 * kUnitRows < 2 * weight_rows.run),
+        weight_(
+            weights.at(weight_rows.group, weight_rows.at(lane_ / 2 * kUnitRows), first_block + lane_ % 2)),
+        token_(tokens.at(token_group, 0, first_block + lane_ % kLanesInRow * kVector) +
+               (first_row + lane_ / kLanesInRow) * tokens.row_stride) {}
+
+  __device__ __forceinline__ void copy_batch(uint32_t to) {
+#pragma unroll
+    for (int k = 0; k < kScaleBatch; k += 2, weight_ += 2 * weights_.k_stride) {
+      if (has_unit_ && k + lane_ % 2 < left_)
+        ptx::cp_async_4(to - 16 * (1 + lane_ / 2) + 4 * (k + lane_ % 2), weight_, 4);
+    }
+    const int own_left = left_ - lane_ % kLanesInRow * kVector;
+    const int rows = own_left > 0 ? own_rows_ : 0, bytes = kVector == 1 ? 4 : 4 * min(own_left, kVector);
+    const float* source = token_;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kStep, source += kStep * tokens_.row_stride) {
+      const uint32_t at = to + 16 * row + 4 * kVector * lane_;
+      if (row < rows) kVector == 4 ? ptx::cp_async_16(at, source, bytes) : ptx::cp_async_4(at, source, bytes);
+    }
+    token_ += kScaleBatch * tokens_.k_stride;
+    left_ -= kScaleBatch;
+  }
+
+ private:
+  static constexpr int kLanesInRow = kScaleBatch / kVector, kStep = gpu::kLanes / kLanesInRow;
+  const gpu::ScaleTable &weights_, &tokens_;
+  int lane_, left_, own_rows_;
+  bool has_unit_;
+  const float *weight_, *token_;
 };
 
 // Calls copy(the shared address of a batch's first token scale) for each of a tile's batches.
