@@ -44,8 +44,7 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   if (!full && !plan.is_slim() && plan.columns != kTileColumns) return "this width needs columns=256";
   if (request.gated() && (full || plan.is_slim()))
     return "a masked layer needs columns=256, and for FP8 no width=128";
-  if (problem.b.format == NG_E4M3 && scales_vary_along_k(problem.b) && scales_vary_by_row(problem.b) &&
-      !plan.is_slim())
+  if (problem.b.format == NG_E4M3 && promotes_by_row(problem.b) && !plan.is_slim())
     return "FP8 weights in 1 x 128 groups need columns=128 and a width up to 64";
   if (problem.grouping == Grouping::kBands && plan.width > kBandRows)
     return "a tile must stay within its band";

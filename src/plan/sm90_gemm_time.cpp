@@ -38,10 +38,12 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
 }
 
 // Of one block of K on one SM. `busy` is the share of the SMs at work: with all of them, the clock falls.
-double block_time(const GemmPlan& plan, bool int4, double rows, double busy) {
+double block_time(const GemmPlan& plan, const View& weights, double rows, double busy) {
+  const bool int4 = weights.format == NG_INT4;
   if (plan.is_slim() && int4) return 0.27 + 0.08 * rows / kNarrowWidth;
   // Beside the next kernel's block, a short tile has too few stages to hide the latency of memory.
-  if (plan.is_slim() && rows > 2 * kRowStep) return busy > 0.5 && plan.split <= 2 ? 0.28 : 0.213;
+  if (plan.is_slim() && rows > 2 * kRowStep && !promotes_by_row(weights))
+    return busy > 0.5 && plan.split <= 2 ? 0.28 : 0.213;
   if (plan.is_slim()) return 0.148 + 0.167 * rows / kNarrowWidth;
   if (int4) return 0.47 + 0.42 * rows / kFullRows;
   if (rows <= kNarrowWidth) return 0.177 + 0.376 * rows / kNarrowWidth;
@@ -76,7 +78,7 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   // A full tile's output leaves while the next is multiplied. Nothing hides the last tile's.
   const double last_output = 2.5 * area, earlier_output = full ? 1.5 * area : last_output;
   const double compute =
-      waves * k_blocks * block_time(plan, int4, rows, busy) * overflow + (waves - 1) * earlier_output;
+      waves * k_blocks * block_time(plan, problem.b, rows, busy) * overflow + (waves - 1) * earlier_output;
   // Narrow row tiles that share weights do not all find them in L2.
   const double reloads = rows <= kNarrowWidth && load.row_tiles > 1 ? 1.12 : 1;
   const double memory =

@@ -7,7 +7,7 @@
 namespace ng::sm90 {
 
 inline constexpr int kRowStep = 16;      // tile widths are multiples of this
-inline constexpr int kNarrowWidth = 64;  // up to here, and past kFullRows, weights are wgmma's M operand
+inline constexpr int kNarrowWidth = 64;  // the most rows in an FP8 tile that is not a full one
 inline constexpr int kMaxWidth = 144;    // what the accumulator registers hold
 inline constexpr int kMathWarps = 8;
 inline constexpr int kBlockWarps = kMathWarps + 4;  // in every Hopper kernel
@@ -25,6 +25,11 @@ inline constexpr int kRoundBytes = 20992;  // of a stage, that a narrow tile's a
 inline constexpr int kScaleSlots = 3;      // batches in shared memory
 
 constexpr int widest_tile(const View& weights) { return weights.format == NG_INT4 ? kFullRows : kMaxWidth; }
+
+// Whether each weight row has a scale of its own for each block of K.
+constexpr bool promotes_by_row(const View& weights) {
+  return scales_vary_along_k(weights) && scales_vary_by_row(weights);
+}
 
 // A stage is one block of K: weights, then tokens. A batch of scales has four floats for each unit of weight
 // rows, last unit first, then for each token; int4 groups of 64 have the units twice. Offsets are from the
@@ -46,7 +51,7 @@ constexpr StageLayout stage_layout(int start, int stages, const View& weights, i
   const int bytes = static_cast<int>(bytes_of(weights.format, columns * kScaleBlock)) + width * kScaleBlock;
   layout.stage_bytes = round_up(std::max(bytes, least_bytes), kSwizzleBytes);
   layout.first_scales = layout.first_stage + stages * layout.stage_bytes;
-  layout.unit_shift = scales_vary_along_k(weights) && scales_vary_by_row(weights) ? 0 : 4;
+  layout.unit_shift = promotes_by_row(weights) ? 0 : 4;
   const int units = (columns >> layout.unit_shift) * (has_half_groups(weights) ? 2 : 1);
   layout.first_token_scale = layout.first_scales + units * kScaleBatch * 4;
   // An int4 tile reads the scales of all the rows that its registers hold.

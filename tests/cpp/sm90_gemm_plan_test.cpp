@@ -38,12 +38,12 @@ void expect_fits_shared_memory(const GemmLayout& layout, const GemmPlan& plan, c
   const StageLayout& stages = layout.stages;
   EXPECT_GE(stages.stage_bytes,
             bytes_of(problem.b.format, plan.columns * kScaleBlock) + plan.width * kScaleBlock);
-  for (const int swizzled : {layout.first_chunk, stages.first_stage, stages.stage_bytes})
+  for (const int swizzled : {kGemmControlBytes, stages.first_stage, stages.stage_bytes})
     EXPECT_EQ(swizzled % kSwizzleBytes, 0);
   EXPECT_EQ(layout.first_factors % 16, 0);
 
-  EXPECT_GE(layout.first_chunk, kGemmControlBytes);
-  EXPECT_GE(stages.first_stage, kGemmControlBytes + (plan.has_full_tiles(problem.b) ? kMathWarps * kChunkBytes : 0));
+  EXPECT_GE(stages.first_stage,
+            kGemmControlBytes + (plan.has_full_tiles(problem.b) ? kMathWarps * kChunkBytes : 0));
   EXPECT_GE(stages.first_scales, stages.first_stage + plan.stages * stages.stage_bytes);
   EXPECT_GE(layout.first_factors,
             stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes + plan.width * kScaleBatch * 4);
@@ -225,7 +225,7 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   constexpr ProductSizes kSizes{256, 512, 1024};
   const GemmProblem dense = product_of(kSizes);
   refused(dense, "width=48", "width must be");
-  refused(dense, "columns=100", "multiple of 32");
+  refused(dense, "columns=100", "160, 192 or 256");
   refused(dense, "width=64 columns=192", "needs columns=256");
   refused(dense, "width=64 columns=256 pair=2", "pair=2 needs");
   refused(dense, "width=128 split=3 pair=2", "split x pair");

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from support.checks import assert_right, assert_same_bits, run_into_poison
-from support.products import PAIRS, QUANTIZED_KINDS, random_operation, varied_products
+from support.products import PAIRS, QUANTIZED_KINDS, random_operation, random_product, varied_products
 
 HOPPER_TILES = [f"width={w} columns={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
 HOPPER_TILES += [f"width=128 columns={c}" for c in [64, 96, 160]]
@@ -26,7 +26,7 @@ PIPELINES = {
     ],
 }
 RINGS = {
-    "sm90-gemm": [HOPPER_TILES, ["pair=1", "pair=2"], ["stages=3", "stages=4"]],
+    "sm90-gemm": [HOPPER_TILES, ["pair=1", "pair=2"], ["stages=3 blocks=4", "stages=4 blocks=2"]],
     "portable-gemm": [PORTABLE_TILES, ["stages=2", "stages=3"]],
 }
 
@@ -68,12 +68,13 @@ def test_every_tile_with_a_short_pipeline_and_few_blocks(gpu, kind, pair):
     assert_right(call.with_unused_parts_poisoned(), plans=those_that_serve(PIPELINES))
 
 
-@pytest.mark.parametrize("k", [128, 256, 384, 512, 640])
+@pytest.mark.parametrize("k", [128, 256, 384, 640])
+@pytest.mark.parametrize("pair", ["group_block", "row_row"])
 @pytest.mark.parametrize("kind", QUANTIZED_KINDS)
-def test_tiles_that_follow_each_other_closely(gpu, kind, k):
+def test_tiles_that_follow_each_other_closely(gpu, kind, pair, k):
     """A tile's output leaves through its last stage, while the next ones are loaded and multiplied."""
-    call = random_operation(gpu, kind, PAIRS[0], 530, 1000, k).with_unused_parts_poisoned()
-    call = call.with_options(max_sms=4, batch_invariant=True)
+    call = random_product(gpu, kind, pair, 530, 1000, k).with_unused_parts_poisoned()
+    call = call.with_options(batch_invariant=True)
     assert_right(call, plans=lambda call: call.plans()[:1])
     expected = run_into_poison(call)
     for plan in those_that_serve(RINGS)(call):

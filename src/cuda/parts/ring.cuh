@@ -30,7 +30,7 @@ struct Ring {
   uint64_t empty[kMaxSlots];
 
   // By one thread.
-  __device__ __forceinline__ void init(int writer_arrivals, int reader_warps) {
+  __device__ __forceinline__ void init_alone(int writer_arrivals, int reader_warps) {
     init<1>(0, writer_arrivals, reader_warps);
   }
 

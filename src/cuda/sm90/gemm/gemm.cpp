@@ -67,9 +67,9 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   params.weight_rows = static_cast<int>(problem.b.rows);
   params.k = static_cast<int>(problem.b.cols);
   params.bias = problem.bias;
-  params.loads_scales = !(plan.is_full(problem.b) && params.tokens.scales_last && params.weights.scales_last);
-  params.usual_scales =
-      !params.tokens.scales_last && !params.weights.scales_last && params.tokens.scales.row_shift == 0;
+  params.loads_scales = !(plan.is_full(problem.b) && params.layout.stages.batch_bytes == 0);
+  params.block_scaled = !params.tokens.scales_last && params.tokens.scales.row_shift == 0 &&
+                        !params.weights.scales_last && !promotes_by_row(problem.b);
   params.has_factors = has_factors(problem);
   params.factors_by_token = !problem.bias.present() &&
                             (!params.weights.scales_last || problem.b.scales.block_rows >= problem.b.rows);

@@ -37,15 +37,10 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int math
       // Worked out again, since the widest main loop has no register to keep them in.
       const GemmWork work = uniform_copy(job);
       const int warp = gpu::warp_index();
-      constexpr bool kFull = kIsFullTile<std::remove_reference_t<decltype(tile)>>;
+      constexpr bool kMayHandOff = kCanHandOff<std::remove_reference_t<decltype(tile)>>;
       const bool gated = kRole == Role::kMixed && params.gated;
-      const auto leave_stage = [&] {
-        if (!tile.kIsLast) return;
-        stage.release();
-        stage.advance();
-      };
-      const bool borrows = gated ? hidden_needs_stage(tile) : kFull && is_handed_off(params, work);
-      if (!borrows) leave_stage();
+      const bool borrows = gated ? hidden_needs_stage(tile) : kMayHandOff && is_handed_off(params, work);
+      if (!borrows) leave_stage(tile, stage);
       if constexpr (kRole != Role::kMixed) {
         if (params.schedule.split.value > 1 && !add_up_parts(params, tile.sums, warp)) return;
       }
@@ -67,11 +62,11 @@ __device__ __forceinline__ void compute_tiles(const GemmParams& params, int math
         if (gated) {
           const int first_row = work.token_group * params.schedule.rows + work.first_row;
           store_hidden({params.gating, params.hidden, first_row, work.rows, work.column}, tile, stage);
-          if (borrows) leave_stage();
+          if (borrows) leave_stage(tile, stage);
           return;
         }
       }
-      if constexpr (kFull) {
+      if constexpr (kMayHandOff) {
         shared.output_ring.wait_empty(output_turn);
         if (borrows) {
           hand_off(params, tile, warp, stage, output_turn);

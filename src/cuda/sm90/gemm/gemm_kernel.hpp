@@ -36,7 +36,7 @@ struct GemmParams {
   GemmSchedule schedule;
   Grouping grouping;
   bool loads_scales;      // full tiles need none where all come last
-  bool usual_scales;      // both vary along K, and each token has its own
+  bool block_scaled;      // tokens in 1 x 128 groups, and weights in 128 x 128 blocks
   bool has_factors;       // scales that come last, or a bias
   bool factors_by_token;  // they are the same for every weight row
   bool gated;             // the weights are gate and up, and the result goes to `hidden` instead of `out`

@@ -8,15 +8,16 @@
 namespace ng::sm90 {
 
 template <class Tile>
-inline constexpr bool kIsFullTile = false;
+inline constexpr bool kCanHandOff = false;
 template <int kColumns>
-inline constexpr bool kIsFullTile<FullTile<kColumns>> = true;
+inline constexpr bool kCanHandOff<FullTile<kColumns, kFullRows>> = true;
 
-// 64 columns of all the tile's rows.
+// A slice is one chunk of each math warp.
+inline constexpr int kSliceColumns = kChunkRowBytes / 2;
 inline constexpr int kSliceBytes = kMathWarps * kChunkBytes;
 
 template <int kColumns>
-inline constexpr int kSlicesInStage = ceil_div(kColumns, 64) - 1;
+inline constexpr int kSlicesInStage = ceil_div(kColumns, kSliceColumns) - 1;
 
 __device__ __forceinline__ bool is_handed_off(const GemmParams& params, const GemmWork& work) {
   return params.hands_off && work.rows >= kFullRows && !work.last;
@@ -31,11 +32,12 @@ __device__ __forceinline__ void hand_off(const GemmParams& params, const FullTil
   ptx::cp_async_bulk_wait_read();
   __syncwarp();
   with_half_format(params.out.format, [&](auto format) {
-    write_chunk(ptx::shared_address(spare_chunk(warp)), tile, kColumns - 64, format());
+    write_chunk(ptx::shared_address(spare_chunk(warp)), tile, kColumns - kSliceColumns, format());
     sync_math_threads();  // the other warps have finished with the stage too
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice)
-      write_chunk(stage.address() + slice * kSliceBytes + warp * kChunkBytes, tile, slice * 64, format());
+      write_chunk(stage.address() + slice * kSliceBytes + warp * kChunkBytes, tile, slice * kSliceColumns,
+                  format());
   });
   ptx::fence_proxy_async();
   gpu::warp_arrive(&gemm_control().output_ring.full[0]);
@@ -59,15 +61,16 @@ __device__ __forceinline__ void send_tiles(const GemmParams& params, SharedStage
     if (ptx::elect_sync()) {
 #pragma unroll
       for (int slice = 0; slice < kSlicesInStage<kColumns>; ++slice)
-        send(slice * 64, stage.address() + slice * kSliceBytes);
+        send(slice * kSliceColumns, stage.address() + slice * kSliceBytes);
       ptx::cp_async_bulk_commit_group();
     }
     ptx::cp_async_bulk_wait_read();
     stage.release<kMathWarps>(stage);
     // Loads queue behind stores, so the last slice lets them catch up, for about a quarter of the next tile.
-    __nanosleep(160 * min(params.schedule.k_blocks, 16));
+    constexpr int kQuarterBlockNs = 160, kMostBlocks = 16;
+    __nanosleep(kQuarterBlockNs * min(params.schedule.k_blocks, kMostBlocks));
     if (ptx::elect_sync()) {
-      send(kColumns - 64, ptx::shared_address(spare_chunk(0)));
+      send(kColumns - kSliceColumns, ptx::shared_address(spare_chunk(0)));
       ptx::cp_async_bulk_commit_group();
     }
     ptx::cp_async_bulk_wait_read();

@@ -7,6 +7,30 @@
 
 namespace ng::sm90 {
 
+// for_each_tile for a loader, which works out a dense product's first tile by itself. Calls visit(work,
+// is_set_up), which must call wait_for_setup if that is false.
+template <class Visit>
+__device__ __forceinline__ void for_each_load(const GemmParams& params, Visit visit) {
+  GemmControl& shared = gemm_control();
+  bool is_set_up = params.grouping != Grouping::kNone;
+  GemmWork work;
+  if (is_set_up) {
+    wait_for_setup(params);
+  } else {
+    work = dense_work(params.schedule, params.schedule.first_tile(blockIdx.x));
+  }
+#pragma unroll 1
+  for (gpu::Cursor at;; at.advance(kGemmJobs), is_set_up = true) {
+    if (is_set_up) {
+      shared.job_ring.wait_full(at);
+      work = uniform_copy(shared.jobs[at.slot]);
+      if (work.token_group < 0) return;
+    }
+    visit(work, is_set_up);
+    shared.job_ring.release(at);
+  }
+}
+
 // By the math warps, before the dependency wait: memory need not idle while the previous kernel finishes.
 // Dense products only.
 template <class Tiles>
@@ -29,7 +53,7 @@ __device__ __forceinline__ void prefetch_weights(const GemmParams& params) {
   }
 }
 
-// A slim tile's stages go by almost as fast as one thread can ask for them, so its loop holds nothing else.
+// One thread runs a tile's whole loop, which keeps it short.
 template <class Tiles, Role kRole>
 __device__ __forceinline__ void feed_operands(const GemmParams& params) {
   constexpr int kWeightBytes = Tiles::kColumns * Tiles::kRowBytes;
@@ -103,7 +127,7 @@ __device__ __forceinline__ void feed_scales(const GemmParams& params) {
       ptx::griddepcontrol_wait();
       load_scales(layout, batch, range.blocks, copy);
     };
-    if (Tiles::kRowBytes == kScaleBlock && kRole != Role::kSlim && params.usual_scales) {
+    if (Tiles::kRowBytes == kScaleBlock && kRole != Role::kSlim && params.block_scaled) {
       const auto load_by = [&]<int kVector>() {
         BlockScaleCopier<kVector, kRole == Role::kFull ? kFullRows : kMaxWidth> both(
             weight_table, rows, token_table, work.token_group, work.first_row, work.rows, range.first,

@@ -11,14 +11,15 @@ __device__ __forceinline__ void set_up(const GemmParams& params, int warp) {
   GemmControl& shared = gemm_control();
   if (warp < 3 && ptx::elect_sync()) {
     if (warp == 0) {
-      pipeline().stages.init(1, kMathWarps * params.schedule.pair);
+      pipeline().stages.init_alone(1, kMathWarps * params.schedule.pair);
     } else if (warp == 1) {
-      shared.job_ring.init(1, kMathWarps + 1 + (params.loads_scales ? 1 : 0) + (params.hands_off ? 1 : 0));
+      shared.job_ring.init_alone(1,
+                                 kMathWarps + 1 + (params.loads_scales ? 1 : 0) + (params.hands_off ? 1 : 0));
       shared.stages_loaded = 0;
     } else {
-      pipeline().scales.init(gpu::kLanes, kMathWarps);
-      shared.factor_ring.init(gpu::kLanes + 1, kMathWarps);
-      shared.output_ring.init(kMathWarps, 1);
+      pipeline().scales.init_alone(gpu::kLanes, kMathWarps);
+      shared.factor_ring.init_alone(gpu::kLanes + 1, kMathWarps);
+      shared.output_ring.init_alone(kMathWarps, 1);
 #pragma unroll
       for (uint64_t& arrived : shared.sums_arrived) ptx::mbarrier_init(&arrived, 1);
     }
@@ -42,30 +43,6 @@ __device__ __forceinline__ void wait_for_setup(const GemmParams& params) {
   __syncwarp();
   ptx::bar_sync(0, kBlockThreads);
   if (params.schedule.pair > 1) ptx::cluster_sync();
-}
-
-// for_each_tile for a loader, which works out a dense product's first tile by itself. Calls visit(work,
-// is_set_up), which must call wait_for_setup if that is false.
-template <class Visit>
-__device__ __forceinline__ void for_each_load(const GemmParams& params, Visit visit) {
-  GemmControl& shared = gemm_control();
-  bool is_set_up = params.grouping != Grouping::kNone;
-  GemmWork work;
-  if (is_set_up) {
-    wait_for_setup(params);
-  } else {
-    work = dense_work(params.schedule, params.schedule.first_tile(blockIdx.x));
-  }
-#pragma unroll 1
-  for (gpu::Cursor at;; at.advance(kGemmJobs), is_set_up = true) {
-    if (is_set_up) {
-      shared.job_ring.wait_full(at);
-      work = uniform_copy(shared.jobs[at.slot]);
-      if (work.token_group < 0) return;
-    }
-    visit(work, is_set_up);
-    shared.job_ring.release(at);
-  }
 }
 
 }  // namespace ng::sm90

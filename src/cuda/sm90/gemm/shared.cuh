@@ -20,7 +20,8 @@ struct alignas(16) GemmWork {
   int first_row, rows, column;
   int token_group;  // of the tokens and the output; negative: there are no more tiles
   int group;
-  bool weights_must_last, last;
+  bool weights_must_last;
+  bool last;  // of the block; with tickets, only a guess
 };
 
 // What a tile's sums are multiplied by after the last block of K, and what is then added.

@@ -151,19 +151,14 @@ __device__ __forceinline__ void run_tile(const MoeParams& params, const Job& job
                                             : TokenScaling::kByBlock,
                         .block_end = kScaleBlock - (up ? params.gating.channels % kScaleBlock : 0)};
   Tiles::run(shape, warp, stage, [&](auto& tile) NG_INLINE {
-    const auto leave_stage = [&] {
-      if (!tile.kIsLast) return;
-      stage.release();
-      stage.advance();
-    };
     const bool borrows = up && hidden_needs_stage(tile);
-    if (!borrows) leave_stage();
+    if (!borrows) leave_stage(tile, stage);
     if (Tiles::kRowBytes == kScaleBlock && params.scales_last)
       tile.transform([&](float sum, int row, int) { return sum * job.weight_scales[row]; });
     if (up)
       store_hidden({params.gating, params.hidden, job.work.first_row, shape.rows, job.work.column}, tile,
                    stage);
-    if (borrows) leave_stage();
+    if (borrows) leave_stage(tile, stage);
     if (!up) store_partials(params, job, shape.rows, tile);
   });
 }

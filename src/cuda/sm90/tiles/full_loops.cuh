@@ -1,5 +1,5 @@
-// The main loops of a full tile. While one warpgroup promotes, the other has the tensor cores, and there is
-// no time to spare: any other instruction on the SM lengthens the loop.
+// The main loops of full and short tiles. While one warpgroup promotes, the other has the tensor cores, and
+// there is no time to spare: any other instruction on the SM lengthens the loop.
 #pragma once
 
 #include <numeric>

@@ -5,6 +5,7 @@
 #include "cuda/parts/scale_table.hpp"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/sm90/tiles/stages.cuh"
+#include "cuda/sm90/tiles/weights.cuh"
 
 namespace ng::sm90 {
 
@@ -15,25 +16,6 @@ __device__ __forceinline__ void fill_scales_with_ones(const StageLayout& layout)
 #pragma unroll 1
   for (int at = layout.first_scales + 16 * threadIdx.x; at < layout.end; at += 16 * kThreads)
     *reinterpret_cast<float4*>(shared_memory + at) = {1.0F, 1.0F, 1.0F, 1.0F};
-}
-
-// The weight rows of a tile: two runs, which are gate and up, or else follow each other.
-struct WeightRows {
-  int group;
-  int first[2];
-  int run;   // rows in each
-  int last;  // of the group
-
-  __device__ __forceinline__ int at(int row) const {
-    return min(row < run ? first[0] + row : first[1] + (row - run), last);
-  }
-};
-
-// L2 fetches 256 bytes of a row at once, for two or four stages. Amid other traffic an evict-first line is
-// gone within a microsecond, and the later stages would fetch it again.
-template <class Tiles>
-__device__ __forceinline__ ptx::L2Policy weight_policy(bool must_last) {
-  return must_last || Tiles::kRowBytes < kScaleBlock ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
 }
 
 // One operand's scales for a tile, batch after batch. This warp's instructions delay the math warps', so all
@@ -141,7 +123,7 @@ class BlockScaleCopier {
     const int rows = own_left > 0 ? own_rows_ : 0, bytes = kVector == 1 ? 4 : 4 * min(own_left, kVector);
     const float* source = token_;
 #pragma unroll
-    for (int row = 0; row < kRows; row += kStep, source += kStep * tokens_.row_stride) {
+    for (int row = 0; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * tokens_.row_stride) {
       const uint32_t at = to + 16 * row + 4 * kVector * lane_;
       if (row < rows) kVector == 4 ? ptx::cp_async_16(at, source, bytes) : ptx::cp_async_4(at, source, bytes);
     }
@@ -150,7 +132,7 @@ class BlockScaleCopier {
   }
 
  private:
-  static constexpr int kLanesInRow = kScaleBatch / kVector, kStep = gpu::kLanes / kLanesInRow;
+  static constexpr int kLanesInRow = kScaleBatch / kVector, kRowsAtOnce = gpu::kLanes / kLanesInRow;
   const gpu::ScaleTable &weights_, &tokens_;
   int lane_, left_, own_rows_;
   bool has_unit_;

@@ -81,6 +81,14 @@ struct SharedStage : Stage {
   }
 };
 
+// Every main loop leaves its last stage in `stage`, for an epilogue to borrow. This gives it back.
+template <class Tile, class AnyStage>
+__device__ __forceinline__ void leave_stage(const Tile& /*tile*/, AnyStage& stage) {
+  if (!Tile::kIsLast) return;
+  stage.release();
+  stage.advance();
+}
+
 // What a tile's token scales are known to be. Only int4 loops are short enough of time to care.
 enum class TokenScaling { kByBlock, kConstant, kOnes };
 
@@ -116,8 +124,6 @@ __device__ __forceinline__ int opaque_zero(int not_negative) {
 //
 //   do { start a product; scales(); ...; start the last; look_ahead(); wait for it; move_on(); promote }
 //   while (more());
-//
-// Like every main loop, it leaves the last stage in `stage`, for the epilogue to borrow and release.
 class BlockWalk {
  public:
   __device__ __forceinline__ BlockWalk(const TileShape& shape, Stage& stage)
