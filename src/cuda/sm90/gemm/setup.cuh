@@ -41,7 +41,7 @@ __device__ __forceinline__ void prefetch_maps(const GemmParams& params) {
 // Every warp calls this once, before it touches shared memory.
 __device__ __forceinline__ void wait_for_setup(const GemmParams& params) {
   __syncwarp();
-  ptx::bar_sync(0, kBlockThreads);
+  ptx::barrier_sync(2, kBlockThreads);
   if (params.schedule.pair > 1) ptx::cluster_sync();
 }
 
