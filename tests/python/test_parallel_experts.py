@@ -24,20 +24,11 @@ from support.parallel import (
     own_call,
     own_experts,
 )
-from support.ranks import Cases, can_capture, place, run_world, worlds_on_one_gpu, worlds_on_the_cpu
+from support.ranks import Cases, can_capture, place
 from support.streams import captured
 
 cases = Cases()
-
-
-@worlds_on_the_cpu
-def test_on_the_cpu(tmp_path, size):
-    run_world(tmp_path, size, cases)
-
-
-@worlds_on_one_gpu
-def test_on_one_gpu(tmp_path, gpu, backend, size):
-    run_world(tmp_path, size, cases, device=gpu, backend=backend)
+test_on_the_cpu, test_on_one_gpu = cases.tests()
 
 
 def expert_layers(call, device):

@@ -10,20 +10,11 @@ from support.adapters import values_of
 from support.calls import random_call, random_values
 from support.checks import PRODUCT_ROW_ERROR, refused, row_errors
 from support.parallel import HIDDEN, HOST, VOCABULARY, head_weight, inputs, own_tokens, sharded_head
-from support.ranks import Cases, can_capture, place, run_world, worlds_on_one_gpu, worlds_on_the_cpu
+from support.ranks import Cases, can_capture, place
 from support.streams import captured
 
 cases = Cases()
-
-
-@worlds_on_the_cpu
-def test_on_the_cpu(tmp_path, size):
-    run_world(tmp_path, size, cases)
-
-
-@worlds_on_one_gpu
-def test_on_one_gpu(tmp_path, gpu, backend, size):
-    run_world(tmp_path, size, cases, device=gpu, backend=backend)
+test_on_the_cpu, test_on_one_gpu = cases.tests()
 
 
 def assert_logits(out, x, weight, logit_scale=1, softcap=None):

@@ -7,19 +7,10 @@ from narrowgauge.parallel import TensorParallelMoE
 from support.calls import random_call, static_scales
 from support.checks import assert_same_bits, row_errors
 from support.parallel import HOST, SCHEMES, assert_layer_output, inputs
-from support.ranks import Cases, place, run_world, worlds_on_one_gpu, worlds_on_the_cpu
+from support.ranks import Cases, place
 
 cases = Cases()
-
-
-@worlds_on_the_cpu
-def test_on_the_cpu(tmp_path, size):
-    run_world(tmp_path, size, cases)
-
-
-@worlds_on_one_gpu
-def test_on_one_gpu(tmp_path, gpu, backend, size):
-    run_world(tmp_path, size, cases, device=gpu, backend=backend)
+test_on_the_cpu, test_on_one_gpu = cases.tests()
 
 
 def check_tensor_parallel(call, device, note, options=None, **settings):

@@ -8,9 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-worlds_on_the_cpu = pytest.mark.parametrize("size", [1, 2, 3, 4])
-worlds_on_one_gpu = pytest.mark.parametrize(("backend", "size"), [("nccl", 1), ("gloo", 2)])
-
 
 class Cases:
     """Functions of a device, as the work of one world: starting its processes is the slow part."""
@@ -21,6 +18,19 @@ class Cases:
     def add(self, function):
         self._functions.append(function)
         return function
+
+    def tests(self):
+        """Two tests for a module to name, which run the cases in worlds on the CPU and on one GPU."""
+
+        @pytest.mark.parametrize("size", [1, 2, 3, 4])
+        def on_the_cpu(tmp_path, size):
+            run_world(tmp_path, size, self)
+
+        @pytest.mark.parametrize(("backend", "size"), [("nccl", 1), ("gloo", 2)])
+        def on_one_gpu(tmp_path, gpu, backend, size):
+            run_world(tmp_path, size, self, device=gpu, backend=backend)
+
+        return on_the_cpu, on_one_gpu
 
     def __call__(self, device):
         assert self._functions
