@@ -31,7 +31,7 @@ target_include_directories(narrowgauge_host PUBLIC include src)
 target_compile_definitions(narrowgauge_host PRIVATE NG_VERSION="${PROJECT_VERSION}")
 # Without contraction a value has the same bits in a vector loop and in its scalar tail. Without traps, loops
 # that hold a comparison can be vectorised. Neither flag changes IEEE results.
-target_compile_options(narrowgauge_host PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+target_compile_options(narrowgauge_host PRIVATE -Wall -Wextra -Werror=switch -ffp-contract=off -fno-trapping-math)
 
 find_package(OpenMP QUIET COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

@@ -63,6 +63,10 @@ typedef struct ng_context {
   void* stream;    /* a cudaStream_t; unused on the CPU */
   void* workspace; /* 16-byte aligned, may hold any bytes, and belongs to one call at a time */
   size_t workspace_bytes;
+  /* Optional, in place of a workspace query. A call that needs more than workspace_bytes asks this, once and
+   * before it writes anything, for a workspace that overlaps none of its arguments. NULL: out of memory. */
+  void* (*allocate)(void* allocator, size_t bytes);
+  void* allocator;
 } ng_context;
 
 typedef struct ng_options {

@@ -1,6 +1,7 @@
-// Integer helpers and format constants for host and device code.
+// Integer helpers and the library's bounds, for host and device code.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -11,9 +12,6 @@
 
 namespace ng {
 
-inline constexpr int kScaleBlock = 128;  // elements along an axis that share a block or group scale
-inline constexpr float kE4m3Max = 448.0F;
-inline constexpr float kMinScale = 0x1p-126F;
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
 
@@ -26,5 +24,25 @@ template <class T, class U>
 NG_HOST_DEVICE constexpr T round_up(T value, U multiple) {
   return static_cast<T>(ceil_div(value, multiple) * multiple);
 }
+
+// Unlike std::min it takes no references, so device code can give it a constant.
+NG_HOST_DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
+
+// Division is slow on a GPU. Where the host knows the divisor, this divides values below 2^31 by a
+// multiplication.
+struct Divisor {
+  int value;
+  uint32_t multiplier;
+  int shift;
+
+  static constexpr Divisor of(int value) {
+    const int shift = 31 + static_cast<int>(std::bit_width(static_cast<unsigned>(value - 1)));
+    return {value, static_cast<uint32_t>(ceil_div(uint64_t{1} << shift, value)), shift};
+  }
+
+  [[nodiscard]] NG_HOST_DEVICE constexpr int quotient(int dividend) const {
+    return static_cast<int>(uint64_t{static_cast<uint32_t>(dividend)} * multiplier >> shift);
+  }
+};
 
 }  // namespace ng

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core/error.hpp"
@@ -11,8 +12,14 @@
 
 namespace ng {
 
-// The methods that run a call refuse a workspace smaller than the query's answer (see require_workspace)
-// before they write anything. They are also called for empty problems, so that bad options are still refused.
+using PlannedProblem = std::variant<const GemmProblem*, const MaskedMoeProblem*, const MoeProblem*>;
+using AnyProblem = std::variant<const GemmProblem*, const MaskedMoeProblem*, const MoeProblem*,
+                                const QuantizeProblem*, const ActivationProblem*, const RouteProblem*,
+                                const SortProblem*, const ScatterProblem*, const GatherProblem*>;
+
+template <class Problem>
+concept Planned = requires(Problem problem) { problem.options.plan; };
+
 class Backend {
  public:
   Backend() = default;
@@ -21,36 +28,25 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::string describe() const = 0;
+  [[nodiscard]] virtual std::vector<std::string> plans(PlannedProblem problem) const = 0;
+  [[nodiscard]] virtual size_t workspace_bytes(AnyProblem problem) const = 0;
 
-  [[nodiscard]] virtual std::vector<std::string> gemm_plans(const GemmProblem& problem) const = 0;
-  [[nodiscard]] virtual size_t gemm_workspace(const GemmProblem& problem) const = 0;
-  virtual void gemm(const GemmProblem& problem, const Context& context) const = 0;
-
-  [[nodiscard]] virtual std::vector<std::string> masked_moe_plans(const MaskedMoeProblem& problem) const = 0;
-  [[nodiscard]] virtual size_t masked_moe_workspace(const MaskedMoeProblem& problem) const = 0;
-  virtual void masked_moe(const MaskedMoeProblem& problem, const Context& context) const = 0;
-
-  [[nodiscard]] virtual std::vector<std::string> moe_plans(const MoeProblem& problem) const = 0;
-  [[nodiscard]] virtual size_t moe_workspace(const MoeProblem& problem) const = 0;
-  virtual void moe(const MoeProblem& problem, const Context& context) const = 0;
-
-  [[nodiscard]] virtual size_t quantize_workspace(const QuantizeProblem& problem) const = 0;
-  virtual void quantize(const QuantizeProblem& problem, const Context& context) const = 0;
-
-  [[nodiscard]] virtual size_t act_and_mul_workspace(const ActivationProblem& problem) const = 0;
-  virtual void act_and_mul(const ActivationProblem& problem, const Context& context) const = 0;
-
-  virtual void route(const RouteProblem& problem, const Context& context) const = 0;
-
-  [[nodiscard]] virtual size_t sort_pairs_workspace(const SortProblem& problem) const = 0;
-  virtual void sort_pairs(const SortProblem& problem, const Context& context) const = 0;
-  virtual void scatter_rows(const ScatterProblem& problem, const Context& context) const = 0;
-  virtual void gather_rows(const GatherProblem& problem, const Context& context) const = 0;
+  // Plans once, and calls with_workspace before it writes anything. It is also called for empty problems, so
+  // that bad options are still refused.
+  virtual void run(AnyProblem problem, const Context& context) const = 0;
 };
 
-inline void require_workspace(const Context& context, size_t needed) {
-  require(context.workspace_bytes >= needed, "workspace_bytes is ", context.workspace_bytes,
-          "; this call needs ", needed);
+// The context with a workspace of at least `needed` bytes: its own, or else one from its allocator.
+inline Context with_workspace(Context context, size_t needed) {
+  if (context.workspace_bytes >= needed) return context;
+  require(context.allocate != nullptr, "workspace_bytes is ", context.workspace_bytes, "; this call needs ",
+          needed);
+  context.workspace = context.allocate(context.allocator, needed);
+  context.workspace_bytes = needed;
+  if (context.workspace == nullptr) fail(NG_RUNTIME_ERROR, "out of memory for a workspace of ", needed, " bytes");
+  require(reinterpret_cast<uintptr_t>(context.workspace) % 16 == 0, "allocate returned ", context.workspace,
+          "; a workspace must be aligned to 16 bytes");
+  return context;
 }
 
 // Each is ready to run when returned, and lives as long as the process.

@@ -4,34 +4,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
-#include "core/arithmetic.hpp"
-#include "narrowgauge.h"
+#include "core/formats.hpp"
 
 namespace ng {
 
-// Not for NG_INT4: see bytes_of.
-NG_HOST_DEVICE constexpr int element_bytes(ng_format format) {
-  switch (format) {
-    case NG_E4M3:
-      return 1;
-    case NG_BFLOAT16:
-    case NG_FLOAT16:
-      return 2;
-    case NG_INT64:
-      return 8;
-    default:
-      return 4;
-  }
-}
-
-// Of an even number of elements, where they are nibbles.
-NG_HOST_DEVICE constexpr int64_t bytes_of(ng_format format, int64_t elements) {
-  return format == NG_INT4 ? elements / 2 : elements * element_bytes(format);
-}
-
-// The scales of an e4m3 or int4 view: element (g, r, c) has the scale at (g, r / block_rows, c / block_cols).
+// The scales of a quantised view: element (g, r, c) has the scale at (g, r / block_rows, c / block_cols).
 struct Scales {
   float* data = nullptr;
   int64_t group_stride = 0, row_stride = 0, col_stride = 0;
@@ -42,7 +22,7 @@ struct Scales {
 // tensor has no columns. An axis of length 1 has stride 0, unless it is the last.
 struct View {
   void* data = nullptr;
-  ng_format format = NG_FLOAT32;
+  ng_format dtype = NG_FLOAT32;
   int64_t groups = 1, rows = 1, cols = 0;
   int64_t group_stride = 0, row_stride = 0, col_stride = 1;
   Scales scales{};
@@ -53,28 +33,31 @@ struct View {
   }
 };
 
-constexpr bool scales_vary_along_k(const View& operand) {
-  return operand.format == NG_INT4 || operand.scales.block_cols < operand.cols;
-}
+constexpr bool scales_vary_along_k(const View& operand) { return operand.scales.block_cols < operand.cols; }
 
-constexpr bool scales_vary_by_row(const View& operand) {
-  return operand.format == NG_INT4 || (operand.scales.block_rows == 1 && operand.rows > 1);
-}
+// The B operand of a GEMM. Its format is read from the caller's declaration once, in src/api.
+struct Weights : View {
+  WeightFormat format = WeightFormat::kFp8;
 
-constexpr bool has_half_groups(const View& weights) {
-  return weights.format == NG_INT4 && weights.scales.block_cols < kScaleBlock;
-}
+  // Whether the scales can wait until all of K is summed.
+  [[nodiscard]] constexpr bool has_late_scales() const {
+    return !is_group_scaled(format) && !scales_vary_along_k(*this);
+  }
+  [[nodiscard]] constexpr bool has_row_scales() const {
+    return is_group_scaled(format) || (scales.block_rows == 1 && rows > 1);
+  }
+};
 
 // Whether each row is a whole number of aligned 16-byte vectors.
 inline bool has_vector_rows(const View& view) {
-  const int64_t lengths = (view.cols | view.row_stride | view.group_stride) * element_bytes(view.format);
+  const int64_t lengths = bytes_of(view.dtype, view.cols | view.row_stride | view.group_stride);
   return view.col_stride == 1 && (lengths | reinterpret_cast<intptr_t>(view.data)) % 16 == 0;
 }
 
 // Leaves the scales where they are.
 inline View from_row(View view, int64_t row) {
   if (view.present())
-    view.data = static_cast<char*>(view.data) + row * view.row_stride * element_bytes(view.format);
+    view.data = static_cast<char*>(view.data) + bytes_of(view.dtype, row * view.row_stride);
   return view;
 }
 
@@ -98,6 +81,17 @@ struct Context {
   Stream stream;
   void* workspace = nullptr;  // 16-byte aligned
   size_t workspace_bytes = 0;
+  void* (*allocate)(void* allocator, size_t bytes) = nullptr;  // see ng_context
+  void* allocator = nullptr;
+};
+
+// The C ABI offers the first three; the others are only named.
+enum class ActivationKind { kSilu = NG_SILU, kGelu = NG_GELU, kGeluTanh = NG_GELU_TANH, kRelu2, kSwigluOai, kSitu };
+
+// act(min(gate, limit)) x clamp(up, -limit, limit)
+struct Activation {
+  ActivationKind kind = ActivationKind::kSilu;
+  float limit = std::numeric_limits<float>::infinity();
 };
 
 // How activations that are not e4m3 yet get their scales.
@@ -118,10 +112,12 @@ inline constexpr int kBandRows = 128;
 // a and b have contiguous rows that start on 16-byte boundaries; out has contiguous rows with any alignment.
 // None of the three has a negative stride; bias, groups and all scales have any strides. N and the rows of a,
 // over all groups, are below 2^31; either may be 0. b has 1 to kMaxExperts groups. K is a positive multiple
-// of 16 and of an int4 group, at most 2^20.
+// of 16 and of a group of group-scaled weights, at most 2^20.
 // A scale of an e4m3 operand covers 1, 128 or all rows, and 128 or all columns.
 struct GemmProblem {
-  View a, b, bias, out;
+  View a;
+  Weights b;
+  View bias, out;
   Grouping grouping = Grouping::kNone;
   View groups;  // the offsets, bands' groups or counts
   InputScaling a_scaling;
@@ -132,11 +128,10 @@ inline bool is_empty(const GemmProblem& problem) { return problem.a.rows == 0 ||
 
 // gate_up and down have one format and one kind of block, and contiguous rows on 16-byte boundaries.
 struct Experts {
-  View gate_up, down;
+  Weights gate_up, down;
   InputScaling token_scaling;
   const float* hidden_scale = nullptr;  // static; otherwise the hidden activations are in 1 x 128 groups
-  ng_activation activation = NG_SILU;
-  float limit = 0.0F;  // 0: none
+  Activation activation{};
 
   [[nodiscard]] int experts() const { return static_cast<int>(down.groups); }
   [[nodiscard]] int hidden() const { return static_cast<int>(down.rows); }
@@ -177,11 +172,10 @@ struct QuantizeProblem {
   float amax_floor = 0.0F;
 };
 
-// Rows as in QuantizeProblem. out is e4m3, or has gate_up's format.
+// Rows as in QuantizeProblem. out is e4m3, or has gate_up's dtype.
 struct ActivationProblem {
   View gate_up, out, counts;
-  ng_activation activation = NG_SILU;
-  float limit = 0.0F;  // 0: none
+  Activation activation{};
   bool pow2 = false;
 };
 

@@ -15,10 +15,10 @@ NG_HOST_DEVICE constexpr int64_t clamp_rows(int64_t rows) {
 }
 
 // On a GPU. A sort's workspace is at most a count of each bucket from each of them.
-inline constexpr int kMaxSortBlocks = 64;
+inline constexpr int kMaxSortCtas = 64;
 
 // A table with a row (count, n, k) for each bucket.
-struct ProductSizes {
+struct GemmSizes {
   static constexpr int kAxes = 3;
   View table;
   int n = 0, k = 0;
@@ -34,7 +34,7 @@ struct SortProblem {
   View ids, bucket_map, capacities, rows, counts, offsets, row_tokens, row_buckets;
   int buckets = 0;
   ng_repeats repeats = NG_SEPARATE_ROW;
-  ProductSizes gate_up, down;
+  GemmSizes gate_up, down;
 };
 
 struct ScatterProblem {
