@@ -39,7 +39,7 @@ set(cuda_flags -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -X
 add_library(narrowgauge_cuda OBJECT ${cuda_sources})
 target_include_directories(narrowgauge_cuda PRIVATE include src)
 target_compile_options(narrowgauge_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>"
-                                                "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+                                                "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch>")
 target_link_libraries(narrowgauge_cuda PUBLIC CUDA::cudart_static)
 
 target_compile_definitions(narrowgauge_host PUBLIC NG_WITH_CUDA)

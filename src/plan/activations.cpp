@@ -25,7 +25,7 @@ Scales static_scales(const View& rows, const float* scale) {
 
 View quantized_view(const View& rows, const InputScaling& scaling, void* memory) {
   View view = rows;
-  view.format = NG_E4M3;
+  view.dtype = NG_E4M3;
   view.data = memory;
   view.row_stride = round_up(rows.cols, kScaleBlock);
   view.group_stride = rows.rows * view.row_stride;
@@ -50,7 +50,7 @@ size_t quantizer_bytes(const View& rows, const InputScaling& scaling) {
 }
 
 size_t input_bytes(const View& rows, const InputScaling& scaling) {
-  return rows.format == NG_E4M3 ? 0 : quantized_bytes(rows, scaling) + quantizer_bytes(rows, scaling);
+  return rows.dtype == NG_E4M3 ? 0 : quantized_bytes(rows, scaling) + quantizer_bytes(rows, scaling);
 }
 
 View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory) {
@@ -61,28 +61,33 @@ View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory) {
   return quantized_view(view, {}, memory);
 }
 
+GemmProblem as_quantized(GemmProblem problem) {
+  if (problem.a.dtype != NG_E4M3) problem.a = quantized_view(problem.a, problem.a_scaling, nullptr);
+  return problem;
+}
+
 View hidden_view(const MaskedMoeProblem& layer, void* hidden) {
   return grouped_rows(layer.x.groups, layer.x.rows, layer.intermediate(), hidden);
 }
 
-GemmProblem up_product(const MaskedMoeProblem& layer) {
-  GemmProblem product;
-  product.a = layer.x;
-  product.b = layer.gate_up;
-  product.grouping = Grouping::kCounts;
-  product.groups = layer.counts;
-  product.a_scaling = layer.token_scaling;
-  product.options = layer.options;
-  return product;
+GemmProblem up_gemm(const MaskedMoeProblem& layer) {
+  GemmProblem gemm;
+  gemm.a = layer.x;
+  gemm.b = layer.gate_up;
+  gemm.grouping = Grouping::kCounts;
+  gemm.groups = layer.counts;
+  gemm.a_scaling = layer.token_scaling;
+  gemm.options = layer.options;
+  return gemm;
 }
 
-GemmProblem down_product(const MaskedMoeProblem& layer, void* hidden) {
-  GemmProblem product = up_product(layer);
-  product.a = hidden_view(layer, hidden);
-  if (layer.hidden_scale != nullptr) product.a.scales = static_scales(product.a, layer.hidden_scale);
-  product.b = layer.down;
-  product.out = layer.out;
-  return product;
+GemmProblem down_gemm(const MaskedMoeProblem& layer, void* hidden) {
+  GemmProblem gemm = up_gemm(layer);
+  gemm.a = hidden_view(layer, hidden);
+  if (layer.hidden_scale != nullptr) gemm.a.scales = static_scales(gemm.a, layer.hidden_scale);
+  gemm.b = layer.down;
+  gemm.out = layer.out;
+  return gemm;
 }
 
 }  // namespace ng::plan

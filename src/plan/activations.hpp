@@ -21,9 +21,12 @@ size_t quantizer_bytes(const View& rows, const InputScaling& scaling);
 // Both of those, or nothing for rows that are e4m3 already.
 size_t input_bytes(const View& rows, const InputScaling& scaling);
 
-// The two products of a masked layer. The first has no `out`; the second reads its activations from `hidden`.
-GemmProblem up_product(const MaskedMoeProblem& layer);
-GemmProblem down_product(const MaskedMoeProblem& layer, void* hidden);
+// The problem as a kernel gets it, with e4m3 activations, but without their data.
+GemmProblem as_quantized(GemmProblem problem);
+
+// The two GEMMs of a masked layer. The first has no `out`; the second reads its activations from `hidden`.
+GemmProblem up_gemm(const MaskedMoeProblem& layer);
+GemmProblem down_gemm(const MaskedMoeProblem& layer, void* hidden);
 
 // Those activations, each group with a scale of its own.
 View hidden_view(const MaskedMoeProblem& layer, void* hidden);

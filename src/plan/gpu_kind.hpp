@@ -7,7 +7,7 @@
 
 namespace ng::plan {
 
-inline constexpr int kAdaSharedBytes = 99 << 10;  // that one block may have; no GPU with FP8 has less
+inline constexpr int kAdaSharedBytes = 99 << 10;  // that one CTA may have; no GPU with FP8 has less
 
 enum class GpuKind { kHopper, kPortable };
 

@@ -1,11 +1,11 @@
-// The order in which an MoE layer's work is handed out. Blocks draw tickets from one counter, and this file
-// says what each ticket means. Work waits only for earlier tickets, which running blocks hold, so any number
-// of resident blocks finishes the layer.
+// The order in which an MoE layer's work is handed out. CTAs draw tickets from one counter, and this file
+// says what each ticket means. Work waits only for earlier tickets, which running CTAs hold, so any number
+// of resident CTAs finishes the layer.
 //
 //   up tiles, expert by expert | down slab 0 | down slab 1, with combine 0 inside | ... | the last combines
 #pragma once
 
-#include "plan/row_tiles.hpp"
+#include "plan/tiles.hpp"
 
 namespace ng {
 
@@ -27,29 +27,30 @@ struct alignas(16) Work {
   int expert;
   int first_row;  // among the pairs sorted by expert; for kCombine, among the tokens
   int rows;
-  int column;  // in tiles
-  int stages;  // of the pipeline: blocks of K, or runs of tokens
-  int place;   // of `column` in the ring
+  int n_tile;
+  int stages;  // of the pipeline: K tiles, or runs of tokens
+  int place;   // of `n_tile` in the ring
   Condition input;
   int finished;  // the counter to raise afterwards
   int slab;
-  bool shares_weights;  // with another row tile
+  bool shares_weights;  // with another M tile
 };
 
 struct MoeSchedule {
   int tokens, experts;
-  int width;  // the most rows in a tile
-  int up_columns, up_k_blocks;
-  int down_columns;
-  int slab_columns, slabs;
-  int ring;             // slabs of expert outputs that exist at once
-  int combine_delay;    // down tickets between a slab's last and its combine's first, so that it rarely waits
-  int combine_spread;   // down tickets that a slab's combines are mixed into
-  int stage_tokens;     // that the combine sums in one pipeline stage
-  int combine_stages;   // per ticket
-  int column_combines;  // tickets per column
+  RowTiling row_tiling;
+  Divisor up_n_tiles;
+  int up_k_tiles, down_n_tiles;
+  int slabs;
+  Divisor slab_n_tiles, last_slab_n_tiles;
+  Divisor ring;        // slabs of expert outputs that exist at once
+  int combine_delay;   // down tickets between a slab's last and its combine's first, so that it rarely waits
+  int combine_spread;  // down tickets that a slab's combines are mixed into
+  Divisor stage_tokens;     // that the combine sums in one pipeline stage
+  int combine_stages;       // per ticket
+  Divisor n_tile_combines;  // tickets for each N tile
 
-  // Counters that many blocks poll keep apart.
+  // Counters that many CTAs poll keep apart.
   static constexpr int kCounterGap = 32;
   static constexpr int kTicketCounter = 0;
   static constexpr int kAllUpCounter = kCounterGap;
@@ -62,43 +63,46 @@ struct MoeSchedule {
   }
   [[nodiscard]] NG_HOST_DEVICE int counter_count() const { return down_counter(slabs); }
 
-  [[nodiscard]] NG_HOST_DEVICE int up_tickets(int row_tiles) const { return row_tiles * up_columns; }
-  [[nodiscard]] NG_HOST_DEVICE int slab_combines() const { return column_combines * slab_columns; }
+  [[nodiscard]] NG_HOST_DEVICE int up_tickets(int m_tiles) const { return m_tiles * up_n_tiles.value; }
+  [[nodiscard]] NG_HOST_DEVICE int slab_combines() const {
+    return n_tile_combines.value * slab_n_tiles.value;
+  }
 
   // A down tile may write its place in the ring once the slab that had it before is combined.
   [[nodiscard]] NG_HOST_DEVICE Condition ring_is_free(int slab) const {
-    return slab < ring ? Condition{0, 0} : Condition{combine_counter(slab - ring), slab_combines()};
+    return slab < ring.value ? Condition{0, 0}
+                             : Condition{combine_counter(slab - ring.value), slab_combines()};
   }
 
-  // `find_expert(t)` returns the expert that owns row tile t.
+  // `find_expert(t)` returns the expert that owns M tile t.
   template <class FindExpert>
   [[nodiscard]] NG_HOST_DEVICE Work work(int ticket, const GroupTable& table, FindExpert find_expert) const {
-    const int row_tiles = table.tile_begin[experts];
-    if (ticket < up_tickets(row_tiles)) return up_work(ticket, table, find_expert);
-    ticket -= up_tickets(row_tiles);
+    const int m_tiles = table.tile_begin[experts];
+    if (ticket < up_tickets(m_tiles)) return up_work(ticket, table, find_expert);
+    ticket -= up_tickets(m_tiles);
 
     // After `delay` down tickets beyond a slab's last, its combines are mixed evenly into the next `spread`.
     // All of them precede the slab that reuses their place in the ring.
-    const int slab_tiles = row_tiles * slab_columns;
-    const int down_tiles = row_tiles * down_columns;
-    const int delay = least(combine_delay, (ring - 1) * slab_tiles);
+    const int slab_tiles = m_tiles * slab_n_tiles.value;
+    const int down_tiles = m_tiles * down_n_tiles;
+    const int delay = least(combine_delay, (ring.value - 1) * slab_tiles);
     const int first_mixed = slab_tiles + delay;
     if (ticket < least(first_mixed, down_tiles)) return down_work(ticket, slab_tiles, table, find_expert);
-    if (down_tiles <= first_mixed) return combine_work(ticket - down_tiles, row_tiles);
+    if (down_tiles <= first_mixed) return combine_work(ticket - down_tiles, m_tiles);
 
     const int period = slab_tiles + slab_combines();
-    const int round = quotient(ticket - first_mixed, period);
+    const int round = (ticket - first_mixed) / period;
     const int in_round = ticket - first_mixed - round * period;
     const int round_begin = first_mixed + round * slab_tiles;
-    if (round_begin >= down_tiles) return combine_work(ticket - down_tiles, row_tiles);
+    if (round_begin >= down_tiles) return combine_work(ticket - down_tiles, m_tiles);
     const int round_tiles = least(slab_tiles, down_tiles - round_begin);
-    if (in_round >= round_tiles + slab_combines()) return combine_work(ticket - down_tiles, row_tiles);
+    if (in_round >= round_tiles + slab_combines()) return combine_work(ticket - down_tiles, m_tiles);
 
     const int mixed =
-        least(least(combine_spread, round_tiles), (ring - 1) * slab_tiles - delay) + slab_combines();
+        least(least(combine_spread, round_tiles), (ring.value - 1) * slab_tiles - delay) + slab_combines();
     const int combines = combines_among(in_round, mixed);
     if (combines_among(in_round + 1, mixed) > combines)
-      return combine_work(round * slab_combines() + combines, row_tiles);
+      return combine_work(round * slab_combines() + combines, m_tiles);
     return down_work(round_begin + in_round - combines, slab_tiles, table, find_expert);
   }
 
@@ -107,25 +111,25 @@ struct MoeSchedule {
   [[nodiscard]] NG_HOST_DEVICE int combines_among(int count, int mixed) const {
     if (count >= mixed) return slab_combines();
     if (mixed == slab_combines()) return count;
-    return quotient(count * slab_combines(), mixed);
+    return count * slab_combines() / mixed;
   }
 
-  [[nodiscard]] NG_HOST_DEVICE int columns_of(int slab) const {
-    return least(slab_columns, down_columns - slab * slab_columns);
+  [[nodiscard]] NG_HOST_DEVICE Divisor n_tiles_of(int slab) const {
+    return slab + 1 < slabs ? slab_n_tiles : last_slab_n_tiles;
   }
   [[nodiscard]] NG_HOST_DEVICE int place_of(int slab) const {
-    return (slab - quotient(slab, ring) * ring) * slab_columns;
+    return (slab - ring.quotient(slab) * ring.value) * slab_n_tiles.value;
   }
 
-  // Fills in tile `index` of row tiles x `columns`. Returns how many row tiles its expert has.
+  // Fills in tile `index` of M tiles x `n_tiles`. Returns how many M tiles its expert has.
   template <class FindExpert>
-  NG_HOST_DEVICE int locate(Work& work, int index, int columns, const GroupTable& table,
+  NG_HOST_DEVICE int locate(Work& work, int index, Divisor n_tiles, const GroupTable& table,
                             FindExpert find_expert) const {
-    const RowTile tile = locate_tile(index, columns, width, table, find_expert);
+    const TilePlace tile = row_tiling.locate(index, n_tiles, table, find_expert);
     work.expert = tile.group;
     work.first_row = tile.first_row;
     work.rows = tile.rows;
-    work.column = tile.column;
+    work.n_tile = tile.n_tile;
     work.shares_weights = tile.shares_weights;
     return table.tile_begin[tile.group + 1] - table.tile_begin[tile.group];
   }
@@ -135,8 +139,8 @@ struct MoeSchedule {
                                             FindExpert find_expert) const {
     Work work{};
     work.kind = WorkKind::kUp;
-    locate(work, ticket, up_columns, table, find_expert);
-    work.stages = up_k_blocks;
+    locate(work, ticket, up_n_tiles, table, find_expert);
+    work.stages = up_k_tiles;
     work.finished = up_counter(work.expert);
     return work;
   }
@@ -146,26 +150,26 @@ struct MoeSchedule {
                                               FindExpert find_expert) const {
     Work work{};
     work.kind = WorkKind::kDown;
-    work.slab = quotient(index, slab_tiles);
-    const int tiles = locate(work, index - work.slab * slab_tiles, columns_of(work.slab), table, find_expert);
-    work.place = place_of(work.slab) + work.column;
-    work.column += work.slab * slab_columns;
-    work.stages = up_columns;
-    work.input = {up_counter(work.expert), tiles * up_columns};
+    work.slab = index < slab_tiles ? 0 : index / slab_tiles;
+    const int tiles = locate(work, index - work.slab * slab_tiles, n_tiles_of(work.slab), table, find_expert);
+    work.place = place_of(work.slab) + work.n_tile;
+    work.n_tile += work.slab * slab_n_tiles.value;
+    work.stages = up_n_tiles.value;
+    work.input = {up_counter(work.expert), tiles * up_n_tiles.value};
     work.finished = down_counter(work.slab);
     return work;
   }
 
-  [[nodiscard]] NG_HOST_DEVICE Work combine_work(int index, int row_tiles) const {
+  [[nodiscard]] NG_HOST_DEVICE Work combine_work(int index, int m_tiles) const {
     Work work{};
-    work.column = quotient(index, column_combines);
-    work.kind = work.column < down_columns ? WorkKind::kCombine : WorkKind::kStop;
-    work.slab = quotient(work.column, slab_columns);
-    work.first_row = (index - work.column * column_combines) * combine_stages * stage_tokens;
-    work.rows = least(combine_stages * stage_tokens, tokens - work.first_row);
-    work.stages = quotient(work.rows - 1, stage_tokens) + 1;
-    work.place = place_of(work.slab) + work.column - work.slab * slab_columns;
-    work.input = {down_counter(work.slab), row_tiles * columns_of(work.slab)};
+    work.n_tile = n_tile_combines.quotient(index);
+    work.kind = work.n_tile < down_n_tiles ? WorkKind::kCombine : WorkKind::kStop;
+    work.slab = slab_n_tiles.quotient(work.n_tile);
+    work.first_row = (index - work.n_tile * n_tile_combines.value) * combine_stages * stage_tokens.value;
+    work.rows = least(combine_stages * stage_tokens.value, tokens - work.first_row);
+    work.stages = stage_tokens.quotient(work.rows - 1) + 1;
+    work.place = place_of(work.slab) + work.n_tile - work.slab * slab_n_tiles.value;
+    work.input = {down_counter(work.slab), m_tiles * n_tiles_of(work.slab).value};
     work.finished = combine_counter(work.slab);
     return work;
   }

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/error.hpp"
 
@@ -22,6 +23,7 @@ struct Field {
   std::string_view name;
   int Plan::*member;
   int least, most;
+  std::string_view former_name{};  // that a release printed, and so still accepted
 };
 
 inline std::string_view first_word(std::string_view text) { return text.substr(0, text.find(' ')); }
@@ -42,10 +44,10 @@ Plan parse(std::string_view text) {
     rest.remove_prefix(first_word(rest).size() + 1);
     const std::string_view word = first_word(rest);
     const std::string_view name = word.substr(0, word.find('='));
-    const auto* field =
-        std::find_if(kFields.begin(), kFields.end(), [&](const auto& f) { return f.name == name; });
-    require(field != kFields.end() && name != word, "options.plan is \"", text, "\"; \"", word,
-            "\" must be field=value, for a field of ", Plan::kName);
+    const auto* field = std::find_if(kFields.begin(), kFields.end(),
+                                     [&](const auto& f) { return f.name == name || f.former_name == name; });
+    require(field != kFields.end() && !name.empty() && name != word, "options.plan is \"", text, "\"; \"",
+            word, "\" must be field=value, for a field of ", Plan::kName);
     int& value = plan.*field->member;
     const char* end = word.data() + word.size();
     const auto parsed = std::from_chars(word.data() + name.size() + 1, end, value);
@@ -53,6 +55,26 @@ Plan parse(std::string_view text) {
             "options.plan has ", word, "; it must be from ", field->least, " to ", field->most);
   }
   return plan;
+}
+
+// options.plan, for a call that has one kind of plan. Without it, every field is open.
+template <class Plan>
+Plan parse_forced(std::string_view text) {
+  require(text.empty() || first_word(text) == Plan::kName, "options.plan is \"", text,
+          "\"; a plan for this call and GPU starts with ", Plan::kName);
+  return parse<Plan>(text);
+}
+
+inline void add_once(std::vector<std::string>& plans, const std::string& text) {
+  if (std::find(plans.begin(), plans.end(), text) == plans.end()) plans.push_back(text);
+}
+
+// "16|32|64", without the zeros that pad `values`.
+template <class Values>
+std::string either(const Values& values) {
+  std::string text;
+  for (const int value : values) text += value == 0 ? "" : concat(text.empty() ? "" : "|", value);
+  return text;
 }
 
 }  // namespace ng::plan

@@ -1,32 +1,37 @@
-// Sizes that the portable kernels and their plans must agree on.
+// The portable kernels, and the sizes that they and their plans must agree on.
 #pragma once
 
+#include <array>
+
 #include "core/problem.hpp"
+#include "plan/tiles.hpp"
 
 namespace ng::portable {
 
-inline constexpr int kMathThreads = 256;
-inline constexpr int kLoaderThreads = 128;
-inline constexpr int kColumns = 128;  // weight rows in a tile
-inline constexpr int kRowStep = 16;   // the narrowest tile
-inline constexpr int kMaxWidth = 128;
-inline constexpr int kMaxGatedWidth = 64;  // registers must also hold the activations of its first half
+// The table of portable kernels: one for each of these formats, with every feature.
+inline constexpr std::array kKernels{WeightFormat::kFp8, WeightFormat::kInt4G128, WeightFormat::kInt4G64};
+
+inline constexpr int kConsumerThreads = 256;
+inline constexpr int kProducerThreads = 128;
+inline constexpr int kTileN = 128;
+inline constexpr int kMaxTileM = 128;
+inline constexpr int kMaxGatedTileM = 64;  // registers must also hold the activations of its first half
 inline constexpr int kMinStages = 2;
 inline constexpr int kMaxStages = 8;
-inline constexpr int kMaxSplit = 32;
+inline constexpr int kMaxSplitK = 32;
 
-// Shared memory: the control block, the stages, then the group table. A stage is one block of K: weight
-// scales (two sets for groups of 64), token scales, weights, then tokens.
+// Shared memory: the control block, the stages, then the group table. A stage is one K tile: weight
+// scales (a set for each group of K), token scales, weights, then tokens.
 inline constexpr int kControlBytes = 1664;
-inline constexpr int kScaleSetBytes = kColumns * 4;
+inline constexpr int kScaleSetBytes = kTileN * 4;
 
 struct StageOffsets {
   int token_scales, weights, tokens;
 
-  constexpr StageOffsets(int weight_row_bytes, int scale_sets)
-      : token_scales(scale_sets * kScaleSetBytes),
-        weights(token_scales + kMaxWidth * 4),
-        tokens(weights + kColumns * weight_row_bytes) {}
+  constexpr explicit StageOffsets(WeightFormat format)
+      : token_scales(scales_in_k_tile(format) * kScaleSetBytes),
+        weights(token_scales + kMaxTileM * 4),
+        tokens(weights + kTileN * row_bytes_of(format)) {}
 };
 
 struct Layout {
@@ -35,10 +40,9 @@ struct Layout {
   int end;
 };
 
-constexpr Layout layout_for(const GemmProblem& problem, int width, int stages) {
-  const StageOffsets offsets(static_cast<int>(bytes_of(problem.b.format, kScaleBlock)),
-                             has_half_groups(problem.b) ? 2 : 1);
-  const int stage_bytes = offsets.tokens + width * kScaleBlock;
+constexpr Layout layout_for(const GemmProblem& problem, int tile_m, int stages) {
+  const StageOffsets offsets(problem.b.format);
+  const int stage_bytes = offsets.tokens + tile_m * kTokenBytes;
   const int group_table = kControlBytes + stages * stage_bytes;
   return {stages, stage_bytes, group_table, group_table + 2 * static_cast<int>(problem.b.groups + 1) * 4};
 }

@@ -1,4 +1,4 @@
-// How the portable kernels run a product, or the two products of a layer.
+// How the portable kernels run a GEMM, or the two GEMMs of a layer.
 #pragma once
 
 #include <array>
@@ -15,39 +15,39 @@ inline constexpr int kMaxPassTokens = 1 << 20;
 
 struct Device {
   int sms = 0;
-  int shared_bytes = 0;  // that one block may have
+  int shared_bytes = 0;  // that one CTA may have
 };
 
 struct GemmPlan {
-  int width = plan::kOpen;  // the most rows in a tile
+  int tile_m = plan::kOpen;  // at most
   int stages = plan::kOpen;
-  int split = plan::kOpen;  // blocks that share a tile's K
+  int split_k = plan::kOpen;  // CTAs that share a tile's K
 
   static constexpr std::string_view kName = "portable-gemm";
   static constexpr auto fields() {
     using Field = plan::Field<GemmPlan>;
-    return std::array{Field{"width", &GemmPlan::width, kRowStep, kMaxWidth},
+    return std::array{Field{"tile_m", &GemmPlan::tile_m, kStepM, kMaxTileM, "width"},
                       Field{"stages", &GemmPlan::stages, kMinStages, kMaxStages},
-                      Field{"split", &GemmPlan::split, 1, kMaxSplit}};
+                      Field{"split_k", &GemmPlan::split_k, 1, kMaxSplitK, "split"}};
   }
 };
 
 // Of a masked layer.
 struct LayerPlan {
-  int width = plan::kOpen;
+  int tile_m = plan::kOpen;
   int stages = plan::kOpen;
-  int up_split = plan::kOpen, down_split = plan::kOpen;
+  int up_split_k = plan::kOpen, down_split_k = plan::kOpen;
 
-  [[nodiscard]] GemmPlan up() const { return {std::min(width, kMaxGatedWidth), stages, up_split}; }
-  [[nodiscard]] GemmPlan down() const { return {width, stages, down_split}; }
+  [[nodiscard]] GemmPlan up() const { return {std::min(tile_m, kMaxGatedTileM), stages, up_split_k}; }
+  [[nodiscard]] GemmPlan down() const { return {tile_m, stages, down_split_k}; }
 
   static constexpr std::string_view kName = "portable-layer";
   static constexpr auto fields() {
     using Field = plan::Field<LayerPlan>;
-    return std::array{Field{"width", &LayerPlan::width, kRowStep, kMaxWidth},
+    return std::array{Field{"tile_m", &LayerPlan::tile_m, kStepM, kMaxTileM, "width"},
                       Field{"stages", &LayerPlan::stages, kMinStages, kMaxStages},
-                      Field{"up_split", &LayerPlan::up_split, 1, kMaxSplit},
-                      Field{"down_split", &LayerPlan::down_split, 1, kMaxSplit}};
+                      Field{"up_split_k", &LayerPlan::up_split_k, 1, kMaxSplitK, "up_split"},
+                      Field{"down_split_k", &LayerPlan::down_split_k, 1, kMaxSplitK, "down_split"}};
   }
 };
 
@@ -59,8 +59,9 @@ struct MoePlan : LayerPlan {
     constexpr auto kLayer = LayerPlan::fields();
     std::array<plan::Field<MoePlan>, kLayer.size() + 1> all{
         {{"pass", &MoePlan::pass_tokens, 1, kMaxPassTokens}}};
-    for (size_t i = 0; i < kLayer.size(); ++i)
-      all.at(i + 1) = {kLayer.at(i).name, kLayer.at(i).member, kLayer.at(i).least, kLayer.at(i).most};
+    size_t next = 1;
+    for (const auto& [name, member, least, most, former_name] : kLayer)
+      all.at(next++) = {name, member, least, most, former_name};
     return all;
   }
 };
@@ -77,7 +78,7 @@ std::vector<std::string> list_plans(const MoeProblem& problem, const Device& dev
 
 // `gated`: the weights are gate and up. A tile then has 128 channels, and takes them in two halves.
 inline GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
-  return GemmSchedule::of(problem, {.width = plan.width, .columns = kColumns, .split = plan.split}, gated);
+  return GemmSchedule::of(problem, {.tile_m = plan.tile_m, .tile_n = kTileN, .split_k = plan.split_k}, gated);
 }
 
 }  // namespace ng::portable

@@ -15,12 +15,12 @@ size_t take(Workspace& workspace, Bytes bytes) {
   return std::exchange(workspace.bytes, workspace.bytes + round_up(static_cast<size_t>(bytes), kAlignment));
 }
 
-// The two products take turns with the parts.
+// The two GEMMs take turns with the parts.
 Workspace layer_workspace(const LayerPlan& plan, const GemmProblem& up, const GemmProblem& down,
                           const View& tokens) {
   Workspace workspace;
-  workspace.parts = take(
-      workspace, std::max(parts_bytes(up, true, plan.up_split), parts_bytes(down, false, plan.down_split)));
+  workspace.parts = take(workspace, std::max(parts_bytes(up, true, plan.up_split_k),
+                                             parts_bytes(down, false, plan.down_split_k)));
   workspace.tokens = take(workspace, plan::input_bytes(tokens, up.a_scaling));
   workspace.hidden = take(workspace, plan::quantized_bytes(down.a, {}));
   return workspace;
@@ -29,34 +29,34 @@ Workspace layer_workspace(const LayerPlan& plan, const GemmProblem& up, const Ge
 }  // namespace
 
 int64_t part_columns(const GemmProblem& problem, bool gated) {
-  return round_up(problem.b.rows, gated ? 2 * kColumns : kColumns);
+  return round_up(problem.b.rows, gated ? 2 * kTileN : kTileN);
 }
 
-size_t parts_bytes(const GemmProblem& problem, bool gated, int split) {
-  if (split == 1) return 0;
-  return sizeof(float) * split * problem.a.groups * problem.a.rows * part_columns(problem, gated);
+size_t parts_bytes(const GemmProblem& problem, bool gated, int split_k) {
+  if (split_k == 1) return 0;
+  return sizeof(float) * split_k * problem.a.groups * problem.a.rows * part_columns(problem, gated);
 }
 
 Workspace workspace_for(const GemmPlan& plan, const GemmProblem& problem) {
   Workspace workspace;
   if (is_empty(problem)) return workspace;
-  workspace.parts = take(workspace, parts_bytes(problem, false, plan.split));
+  workspace.parts = take(workspace, parts_bytes(problem, false, plan.split_k));
   workspace.tokens = take(workspace, plan::input_bytes(problem.a, problem.a_scaling));
   return workspace;
 }
 
 Workspace workspace_for(const LayerPlan& plan, const MaskedMoeProblem& problem) {
-  return layer_workspace(plan, plan::up_product(problem), plan::down_product(problem, nullptr), problem.x);
+  return layer_workspace(plan, plan::up_gemm(problem), plan::down_gemm(problem, nullptr), problem.x);
 }
 
 Workspace workspace_for(const MoePlan& plan, const MoeProblem& problem) {
   if (problem.tokens() == 0) return {};
-  const auto [up, down] = pass_products(problem, plan.pass_tokens);
+  const auto [up, down] = pass_gemms(problem, plan.pass_tokens);
   View tokens = problem.x;
   tokens.rows = plan.pass_tokens;
   const int64_t pairs = up.a.rows;
   Workspace workspace = layer_workspace(plan, up, down, tokens);
-  workspace.sort = take(workspace, kMaxSortBlocks * problem.experts() * 4);
+  workspace.sort = take(workspace, kMaxSortCtas * problem.experts() * 4);
   workspace.offsets = take(workspace, (problem.experts() + 1) * 4);
   workspace.pair_rows = take(workspace, pairs * 4);
   workspace.row_tokens = take(workspace, pairs * 4);
@@ -64,10 +64,10 @@ Workspace workspace_for(const MoePlan& plan, const MoeProblem& problem) {
   return workspace;
 }
 
-PassProducts pass_products(const MoeProblem& problem, int64_t tokens) {
+PassGemms pass_gemms(const MoeProblem& problem, int64_t tokens) {
   const int64_t pairs = tokens * problem.top_k();
   GemmProblem up;
-  up.a = {.format = NG_E4M3, .rows = pairs, .cols = problem.hidden()};
+  up.a = {.dtype = NG_E4M3, .rows = pairs, .cols = problem.hidden()};
   up.b = problem.gate_up;
   up.grouping = Grouping::kOffsets;
   up.a_scaling = problem.token_scaling;
@@ -76,7 +76,7 @@ PassProducts pass_products(const MoeProblem& problem, int64_t tokens) {
   GemmProblem down = up;
   down.a = plan::grouped_rows(1, pairs, problem.intermediate(), nullptr);
   down.b = problem.down;
-  down.out = {.format = NG_BFLOAT16, .rows = pairs, .cols = problem.hidden(), .row_stride = problem.hidden()};
+  down.out = {.dtype = NG_BFLOAT16, .rows = pairs, .cols = problem.hidden(), .row_stride = problem.hidden()};
   return {up, down};
 }
 

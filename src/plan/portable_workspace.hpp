@@ -5,9 +5,10 @@
 
 namespace ng::portable {
 
-// The FP32 sums that the parts of a split leave: [part][row of any group][weight row, padded to tiles].
+// The FP32 accumulators that the parts of split-K leave: [part][row of any group][weight row, padded to
+// tiles].
 int64_t part_columns(const GemmProblem& problem, bool gated);
-size_t parts_bytes(const GemmProblem& problem, bool gated, int split);
+size_t parts_bytes(const GemmProblem& problem, bool gated, int split_k);
 
 // Byte offsets. A call leaves out what it does not need.
 struct Workspace {
@@ -25,11 +26,11 @@ size_t workspace_bytes(const Plan& plan, const Problem& problem) {
   return workspace_for(plan, problem).bytes;
 }
 
-// The products of one pass over some tokens, with a row for each pair. They have shapes but no data.
-struct PassProducts {
+// The GEMMs of one pass over some tokens, with a row for each pair. They have shapes but no data.
+struct PassGemms {
   GemmProblem up, down;
 };
 
-PassProducts pass_products(const MoeProblem& problem, int64_t tokens);
+PassGemms pass_gemms(const MoeProblem& problem, int64_t tokens);
 
 }  // namespace ng::portable

@@ -12,11 +12,11 @@ inline constexpr int kMaxCluster = 4;
 
 struct Device {
   int sms = 0;
-  int shared_bytes = 0;  // that one block may have
+  int shared_bytes = 0;  // that one CTA may have
   int l2_bytes = 0;
-  std::array<int, kMaxCluster + 1> clusters{};  // of each size, that run at once with one block on an SM
+  std::array<int, kMaxCluster + 1> clusters{};  // of each size, that run at once with one CTA on an SM
 
-  [[nodiscard]] int blocks_for(const Options& options) const { return options.sms_of(sms); }
+  [[nodiscard]] int ctas_for(const Options& options) const { return options.sms_of(sms); }
 };
 
 }  // namespace ng::sm90

@@ -4,74 +4,67 @@
 #include <utility>
 
 #include "plan/activations.hpp"
+#include "plan/sm90_time.hpp"
 
 namespace ng::sm90 {
 namespace {
 
 using plan::choose;
 
-constexpr int kShortBlockBytes = 512 << 10;
-constexpr int kBlockReserve = 1024;  // shared memory that CUDA takes for each block
+constexpr int kBriefCtaBytes = 512 << 10;  // of weights
+constexpr int kCtaReserve = 1024;          // shared memory that CUDA takes for each CTA
 
 struct Request {
-  const GemmProblem& problem;
+  GemmProblem problem;  // with e4m3 activations, as the kernel will get it
   const Device& device;
-  const GemmProblem* second = nullptr;  // of a masked layer, whose first product is `problem`
+  const GemmProblem* second = nullptr;  // of a masked layer, whose first GEMM is `problem`
 
   [[nodiscard]] bool gated() const { return second != nullptr; }
+  [[nodiscard]] bool dense() const { return problem.grouping == Grouping::kNone; }
   [[nodiscard]] int shared_bytes(const GemmPlan& plan) const {
     return std::max(layout_for(plan, problem, gated()).end,
                     gated() ? layout_for(plan, *second, false).end : 0);
   }
+  [[nodiscard]] int64_t dense_tiles(const GemmPlan& plan) const {
+    const int64_t m_tiles = RowTiling::of(plan.tile_m).tiles_for(static_cast<int>(problem.a.rows));
+    return round_up(m_tiles, plan.multicast) * ceil_div(problem.b.rows, plan.tile_n);
+  }
 };
 
-// What the kernel will be given.
-GemmProblem as_quantized(GemmProblem problem) {
-  if (problem.a.format != NG_E4M3) problem.a = plan::quantized_view(problem.a, problem.a_scaling, nullptr);
-  return problem;
-}
-
-int64_t dense_tiles(const GemmPlan& plan, const GemmProblem& problem) {
-  return round_up(int64_t{row_tiles_for(static_cast<int>(problem.a.rows), plan.width)}, plan.pair) *
-         ceil_div(problem.b.rows, plan.columns);
-}
-
-// The rule that keeps a plan's first five fields from serving a problem, or null.
+// The rule that keeps a plan's shape from serving a problem, or null.
 const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   const GemmProblem& problem = request.problem;
-  const bool full = plan.is_full(problem.b), dense = problem.grouping == Grouping::kNone;
-  if (plan.width > widest_tile(problem.b)) return "int4 tiles have at most 128 rows";
-  if (!full && !plan.is_slim() && plan.columns != kTileColumns) return "this width needs columns=256";
-  if (request.gated() && (full || plan.is_slim()))
-    return "a masked layer needs columns=256, and for FP8 no width=128";
-  if (problem.b.format == NG_E4M3 && promotes_by_row(problem.b) && !plan.is_slim())
-    return "FP8 weights in 1 x 128 groups need columns=128 and a width up to 64";
-  if (problem.grouping == Grouping::kBands && plan.width > kBandRows)
+  const Kernel& kernel = *plan.kernel;
+  if (request.gated() && !kernel.has(kGated)) return "a masked layer needs a tile whose kernel can be gated";
+  if (promotes_by_row(problem.b) && !kernel.has(kRowScales))
+    return "this tile's kernel takes no weights in 1 x 128 groups";
+  if (problem.grouping == Grouping::kBands && plan.tile_m > kBandRows)
     return "a tile must stay within its band";
-  if (plan.pair > 1 && !(full && dense)) return "pair=2 needs a dense FP8 product and width=128";
-  if (plan.promote == 0) {
+  if (plan.multicast > 1 && !(kernel.has(kMulticast) && request.dense()))
+    return "multicast=2 needs a dense GEMM, and a tile whose kernel has it";
+  if (kernel.has(kUnpromoted)) {
     if (!problem.options.fast_accumulate || problem.options.batch_invariant)
       return "promote=0 needs fast_accumulate, without batch_invariant";
-    if (plan.columns % 64 != 0 || plan.columns == 64) return "promote=0 needs columns=128, 192 or 256";
-    if (!full || scales_vary_along_k(problem.a) || scales_vary_along_k(problem.b))
-      return "promote=0 needs width=128, and scales that do not vary along K";
+    if (scales_vary_along_k(problem.a) || !problem.b.has_late_scales())
+      return "promote=0 needs scales that do not vary along K";
   }
-  if (plan.split * plan.pair > kMaxCluster || team_capacity(plan, problem, request.device) == 0)
-    return "split x pair must be at most 4, and at most the SMs in use";
-  if (plan.split == 1) return nullptr;
-  if (problem.options.batch_invariant) return "a split cannot be batch_invariant";
-  if (!dense || !(full || plan.is_slim()))
-    return "a split needs a dense product, and columns=128 or FP8 and width=128";
-  if (plan.split > ceil_div(problem.b.cols, kScaleBlock)) return "a split needs a block of K for each part";
-  if (dense_tiles(plan, problem) > team_capacity(plan, problem, request.device))
-    return "a split needs a cluster for each tile";
+  if (plan.split_k * plan.multicast > kMaxCluster || max_wave(plan, problem, request.device) == 0)
+    return "split_k x multicast must be at most 4, and at most the SMs in use";
+  if (plan.split_k == 1) return nullptr;
+  if (problem.options.batch_invariant) return "split-K cannot be batch_invariant";
+  if (!kernel.has(kSplitK) || !request.dense())
+    return "split-K needs a dense GEMM, and a tile whose kernel has it";
+  if (plan.split_k > ceil_div(problem.b.cols, kTileK)) return "split-K needs a K tile for each part";
+  if (request.dense_tiles(plan) > max_wave(plan, problem, request.device))
+    return "split-K needs a cluster for each tile";
   return nullptr;
 }
 
-// What add_up_parts receives in the stages.
+// What reduce_split_k receives in the stages.
 int inbox_bytes(const GemmPlan& plan) {
-  const int rows = plan.width == kRowStep ? kRowStep : std::max(plan.width, kNarrowWidth);
-  return ceil_div(kMathWarps, plan.split) * (plan.split - 1) * (rows * plan.columns * 4 / kMathWarps);
+  const int rows = plan.tile_m == kStepM ? kStepM : std::max(plan.tile_m, kSmallTileM);
+  return ceil_div(kConsumerWarps, plan.split_k) * (plan.split_k - 1) *
+         (rows * plan.tile_n * 4 / kConsumerWarps);
 }
 
 // The same for its other fields.
@@ -79,87 +72,82 @@ const char* tuning_obstacle(const GemmPlan& plan, const Request& request) {
   if (request.shared_bytes(plan) > request.device.shared_bytes)
     return "its stages must fit this GPU's shared memory";
   if (inbox_bytes(plan) > plan.stages * layout_for(plan, request.problem, false).stages.stage_bytes)
-    return "its stages must hold the parts of a split";
-  const Grouping grouping = request.problem.grouping;
-  if (plan.lookahead > 0 && grouping == Grouping::kNone) return "a dense product draws no tickets";
-  if (plan.prefetch > 0 && grouping != Grouping::kNone) return "only a dense product can prefetch";
-  if (plan.band != kBandTiles && is_counted(grouping)) return "with offsets or counts, band must be 16";
-  if (plan.split > 1 && plan.blocks < dense_tiles(plan, request.problem) * plan.split)
-    return "blocks must be at least tiles x split";
-  return plan.blocks < plan.split * plan.pair ? "blocks must be at least split x pair" : nullptr;
+    return "its stages must hold the parts of a split K";
+  if (plan.lookahead > 0 && request.dense()) return "a dense GEMM draws no tickets";
+  if (plan.prefetch > 0 && !request.dense()) return "only a dense GEMM can prefetch";
+  if (plan.raster != kRaster && is_counted(request.problem.grouping))
+    return "with offsets or counts, raster must be 16";
+  if (plan.split_k > 1 && plan.ctas < request.dense_tiles(plan) * plan.split_k)
+    return "ctas must be at least tiles x split_k";
+  return plan.ctas < plan.split_k * plan.multicast ? "ctas must be at least split_k x multicast" : nullptr;
 }
 
-// Clusters of three or four small blocks are placed two to an SM, which only the lightest tiles can afford.
-bool may_share_sm(const GemmPlan& plan, const View& weights) {
-  return plan.is_slim() && (plan.split <= 2 || (plan.width == kRowStep && weights.format == NG_E4M3));
+// A brief small-M CTA leaves half of its SM to the next kernel, which can then prefetch, unless half the SMs
+// are free for that. Clusters of three or four such CTAs are placed two to an SM, which only the lightest
+// tiles can afford.
+bool shares_sm(const GemmPlan& plan, const Request& request) {
+  const Weights& weights = request.problem.b;
+  const bool light = plan.split_k <= 2 || (plan.tile_m == kStepM && !needs_decoding(weights.format));
+  return plan.kernel->family == Family::kSmallM && light && 2 * plan.ctas > request.device.sms &&
+         bytes_of(weights.dtype, weights.rows * weights.cols) / plan.ctas < kBriefCtaBytes;
 }
 
-// A short slim block leaves half of its SM to the next kernel, which can then prefetch, unless half the SMs
-// are free for that.
-void choose_stages(GemmPlan& plan, const Request& request) {
-  if (plan.stages != plan::kOpen) return;
-  const View& weights = request.problem.b;
-  const int64_t block_bytes = bytes_of(weights.format, weights.rows * weights.cols) / plan.blocks;
-  const bool shares_sm =
-      may_share_sm(plan, weights) && 2 * plan.blocks > request.device.sms && block_bytes < kShortBlockBytes;
-  const int room =
-      shares_sm ? (request.device.shared_bytes - kBlockReserve) / 2 : request.device.shared_bytes;
-  plan.stages = weights.format == NG_INT4 ? kMaxStages : 8;
-  while (plan.stages > kMinStages && request.shared_bytes(plan) > room) --plan.stages;
-}
-
-// Chooses the open fields after the first five.
+// Chooses the open fields of a plan that has a shape.
 GemmPlan complete(GemmPlan plan, const Request& request) {
-  const GemmProblem& problem = request.problem;
-  choose(plan.band, kBandTiles);
-  // As few blocks as finish in the same number of waves, so that none waits for a last wave.
-  const int capacity = team_capacity(plan, problem, request.device);
-  const int64_t tiles = std::max<int64_t>(dense_tiles(plan, problem), 1);
-  const auto even_teams = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, capacity)), plan.pair));
-  choose(plan.blocks, (problem.grouping == Grouping::kNone ? even_teams : capacity) * plan.split);
-  choose_stages(plan, request);
-  choose(plan.prefetch, plan.is_slim() && problem.grouping == Grouping::kNone ? 4 : 0);
-  choose(plan.handover, plan.is_slim() ? 4 : kAtStart);
-  choose(plan.lookahead, problem.grouping == Grouping::kNone ? 0 : 4);
+  const Device& device = request.device;
+  choose(plan.raster, kRaster);
+  // As few CTAs as finish in the same number of waves, so that none waits for a last wave.
+  const int most = max_wave(plan, request.problem, device);
+  const int64_t tiles = std::max<int64_t>(request.dense_tiles(plan), 1);
+  const auto even_wave = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, most)), plan.multicast));
+  choose(plan.ctas, (request.dense() ? even_wave : most) * plan.split_k);
+  if (plan.stages == plan::kOpen) {
+    const int room = shares_sm(plan, request) ? (device.shared_bytes - kCtaReserve) / 2 : device.shared_bytes;
+    plan.stages = plan.kernel->stages;
+    while (plan.stages > kMinStages && request.shared_bytes(plan) > room) --plan.stages;
+  }
+  const bool small_m = plan.kernel->family == Family::kSmallM;
+  choose(plan.prefetch, small_m && request.dense() ? 4 : 0);
+  choose(plan.pdl_trigger, small_m ? 4 : kAtStart);
+  choose(plan.lookahead, request.dense() ? 0 : 4);
   return plan;
 }
 
 bool agrees(int forced, int value) { return forced == plan::kOpen || forced == value; }
 
-// Calls visit(plan) for every choice of the first five fields that `forced` leaves open.
+// Calls visit(plan) for every shape that a kernel has and `forced` leaves open.
 template <class Visit>
 void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit) {
   const GemmProblem& problem = request.problem;
-  const bool dense = problem.grouping == Grouping::kNone;
+  // With counted rows, the choice would let expected_rows change a result.
+  const bool may_skip_promotion = problem.options.fast_accumulate && !is_counted(problem.grouping);
   GemmPlan plan = forced;
-  for (const int width : {16, 32, 64, kFullRows, kMaxWidth}) {
-    for (const int columns : kFullColumns) {
-      if (!agrees(forced.width, width) || !agrees(forced.columns, columns)) continue;
-      if (forced.width == plan::kOpen && width > widest_tile(problem.b)) continue;
-      plan.width = width;
-      plan.columns = columns;
-      const bool full = plan.is_full(problem.b);
-      // With counted rows, the choice would let expected_rows change a result.
-      const bool may_skip = full && problem.options.fast_accumulate && !is_counted(problem.grouping);
-      const auto range = [](int given, int first, int last) {
-        return given == plan::kOpen ? std::pair{first, last} : std::pair{given, given};
-      };
-      const auto [first_pair, last_pair] = range(forced.pair, 1, full && dense ? 2 : 1);
-      const auto [first_split, last_split] =
-          range(forced.split, 1, dense && (full || plan.is_slim()) ? kMaxCluster : 1);
-      const auto [first_promote, last_promote] = range(forced.promote, may_skip ? 0 : 1, 1);
-      for (plan.promote = first_promote; plan.promote <= last_promote; ++plan.promote) {
-        for (plan.pair = first_pair; plan.pair <= last_pair; ++plan.pair) {
-          for (plan.split = first_split; plan.split <= last_split; ++plan.split) visit(plan);
-        }
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.format != problem.b.format || !is_gemm(kernel.family)) continue;
+    plan.kernel = &kernel;
+    plan.tile_n = kernel.tile_n;
+    plan.promote = kernel.has(kUnpromoted) ? 0 : 1;
+    if (!agrees(forced.tile_n, plan.tile_n) || !agrees(forced.promote, plan.promote)) continue;
+    if (plan.promote == 0 && forced.promote != 0 && !may_skip_promotion) continue;
+    const auto range = [&](int given, Feature feature, int most) {
+      if (given != plan::kOpen) return std::pair{given, given};
+      return std::pair{1, kernel.has(feature) && request.dense() ? most : 1};
+    };
+    const auto [first_multicast, last_multicast] = range(forced.multicast, kMulticast, 2);
+    const auto [first_split, last_split] = range(forced.split_k, kSplitK, kMaxCluster);
+    for (const int tile_m : kernel.tile_m) {
+      if (tile_m == 0 || !agrees(forced.tile_m, tile_m)) continue;
+      plan.tile_m = tile_m;
+      for (plan.multicast = first_multicast; plan.multicast <= last_multicast; ++plan.multicast) {
+        for (plan.split_k = first_split; plan.split_k <= last_split; ++plan.split_k) visit(plan);
       }
     }
   }
 }
 
 struct Choice {
-  GemmPlan plan;
-  const char* obstacle = "width must be 16, 32, 64, 128 or 144, and columns 64, 96, 128, 160, 192 or 256";
+  GemmPlan plan;  // without a kernel if none has the forced tile
+  const char* obstacle = "no kernel has that tile";
 };
 
 Choice fastest(const GemmPlan& forced, const Request& request) {
@@ -169,9 +157,9 @@ Choice fastest(const GemmPlan& forced, const Request& request) {
   for_each_shape(forced, request, [&](const GemmPlan& shape) {
     if (const char* rule = shape_obstacle(shape, request)) {
       // The rule to report is the one met by the plainest shape, or by the furthest that a plan got.
-      if (!has_shape && (forced.split != plan::kOpen || shape.split == 1) &&
-          (forced.pair != plan::kOpen || shape.pair == 1))
-        best.obstacle = rule;
+      if (!has_shape && (forced.split_k != plan::kOpen || shape.split_k == 1) &&
+          (forced.multicast != plan::kOpen || shape.multicast == 1))
+        best = {shape, rule};
       return;
     }
     has_shape = true;
@@ -185,30 +173,37 @@ Choice fastest(const GemmPlan& forced, const Request& request) {
   return best;
 }
 
+std::string tiles_of(WeightFormat format) {
+  std::string text;
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.format != format || !is_gemm(kernel.family)) continue;
+    text += concat(text.empty() ? "" : "; ", "tile_m=", plan::either(kernel.tile_m),
+                   " tile_n=", kernel.tile_n, kernel.has(kUnpromoted) ? " promote=0" : "");
+  }
+  return concat(". For ", info_of(format).name, " weights Hopper has ", text.empty() ? "none" : text);
+}
+
 GemmPlan choose_for(const Request& request) {
   const std::string_view text = request.problem.options.plan;
-  require(text.empty() || plan::first_word(text) == GemmPlan::kName, "options.plan is \"", text,
-          "\"; a plan for this call and GPU starts with ", GemmPlan::kName);
-  const Choice choice = fastest(text.empty() ? GemmPlan{} : plan::parse<GemmPlan>(text), request);
-  if (choice.obstacle != nullptr)
-    fail(NG_INVALID_ARGUMENT, "options.plan is \"", text,
-         "\", which cannot serve this call: ", choice.obstacle);
-  return choice.plan;
+  const auto [plan, rule] = fastest(plan::parse_forced<GemmPlan>(text), request);
+  if (rule != nullptr) {
+    fail(NG_INVALID_ARGUMENT, "options.plan is \"", text, "\", which cannot serve this call: ", rule,
+         plan.kernel == nullptr ? tiles_of(request.problem.b.format) : "");
+  }
+  return plan;
 }
 
 std::vector<std::string> list_for(const Request& request) {
   std::vector<std::string> plans{plan::print(choose_for(request))};
   for (const char* kind :
-       {"columns=128 width=16", "columns=128 width=32", "columns=128 width=64",
-        "columns=128 width=64 split=1", "columns=128 width=64 split=3", "columns=256 width=16",
-        "columns=256 width=64", "width=144", "width=128 columns=128", "width=128 columns=192",
-        "width=128 columns=256", "width=128 columns=128 split=2 pair=2",
-        "width=128 columns=192 split=1 pair=2", "width=128 columns=256 split=3 pair=1",
-        "width=128 columns=256 split=1 pair=2 stages=3"}) {
+       {"tile_m=16 tile_n=128", "tile_m=32 tile_n=128", "tile_m=64 tile_n=128",
+        "tile_m=64 tile_n=128 split_k=1", "tile_m=64 tile_n=128 split_k=3", "tile_m=16 tile_n=256",
+        "tile_m=64 tile_n=256", "tile_m=144", "tile_m=128 tile_n=128", "tile_m=128 tile_n=192",
+        "tile_m=128 tile_n=256", "tile_m=128 tile_n=128 split_k=2 multicast=2",
+        "tile_m=128 tile_n=192 split_k=1 multicast=2", "tile_m=128 tile_n=256 split_k=3 multicast=1",
+        "tile_m=128 tile_n=256 split_k=1 multicast=2 stages=3"}) {
     const Choice choice = fastest(plan::parse<GemmPlan>(concat(GemmPlan::kName, ' ', kind)), request);
-    if (choice.obstacle != nullptr) continue;
-    const std::string text = plan::print(choice.plan);
-    if (std::find(plans.begin(), plans.end(), text) == plans.end()) plans.push_back(text);
+    if (choice.obstacle == nullptr) plan::add_once(plans, plan::print(choice.plan));
   }
   return plans;
 }
@@ -216,22 +211,22 @@ std::vector<std::string> list_for(const Request& request) {
 }  // namespace
 
 GemmPlan choose_plan(const GemmProblem& problem, const Device& device) {
-  return choose_for({as_quantized(problem), device});
+  return choose_for({plan::as_quantized(problem), device});
 }
 
-// The first product is twice the second, and so it decides.
+// The first GEMM is twice the second, and so it decides.
 GemmPlan choose_plan(const MaskedMoeProblem& problem, const Device& device) {
-  const GemmProblem down = plan::down_product(problem, nullptr);
-  return choose_for({as_quantized(plan::up_product(problem)), device, &down});
+  const GemmProblem down = plan::down_gemm(problem, nullptr);
+  return choose_for({plan::as_quantized(plan::up_gemm(problem)), device, &down});
 }
 
 std::vector<std::string> list_plans(const GemmProblem& problem, const Device& device) {
-  return list_for({as_quantized(problem), device});
+  return list_for({plan::as_quantized(problem), device});
 }
 
 std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Device& device) {
-  const GemmProblem down = plan::down_product(problem, nullptr);
-  return list_for({as_quantized(plan::up_product(problem)), device, &down});
+  const GemmProblem down = plan::down_gemm(problem, nullptr);
+  return list_for({plan::as_quantized(plan::up_gemm(problem)), device, &down});
 }
 
 size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem) {
@@ -241,43 +236,44 @@ size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem) {
 }
 
 size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem) {
-  return workspace_bytes(plan, plan::up_product(problem)) +
+  return workspace_bytes(plan, plan::up_gemm(problem)) +
          plan::quantized_bytes(plan::hidden_view(problem, nullptr), {});
 }
 
-int team_capacity(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
-  const int cluster = plan.split * plan.pair;
-  return std::min(device.clusters.at(cluster), device.blocks_for(problem.options) / cluster) * plan.pair;
+int max_wave(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
+  const int cluster = plan.split_k * plan.multicast;
+  return std::min(device.clusters.at(cluster), device.ctas_for(problem.options) / cluster) * plan.multicast;
 }
 
 // Parts that start on a whole batch of scales, or a whole fetch of L2, load faster than even ones.
 int k_shift_for(const GemmPlan& plan, const GemmProblem& problem) {
-  const int64_t part_blocks = problem.b.cols / kScaleBlock / plan.split;
-  return part_blocks >= 4 * kScaleBatch ? 2 : part_blocks >= kScaleBatch ? 1 : 0;
+  const int64_t part_k_tiles = problem.b.cols / kTileK / plan.split_k;
+  return part_k_tiles >= 4 * kScaleBatch ? 2 : part_k_tiles >= kScaleBatch ? 1 : 0;
 }
 
 GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
                           bool gated) {
   GemmSchedule schedule = GemmSchedule::of(
-      problem, {plan.width, plan.columns, plan.split, plan.pair, plan.band, k_shift_for(plan, problem)},
+      problem,
+      {plan.tile_m, plan.tile_n, plan.split_k, plan.multicast, plan.raster, k_shift_for(plan, problem)},
       gated);
-  schedule.teams =
-      std::min(team_capacity(plan, problem, device), plan.blocks / (plan.split * plan.pair) * plan.pair);
-  if (problem.grouping == Grouping::kNone) schedule.teams = std::min(schedule.teams, schedule.dense_tiles());
+  schedule.wave =
+      std::min(max_wave(plan, problem, device), plan.ctas / (plan.split_k * plan.multicast) * plan.multicast);
+  if (problem.grouping == Grouping::kNone) schedule.wave = std::min(schedule.wave, schedule.dense_tiles());
   return schedule;
 }
 
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
   GemmLayout layout{};
-  const int spare_bytes = plan.has_full_tiles(problem.b) ? kMathWarps * kChunkBytes : 0;
-  layout.stages = stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b, plan.columns,
-                               plan.width, gated ? activation_bytes(plan.width) : 0);
-  if (!scales_vary_along_k(problem.a) && !scales_vary_along_k(problem.b)) {
+  const int spare_bytes = plan.has_full_tiles() ? kConsumerWarps * kChunkBytes : 0;
+  layout.stages =
+      stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b, plan.tile_m, plan.tile_n, gated);
+  if (!scales_vary_along_k(problem.a) && problem.b.has_late_scales()) {
     // One batch of ones serves every slot.
     layout.stages.end = layout.stages.first_scales + std::exchange(layout.stages.batch_bytes, 0);
   }
-  layout.first_factors = layout.stages.end;
-  layout.group_table = layout.first_factors + (has_factors(problem) ? kFactorSlots * kFactorBytes : 0);
+  layout.first_late_scales = layout.stages.end;
+  layout.group_table = layout.first_late_scales + (has_late_step(problem) ? kLateSlots * kLateBytes : 0);
   layout.end = layout.group_table + 2 * static_cast<int>(problem.b.groups + 1) * 4;
   return layout;
 }

@@ -1,4 +1,4 @@
-// How Hopper runs a product, or both products of a masked layer.
+// How Hopper runs a GEMM, or both GEMMs of a masked layer.
 #pragma once
 
 #include <array>
@@ -8,48 +8,47 @@
 #include "plan/gemm_schedule.hpp"
 #include "plan/plan_text.hpp"
 #include "plan/sm90_device.hpp"
-#include "plan/sm90_gemm_layout.hpp"
+#include "plan/sm90_kernels.hpp"
+#include "plan/sm90_layout.hpp"
 
 namespace ng::sm90 {
 
-inline constexpr std::array kFullColumns{64, 96, 128, 160, 192, 256};
-
 struct GemmPlan {
-  int width = plan::kOpen;    // the most rows in a tile
-  int columns = plan::kOpen;  // weight rows in a tile
-  int split = plan::kOpen;    // blocks that share a tile's K
-  int pair = plan::kOpen;     // 2: neighbouring row tiles fetch their weights once
-  int promote = plan::kOpen;  // 0: the sums stay in the tensor core
-  int stages = plan::kOpen;
-  int band = plan::kOpen;       // row tiles that walk the columns together
-  int blocks = plan::kOpen;     // at most
-  int prefetch = plan::kOpen;   // blocks of K that are asked of L2 while the previous kernel finishes
-  int handover = plan::kOpen;   // stages still to load when a block lets the next kernel start
-  int lookahead = plan::kOpen;  // stages still to load when a block draws a ticket; 0: tiles are dealt out
+  // The plan's shape, which the time model chooses.
+  int tile_m = plan::kOpen;  // at most
+  int tile_n = plan::kOpen;
+  int split_k = plan::kOpen;    // CTAs that share a tile's K
+  int multicast = plan::kOpen;  // M tiles that share a fetch of the weights
+  int promote = plan::kOpen;    // 0: the accumulators stay in the tensor core
 
-  // The three families of kernels; the third is the mixed one.
-  [[nodiscard]] bool is_slim() const { return width <= kNarrowWidth && columns == kScaleBlock; }
-  [[nodiscard]] bool is_full(const View& weights) const {
-    return width == kFullRows && weights.format == NG_E4M3;
-  }
-  [[nodiscard]] bool has_full_tiles(const View& weights) const {
-    return width > kNarrowWidth && weights.format == NG_E4M3;
+  int stages = plan::kOpen;
+  int raster = plan::kOpen;       // M tiles that walk along N together
+  int ctas = plan::kOpen;         // at most
+  int prefetch = plan::kOpen;     // K tiles that are asked of L2 while the previous kernel finishes
+  int pdl_trigger = plan::kOpen;  // stages still to load when a CTA lets the next kernel start
+  int lookahead = plan::kOpen;    // stages still to load when a CTA draws a ticket; 0: tiles are dealt out
+
+  const Kernel* kernel = nullptr;  // that has this shape
+
+  // Whether tokens may be the M operand of both warpgroups. Such tiles leave through shared memory.
+  [[nodiscard]] bool has_full_tiles() const {
+    return tile_m > kSmallTileM && !needs_decoding(kernel->format);
   }
 
   static constexpr std::string_view kName = "sm90-gemm";
   static constexpr auto fields() {
     using Field = plan::Field<GemmPlan>;
     constexpr int kMany = 1 << 20;
-    return std::array{Field{"width", &GemmPlan::width, kRowStep, kMaxWidth},
-                      Field{"columns", &GemmPlan::columns, kFullColumns[0], kTileColumns},
-                      Field{"split", &GemmPlan::split, 1, kMaxCluster},
-                      Field{"pair", &GemmPlan::pair, 1, 2},
+    return std::array{Field{"tile_m", &GemmPlan::tile_m, kStepM, kMaxTileM, "width"},
+                      Field{"tile_n", &GemmPlan::tile_n, 64, kMaxTileN, "columns"},
+                      Field{"split_k", &GemmPlan::split_k, 1, kMaxCluster, "split"},
+                      Field{"multicast", &GemmPlan::multicast, 1, 2, "pair"},
                       Field{"promote", &GemmPlan::promote, 0, 1},
                       Field{"stages", &GemmPlan::stages, kMinStages, kMaxStages},
-                      Field{"band", &GemmPlan::band, 1, 256},
-                      Field{"blocks", &GemmPlan::blocks, 1, kMany},
+                      Field{"raster", &GemmPlan::raster, 1, 256, "band"},
+                      Field{"ctas", &GemmPlan::ctas, 1, kMany, "blocks"},
                       Field{"prefetch", &GemmPlan::prefetch, 0, 64},
-                      Field{"handover", &GemmPlan::handover, 0, kAtStart},
+                      Field{"pdl_trigger", &GemmPlan::pdl_trigger, 0, kAtStart, "handover"},
                       Field{"lookahead", &GemmPlan::lookahead, 0, 64}};
   }
 };
@@ -65,17 +64,14 @@ std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Devic
 size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem);
 size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem);
 
-// The parts of a split start at multiples of 1 << this many blocks of K.
+// The parts of a split K start at multiples of 1 << this many K tiles.
 int k_shift_for(const GemmPlan& plan, const GemmProblem& problem);
 
-// `gated`: the weights are gate and up, and a tile takes half its columns from each.
+// `gated`: the weights are gate and up, and a tile takes a half from each.
 GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated);
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated);
 
-// Microseconds, from the plan's first five fields.
-double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Device& device);
-
-// How many teams can run at once.
-int team_capacity(const GemmPlan& plan, const GemmProblem& problem, const Device& device);
+// The most tiles that can run at once.
+int max_wave(const GemmPlan& plan, const GemmProblem& problem, const Device& device);
 
 }  // namespace ng::sm90

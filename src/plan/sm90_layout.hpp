@@ -1,39 +1,37 @@
-// Sizes that the Hopper kernels and their plan must agree on.
+// Sizes that the Hopper kernels and their plans must agree on.
 #pragma once
 
 #include "core/problem.hpp"
-#include "plan/moe_schedule.hpp"
+#include "plan/tiles.hpp"
 
 namespace ng::sm90 {
 
-inline constexpr int kRowStep = 16;      // tile widths are multiples of this
-inline constexpr int kNarrowWidth = 64;  // the most rows in an FP8 tile that is not a full one
-inline constexpr int kMaxWidth = 144;    // what the accumulator registers hold
-inline constexpr int kMathWarps = 8;
-inline constexpr int kBlockWarps = kMathWarps + 4;  // in every Hopper kernel
-inline constexpr int kBlockThreads = kBlockWarps * 32;
+inline constexpr int kSmallTileM = 64;  // the most rows that one warpgroup's wgmma can have as its M
+inline constexpr int kMaxTileM = 144;   // what the accumulator registers hold
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kProducerWarps = 4;
+inline constexpr int kCtaWarps = kConsumerWarps + kProducerWarps;  // in every Hopper kernel
+inline constexpr int kCtaThreads = kCtaWarps * 32;
 inline constexpr int kSwizzleBytes = 1024;
 
-// ---- The pipeline of a tiled kernel
+// ---- The pipeline of the GEMM and MoE kernels
 
 inline constexpr int kMinStages = 3;
 inline constexpr int kMaxStages = 12;
 inline constexpr int kPipelineBytes = 256;  // its barriers, with which shared memory starts
-inline constexpr int kScaleBatch = 4;       // blocks of K whose scales are loaded at once
+inline constexpr int kScaleBatch = 4;       // K tiles whose scales are loaded at once
+inline constexpr int kScaleSlots = 3;       // batches in shared memory
 inline constexpr int kUnitRows = 16;  // weight rows that share a scale in a stage, unless each has its own
-inline constexpr int kRoundBytes = 20992;  // of a stage, that a narrow tile's activations pass through
-inline constexpr int kScaleSlots = 3;      // batches in shared memory
+inline constexpr int kRoundBytes = 20992;  // of a stage, that a swap-AB tile's activations pass through
 
-constexpr int widest_tile(const View& weights) { return weights.format == NG_INT4 ? kFullRows : kMaxWidth; }
-
-// Whether each weight row has a scale of its own for each block of K.
-constexpr bool promotes_by_row(const View& weights) {
-  return scales_vary_along_k(weights) && scales_vary_by_row(weights);
+// Whether each weight row has a scale of its own for each K tile.
+constexpr bool promotes_by_row(const Weights& weights) {
+  return !weights.has_late_scales() && weights.has_row_scales();
 }
 
-// A stage is one block of K: weights, then tokens. A batch of scales has four floats for each unit of weight
-// rows, last unit first, then for each token; int4 groups of 64 have the units twice. Offsets are from the
-// start of shared memory.
+// A stage is one K tile: weights, then tokens. A batch of scales has four floats for each unit of weight
+// rows, last unit first, then for each token; with several scales in a K tile, the units come that many
+// times. Offsets are from the start of shared memory.
 struct StageLayout {
   int stages;
   int first_stage, stage_bytes;
@@ -43,61 +41,83 @@ struct StageLayout {
   int end;
 };
 
-constexpr StageLayout stage_layout(int start, int stages, const View& weights, int columns, int width,
-                                   int least_bytes = 0) {
+// `gated`: store_hidden borrows a stage.
+constexpr StageLayout stage_layout(int start, int stages, const Weights& weights, int tile_m, int tile_n,
+                                   bool gated) {
   StageLayout layout{};
   layout.stages = stages;
   layout.first_stage = round_up(start, kSwizzleBytes);
-  const int bytes = static_cast<int>(bytes_of(weights.format, columns * kScaleBlock)) + width * kScaleBlock;
-  layout.stage_bytes = round_up(std::max(bytes, least_bytes), kSwizzleBytes);
+  const int bytes = tile_n * row_bytes_of(weights.format) + tile_m * kTokenBytes;
+  const int borrowed = !gated ? 0 : tile_m > kStepM ? kRoundBytes : kRoundBytes / 2;
+  layout.stage_bytes = round_up(std::max(bytes, borrowed), kSwizzleBytes);
   layout.first_scales = layout.first_stage + stages * layout.stage_bytes;
   layout.unit_shift = promotes_by_row(weights) ? 0 : 4;
-  const int units = (columns >> layout.unit_shift) * (has_half_groups(weights) ? 2 : 1);
+  const int units = (tile_n >> layout.unit_shift) * scales_in_k_tile(weights.format);
   layout.first_token_scale = layout.first_scales + units * kScaleBatch * 4;
-  // An int4 tile reads the scales of all the rows that its registers hold.
-  const int tokens = weights.format == NG_INT4 && width > kRowStep ? std::max(width, kNarrowWidth) : width;
+  // The loop for decoded weights reads the scales of all the rows that its registers hold.
+  const int tokens =
+      needs_decoding(weights.format) && tile_m > kStepM ? std::max(tile_m, kSmallTileM) : tile_m;
   layout.batch_bytes = (tokens + units) * kScaleBatch * 4;
   layout.end = layout.first_scales + kScaleSlots * layout.batch_bytes;
   return layout;
 }
 
-// What store_hidden borrows of a stage.
-constexpr int activation_bytes(int width) { return width > kRowStep ? kRoundBytes : kRoundBytes / 2; }
+// ---- The GEMM kernel. Shared memory: the control block, a spare chunk for each consumer warp, the pipeline,
+// the late scales, then the group table.
 
-// ---- The layer kernel. Shared memory: the control block, the pipeline, then the expert table.
+inline constexpr int kGemmControlBytes = 1024;
+inline constexpr int kAtStart = 1 << 20;  // as a pdl_trigger
+inline constexpr int kTicketBytes = 256;  // of the workspace
+inline constexpr int kLateSlots = 2;
+inline constexpr int kLateBytes = (2 * kMaxTileN + kMaxTileM) * 4;
+inline constexpr int kChunkRowBytes = 128;
+inline constexpr int kChunkBytes = 16 * kChunkRowBytes;  // of a warp's output, on its way to memory
 
-inline constexpr int kControlBytes = 11264;
+// Whether there are scales to apply after the last K tile, or a bias.
+constexpr bool has_late_step(const GemmProblem& problem) {
+  return !scales_vary_along_k(problem.a) || problem.b.has_late_scales() || problem.bias.present();
+}
+
+struct GemmLayout {
+  StageLayout stages;
+  int first_late_scales;
+  int group_table;
+  int end;
+};
+
+// ---- The MoE kernel. Shared memory: the control block, the pipeline, then the expert table.
+
+inline constexpr int kMoeControlBytes = 11264;
 inline constexpr int kMaxCombineStages = 4;
-inline constexpr int kPartialBytes = kTileColumns * 2;  // one pair's bf16 share of a down tile
-inline constexpr int kMaxStagePairs = 64;               // in a stage of the combine
+inline constexpr int kExpertOutputBytes = kMaxTileN * 2;  // one pair's bf16 share of a down tile
+inline constexpr int kMaxStagePairs = 64;                 // in a stage of the combine
 
-// ---- The decode kernels
+// ---- The pair kernels
 
 inline constexpr int kMaxDecodeTokens = 16;
 inline constexpr int kMaxDecodePairs = 128;
-inline constexpr int kMaxDecodeBlocks = 128;        // of K, in a token
-inline constexpr int kMaxDecodeChannels = 1 << 15;  // keeps the up kernel's floating-point division exact
-inline constexpr int kMaxColumnGroups = 4;
+inline constexpr int kMaxDecodeKTiles = 128;  // in a token
+inline constexpr int kMaxDownStrips = 4;      // across a down CTA's share of N
 inline constexpr int kStripRows = 16;
-inline constexpr int kStripScaleBytes = kMathWarps * kStripRows * 4;  // of a stage
+inline constexpr int kStripScaleBytes = kConsumerWarps * kStripRows * 4;  // of a stage
 inline constexpr int kMinStripStages = 3;
 inline constexpr int kMaxStripStages = 16;
 inline constexpr int kStripControlBytes = 3072;
-inline constexpr int kDownVectorBytes = 2 * 32 * kScaleBlock;
+inline constexpr int kDownVectorBytes = 2 * 32 * kTokenBytes;
 
-constexpr int strip_stage_bytes(ng_format format) {
-  return static_cast<int>(bytes_of(format, kMathWarps * kStripRows * kScaleBlock));
+constexpr int strip_stage_bytes(WeightFormat format) {
+  return kConsumerWarps * kStripRows * row_bytes_of(format);
 }
 
-constexpr int pair_up_shared_bytes(ng_format format, int hidden, int stages) {
-  return kStripControlBytes + round_up(hidden, kMathWarps * kScaleBlock) +
+constexpr int pair_up_shared_bytes(WeightFormat format, int hidden, int stages) {
+  return kStripControlBytes + round_up(hidden, kConsumerWarps * kTokenBytes) +
          stages * (strip_stage_bytes(format) + kStripScaleBytes);
 }
 
 // The warps' sums meet in the stages, which are never smaller than kDownSumBytes.
 inline constexpr int kDownSumBytes = 36864;
 
-constexpr int pair_down_shared_bytes(ng_format format, int stages) {
+constexpr int pair_down_shared_bytes(WeightFormat format, int stages) {
   return kStripControlBytes + kDownVectorBytes +
          std::max(stages * (strip_stage_bytes(format) + kStripScaleBytes), kDownSumBytes);
 }

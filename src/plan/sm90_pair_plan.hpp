@@ -1,10 +1,11 @@
-// The plan for a decode step: one matrix-vector product for each (token, expert) pair.
+// The plan for a decode step: one matrix-vector GEMM for each (token, expert) pair.
 #pragma once
 
 #include <array>
 
 #include "plan/plan_text.hpp"
 #include "plan/sm90_device.hpp"
+#include "plan/sm90_kernels.hpp"
 #include "plan/sm90_layout.hpp"
 
 namespace ng::sm90 {
@@ -12,16 +13,22 @@ namespace ng::sm90 {
 struct PairPlan {
   int up_stages = plan::kOpen;
   int down_stages = plan::kOpen;
-  int groups = plan::kOpen;    // of sixteen output columns, that a down block owns
-  int handover = plan::kOpen;  // stages still to load when an up block lets the down kernel start
+  int strips = plan::kOpen;       // of sixteen weight rows, that a down CTA owns
+  int pdl_trigger = plan::kOpen;  // stages still to load when an up CTA lets the down kernel start
+
+  const Kernel *up = nullptr, *down = nullptr;  // null if the format has none
+
+  [[nodiscard]] int down_ctas(const MoeProblem& problem) const {
+    return ceil_div(problem.hidden(), strips * kStripRows);
+  }
 
   static constexpr std::string_view kName = "sm90-pairs";
   static constexpr auto fields() {
     using Field = plan::Field<PairPlan>;
     return std::array{Field{"up_stages", &PairPlan::up_stages, kMinStripStages, kMaxStripStages},
                       Field{"down_stages", &PairPlan::down_stages, kMinStripStages, kMaxStripStages},
-                      Field{"groups", &PairPlan::groups, 1, kMaxColumnGroups},
-                      Field{"handover", &PairPlan::handover, 0, 1024}};
+                      Field{"strips", &PairPlan::strips, 1, kMaxDownStrips, "groups"},
+                      Field{"pdl_trigger", &PairPlan::pdl_trigger, 0, 1024, "handover"}};
   }
 };
 

@@ -3,35 +3,39 @@
 
 #include <array>
 
+#include "plan/moe_schedule.hpp"
 #include "plan/plan_text.hpp"
 #include "plan/sm90_device.hpp"
+#include "plan/sm90_kernels.hpp"
 #include "plan/sm90_layout.hpp"
 
 namespace ng::sm90 {
 
-inline constexpr int kMaxPassPairs = 1 << 22;  // keeps tickets, and pair x top-k, within 31 bits
+inline constexpr int kMaxPassPairs = 1 << 22;  // keeps tickets within 31 bits
 
 struct TilePlan {
   int pass_tokens = plan::kOpen;  // taken at a time, which bounds the workspace
-  int width = plan::kOpen;        // the most rows in a tile
+  int tile_m = plan::kOpen;       // at most
   int stages = plan::kOpen;
-  int slab = plan::kOpen;            // down tiles across a column slab
+  int slab = plan::kOpen;            // N tiles across a slab of down
   int ring = plan::kOpen;            // slabs of expert outputs that exist at once
   int delay = plan::kOpen;           // tickets by which a combine trails its slab
   int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
   int combine_stages = plan::kOpen;  // in one ticket
-  int lookahead = plan::kOpen;       // stages still to load when a block draws its next ticket
+  int lookahead = plan::kOpen;       // stages still to load when a CTA draws its next ticket
   int fetch = plan::kOpen;           // bytes of a weight row that L2 fetches at once
   int burst = plan::kOpen;           // stages that are loaded together
-  int sort_blocks = plan::kOpen;
+  int sort_ctas = plan::kOpen;
   int in_l2 = plan::kOpen;  // whether the expert outputs are meant to stay in L2 until they are combined
+
+  const Kernel* kernel = nullptr;
 
   static constexpr std::string_view kName = "sm90-tiles";
   static constexpr auto fields() {
     using Field = plan::Field<TilePlan>;
     constexpr int kMany = 1 << 20;
     return std::array{Field{"pass", &TilePlan::pass_tokens, 1, kMaxPassPairs},
-                      Field{"width", &TilePlan::width, kRowStep, kMaxWidth},
+                      Field{"tile_m", &TilePlan::tile_m, kStepM, kMaxTileM, "width"},
                       Field{"stages", &TilePlan::stages, kMinStages, kMaxStages},
                       Field{"slab", &TilePlan::slab, 1, kMany},
                       Field{"ring", &TilePlan::ring, 1, kMany},
@@ -42,7 +46,7 @@ struct TilePlan {
                       Field{"fetch", &TilePlan::fetch, 128, 256},
                       Field{"burst", &TilePlan::burst, 1, 2},
                       Field{"in_l2", &TilePlan::in_l2, 0, 1},
-                      Field{"sorters", &TilePlan::sort_blocks, 1, 256}};
+                      Field{"sorters", &TilePlan::sort_ctas, 1, 256}};
   }
 };
 
@@ -51,7 +55,7 @@ struct TileWorkspace {
   static constexpr int kAlignment = 256;
 
   size_t counters = 0, expert_table = 0, sorted_pairs = 0, pair_weights = 0;
-  size_t tokens = 0, hidden = 0, partials = 0;
+  size_t tokens = 0, hidden = 0, expert_outputs = 0;
   size_t bytes = 0;  // with room to reach that boundary
 };
 

@@ -22,7 +22,7 @@ inline constexpr int64_t kTwoTo31 = int64_t{1} << 31;
 inline constexpr int kMost = kTwoTo31 - 1;
 inline constexpr int64_t kDeepest = 1 << 20;
 inline constexpr size_t kOwnWorkspace =
-    32'000'000;  // that a product may need beside its quantised activations
+    32'000'000;  // that a GEMM may need beside its quantised activations
 
 inline constexpr std::array kExpertEncodings{kPerBlock, kPerRow, kInt4By128, kInt4By64};
 inline constexpr Encoding kBf16{NG_BFLOAT16, 1, 1};
@@ -33,7 +33,7 @@ inline View view_of(const Encoding& encoding, int64_t groups, int64_t rows, int6
   const auto side = [](int64_t block, int64_t length) {
     return block == NG_WHOLE_AXIS ? std::max<int64_t>(length, 1) : block;
   };
-  return {.format = encoding.format,
+  return {.dtype = encoding.format,
           .groups = groups,
           .rows = rows,
           .cols = cols,
@@ -71,13 +71,13 @@ inline MoeProblem layer_of(const LayerSizes& sizes, int64_t tokens, const Option
   return problem;
 }
 
-struct ProductSizes {
+struct GemmSizes {
   int64_t m, n, k;  // m: of each group, where there are counts
   Grouping grouping = Grouping::kNone;
   int64_t groups = 1;
 };
 
-inline GemmProblem product_of(const ProductSizes& sizes, const Encoding& a = kPerGroup,
+inline GemmProblem gemm_of(const GemmSizes& sizes, const Encoding& a = kPerGroup,
                               const Encoding& b = kPerBlock, const Options& options = {}) {
   const int64_t k = valid_depth(b, sizes.k);
   return {.a = view_of(a, sizes.grouping == Grouping::kCounts ? sizes.groups : 1, sizes.m, k),
@@ -88,7 +88,7 @@ inline GemmProblem product_of(const ProductSizes& sizes, const Encoding& a = kPe
 }
 
 inline std::string describe(const View& view) {
-  return concat("format ", view.format, " [", view.groups, ", ", view.rows, ", ", view.cols,
+  return concat("format ", view.dtype, " [", view.groups, ", ", view.rows, ", ", view.cols,
                 "] in blocks of ", view.scales.block_rows, " x ", view.scales.block_cols);
 }
 
@@ -97,9 +97,9 @@ inline std::string describe(const GemmProblem& problem) {
                 static_cast<int>(problem.grouping));
 }
 
-// Empty, small and real products, then the largest whose operands a GPU could hold.
-inline constexpr auto kProducts =
-    std::to_array<ProductSizes>({{0, 512, 512},
+// Empty, small and real GEMMs, then the largest whose operands a GPU could hold.
+inline constexpr auto kGemms =
+    std::to_array<GemmSizes>({{0, 512, 512},
                                  {512, 0, 512},
                                  {0, 0, 16},
                                  {1, 1, 16},

@@ -24,7 +24,7 @@ namespace {
 using namespace test;
 using plan::gpu_kind;
 using plan::GpuKind;
-using test::ProductSizes;
+using test::GemmSizes;
 
 struct Card : Device {
   const char* name;
@@ -82,7 +82,7 @@ const auto& any_of(std::mt19937& random, const Values& values) {
   return values[random() % std::size(values)];
 }
 
-// Mostly small, since only small calls split.
+// Mostly small, since only small calls split_k.
 int random_rows(std::mt19937& random) { return between(random, 0, one_of(random, {2, 20, 300, 3000})); }
 int random_depth(std::mt19937& random) { return 16 * between(random, 1, one_of(random, {10, 100, 1500})); }
 int random_experts(std::mt19937& random) { return one_of(random, {1, 2, 8, 33, 256, 1024}); }
@@ -102,10 +102,10 @@ const float* random_static_scale(std::mt19937& random) {
 GemmProblem random_product(std::mt19937& random) {
   const auto grouping = one_of(
       random, {Grouping::kNone, Grouping::kNone, Grouping::kOffsets, Grouping::kBands, Grouping::kCounts});
-  const ProductSizes sizes{random_rows(random), random_rows(random), random_depth(random), grouping,
+  const GemmSizes sizes{random_rows(random), random_rows(random), random_depth(random), grouping,
                            grouping == Grouping::kNone ? 1 : random_experts(random)};
   const Encoding a = any_of(random, kActivations), b = any_of(random, kWeights);
-  GemmProblem problem = product_of(sizes, a, b, random_options(random));
+  GemmProblem problem = gemm_of(sizes, a, b, random_options(random));
   problem.a_scaling.static_scale = random_static_scale(random);
   return problem;
 }
@@ -145,7 +145,7 @@ void for_random_calls(unsigned count, Check check) {
   }
 }
 
-// A product that a call launches.
+// A GEMM that a call launches.
 struct Launch {
   GemmPlan plan;
   GemmProblem problem;
@@ -157,25 +157,25 @@ std::vector<Launch> launches(const GemmPlan& plan, const GemmProblem& problem) {
 }
 
 std::vector<Launch> launches(const LayerPlan& plan, const MaskedMoeProblem& layer) {
-  return {{plan.up(), plan::up_product(layer), true},
-          {plan.down(), plan::down_product(layer, nullptr), false}};
+  return {{plan.up(), plan::up_gemm(layer), true},
+          {plan.down(), plan::down_gemm(layer, nullptr), false}};
 }
 
 std::vector<Launch> launches(const MoePlan& plan, const MoeProblem& layer) {
-  const auto [up, down] = pass_products(layer, plan.pass_tokens);
+  const auto [up, down] = pass_gemms(layer, plan.pass_tokens);
   return {{plan.up(), up, true}, {plan.down(), down, false}};
 }
 
 void expect_launchable(const Launch& launch, const Device& device) {
   const auto& [plan, problem, gated] = launch;
-  EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.width)));
-  EXPECT_LE(plan.width, gated ? kMaxGatedWidth : kMaxWidth);
-  EXPECT_LE(plan.split, problem.options.batch_invariant ? 1 : ceil_div(problem.b.cols, kScaleBlock));
+  EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.tile_m)));
+  EXPECT_LE(plan.tile_m, gated ? kMaxGatedTileM : kMaxTileM);
+  EXPECT_LE(plan.split_k, problem.options.batch_invariant ? 1 : ceil_div(problem.b.cols, kScaleBlock));
 
-  const Layout layout = layout_for(problem, plan.width, plan.stages);
-  const int scales = (has_half_groups(problem.b) ? 2 : 1) * kColumns + plan.width;
+  const Layout layout = layout_for(problem, plan.tile_m, plan.stages);
+  const int scales = (has_half_groups(problem.b) ? 2 : 1) * kTileN + plan.tile_m;
   EXPECT_GE(layout.stage_bytes,
-            bytes_of(problem.b.format, kColumns * kScaleBlock) + plan.width * kScaleBlock + scales * 4);
+            bytes_of(problem.b.dtype, kTileN * kScaleBlock) + plan.tile_m * kScaleBlock + scales * 4);
   EXPECT_EQ(layout.stage_bytes % 16, 0);  // for cp.async
   EXPECT_GE(layout.group_table, kControlBytes + plan.stages * layout.stage_bytes);
   EXPECT_GE(layout.end, layout.group_table + 2 * (problem.b.groups + 1) * 4);
@@ -183,12 +183,12 @@ void expect_launchable(const Launch& launch, const Device& device) {
 }
 
 // Each part leaves a sum for every row and every weight row of its tiles.
-size_t needed_parts_bytes(const std::vector<Launch>& products) {
+size_t needed_parts_bytes(const std::vector<Launch>& gemms) {
   size_t bytes = 0;
-  for (const auto& [plan, problem, gated] : products) {
-    if (plan.split == 1 || is_empty(problem)) continue;
-    const size_t columns = size_t{kColumns} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).columns;
-    bytes = std::max(bytes, sizeof(float) * plan.split * problem.a.groups * problem.a.rows * columns);
+  for (const auto& [plan, problem, gated] : gemms) {
+    if (plan.split_k == 1 || is_empty(problem)) continue;
+    const size_t columns = size_t{kTileN} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).columns;
+    bytes = std::max(bytes, sizeof(float) * plan.split_k * problem.a.groups * problem.a.rows * columns);
   }
   return bytes;
 }
@@ -206,7 +206,7 @@ void expect_apart(std::vector<std::pair<size_t, size_t>> buffers, size_t total) 
   EXPECT_LE(end, total);
 }
 
-size_t most_input_bytes(const View& rows) { return rows.format == NG_E4M3 ? 0 : most_quantized_bytes(rows); }
+size_t most_input_bytes(const View& rows) { return rows.dtype == NG_E4M3 ? 0 : most_quantized_bytes(rows); }
 
 void expect_good_workspace(const GemmPlan& plan, const GemmProblem& problem) {
   const Workspace at = workspace_for(plan, problem);
@@ -246,7 +246,7 @@ void expect_good_workspace(const MoePlan& plan, const MoeProblem& layer) {
   expect_apart({{at.parts, needed_parts_bytes(launches(plan, layer))},
                 {at.tokens, plan::input_bytes(tokens, layer.token_scaling)},
                 {at.hidden, most_quantized_bytes(view_of(kPerGroup, 1, pairs, layer.intermediate()))},
-                {at.sort, sizeof(int) * kMaxSortBlocks * layer.experts()},
+                {at.sort, sizeof(int) * kMaxSortCtas * layer.experts()},
                 {at.offsets, sizeof(int) * (layer.experts() + 1)},
                 {at.pair_rows, sizeof(int) * pairs},
                 {at.row_tokens, sizeof(int) * pairs},
@@ -277,7 +277,7 @@ TEST(PortablePlan, EmptyRealAndLargestCallsHavePlansWithinTheLimits) {
   for (const Card& card : kCards) {
     for (const Encoding& weights : kExpertEncodings) {
       SCOPED_TRACE(concat(card.name, ", weights ", describe(view_of(weights, 1, 128, 128))));
-      for (const ProductSizes& sizes : kProducts) expect_good_plans(product_of(sizes, kBf16, weights), card);
+      for (const GemmSizes& sizes : kGemms) expect_good_plans(gemm_of(sizes, kBf16, weights), card);
       for (const MaskedSizes& sizes : kMaskedLayers)
         expect_good_plans(masked_layer_of(sizes, kBf16, weights), card);
       for (LayerSizes sizes : kLayers) {
@@ -296,7 +296,7 @@ TEST(PortablePlan, AnyForcedPlanIsRefusedOrKeepsItsFieldsAndTheLimits) {
     using Plan = decltype(choose_plan(problem, device));
     std::string text(Plan::kName);
     for (const auto& field : Plan::fields()) {
-      const int value = field.name == "width" ? one_of(random, {16, 32, 48, 64, 128})
+      const int value = field.name == "tile_m" ? one_of(random, {16, 32, 48, 64, 128})
                                               : between(random, field.least, std::min(field.most, 32));
       if (random() % 2 == 0) text += concat(' ', field.name, '=', value);
     }
@@ -322,17 +322,17 @@ TEST(PortablePlan, AnyForcedPlanIsRefusedOrKeepsItsFieldsAndTheLimits) {
 TEST(PortablePlan, BatchInvariantNeverSplits) {
   int otherwise_split = 0;
   for_random_calls(500, [&](auto problem, const Device& device) {
-    otherwise_split += launches(choose_plan(problem, device), problem).front().plan.split > 1 ? 1 : 0;
+    otherwise_split += launches(choose_plan(problem, device), problem).front().plan.split_k > 1 ? 1 : 0;
     problem.options.batch_invariant = true;
     for (const std::string& text : list_plans(problem, device)) {
       for (const Launch& launch : launches(forced(problem, text, device), problem))
-        EXPECT_EQ(launch.plan.split, 1) << text;
+        EXPECT_EQ(launch.plan.split_k, 1) << text;
     }
   });
   EXPECT_GT(otherwise_split, 100);
 }
 
-// Of a plan's fields, only the width and the stages leave the order of every sum as it is.
+// Of a plan's fields, only the tile_m and the stages leave the order of every sum as it is.
 TEST(PortablePlan, ExpectedRowsChangesNoSplitAndNoPass) {
   int steered = 0;
   for_random_calls(1000, [&](auto problem, const Device& device) {
@@ -341,8 +341,8 @@ TEST(PortablePlan, ExpectedRowsChangesNoSplitAndNoPass) {
     for (const int rows : {1, 9, 40, 500, kMost}) {
       problem.options.expected_rows = rows;
       auto hinted = choose_plan(problem, device);
-      steered += hinted.width != unhinted.width ? 1 : 0;
-      hinted.width = unhinted.width;
+      steered += hinted.tile_m != unhinted.tile_m ? 1 : 0;
+      hinted.tile_m = unhinted.tile_m;
       hinted.stages = unhinted.stages;
       EXPECT_EQ(plan::print(hinted), plan::print(unhinted)) << rows << " expected rows";
     }
@@ -355,26 +355,26 @@ TEST(PortablePlan, FewRowsSplitKSoThatMostSmsHaveWork) {
     for (const Encoding& weights : kExpertEncodings) {
       for (const int m : {1, 16, 64}) {
         for (const auto& [n, k] : {std::pair{1024, 8192}, {2112, 7168}, {4096, 4096}, {7168, 2048}}) {
-          const GemmProblem problem = product_of({m, n, k}, kBf16, weights);
+          const GemmProblem problem = gemm_of({m, n, k}, kBf16, weights);
           const GemmPlan plan = choose_plan(problem, card);
           SCOPED_TRACE(concat(describe(problem), " on ", card.name, ": ", plan::print(plan)));
-          EXPECT_GT(plan.split, 1);
-          EXPECT_GT(schedule_for(plan, problem, false).dense_tiles() * plan.split, card.sms / 2);
+          EXPECT_GT(plan.split_k, 1);
+          EXPECT_GT(schedule_for(plan, problem, false).dense_tiles() * plan.split_k, card.sms / 2);
         }
       }
     }
     // One token has a row tile in each of its experts.
     const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
     for (const auto& [plan, problem, gated] : launches(choose_plan(decode, card), decode))
-      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).columns * plan.split, card.sms / 2);
+      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).columns * plan.split_k, card.sms / 2);
 
-    EXPECT_EQ(choose_plan(product_of({4096, 4096, 7168}), card).split, 1);
-    EXPECT_EQ(choose_plan(product_of({1, 2112, 7168}, kBf16, kPerBlock, {.max_sms = 8}), card).split, 1);
+    EXPECT_EQ(choose_plan(gemm_of({4096, 4096, 7168}), card).split_k, 1);
+    EXPECT_EQ(choose_plan(gemm_of({1, 2112, 7168}, kBf16, kPerBlock, {.max_sms = 8}), card).split_k, 1);
   }
 }
 
 // A unit is one part of one tile. The blocks of any grid take them in turn, until one is past the last tile.
-void check_units(const GemmSchedule& schedule, int tiles, int k_blocks) {
+void check_units(const GemmSchedule& schedule, int tiles, int k_tiles) {
   std::vector<std::vector<Span>> parts(tiles);
   for (int unit = 0; schedule.first_tile(unit) < tiles; ++unit) {
     const KRange range = schedule.k_range(unit);
@@ -383,8 +383,8 @@ void check_units(const GemmSchedule& schedule, int tiles, int k_blocks) {
     tile.push_back({range.first, range.blocks});
   }
   for (const auto& tile : parts) {
-    ASSERT_EQ(std::ssize(tile), schedule.split.value);
-    ASSERT_TRUE(cover_once(tile, 0, k_blocks));
+    ASSERT_EQ(std::ssize(tile), schedule.split_k.value);
+    ASSERT_TRUE(cover_once(tile, 0, k_tiles));
   }
 }
 
@@ -392,7 +392,7 @@ void check_dense_tiles(const GemmSchedule& schedule) {
   std::vector<std::vector<Span>> columns(schedule.columns);
   for (int index = 0; index < schedule.dense_tiles(); ++index) {
     const RowTile tile = schedule.dense_tile(index);
-    ASSERT_LE(tile.rows, schedule.width);
+    ASSERT_LE(tile.rows, schedule.tile_m);
     ASSERT_EQ(tile.first_row / kBandRows, (tile.first_row + tile.rows - 1) / kBandRows);
     columns.at(tile.column).push_back({tile.first_row, tile.rows});
   }
@@ -403,8 +403,8 @@ void walk(const Launch& launch, std::mt19937& random) {
   const auto& [plan, problem, gated] = launch;
   const GemmSchedule schedule = schedule_for(plan, problem, gated);
   ASSERT_EQ(schedule.rows, problem.a.rows);
-  ASSERT_EQ(schedule.columns, ceil_div(problem.b.rows / (gated ? 2 : 1), kColumns));
-  ASSERT_EQ(schedule.split.value, plan.split);
+  ASSERT_EQ(schedule.columns, ceil_div(problem.b.rows / (gated ? 2 : 1), kTileN));
+  ASSERT_EQ(schedule.split_k.value, plan.split_k);
   check_units(schedule, schedule.dense_tiles(), static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)));
   if (is_counted(problem.grouping)) {
     check_grouped_tiles(schedule, random_groups(problem, random));
@@ -416,29 +416,29 @@ void walk(const Launch& launch, std::mt19937& random) {
 TEST(PortableSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
   constexpr int64_t kLongestWalk = 10'000'000;  // in outputs
   std::mt19937 random(2);
-  int split = 0;
+  int split_k = 0;
   for_random_calls(500, [&](const auto& problem, const Device& device) {
     for (const std::string& text : list_plans(problem, device)) {
       SCOPED_TRACE(text);
       for (const Launch& launch : launches(forced(problem, text, device), problem)) {
         const GemmProblem& product = launch.problem;
-        const int64_t rows = product.a.groups * round_up(product.a.rows, kMaxWidth);
-        if (is_empty(product) || rows * round_up(product.b.rows, kColumns) > kLongestWalk) continue;
+        const int64_t rows = product.a.groups * round_up(product.a.rows, kMaxTileM);
+        if (is_empty(product) || rows * round_up(product.b.rows, kTileN) > kLongestWalk) continue;
         walk(launch, random);
-        split += launch.plan.split > 1 ? 1 : 0;
+        split_k += launch.plan.split_k > 1 ? 1 : 0;
       }
     }
   });
-  EXPECT_GT(split, 300);
+  EXPECT_GT(split_k, 300);
 }
 
 TEST(PortableSchedule, EverySplitOfEveryKUpToTenThousand) {
   std::mt19937 random(3);
-  for (int split = 2; split <= kMaxSplit; ++split) {
-    for (int k = (split - 1) * kScaleBlock + 16; k <= 10000; k += 64) {
-      const GemmProblem problem = product_of({20, 200, k});
-      const GemmPlan plan = forced(problem, concat("portable-gemm split=", split), kL40S);
-      ASSERT_NO_FATAL_FAILURE(walk({plan, problem, false}, random)) << "K " << k << " in " << split;
+  for (int split_k = 2; split_k <= kMaxSplitK; ++split_k) {
+    for (int k = (split_k - 1) * kScaleBlock + 16; k <= 10000; k += 64) {
+      const GemmProblem problem = gemm_of({20, 200, k});
+      const GemmPlan plan = forced(problem, concat("portable-gemm split_k=", split_k), kL40S);
+      ASSERT_NO_FATAL_FAILURE(walk({plan, problem, false}, random)) << "K " << k << " in " << split_k;
     }
   }
 }
@@ -446,14 +446,14 @@ TEST(PortableSchedule, EverySplitOfEveryKUpToTenThousand) {
 TEST(PortablePlan, HopperPlansAndFieldsAreRefused) {
   const auto check = [](const auto& problem, const char* name) {
     for (const Card& card : kCards) {
-      for (const char* text : {"sm90-gemm", "sm90-gemm width=128", "sm90-tiles", "sm90-pairs", "cpu avx2"})
+      for (const char* text : {"sm90-gemm", "sm90-gemm tile_m=128", "sm90-tiles", "sm90-pairs", "cpu avx2"})
         expect_refusal(problem, text, concat("starts with ", name), card);
       for (const char* word : {"pair=2", "columns=256", "promote=0", "prefetch=1", "slab=2", "ring=2"})
         expect_refusal(problem, concat(name, ' ', word), "must be field=value", card);
-      expect_refusal(problem, concat(name, " width=144"), "width=144; it must be from", card);
+      expect_refusal(problem, concat(name, " tile_m=144"), "tile_m=144; it must be from", card);
     }
   };
-  check(product_of({256, 512, 1024}), "portable-gemm");
+  check(gemm_of({256, 512, 1024}), "portable-gemm");
   check(masked_layer_of({4, 256, 1024, 512}), "portable-layer");
   check(layer_of(kDeepSeekTp8, 1), "portable-moe");
 }
@@ -462,20 +462,20 @@ TEST(PortablePlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   const auto refused = [](const auto& problem, const char* text, const char* rule) {
     expect_refusal(problem, text, rule, kL40S);
   };
-  const GemmProblem dense = product_of({256, 512, 1024});
+  const GemmProblem dense = gemm_of({256, 512, 1024});
   refused(dense, "portable-moe", "starts with portable-gemm");
-  refused(dense, "portable-gemm width=48", "width must be");
-  refused(dense, "portable-gemm split=9", "a block of K for each part");
-  refused(dense, "portable-gemm width=128 stages=6", "shared memory");
-  EXPECT_EQ(forced(dense, "portable-gemm width=128 stages=6", kCards.back()).stages, 6);
-  refused(product_of({4096, 4096, 1024}), "portable-gemm split=2", "sums must fit");
+  refused(dense, "portable-gemm tile_m=48", "tile_m must be");
+  refused(dense, "portable-gemm split_k=9", "a block of K for each part");
+  refused(dense, "portable-gemm tile_m=128 stages=6", "shared memory");
+  EXPECT_EQ(forced(dense, "portable-gemm tile_m=128 stages=6", kCards.back()).stages, 6);
+  refused(gemm_of({4096, 4096, 1024}), "portable-gemm split_k=2", "accum must fit");
 
   const Options invariant{.batch_invariant = true};
-  refused(product_of({1, 512, 1024}, kBf16, kPerBlock, invariant), "portable-gemm split=2",
+  refused(gemm_of({1, 512, 1024}, kBf16, kPerBlock, invariant), "portable-gemm split_k=2",
           "batch_invariant");
-  refused(masked_layer_of({4, 16, 1024, 512}, kBf16, kPerBlock, invariant), "portable-layer down_split=2",
+  refused(masked_layer_of({4, 16, 1024, 512}, kBf16, kPerBlock, invariant), "portable-layer down_split_k=2",
           "batch_invariant");
-  refused(layer_of(kDeepSeekTp8, 1, invariant), "portable-moe up_split=2", "batch_invariant");
+  refused(layer_of(kDeepSeekTp8, 1, invariant), "portable-moe up_split_k=2", "batch_invariant");
 }
 
 }  // namespace

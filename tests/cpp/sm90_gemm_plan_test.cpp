@@ -1,4 +1,4 @@
-// Hopper's plans for products and masked layers: their limits, workspace and refusals.
+// Hopper's plans for GEMMs and masked layers: their limits, workspace and refusals.
 #include "plan/sm90_gemm_plan.hpp"
 
 #include <gtest/gtest.h>
@@ -29,7 +29,7 @@ void for_each_setting(Check check) {
 
 // What the kernel is given.
 GemmProblem as_quantized(GemmProblem problem) {
-  if (problem.a.format != NG_E4M3) problem.a = plan::quantized_view(problem.a, problem.a_scaling, nullptr);
+  if (problem.a.dtype != NG_E4M3) problem.a = plan::quantized_view(problem.a, problem.a_scaling, nullptr);
   return problem;
 }
 
@@ -37,18 +37,18 @@ void expect_fits_shared_memory(const GemmLayout& layout, const GemmPlan& plan, c
                                const Device& device) {
   const StageLayout& stages = layout.stages;
   EXPECT_GE(stages.stage_bytes,
-            bytes_of(problem.b.format, plan.columns * kScaleBlock) + plan.width * kScaleBlock);
+            bytes_of(problem.b.dtype, plan.columns * kScaleBlock) + plan.tile_m * kScaleBlock);
   for (const int swizzled : {kGemmControlBytes, stages.first_stage, stages.stage_bytes})
     EXPECT_EQ(swizzled % kSwizzleBytes, 0);
-  EXPECT_EQ(layout.first_factors % 16, 0);
+  EXPECT_EQ(layout.first_late_scales % 16, 0);
 
   EXPECT_GE(stages.first_stage,
-            kGemmControlBytes + (plan.has_full_tiles(problem.b) ? kMathWarps * kChunkBytes : 0));
+            kGemmControlBytes + (plan.has_full_tiles(problem.b) ? kConsumerWarps * kChunkBytes : 0));
   EXPECT_GE(stages.first_scales, stages.first_stage + plan.stages * stages.stage_bytes);
-  EXPECT_GE(layout.first_factors,
-            stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes + plan.width * kScaleBatch * 4);
+  EXPECT_GE(layout.first_late_scales,
+            stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes + plan.tile_m * kScaleBatch * 4);
   EXPECT_GE(layout.group_table,
-            layout.first_factors + (has_factors(problem) ? kFactorSlots * kFactorBytes : 0));
+            layout.first_late_scales + (has_late_step(problem) ? kLateSlots * kLateBytes : 0));
   EXPECT_GE(layout.end, layout.group_table + 2 * (problem.b.groups + 1) * 4);
   EXPECT_LE(layout.end, device.shared_bytes);
 }
@@ -68,28 +68,28 @@ void expect_launchable(const GemmPlan& plan, const GemmProblem& problem, const D
   const GemmSchedule schedule = schedule_for(plan, problem, device, gated);
   const int blocks = schedule.teams * plan.split;
   EXPECT_GE(blocks, 1);
-  EXPECT_LE(blocks, device.blocks_for(problem.options));
+  EXPECT_LE(blocks, device.ctas_for(problem.options));
   EXPECT_LE(blocks, plan.blocks);
   EXPECT_EQ(blocks % cluster, 0);
   EXPECT_LE(blocks / cluster, device.clusters.at(cluster));
 
   // Every team steps or draws once past the last tile.
-  const int64_t row_tiles = problem.a.groups * schedule.padded_tiles + problem.b.groups;
-  EXPECT_LT(row_tiles * schedule.columns + 2 * schedule.teams, kTwoTo31);
+  const int64_t m_tiles = problem.a.groups * schedule.padded_m_tiles + problem.b.groups;
+  EXPECT_LT(m_tiles * schedule.columns + 2 * schedule.teams, kTwoTo31);
 }
 
 void expect_within_limits(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
   expect_launchable(plan, as_quantized(problem), device, false);
-  const size_t activations = problem.a.format == NG_E4M3 ? 0 : most_quantized_bytes(problem.a);
+  const size_t activations = problem.a.dtype == NG_E4M3 ? 0 : most_quantized_bytes(problem.a);
   EXPECT_LE(workspace_bytes(plan, problem), is_empty(problem) ? 0 : activations + kOwnWorkspace);
 }
 
 void expect_within_limits(const GemmPlan& plan, const MaskedMoeProblem& layer, const Device& device) {
-  const GemmProblem down = plan::down_product(layer, nullptr);
-  expect_launchable(plan, as_quantized(plan::up_product(layer)), device, true);
+  const GemmProblem down = plan::down_gemm(layer, nullptr);
+  expect_launchable(plan, as_quantized(plan::up_gemm(layer)), device, true);
   expect_launchable(plan, down, device, false);
   const size_t activations =
-      (layer.x.format == NG_E4M3 ? 0 : most_quantized_bytes(layer.x)) + most_quantized_bytes(down.a);
+      (layer.x.dtype == NG_E4M3 ? 0 : most_quantized_bytes(layer.x)) + most_quantized_bytes(down.a);
   EXPECT_LE(workspace_bytes(plan, layer), layer.x.rows == 0 ? 0 : activations + kOwnWorkspace);
 }
 
@@ -101,11 +101,11 @@ void expect_good_plans(const Problem& problem, const Device& device) {
 
 TEST(Sm90GemmPlan, EveryProductHasPlansWithinTheLimits) {
   for_each_setting([](const Options& options, const Device& device) {
-    for (const ProductSizes& sizes : kProducts) {
+    for (const GemmSizes& sizes : kGemms) {
       for (const Encoding& b : kWeights) {
         for (const Encoding& a : kActivations) {
           for (const int64_t bias : {int64_t{0}, sizes.n}) {
-            GemmProblem problem = product_of(sizes, a, b, options);
+            GemmProblem problem = gemm_of(sizes, a, b, options);
             problem.bias.cols = bias;
             EXPECT_NO_THROW(expect_good_plans(problem, device));
             ASSERT_FALSE(HasFailure()) << describe(problem, device) << ", bias " << bias;
@@ -126,7 +126,7 @@ TEST(Sm90GemmPlan, EveryMaskedLayerHasPlansThatFitBothProducts) {
             MaskedMoeProblem layer = masked_layer_of(sizes, x, weights, options);
             layer.hidden_scale = hidden_scale;
             EXPECT_NO_THROW(expect_good_plans(layer, device));
-            ASSERT_FALSE(HasFailure()) << describe(plan::up_product(layer), device);
+            ASSERT_FALSE(HasFailure()) << describe(plan::up_gemm(layer), device);
           }
         }
       }
@@ -137,10 +137,10 @@ TEST(Sm90GemmPlan, EveryMaskedLayerHasPlansThatFitBothProducts) {
 // No memory holds these, but the queries take any valid shape.
 TEST(Sm90GemmPlan, LargestShapesStillGetAPlan) {
   for (const Encoding& weights : kExpertEncodings) {
-    for (const ProductSizes& sizes :
-         {ProductSizes{kMost, kMost, kDeepest},
-          ProductSizes{kMost, kMost, kDeepest, Grouping::kOffsets, kMaxExperts}}) {
-      const GemmProblem problem = product_of(sizes, kBf16, weights);
+    for (const GemmSizes& sizes :
+         {GemmSizes{kMost, kMost, kDeepest},
+          GemmSizes{kMost, kMost, kDeepest, Grouping::kOffsets, kMaxExperts}}) {
+      const GemmProblem problem = gemm_of(sizes, kBf16, weights);
       EXPECT_GE(workspace_bytes(choose_plan(problem, kH100), problem), size_t{kMost} * kDeepest);
     }
     const MaskedMoeProblem layer = masked_layer_of({1, kMost, kDeepest, kDeepest}, kBf16, weights);
@@ -157,7 +157,7 @@ TEST(Sm90GemmPlan, AnyForcedPlanIsRefusedOrKeepsTheLimits) {
     const auto force = [&](const char* field, std::initializer_list<int> values) {
       if (random() % 3 == 0) text += concat(' ', field, '=', one_of(random, values));
     };
-    force("width", {16, 32, 64, 128, 144});
+    force("tile_m", {16, 32, 64, 128, 144});
     force("columns", {64, 96, 128, 160, 192, 256});
     force("split", {1, 2, 3, 4});
     force("pair", {1, 2});
@@ -168,7 +168,7 @@ TEST(Sm90GemmPlan, AnyForcedPlanIsRefusedOrKeepsTheLimits) {
     const Device device = any_of(kDevices);
     const Options options = any_of(kOptions);
     const Encoding a = any_of(kActivations), b = any_of(kWeights);
-    const GemmProblem problem = product_of(any_of(kProducts), a, b, options);
+    const GemmProblem problem = gemm_of(any_of(kGemms), a, b, options);
     try {
       const GemmPlan plan = forced(problem, text, device);
       const GemmPlan asked = plan::parse<GemmPlan>(text);
@@ -211,10 +211,10 @@ TEST(Sm90GemmPlan, QuantizedRowsAndTheirScalesStayWithinTheirBytes) {
 }
 
 TEST(Sm90GemmPlan, BadTextIsRefused) {
-  const GemmProblem problem = product_of({256, 512, 1024});
+  const GemmProblem problem = gemm_of({256, 512, 1024});
   for (const char* text : {"fastest", "sm90-tiles", " sm90-gemm"}) expect_refusal(problem, text, "sm90-gemm");
   expect_refusal(problem, "sm90-gemm slab=2", "must be field=value");
-  for (const char* word : {"width=160", "columns=32", "split=5", "pair=3", "stages=2", "band=0", "blocks=0"})
+  for (const char* word : {"tile_m=160", "columns=32", "split=5", "pair=3", "stages=2", "band=0", "blocks=0"})
     expect_refusal(problem, concat("sm90-gemm ", word), concat(word, "; it must be from"));
 }
 
@@ -222,40 +222,40 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   const auto refused = [](const auto& problem, const char* fields, const char* rule) {
     expect_refusal(problem, concat("sm90-gemm ", fields), rule);
   };
-  constexpr ProductSizes kSizes{256, 512, 1024};
-  const GemmProblem dense = product_of(kSizes);
-  refused(dense, "width=48", "width must be");
+  constexpr GemmSizes kSizes{256, 512, 1024};
+  const GemmProblem dense = gemm_of(kSizes);
+  refused(dense, "tile_m=48", "tile_m must be");
   refused(dense, "columns=100", "160, 192 or 256");
-  refused(dense, "width=64 columns=192", "needs columns=256");
-  refused(dense, "width=64 columns=256 pair=2", "pair=2 needs");
-  refused(dense, "width=128 split=3 pair=2", "split x pair");
-  refused(dense, "width=64 columns=256 split=2", "a split needs a dense product");
-  refused(dense, "width=128 columns=256 stages=12", "shared memory");
-  refused(dense, "width=128 pair=2 blocks=1", "blocks must be");
-  refused(dense, "width=128 split=2 blocks=4", "tiles x split");
+  refused(dense, "tile_m=64 columns=192", "needs columns=256");
+  refused(dense, "tile_m=64 columns=256 pair=2", "pair=2 needs");
+  refused(dense, "tile_m=128 split=3 pair=2", "split x pair");
+  refused(dense, "tile_m=64 columns=256 split=2", "a split needs a dense product");
+  refused(dense, "tile_m=128 columns=256 stages=12", "shared memory");
+  refused(dense, "tile_m=128 pair=2 blocks=1", "blocks must be");
+  refused(dense, "tile_m=128 split=2 blocks=4", "tiles x split");
   refused(dense, "lookahead=2", "no tickets");
-  refused(dense, "width=128 columns=256 promote=0", "needs fast_accumulate");
-  refused(product_of({256, 512, 256}), "width=128 split=3 pair=1", "a block of K for each part");
-  refused(product_of({4096, 4096, 1024}), "width=128 split=2", "a cluster for each tile");
-  refused(product_of(kSizes, kPerRow, kInt4By128), "width=144", "int4 tiles");
-  refused(product_of(kSizes, kPerGroup, kPerGroup), "width=128", "1 x 128 groups");
+  refused(dense, "tile_m=128 columns=256 promote=0", "needs fast_accumulate");
+  refused(gemm_of({256, 512, 256}), "tile_m=128 split=3 pair=1", "a block of K for each part");
+  refused(gemm_of({4096, 4096, 1024}), "tile_m=128 split=2", "a cluster for each tile");
+  refused(gemm_of(kSizes, kPerRow, kInt4By128), "tile_m=144", "int4 tiles");
+  refused(gemm_of(kSizes, kPerGroup, kPerGroup), "tile_m=128", "1 x 128 groups");
 
-  const auto with = [&](const Options& options) { return product_of(kSizes, kPerRow, kPerRow, options); };
-  refused(with({.max_sms = 1}), "width=128 pair=2", "SMs in use");
-  refused(with({.batch_invariant = true}), "width=128 split=2", "batch_invariant");
-  refused(with({.batch_invariant = true, .fast_accumulate = true}), "width=128 promote=0", "batch_invariant");
-  refused(with({.fast_accumulate = true}), "width=128 columns=160 promote=0", "columns=128, 192 or 256");
-  refused(product_of(kSizes, kPerGroup, kPerRow, {.fast_accumulate = true}), "width=128 promote=0",
+  const auto with = [&](const Options& options) { return gemm_of(kSizes, kPerRow, kPerRow, options); };
+  refused(with({.max_sms = 1}), "tile_m=128 pair=2", "SMs in use");
+  refused(with({.batch_invariant = true}), "tile_m=128 split=2", "batch_invariant");
+  refused(with({.batch_invariant = true, .fast_accumulate = true}), "tile_m=128 promote=0", "batch_invariant");
+  refused(with({.fast_accumulate = true}), "tile_m=128 columns=160 promote=0", "columns=128, 192 or 256");
+  refused(gemm_of(kSizes, kPerGroup, kPerRow, {.fast_accumulate = true}), "tile_m=128 promote=0",
           "along K");
 
-  const GemmProblem banded = product_of({256, 512, 1024, Grouping::kBands, 4});
-  refused(banded, "width=144", "within its band");
-  refused(banded, "width=128 pair=2", "pair=2 needs a dense");
-  refused(banded, "width=128 split=2", "a split needs a dense");
+  const GemmProblem banded = gemm_of({256, 512, 1024, Grouping::kBands, 4});
+  refused(banded, "tile_m=144", "within its band");
+  refused(banded, "tile_m=128 pair=2", "pair=2 needs a dense");
+  refused(banded, "tile_m=128 split=2", "a split needs a dense");
   refused(banded, "prefetch=4", "only a dense product");
-  refused(product_of({256, 512, 1024, Grouping::kOffsets, 4}), "band=3", "band must be 16");
-  refused(masked_layer_of({4, 256, 1024, 512}), "width=128", "a masked layer");
-  refused(masked_layer_of({4, 256, 1024, 512}), "width=64 columns=128", "a masked layer");
+  refused(gemm_of({256, 512, 1024, Grouping::kOffsets, 4}), "band=3", "band must be 16");
+  refused(masked_layer_of({4, 256, 1024, 512}), "tile_m=128", "a masked layer");
+  refused(masked_layer_of({4, 256, 1024, 512}), "tile_m=64 columns=128", "a masked layer");
 }
 
 }  // namespace

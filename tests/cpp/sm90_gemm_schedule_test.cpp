@@ -1,4 +1,4 @@
-// The tiles of a Hopper product, dealt out on the host as the kernel's scheduler deals them.
+// The tiles of a Hopper GEMM, dealt out on the host as the kernel's scheduler deals them.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -30,7 +30,7 @@ TEST(Divisor, IsExactBelowTwoTo31) {
 }
 
 // The blocks of each cluster start on one tile, or on a pair of them, and share out the K of each.
-void check_clusters(const GemmSchedule& schedule, int k_blocks) {
+void check_clusters(const GemmSchedule& schedule, int k_tiles) {
   const int split = schedule.split.value, cluster = split * schedule.pair;
   ASSERT_EQ(schedule.teams % schedule.pair, 0);
   std::vector<std::vector<Span>> parts(schedule.teams);
@@ -43,7 +43,7 @@ void check_clusters(const GemmSchedule& schedule, int k_blocks) {
     ASSERT_EQ(range.first, schedule.k_range(block - side).first);
     parts.at(schedule.first_tile(block)).push_back({range.first, range.blocks});
   }
-  for (const auto& team : parts) ASSERT_TRUE(cover_once(team, 0, k_blocks));
+  for (const auto& team : parts) ASSERT_TRUE(cover_once(team, 0, k_tiles));
 }
 
 void check_dense_tiles(const GemmSchedule& schedule, const GemmProblem& problem) {
@@ -56,7 +56,7 @@ void check_dense_tiles(const GemmSchedule& schedule, const GemmProblem& problem)
   for (int index = 0; index < schedule.dense_tiles(); ++index) {
     const RowTile tile = schedule.dense_tile(index);
     const bool second = index % schedule.pair == 1;
-    ASSERT_LE(tile.rows, schedule.width);
+    ASSERT_LE(tile.rows, schedule.tile_m);
     if (second) {
       ASSERT_EQ(tile.column, schedule.dense_tile(index - 1).column);
     }
@@ -88,7 +88,7 @@ TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
     const auto grouping = one_of(
         random, {Grouping::kNone, Grouping::kNone, Grouping::kOffsets, Grouping::kBands, Grouping::kCounts});
     const GemmProblem problem =
-        product_of({.m = between(random, 1, one_of(random, {20, 300, 5000})),
+        gemm_of({.m = between(random, 1, one_of(random, {20, 300, 5000})),
                     .n = between(random, 1, one_of(random, {300, 3000})),
                     .k = 16 * between(random, 1, one_of(random, {40, 1 << 16})),
                     .grouping = grouping,
@@ -103,13 +103,13 @@ TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
 
 TEST(Sm90GemmSchedule, EveryCountOfRowTilesInEveryBand) {
   std::mt19937 random(2);
-  for (const char* tile : {"width=16", "width=144", "width=128 pair=1", "width=128 pair=2"}) {
+  for (const char* tile : {"tile_m=16", "tile_m=144", "tile_m=128 pair=1", "tile_m=128 pair=2"}) {
     for (const int band : {1, 2, 3, 5, 16, 256}) {
       const std::string text = concat("sm90-gemm columns=256 split=1 blocks=7 band=", band, ' ', tile);
       for (int tiles = 1; tiles <= 35; ++tiles) {
         for (const int more : {-127, 0, 16, 17})
           ASSERT_NO_FATAL_FAILURE(
-              walk(product_of({tiles * kFullRows + more, 700, 256}), text, kH100, random));
+              walk(gemm_of({tiles * kFullTileM + more, 700, 256}), text, kH100, random));
       }
     }
   }
@@ -119,24 +119,24 @@ TEST(Sm90GemmSchedule, EverySplitOfEveryKUpToTenThousand) {
   std::mt19937 random(3);
   for (int split = 2; split <= kMaxCluster; ++split) {
     for (int pair = 1; pair <= kMaxCluster / split; ++pair) {
-      const std::string text = concat("sm90-gemm width=128 columns=128 split=", split, " pair=", pair);
+      const std::string text = concat("sm90-gemm tile_m=128 columns=128 split=", split, " pair=", pair);
       for (int k = (split - 1) * kScaleBlock + 16; k <= 10000; k += 16)
-        ASSERT_NO_FATAL_FAILURE(walk(product_of({300, 300, k}), text, kH100, random));
+        ASSERT_NO_FATAL_FAILURE(walk(gemm_of({300, 300, k}), text, kH100, random));
     }
   }
 }
 
 // Too many tiles to walk, but an overflow would show at the far corner.
 TEST(Sm90GemmSchedule, LastTileOfAHugeProductEndsAtItsCorner) {
-  for (const ProductSizes& sizes : {ProductSizes{kMost, 1, 16}, ProductSizes{kMost - 200, 300, 16},
-                                    ProductSizes{1, kMost, 16}, ProductSizes{1 << 18, 1 << 18, 16}}) {
-    const GemmProblem problem = product_of(sizes);
+  for (const GemmSizes& sizes : {GemmSizes{kMost, 1, 16}, GemmSizes{kMost - 200, 300, 16},
+                                    GemmSizes{1, kMost, 16}, GemmSizes{1 << 18, 1 << 18, 16}}) {
+    const GemmProblem problem = gemm_of(sizes);
     for (const std::string& text : list_plans(problem, kH100)) {
       const GemmPlan plan = forced(problem, text);
       const GemmSchedule schedule = schedule_for(plan, problem, kH100, false);
       RowTile tile = schedule.dense_tile(schedule.dense_tiles() - 1);
       if (tile.rows <= 0) tile = schedule.dense_tile(schedule.dense_tiles() - 2);
-      EXPECT_LE(tile.rows, plan.width) << text;
+      EXPECT_LE(tile.rows, plan.tile_m) << text;
       EXPECT_EQ(int64_t{tile.first_row} + tile.rows, sizes.m) << text;
       EXPECT_EQ(tile.column, (sizes.n - 1) / plan.columns) << text;
     }
@@ -145,8 +145,8 @@ TEST(Sm90GemmSchedule, LastTileOfAHugeProductEndsAtItsCorner) {
 
 TEST(Sm90GemmSchedule, GatedTileTakesABlockOfChannelsFromEachHalf) {
   for (const int channels : {16, 128, 144, 2048}) {
-    const GemmProblem problem = product_of({64, 2 * channels, 512, Grouping::kCounts, 4});
-    const GemmPlan plan = forced(problem, "sm90-gemm columns=256 width=64");
+    const GemmProblem problem = gemm_of({64, 2 * channels, 512, Grouping::kCounts, 4});
+    const GemmPlan plan = forced(problem, "sm90-gemm columns=256 tile_m=64");
     EXPECT_EQ(schedule_for(plan, problem, kH100, true).columns, ceil_div(channels, kScaleBlock));
   }
 }

@@ -20,7 +20,7 @@ inline constexpr std::array kDevices{kH100, Device{114, 232448, 50 << 20, {0, 11
                                      Device{1, 232448, 1 << 20, {0, 1}}};
 
 inline std::string describe(const GemmProblem& problem, const Device& device) {
-  return concat(describe(problem), ", on ", device.blocks_for(problem.options), " of ", device.sms, " SMs");
+  return concat(describe(problem), ", on ", device.ctas_for(problem.options), " of ", device.sms, " SMs");
 }
 
 template <class Problem>

@@ -1,4 +1,4 @@
-// Checks that a schedule's tiles take each row, and each block of K, once.
+// Checks that a schedule's tiles take each row, and each K tile, once.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -12,7 +12,7 @@
 
 namespace ng::test {
 
-// Of rows, or of blocks of K.
+// Of rows, or of K tiles.
 struct Span {
   int first, count;
   auto operator<=>(const Span&) const = default;  // NOLINT(modernize-use-nullptr): it sees the 0 in <=>
@@ -31,8 +31,8 @@ inline testing::AssertionResult cover_once(std::vector<Span> spans, int begin, i
 
 // The group that owns a row tile, for locate_tile.
 inline auto group_finder(const std::vector<int>& tile_begin) {
-  return [&tile_begin](int row_tile) {
-    return static_cast<int>(std::ranges::upper_bound(tile_begin, row_tile) - tile_begin.begin()) - 1;
+  return [&tile_begin](int m_tile) {
+    return static_cast<int>(std::ranges::upper_bound(tile_begin, m_tile) - tile_begin.begin()) - 1;
   };
 }
 
@@ -40,12 +40,12 @@ inline void check_grouped_tiles(const GemmSchedule& schedule, const std::vector<
   std::vector<int> tile_begin{0};
   for (int group = 0; group < schedule.groups; ++group)
     tile_begin.push_back(tile_begin.back() +
-                         row_tiles_for(row_begin[group + 1] - row_begin[group], schedule.width));
+                         row_tiles_for(row_begin[group + 1] - row_begin[group], schedule.tile_m));
   std::vector<std::vector<Span>> columns(schedule.columns);
   for (int index = 0; index < tile_begin.back() * schedule.columns; ++index) {
-    const RowTile tile = locate_tile(index, schedule.columns, schedule.width,
+    const RowTile tile = locate_tile(index, schedule.columns, schedule.tile_m,
                                      {row_begin.data(), tile_begin.data()}, group_finder(tile_begin));
-    ASSERT_LE(tile.rows, schedule.width);
+    ASSERT_LE(tile.rows, schedule.tile_m);
     ASSERT_GE(tile.first_row, row_begin.at(tile.group));
     ASSERT_LE(tile.first_row + tile.rows, row_begin.at(tile.group + 1));
     columns.at(tile.column).push_back({tile.first_row, tile.rows});

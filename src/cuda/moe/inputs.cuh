@@ -7,9 +7,9 @@
 namespace ng::gpu {
 
 // Of a pair's element in the ids or the router's weights.
-__device__ __forceinline__ int64_t pair_offset(const TopK& top_k, const View& view, int pair) {
-  const int token = top_k.token_of(pair);
-  return token * view.row_stride + (pair - token * top_k.count) * view.col_stride;
+__device__ __forceinline__ int64_t pair_offset(const Divisor& top_k, const View& view, int pair) {
+  const int token = top_k.quotient(pair);
+  return token * view.row_stride + (pair - token * top_k.value) * view.col_stride;
 }
 
 // The local expert that an id names, or -1.
@@ -29,7 +29,7 @@ struct TokenLane {
     const View& x = inputs.x;
     if (column >= x.cols) return;
     const int64_t offset = token * x.row_stride + column;
-    if (x.format != NG_E4M3) {
+    if (x.dtype != NG_E4M3) {
       const auto* source = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + offset);
       raw[0] = __ldcs(source);
       raw[1] = __ldcs(source + 1);
@@ -46,17 +46,17 @@ struct TokenLane {
 
   // The whole warp must call this together. The group's first lane has its scale.
   __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs, FixedScale fixed) const {
-    if (inputs.x.format == NG_E4M3) return {raw[0], given_scale};
+    if (inputs.x.dtype == NG_E4M3) return {raw[0], given_scale};
     float values[kLaneValues];
-    const auto unpack = [&](ng_format format) {
+    const auto unpack = [&](ng_format dtype) {
 #pragma unroll
       for (int word = 0; word < kLaneValues / 2; ++word) {
-        const float2 pair = unpack_pair(reinterpret_cast<const uint32_t*>(raw)[word], format);
+        const float2 pair = unpack_pair(reinterpret_cast<const uint32_t*>(raw)[word], dtype);
         values[2 * word] = pair.x;
         values[2 * word + 1] = pair.y;
       }
     };
-    inputs.x.format == NG_FLOAT16 ? unpack(NG_FLOAT16) : unpack(NG_BFLOAT16);
+    inputs.x.dtype == NG_FLOAT16 ? unpack(NG_FLOAT16) : unpack(NG_BFLOAT16);
     return quantize_group(values, fixed);
   }
 
@@ -71,7 +71,7 @@ struct TokenLane {
 };
 
 __device__ __forceinline__ FixedScale row_scale(const Inputs& inputs, uint32_t largest_magnitude) {
-  const float scale = scale_for(unpack_pair(largest_magnitude, inputs.x.format).x);
+  const float scale = scale_for(unpack_pair(largest_magnitude, inputs.x.dtype).x);
   return FixedScale(&scale);
 }
 

@@ -3,21 +3,11 @@
 
 #include <cuda.h>
 
-#include "cuda/parts/hidden_output.hpp"
-#include "cuda/parts/scale_table.hpp"
+#include "cuda/parts/gemm.hpp"
+#include "plan/moe_schedule.hpp"
 #include "plan/sm90_layout.hpp"
 
 namespace ng::gpu {
-
-struct TopK {
-  int count;
-  uint32_t reciprocal;  // ceil(2^31 / count)
-
-  // Exact while pair x count < 2^31.
-  [[nodiscard]] NG_HOST_DEVICE int token_of(int pair) const {
-    return static_cast<int>(uint64_t{2U * static_cast<uint32_t>(pair)} * reciprocal >> 32);
-  }
-};
 
 // One pass's share of the call's inputs.
 struct Inputs {
@@ -31,11 +21,9 @@ struct Inputs {
 // The layer itself, and one pass's share of the output.
 struct Layer {
   CUtensorMap gate_up_map, down_map;
-  ScaleTable gate_up_scales, down_scales;
-  int hidden_size;
-  Gating gating;
-  TopK top_k;
+  Divisor top_k;
   float routed_scale;
+  Gemm up, down;  // up.k is H, and down.k is I
   View add, out;
 };
 
@@ -54,14 +42,12 @@ struct MoeParams : Layer {
   uint32_t* pair_weights;
   int* counters;
 
-  // Written by the second.
-  GroupRows hidden;   // one row for each sorted pair
-  uint8_t* partials;  // [place in the ring][pair][kPartialBytes]
+  // Written by the second, as is up.epilogue.hidden, which has one row for each sorted pair.
+  uint8_t* expert_outputs;  // [place in the ring][pair][kExpertOutputBytes]
 
   sm90::StageLayout stages;
-  bool scales_last;  // the weights' scales do not vary along K, and are applied after it
-  int lookahead;     // stages still to load when a block draws its next ticket
-  bool partials_in_l2;
+  int lookahead;  // stages still to load when a CTA draws its next ticket
+  bool outputs_in_l2;
   bool burst;                                          // stages are loaded two at a time
   bool constant_token_scales, constant_hidden_scales;  // along K
 };
@@ -69,11 +55,11 @@ struct MoeParams : Layer {
 struct PrepareParams {
   MoeParams moe;
   Inputs inputs;
-  int sort_blocks;
+  int sort_ctas;
 
   // Filled in by launch_prepare.
-  int sort_share;  // pairs that a sorting block places
-  int weight_blocks, blocks;
+  int sort_share;  // pairs that a sorting CTA places
+  int weight_ctas, ctas;
   bool rehearse;
 };
 
@@ -84,8 +70,9 @@ struct PairParams : Layer {
   float* hidden;  // [pair][I]
   int pairs;
   int stages;
-  int column_groups;  // of sixteen, that a down block owns
-  int handover;       // stages still to load when an up block lets the down kernel start
+  int strips;       // that a down CTA owns along N
+  int pdl_trigger;  // stages still to load when an up CTA lets the down kernel start
+  Divisor down_k_tiles;
 };
 
 }  // namespace ng::gpu

@@ -1,4 +1,4 @@
-// The first kernel of an MoE pass. Its blocks have one of three jobs, and none waits for another:
+// The first kernel of an MoE pass. Its CTAs have one of three jobs, and none waits for another:
 // sort the pairs by expert, copy the router's weights and zero the counters, or quantise tokens.
 #include "cuda/moe/prepare.hpp"
 
@@ -14,9 +14,9 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kExpertsPerThread = kMaxExperts / kThreads;
 constexpr int kPairsInFlight = 8;
-constexpr int kBlocksPerSm = 2;
+constexpr int kCtasOnSm = 2;
 constexpr int kGroupsPerThread = 2;
-constexpr int kGroupsPerBlock = kThreads / kGroupLanes * kGroupsPerThread;
+constexpr int kGroupsPerCta = kThreads / kGroupLanes * kGroupsPerThread;
 
 // With few tokens this kernel's time goes on fetching its instructions. So while the stream's previous kernel
 // finishes, it goes through body(false), which touches no global memory, and then through body(true).
@@ -84,20 +84,20 @@ __device__ __forceinline__ int for_each_plain_pair(const PrepareParams& params, 
   return loads * kPerLoad;
 }
 
-// Every sorting block counts all the pairs, and so learns alone where its own share of them goes.
+// Every sorting CTA counts all the pairs, and so learns alone where its own share of them goes.
 // The order inside an expert varies from run to run; no result depends on it.
 template <class Id>
-__device__ __forceinline__ void sort_pairs(const PrepareParams& params, int block, bool real) {
+__device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta, bool real) {
   using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
-  __shared__ int before[kMaxExperts];  // pairs ahead of this block's share; later, its next free row
+  __shared__ int before[kMaxExperts];  // pairs ahead of this CTA's share; later, its next free row
   __shared__ int rest[kMaxExperts];
 
   const MoeParams& moe = params.moe;
   const int experts = moe.schedule.experts;
-  const int pairs = real ? moe.schedule.tokens * moe.top_k.count : 0;
+  const int pairs = real ? moe.schedule.tokens * moe.top_k.value : 0;
   const int share = params.sort_share;
-  const int share_begin = block * share;
+  const int share_begin = cta * share;
   const int first_expert = static_cast<int>(threadIdx.x) * kExpertsPerThread;
   __syncthreads();  // an earlier turn has finished with them
   for (int i = 0; i < kExpertsPerThread; ++i) before[first_expert + i] = rest[first_expert + i] = 0;
@@ -109,15 +109,15 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int bloc
   for_each_pair<Id>(params, for_each_plain_pair<Id>(params, pairs, count), pairs, count);
   __syncthreads();
 
-  uint64_t sums[kExpertsPerThread];  // rows in the low word, row tiles in the high
+  uint64_t sums[kExpertsPerThread];  // rows in the low word, M tiles in the high
   for (int i = 0; i < kExpertsPerThread; ++i) {
     const unsigned rows = before[first_expert + i] + rest[first_expert + i];
-    sums[i] = static_cast<uint64_t>(row_tiles_for(static_cast<int>(rows), moe.schedule.width)) << 32 | rows;
+    sums[i] = static_cast<uint64_t>(moe.schedule.row_tiling.tiles_for(static_cast<int>(rows))) << 32 | rows;
   }
   uint64_t total;
   Scan(scan_storage).ExclusiveSum(sums, sums, total);
   const auto record = [&](int expert, uint64_t sum) {
-    if (block != 0 || !real) return;
+    if (cta != 0 || !real) return;
     moe.expert_table[expert] = static_cast<int>(sum);
     moe.expert_table[experts + 1 + expert] = static_cast<int>(sum >> 32);
   };
@@ -133,31 +133,30 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int bloc
                     [&](int pair, int expert) { moe.sorted_pairs[atomicAdd(before + expert, 1)] = pair; });
 }
 
-__device__ __forceinline__ void copy_weights_and_zero_counters(const PrepareParams& params, int block,
+__device__ __forceinline__ void copy_weights_and_zero_counters(const PrepareParams& params, int cta,
                                                                bool real) {
   const MoeParams& moe = params.moe;
   const Inputs& inputs = params.inputs;
-  const int index = block * kThreads + static_cast<int>(threadIdx.x);
-  const bool live = real && index < moe.schedule.tokens * moe.top_k.count;
+  const int index = cta * kThreads + static_cast<int>(threadIdx.x);
+  const bool live = real && index < moe.schedule.tokens * moe.top_k.value;
   const int64_t id = live ? load_integer(inputs.ids, pair_offset(moe.top_k, inputs.ids, index)) : -1;
   const float weight =
       live ? load_float(inputs.weights, pair_offset(moe.top_k, inputs.weights, index)) : 0.0F;
 #pragma unroll 1
-  for (int i = index; real && i < moe.schedule.counter_count(); i += params.weight_blocks * kThreads)
+  for (int i = index; real && i < moe.schedule.counter_count(); i += params.weight_ctas * kThreads)
     moe.counters[i] = 0;
   const uint32_t word = expert_of(inputs, id) < 0 ? kNoExpert : min(__float_as_uint(weight), kNoExpert - 1);
   if (live) moe.pair_weights[index] = word;
 }
 
-// Reads the whole of every token that the block has a group of, and notes its largest magnitude.
-__device__ __forceinline__ void measure_rows(const PrepareParams& params, int block, int tokens,
+// Reads the whole of every token that the CTA has a group of, and notes its largest magnitude.
+__device__ __forceinline__ void measure_rows(const PrepareParams& params, int cta, int tokens,
                                              uint32_t* largest) {
-  const unsigned row_groups = params.moe.schedule.up_k_blocks;
-  const unsigned first = block * kGroupsPerBlock / row_groups;
-  const unsigned end =
-      min(ceil_div((block + 1U) * kGroupsPerBlock, row_groups), static_cast<unsigned>(tokens));
+  const unsigned row_groups = params.moe.schedule.up_k_tiles;
+  const unsigned first = cta * kGroupsPerCta / row_groups;
+  const unsigned end = min(ceil_div((cta + 1U) * kGroupsPerCta, row_groups), static_cast<unsigned>(tokens));
   __syncthreads();  // an earlier turn has finished with them
-  if (threadIdx.x < kGroupsPerBlock) largest[threadIdx.x] = 0;
+  if (threadIdx.x < kGroupsPerCta) largest[threadIdx.x] = 0;
   __syncthreads();
 #pragma unroll 2
   for (unsigned start = first * row_groups; start < end * row_groups; start += kThreads / kGroupLanes) {
@@ -174,14 +173,14 @@ __device__ __forceinline__ void measure_rows(const PrepareParams& params, int bl
 }
 
 // Tokens that are e4m3 already are copied, which pads their rows and lays their scales out alike.
-__device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int block) {
+__device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int cta) {
   const GroupRows& out = params.moe.tokens;
-  const unsigned row_groups = params.moe.schedule.up_k_blocks;
-  __shared__ uint32_t largest[kGroupsPerBlock];
-  const int first_token = static_cast<int>(block * kGroupsPerBlock / row_groups);
+  const unsigned row_groups = params.moe.schedule.up_k_tiles;
+  __shared__ uint32_t largest[kGroupsPerCta];
+  const int first_token = static_cast<int>(cta * kGroupsPerCta / row_groups);
   int token[kGroupsPerThread], column[kGroupsPerThread];
   for (int i = 0; i < kGroupsPerThread; ++i) {
-    const unsigned group = block * kGroupsPerBlock + (i * kThreads + threadIdx.x) / kGroupLanes;
+    const unsigned group = cta * kGroupsPerCta + (i * kThreads + threadIdx.x) / kGroupLanes;
     token[i] = static_cast<int>(group / row_groups);
     column[i] = static_cast<int>(group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
   }
@@ -192,7 +191,7 @@ __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int
     for (int i = 0; i < kGroupsPerThread; ++i) {
       if (token[i] < tokens) lanes[i].load(params.inputs, token[i], column[i]);
     }
-    if (params.inputs.row_scales) measure_rows(params, block, tokens, largest);
+    if (params.inputs.row_scales) measure_rows(params, cta, tokens, largest);
 #pragma unroll
     for (int i = 0; i < kGroupsPerThread; ++i) {
       const QuantizedLane result = lanes[i].quantize(
@@ -205,17 +204,17 @@ __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int
   });
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, kCtasOnSm)
     prepare_kernel(const __grid_constant__ PrepareParams params) {
   ptx::griddepcontrol_launch_dependents();
   // One turn, unless the call is limited to some SMs.
-  for (int turn = static_cast<int>(blockIdx.x); turn < params.blocks; turn += static_cast<int>(gridDim.x)) {
-    const int block = turn - params.sort_blocks;
-    if (block >= params.weight_blocks) {
-      quantize_tokens(params, block - params.weight_blocks);
-    } else if (block >= 0) {
-      rehearse_and_run(params, [&](bool real) { copy_weights_and_zero_counters(params, block, real); });
-    } else if (params.inputs.ids.format == NG_INT32) {
+  for (int turn = static_cast<int>(blockIdx.x); turn < params.ctas; turn += static_cast<int>(gridDim.x)) {
+    const int cta = turn - params.sort_ctas;
+    if (cta >= params.weight_ctas) {
+      quantize_tokens(params, cta - params.weight_ctas);
+    } else if (cta >= 0) {
+      rehearse_and_run(params, [&](bool real) { copy_weights_and_zero_counters(params, cta, real); });
+    } else if (params.inputs.ids.dtype == NG_INT32) {
       rehearse_and_run(params, [&](bool real) { sort_pairs<int32_t>(params, turn, real); });
     } else {
       rehearse_and_run(params, [&](bool real) { sort_pairs<int64_t>(params, turn, real); });
@@ -229,14 +228,14 @@ void load_prepare_kernel() { load_kernel(prepare_kernel); }
 
 void launch_prepare(PrepareParams& params, const Placement& placement) {
   const MoeSchedule& schedule = params.moe.schedule;
-  const int pairs = schedule.tokens * params.moe.top_k.count;
-  params.sort_share = ceil_div(pairs, params.sort_blocks);
-  params.weight_blocks = ceil_div(pairs, kThreads);
-  params.blocks = params.sort_blocks + params.weight_blocks +
-                  ceil_div(schedule.tokens * schedule.up_k_blocks, kGroupsPerBlock);
-  params.rehearse = placement.whole_device && params.blocks <= kBlocksPerSm * placement.sms;
-  const int blocks = placement.whole_device ? params.blocks : std::min(params.blocks, placement.sms);
-  launch(prepare_kernel, placement.grid(blocks, kThreads), placement.stream, params);
+  const int pairs = schedule.tokens * params.moe.top_k.value;
+  params.sort_share = ceil_div(pairs, params.sort_ctas);
+  params.weight_ctas = ceil_div(pairs, kThreads);
+  params.ctas =
+      params.sort_ctas + params.weight_ctas + ceil_div(schedule.tokens * schedule.up_k_tiles, kGroupsPerCta);
+  params.rehearse = placement.whole_device && params.ctas <= kCtasOnSm * placement.sms;
+  const int ctas = placement.whole_device ? params.ctas : std::min(params.ctas, placement.sms);
+  launch(prepare_kernel, placement.grid(ctas, kThreads), placement.stream, params);
 }
 
 }  // namespace ng::gpu

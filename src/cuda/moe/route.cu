@@ -159,11 +159,11 @@ __global__ void __launch_bounds__(kWarps* kLanes) route_kernel(const __grid_cons
 
 void load_route_kernels() { load_kernel(route_kernel, shared_bytes(kMaxExperts, kMaxExperts)); }
 
-void route(const RouteProblem& problem, Stream stream) {
+void run(const RouteProblem& problem, const Placement& placement, void* /*workspace*/) {
   if (problem.logits.rows == 0 || problem.ids.cols == 0) return;
   const Grid grid{dim3(static_cast<unsigned>(ceil_div(problem.logits.rows, kWarps))), dim3(kWarps * kLanes),
                   shared_bytes(static_cast<int>(problem.logits.cols), problem.groups)};
-  launch(route_kernel, grid, stream, problem);
+  launch(route_kernel, grid, placement.stream, problem);
 }
 
 }  // namespace ng::gpu

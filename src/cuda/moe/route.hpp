@@ -1,11 +1,11 @@
 // The router: from logits to each token's experts and weights.
 #pragma once
 
-#include "core/problem.hpp"
+#include "cuda/runtime/launch.hpp"
 
 namespace ng::gpu {
 
 void load_route_kernels();
-void route(const RouteProblem& problem, Stream stream);
+void run(const RouteProblem& problem, const Placement& placement, void* workspace);
 
 }  // namespace ng::gpu

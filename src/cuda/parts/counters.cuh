@@ -1,4 +1,4 @@
-// Waiting for other blocks' work.
+// Waiting for other CTAs' work.
 #pragma once
 
 #include "cuda/parts/warp.cuh"

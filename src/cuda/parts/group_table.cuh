@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/parts/warp.cuh"
-#include "plan/row_tiles.hpp"
+#include "plan/tiles.hpp"
 
 namespace ng::gpu {
 
@@ -14,10 +14,10 @@ struct GroupFinder {
   const GroupTable& table;
   int groups;
 
-  // The group that owns a row tile. Two rounds of a 32-way search cover kMaxExperts.
-  __device__ __forceinline__ int operator()(int row_tile) const {
+  // The group that owns an M tile. Two rounds of a 32-way search cover kMaxExperts.
+  __device__ __forceinline__ int operator()(int m_tile) const {
     const auto last_not_after = [&](int group) {
-      return __popc(__ballot_sync(kWholeWarp, table.tile_begin[min(group, groups)] <= row_tile)) - 1;
+      return __popc(__ballot_sync(kWholeWarp, table.tile_begin[min(group, groups)] <= m_tile)) - 1;
     };
     const int coarse = 32 * last_not_after(32 * lane_index());
     return coarse + last_not_after(coarse + lane_index());

@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-#include "core/problem.hpp"
+#include "cuda/parts/gemm.hpp"
 
 namespace ng::gpu {
 
@@ -26,8 +26,10 @@ __device__ __forceinline__ float scale_for(float amax) {
   return max_nan(__fdiv_rn(amax, kE4m3Max), kMinScale);
 }
 
-// The floor keeps a static scale of zero from turning zeros into NaN.
-__device__ __forceinline__ float inverse_of(float scale) { return __frcp_rn(max_nan(scale, kMinScale)); }
+// The floor keeps a static scale of zero from turning zeros into NaN. A static scale may be negative.
+__device__ __forceinline__ float inverse_of(float scale) {
+  return copysignf(__frcp_rn(max_nan(fabsf(scale), kMinScale)), scale);
+}
 
 // Two values, to nearest even and saturating, the first in the low byte.
 __device__ __forceinline__ uint32_t pack_e4m3(float low, float high) {
@@ -48,48 +50,57 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// `format` is NG_BFLOAT16 or NG_FLOAT16.
-__device__ __forceinline__ float2 unpack_pair(uint32_t pair, ng_format format) {
-  return format == NG_FLOAT16 ? __half22float2(reinterpret_cast<const __half2&>(pair)) : unpack_bf16(pair);
+// `dtype` is NG_BFLOAT16 or NG_FLOAT16.
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair, ng_format dtype) {
+  return dtype == NG_FLOAT16 ? __half22float2(reinterpret_cast<const __half2&>(pair)) : unpack_bf16(pair);
 }
 
-__device__ __forceinline__ uint32_t pack_pair(float low, float high, ng_format format) {
+__device__ __forceinline__ uint32_t pack_pair(float low, float high, ng_format dtype) {
   const __half2 pair = __floats2half2_rn(low, high);
-  return format == NG_FLOAT16 ? reinterpret_cast<const uint32_t&>(pair) : pack_bf16(low, high);
+  return dtype == NG_FLOAT16 ? reinterpret_cast<const uint32_t&>(pair) : pack_bf16(low, high);
 }
 
-// scale x sums + added, where `added` and the result are four values of a 16-bit format.
-__device__ __forceinline__ uint2 finish_outputs(float4 sums, float scale, uint2 added, ng_format format) {
-  const float2 low = unpack_pair(added.x, format), high = unpack_pair(added.y, format);
-  return {pack_pair(fmaf(sums.x, scale, low.x), fmaf(sums.y, scale, low.y), format),
-          pack_pair(fmaf(sums.z, scale, high.x), fmaf(sums.w, scale, high.y), format)};
+// scale x sums + added, where `added` and the result are four values of a 16-bit dtype.
+__device__ __forceinline__ uint2 finish_outputs(float4 sums, float scale, uint2 added, ng_format dtype) {
+  const float2 low = unpack_pair(added.x, dtype), high = unpack_pair(added.y, dtype);
+  return {pack_pair(fmaf(sums.x, scale, low.x), fmaf(sums.y, scale, low.y), dtype),
+          pack_pair(fmaf(sums.z, scale, high.x), fmaf(sums.w, scale, high.y), dtype)};
 }
 
-// One element of an fp32, bf16 or fp16 view.
+// One element of an fp32, bf16 or fp16 array.
+__device__ __forceinline__ float load_float(const void* data, ng_format dtype, int64_t offset) {
+  if (dtype == NG_FLOAT32) return static_cast<const float*>(data)[offset];
+  return unpack_pair(static_cast<const uint16_t*>(data)[offset], dtype).x;
+}
+
 __device__ __forceinline__ float load_float(const View& view, int64_t offset) {
-  if (view.format == NG_FLOAT32) return static_cast<const float*>(view.data)[offset];
-  return unpack_pair(static_cast<const uint16_t*>(view.data)[offset], view.format).x;
+  return load_float(view.data, view.dtype, offset);
+}
+
+__device__ __forceinline__ float load_bias(const Epilogue& epilogue, int n) {
+  return epilogue.bias == nullptr ? 0.0F
+                                  : load_float(epilogue.bias, epilogue.bias_dtype, n * epilogue.bias_stride);
 }
 
 // Neighbours in an fp32, bf16 or fp16 array, aligned to their size or to 16 bytes.
 template <int kCount>
 __device__ __forceinline__ void store_floats(void* out, int64_t offset, const float (&values)[kCount],
-                                             ng_format format) {
+                                             ng_format dtype) {
   static_assert(kCount == 1 || kCount == 4 || kCount == 8);
   float* wide = static_cast<float*>(out) + offset;
   uint16_t* narrow = static_cast<uint16_t*>(out) + offset;
   if constexpr (kCount == 1) {
-    if (format == NG_FLOAT32) {
+    if (dtype == NG_FLOAT32) {
       *wide = values[0];
     } else {
-      *narrow = static_cast<uint16_t>(pack_pair(values[0], 0.0F, format));
+      *narrow = static_cast<uint16_t>(pack_pair(values[0], 0.0F, dtype));
     }
-  } else if (format == NG_FLOAT32) {
+  } else if (dtype == NG_FLOAT32) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4)
       __stwb(reinterpret_cast<float4*>(wide + i), {values[i], values[i + 1], values[i + 2], values[i + 3]});
   } else {
-    const auto pair = [&](int first) { return pack_pair(values[first], values[first + 1], format); };
+    const auto pair = [&](int first) { return pack_pair(values[first], values[first + 1], dtype); };
     if constexpr (kCount == 4) {
       *reinterpret_cast<uint2*>(narrow) = {pair(0), pair(2)};
     } else {
@@ -100,7 +111,7 @@ __device__ __forceinline__ void store_floats(void* out, int64_t offset, const fl
 
 // One element of an int32 or int64 view.
 __device__ __forceinline__ int64_t load_integer(const View& view, int64_t offset) {
-  if (view.format == NG_INT32) return static_cast<const int32_t*>(view.data)[offset];
+  if (view.dtype == NG_INT32) return static_cast<const int32_t*>(view.data)[offset];
   return static_cast<const int64_t*>(view.data)[offset];
 }
 

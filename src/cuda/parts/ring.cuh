@@ -35,7 +35,7 @@ struct Ring {
   }
 
   // By one thread in each of kWarps warps.
-  template <int kWarps = sm90::kBlockWarps>
+  template <int kWarps = sm90::kCtaWarps>
   __device__ __forceinline__ void init(int warp, int writer_arrivals, int reader_warps) {
 #pragma unroll
     for (int first = 0; first < kMaxSlots; first += kWarps) {

@@ -8,7 +8,7 @@ namespace ng::gpu {
 struct ScaleTable {
   float* data = nullptr;
   int64_t group_stride = 0, row_stride = 0;
-  int64_t k_stride = 0;  // from one block or int4 group of K to the next
+  int64_t k_stride = 0;  // from one scale along K to the next
   int row_shift = 0;
   int vector = 1;  // neighbours along K that can be loaded at once: 1, 2 or 4
 

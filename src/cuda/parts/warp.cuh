@@ -1,4 +1,4 @@
-// A thread's place in its block and its warp.
+// A thread's place in its CTA and its warp.
 #pragma once
 
 namespace ng::gpu {

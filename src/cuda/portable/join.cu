@@ -1,22 +1,22 @@
-// Adds up the parts of a split in their order, and finishes their tiles.
+// Adds up the parts of split-K in their order, and finishes their tiles.
 #include "cuda/portable/epilogue.cuh"
 
 namespace ng::portable {
 namespace {
 
-__global__ void __launch_bounds__(kMathThreads, 1) join_parts(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kConsumerThreads, 1) join_parts(const __grid_constant__ Params params) {
   const Tiles tiles(params);
   for (int index = static_cast<int>(blockIdx.x); index < tiles.count();
        index += static_cast<int>(gridDim.x)) {
     Tile tile = tiles[index];
     if (tile.group < 0) continue;
     int half = 0;
-    with_width(tile.rows, [&]<int kWidth>(Width<kWidth>) {
-      sum_and_store<kWidth>(params, false, [&](Sums<kWidth>& sums) {
+    with_tile_m(tile.rows, [&]<int kTileM>(TileM<kTileM>) {
+      accumulate_and_store<kTileM>(params, false, [&](Accumulators<kTileM>& accum) {
         tile.half = half++;
-#pragma unroll(kWidth <= 32 ? 4 : 1)
-        for (tile.part = 0; tile.part < params.schedule.split.value; ++tile.part)
-          add_part(params, tile, sums);
+#pragma unroll(kTileM <= 32 ? 4 : 1)
+        for (tile.part = 0; tile.part < params.schedule.split_k.value; ++tile.part)
+          add_part(params, tile, accum);
         return tile;
       });
     });

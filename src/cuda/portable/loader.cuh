@@ -1,4 +1,4 @@
-// The warps that fill the stages with a block's share of the product, one block of K at a time. They run
+// The warps that fill the stages with a CTA's share of the GEMM, one K tile at a time. They run
 // ahead of the maths, into the next tiles, and each stage's header says what the stage holds.
 #pragma once
 
@@ -7,53 +7,54 @@
 
 namespace ng::portable {
 
-static_assert(kLoaderThreads == kColumns && kLoaderThreads == kMaxWidth, "a thread copies one row's scales");
+static_assert(kProducerThreads == kTileN && kProducerThreads == kMaxTileM,
+              "a thread copies one row's scales");
 
-__device__ __forceinline__ int loader_index() { return static_cast<int>(threadIdx.x) - kMathThreads; }
+__device__ __forceinline__ int producer_index() { return static_cast<int>(threadIdx.x) - kConsumerThreads; }
 
 // One thread's share of a tile's weights, and the scales of one row. Zeros stand in for what lies past K.
-template <class Weights>
+template <class Traits>
 class WeightCopier {
  public:
   __device__ __forceinline__ WeightCopier(const Params& params, const Tile& tile) {
     const Operand& weights = params.weights;
-    const uint8_t* first = weights.at(tile.group) + loader_index() % kLanes * 16;
+    const uint8_t* first = weights.at(tile.group) + producer_index() % kLanes * 16;
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
-      const uint32_t row = tile.weight_row(params, tile_row_of(copy * kRows + loader_index() / kLanes));
+      const uint32_t row = tile.weight_row(params, tile_row_of(copy * kRows + producer_index() / kLanes));
       sources_[copy] = first + row * weights.row_bytes;
     }
-    scale_ = weights.scales.at(tile.group, tile.weight_row(params, loader_index()));
+    scale_ = params.gemm.weight_scales.at(tile.group, tile.weight_row(params, producer_index()));
   }
 
-  __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int block) const {
-    constexpr StageOffsets kOffsets = offsets_of<Weights>();
-    const int lane = loader_index() % kLanes, left = params.k - block * kScaleBlock;
+  __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int k_tile) const {
+    constexpr StageOffsets kOffsets = offsets_of<Traits>();
+    const int lane = producer_index() % kLanes, left = params.gemm.k - k_tile * kTileK;
     const uint32_t to =
-        stage + kOffsets.weights + swizzled<Weights::kRowBytes>(loader_index() / kLanes, lane * 16);
-    const int bytes = lane * (kScaleBlock / kLanes) < left ? 16 : 0;
+        stage + kOffsets.weights + swizzled<Traits::kRowBytes>(producer_index() / kLanes, lane * 16);
+    const int bytes = lane * (kTileK / kLanes) < left ? 16 : 0;
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy)
-      ptx::cp_async_16(to + copy * kLoaderThreads * 16, sources_[copy] + block * Weights::kRowBytes, bytes);
+      ptx::cp_async_16(to + copy * kProducerThreads * 16, sources_[copy] + k_tile * Traits::kRowBytes, bytes);
 #pragma unroll
-    for (int set = 0; set < Weights::kScaleSets; ++set) {
-      ptx::cp_async_4(stage + set * kScaleSetBytes + loader_index() * 4,
-                      scale_ + (block * Weights::kScaleSets + set) * params.weights.scales.k_stride,
-                      set * kScaleBlock / Weights::kScaleSets < left ? 4 : 0);
+    for (int set = 0; set < Traits::kScalesInKTile; ++set) {
+      ptx::cp_async_4(stage + set * kScaleSetBytes + producer_index() * 4,
+                      scale_ + (k_tile * Traits::kScalesInKTile + set) * params.gemm.weight_scales.k_stride,
+                      set * kTileK / Traits::kScalesInKTile < left ? 4 : 0);
     }
   }
 
  private:
-  static constexpr int kLanes = Weights::kRowBytes / 16;  // in a row
-  static constexpr int kRows = kLoaderThreads / kLanes;   // at once
-  static constexpr int kCopies = kColumns / kRows;
+  static constexpr int kLanes = Traits::kRowBytes / 16;    // in a row
+  static constexpr int kRows = kProducerThreads / kLanes;  // at once
+  static constexpr int kCopies = kTileN / kRows;
 
   const uint8_t* sources_[kCopies];
   const float* scale_;
 };
 
 // The same for tokens. A stage's rows past the tile's last keep stale bytes, which reach no result.
-template <class Weights, int kWidth>
+template <class Traits, int kTileM>
 class TokenCopier {
  public:
   __device__ __forceinline__ TokenCopier(const Params& params, const Tile& tile) : rows_(tile.rows) {
@@ -62,32 +63,33 @@ class TokenCopier {
       const int live_row = tile.first_row + min(row, tile.rows - 1);
       return params.row_tokens == nullptr ? live_row : params.first_token + params.row_tokens[live_row];
     };
-    const uint8_t* first = tokens.at(tile.token_group(params)) + loader_index() % kLanes * 16;
+    const uint8_t* first = tokens.at(tile.token_group(params)) + producer_index() % kLanes * 16;
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy)
-      sources_[copy] = first + token_of(copy * kRows + loader_index() / kLanes) * tokens.row_bytes;
-    scale_ = tokens.scales.at(tile.token_group(params), static_cast<int>(token_of(loader_index())));
+      sources_[copy] = first + token_of(copy * kRows + producer_index() / kLanes) * tokens.row_bytes;
+    scale_ =
+        params.gemm.token_scales.at(tile.token_group(params), static_cast<int>(token_of(producer_index())));
   }
 
-  __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int block) const {
-    constexpr StageOffsets kOffsets = offsets_of<Weights>();
-    const int lane = loader_index() % kLanes, row = loader_index() / kLanes;
-    const uint32_t to = stage + kOffsets.tokens + swizzled<kScaleBlock>(row, lane * 16);
-    const int bytes = block * kScaleBlock + lane * 16 < params.k ? 16 : 0;
+  __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int k_tile) const {
+    constexpr StageOffsets kOffsets = offsets_of<Traits>();
+    const int lane = producer_index() % kLanes, row = producer_index() / kLanes;
+    const uint32_t to = stage + kOffsets.tokens + swizzled<kTokenBytes>(row, lane * 16);
+    const int bytes = k_tile * kTileK + lane * 16 < params.gemm.k ? 16 : 0;
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       if (copy * kRows + row < rows_)
-        ptx::cp_async_16(to + copy * kLoaderThreads * 16, sources_[copy] + block * kScaleBlock, bytes);
+        ptx::cp_async_16(to + copy * kProducerThreads * 16, sources_[copy] + k_tile * kTokenBytes, bytes);
     }
-    if (loader_index() < rows_)
-      ptx::cp_async_4(stage + kOffsets.token_scales + loader_index() * 4,
-                      scale_ + block * params.tokens.scales.k_stride);
+    if (producer_index() < rows_)
+      ptx::cp_async_4(stage + kOffsets.token_scales + producer_index() * 4,
+                      scale_ + k_tile * params.gemm.token_scales.k_stride);
   }
 
  private:
-  static constexpr int kLanes = kScaleBlock / 16;
-  static constexpr int kRows = kLoaderThreads / kLanes;
-  static constexpr int kCopies = kWidth / kRows;
+  static constexpr int kLanes = kTileK / 16;
+  static constexpr int kRows = kProducerThreads / kLanes;
+  static constexpr int kCopies = kTileM / kRows;
 
   int rows_;
   const uint8_t* sources_[kCopies];
@@ -95,7 +97,7 @@ class TokenCopier {
 };
 
 // A unit is one part of one tile. They are dealt out in turn.
-template <class Weights>
+template <class Traits>
 __device__ __forceinline__ void load_tiles(const Params& params, const Tiles& tiles) {
   const GemmSchedule& schedule = params.schedule;
   Stage stage(params.layout);
@@ -106,17 +108,17 @@ __device__ __forceinline__ void load_tiles(const Params& params, const Tiles& ti
     if (tile.group < 0) continue;
     const KRange range = schedule.k_range(unit);
     tile.part = range.part;
-    with_width(tile.rows, [&]<int kWidth>(Width<kWidth>) {
-      const TokenCopier<Weights, kWidth> tokens(params, tile);
+    with_tile_m(tile.rows, [&]<int kTileM>(TileM<kTileM>) {
+      const TokenCopier<Traits, kTileM> tokens(params, tile);
 #pragma unroll 1
-      for (const int halves = params.gated ? 2 : 1; tile.half != halves; ++tile.half) {
-        const WeightCopier<Weights> weights(params, tile);
+      for (const int halves = params.gemm.epilogue.gated() ? 2 : 1; tile.half != halves; ++tile.half) {
+        const WeightCopier<Traits> weights(params, tile);
 #pragma unroll 1
-        for (int block = range.first; block < range.first + range.blocks; ++block) {
+        for (int k_tile = range.first; k_tile < range.first + range.count; ++k_tile) {
           stage.wait_empty();
-          weights.copy(params, stage.address(), block);
-          tokens.copy(params, stage.address(), block);
-          tile.ends = block + 1 == range.first + range.blocks ? 1 : 0;
+          weights.copy(params, stage.address(), k_tile);
+          tokens.copy(params, stage.address(), k_tile);
+          tile.ends = k_tile + 1 == range.first + range.count ? 1 : 0;
           stage.publish(tile);
         }
       }

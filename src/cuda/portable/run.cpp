@@ -25,42 +25,43 @@ struct Call {
   }
 
   [[nodiscard]] View integers(size_t offset, int64_t rows, int64_t cols) const {
-    return {.data = memory + offset, .format = NG_INT32, .rows = rows, .cols = cols, .row_stride = cols};
+    return {.data = memory + offset, .dtype = NG_INT32, .rows = rows, .cols = cols, .row_stride = cols};
   }
 };
 
 Operand operand_of(const View& view) {
-  return {static_cast<const uint8_t*>(view.data), bytes_of(view.format, view.group_stride),
-          bytes_of(view.format, view.row_stride), gpu::ScaleTable(view)};
+  return {static_cast<const uint8_t*>(view.data), bytes_of(view.dtype, view.group_stride),
+          bytes_of(view.dtype, view.row_stride)};
 }
 
 // problem.a is e4m3.
 Params params_for(const GemmPlan& plan, const GemmProblem& problem, bool gated, const Call& call) {
   Params params{};
   params.schedule = schedule_for(plan, problem, gated);
-  params.layout = layout_for(problem, plan.width, plan.stages);
+  params.layout = layout_for(problem, plan.tile_m, plan.stages);
   params.grouping = problem.grouping;
   params.groups = problem.groups;
   params.tokens = operand_of(problem.a);
   params.weights = operand_of(problem.b);
-  params.weight_rows = static_cast<int>(problem.b.rows);
-  params.k = static_cast<int>(problem.b.cols);
-  params.gated = gated;
-  params.bias = problem.bias;
+  params.gemm = gpu::Gemm(problem.a, problem.b, problem.bias);
   params.out = problem.out;
   params.out_is_aligned = has_vector_rows(problem.out);
-  if (plan.split > 1) params.parts = reinterpret_cast<float*>(call.memory + call.workspace.parts);
+  if (plan.split_k > 1) params.parts = reinterpret_cast<float*>(call.memory + call.workspace.parts);
   params.part_row_stride = part_columns(problem, gated);
   params.part_stride = problem.a.groups * problem.a.rows * params.part_row_stride;
   return params;
 }
 
-Kernel kernel_for(const View& weights) {
-  if (has_half_groups(weights)) return int4_half_group_kernel();
-  return weights.format == NG_INT4 ? int4_kernel() : fp8_kernel();
+// The planner has refused a format that is not in the table.
+template <size_t kRow = 0>
+Kernel kernel_for(WeightFormat format) {
+  if constexpr (kRow + 1 < kKernels.size()) {
+    if (format != kKernels[kRow]) return kernel_for<kRow + 1>(format);
+  }
+  return compiled<kKernels[kRow]>();
 }
 
-void launch(const Params& params, const View& weights, const gpu::Placement& placement) {
+void launch(const Params& params, const Weights& weights, const gpu::Placement& placement) {
   const GemmSchedule& schedule = params.schedule;
   const auto run = [&](Kernel kernel, int threads, int parts) {
     const int64_t units =
@@ -70,17 +71,16 @@ void launch(const Params& params, const View& weights, const gpu::Placement& pla
         placement.grid(static_cast<int>(std::min<int64_t>(units, placement.sms)), threads, params.layout.end),
         placement.stream, params);
   };
-  run(kernel_for(weights), kMathThreads + kLoaderThreads, schedule.split.value);
-  if (params.parts != nullptr) run(join_kernel(), kMathThreads, 1);
+  run(kernel_for(weights.format), kConsumerThreads + kProducerThreads, schedule.split_k.value);
+  if (params.parts != nullptr) run(join_kernel(), kConsumerThreads, 1);
 }
 
 // `up_params` needs only to be told where its activations go.
 void launch_layer(const LayerPlan& plan, Params up_params, GemmProblem down, const Experts& experts,
                   const Call& call) {
   void* hidden = call.memory + call.workspace.hidden;
-  up_params.gating = gpu::gating_of(experts);
   down.a = plan::grouped_rows(down.a.groups, down.a.rows, down.a.cols, hidden);
-  up_params.hidden = gpu::group_rows(down.a);
+  up_params.gemm.gate(experts, down.a);
   launch(up_params, experts.gate_up, call.placement);
   launch(params_for(plan.down(), down, false, call), experts.down, call.placement);
 }
@@ -91,12 +91,12 @@ View rows_of(const View& view, int64_t first, int64_t count) {
   return rows;
 }
 
-// Sort the pairs by expert, multiply them as two grouped products, and sum each token's rows.
+// Sort the pairs by expert, multiply them as two grouped GEMMs, and sum each token's rows.
 void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, int64_t first,
               int64_t tokens) {
   const Workspace& workspace = call.workspace;
   const gpu::Placement& placement = call.placement;
-  auto [up, down] = pass_products(problem, tokens);
+  auto [up, down] = pass_gemms(problem, tokens);
 
   SortProblem sort;
   sort.ids = rows_of(problem.ids, first, tokens);
@@ -105,19 +105,17 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
   sort.rows = call.integers(workspace.pair_rows, tokens, problem.top_k());
   sort.offsets = call.integers(workspace.offsets, 1, problem.experts() + 1);
   sort.row_tokens = call.integers(workspace.row_tokens, 1, up.a.rows);
-  gpu::sort_pairs(sort,
-                  {.stream = placement.stream,
-                   .workspace = call.memory + workspace.sort,
-                   .workspace_bytes = workspace.offsets - workspace.sort},
-                  placement.max_blocks());
+  gpu::run(sort, placement, call.memory + workspace.sort);
   up.groups = down.groups = sort.offsets;
 
   // Tokens that are e4m3 already are read in place, since their scales may span passes.
-  const bool in_place = problem.x.format == NG_E4M3;
+  const bool in_place = problem.x.dtype == NG_E4M3;
   GemmProblem source = up;
   source.a = in_place ? problem.x : rows_of(problem.x, first, tokens);
   Params up_params = params_for(plan.up(), up, true, call);
-  up_params.tokens = operand_of(call.with_quantized_a(source).a);
+  const View quantized = call.with_quantized_a(source).a;
+  up_params.tokens = operand_of(quantized);
+  up_params.gemm.token_scales = gpu::ScaleTable(quantized);
   up_params.row_tokens = static_cast<const int*>(sort.row_tokens.data);
   up_params.first_token = in_place ? static_cast<int>(first) : 0;
   down.out.data = call.memory + workspace.expert_outputs;
@@ -129,14 +127,14 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
                      .out = rows_of(problem.out, first, tokens)},
                     problem.routed_scale,
                     rows_of(problem.add, first, tokens)},
-                   placement.stream, placement.max_blocks());
+                   placement);
 }
 
 }  // namespace
 
 void load_kernels(const Device& device) {
-  for (const Kernel kernel : {fp8_kernel(), int4_kernel(), int4_half_group_kernel(), join_kernel()})
-    gpu::load_kernel(kernel, device.shared_bytes);
+  for (const WeightFormat format : kKernels) gpu::load_kernel(kernel_for(format), device.shared_bytes);
+  gpu::load_kernel(join_kernel(), device.shared_bytes);
 }
 
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
@@ -149,8 +147,8 @@ void run(const LayerPlan& plan, const MaskedMoeProblem& problem, const Device& d
          const Context& context) {
   if (problem.x.rows == 0) return;
   const Call call(plan, problem, device, context);
-  launch_layer(plan, params_for(plan.up(), call.with_quantized_a(plan::up_product(problem)), true, call),
-               plan::down_product(problem, nullptr), problem, call);
+  launch_layer(plan, params_for(plan.up(), call.with_quantized_a(plan::up_gemm(problem)), true, call),
+               plan::down_gemm(problem, nullptr), problem, call);
 }
 
 void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {

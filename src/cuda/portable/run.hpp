@@ -1,4 +1,4 @@
-// Products and layers on the portable kernels.
+// GEMMs and layers on the portable kernels.
 #pragma once
 
 #include "plan/portable_workspace.hpp"

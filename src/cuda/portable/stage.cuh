@@ -1,9 +1,9 @@
 // The ring of stages, and how operands lie in one. A sum does not depend on the order of its terms, so a lane
-// takes sixteen neighbours along K from each half of a block, in one load, and both operands feed them in the
-// same order.
+// takes sixteen neighbours along K from each half of a K tile, in one load, and both operands feed them in
+// the same order.
 #pragma once
 
-#include "cuda/parts/int4.cuh"
+#include "cuda/formats/traits.cuh"
 #include "cuda/parts/ring.cuh"
 #include "cuda/portable/tile.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -15,11 +15,11 @@ class Stage {
  public:
   __device__ __forceinline__ explicit Stage(const Layout& layout) : layout_(layout) {}
 
-  // A stage is full when each loader's copies have landed, and the first has written the header.
+  // A stage is full when each producer's copies have landed, and the first has written the header.
   __device__ __forceinline__ static void init_barriers() {
     if (threadIdx.x >= kMaxStages) return;
-    ptx::mbarrier_init(&control().full[threadIdx.x], kLoaderThreads + 1);
-    ptx::mbarrier_init(&control().empty[threadIdx.x], kMathThreads / gpu::kLanes);
+    ptx::mbarrier_init(&control().full[threadIdx.x], kProducerThreads + 1);
+    ptx::mbarrier_init(&control().empty[threadIdx.x], kConsumerThreads / gpu::kLanes);
   }
 
   __device__ __forceinline__ uint8_t* memory() const {
@@ -40,7 +40,7 @@ class Stage {
   // These two move on to the next stage.
   __device__ __forceinline__ void publish(const Tile& tile) {
     ptx::cp_async_mbarrier_arrive(&control().full[at_.slot]);
-    if (threadIdx.x == kMathThreads) {
+    if (threadIdx.x == kConsumerThreads) {
       control().headers[at_.slot] = tile;
       ptx::mbarrier_arrive(&control().full[at_.slot]);
     }
@@ -68,30 +68,9 @@ __device__ __forceinline__ int tile_row_of(int stage_row) {
   return (stage_row & ~31) + 4 * (stage_row & 7) + (stage_row >> 3 & 3);
 }
 
-struct Fp8Weights {
-  static constexpr int kRowBytes = kScaleBlock;
-  static constexpr int kScaleSets = 1;
-
-  __device__ __forceinline__ uint4 read(const uint8_t* sixteen) const {
-    return *reinterpret_cast<const uint4*>(sixteen);
-  }
-};
-
-template <int kGroup>
-struct Int4Weights {
-  static constexpr int kRowBytes = kScaleBlock / 2;
-  static constexpr int kScaleSets = kScaleBlock / kGroup;
-  gpu::Int4Converter convert;
-
-  __device__ __forceinline__ uint4 read(const uint8_t* sixteen) const {
-    const uint2 nibbles = *reinterpret_cast<const uint2*>(sixteen);
-    return {convert(nibbles.x), convert(nibbles.x >> 16), convert(nibbles.y), convert(nibbles.y >> 16)};
-  }
-};
-
-template <class Weights>
+template <class Traits>
 __device__ __forceinline__ constexpr StageOffsets offsets_of() {
-  return {Weights::kRowBytes, Weights::kScaleSets};
+  return StageOffsets(Traits::kFormat);
 }
 
 }  // namespace ng::portable

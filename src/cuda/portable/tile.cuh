@@ -1,7 +1,7 @@
-// A tile of 128 weight rows by up to 128 tokens: where it lies, and which of its sums a thread holds.
+// A tile of 128 weight rows by up to 128 tokens: where it lies, and which of its accumulators a thread holds.
 #pragma once
 
-#include "cuda/parts/product_tiles.cuh"
+#include "cuda/parts/gemm_tiles.cuh"
 #include "cuda/portable/kernels.hpp"
 
 namespace ng::portable {
@@ -10,11 +10,11 @@ extern __shared__ __align__(128) uint8_t shared_memory[];
 
 struct alignas(16) Tile {
   int group;
-  int first_row, rows;  // no rows: the block's work has ended
-  int column;           // in tiles
-  int half;             // of a gated tile
-  int part;             // of K
-  int ends;             // in a stage's header: whether it is the last of this half and part
+  int first_row, rows;  // no rows: the CTA's work has ended
+  int n_tile;
+  int half;  // of a gated tile
+  int part;  // of K
+  int ends;  // in a stage's header: whether it is the last of this half and part
 
   __device__ __forceinline__ int token_group(const Params& params) const {
     return params.grouping == Grouping::kCounts ? group : 0;
@@ -28,23 +28,24 @@ struct alignas(16) Tile {
   // Half h of a gated tile holds, in each four rows, the gate and then the up of channels 2h and 2h + 1 of a
   // four. Rows past the edge repeat the last one, and are never stored.
   __device__ __forceinline__ int weight_row(const Params& params, int row) const {
-    if (!params.gated) return min(column * kColumns + row, params.weight_rows - 1);
-    const int channel = column * kColumns + (row & ~3) + 2 * half + (row & 1);
-    return min(channel, params.gating.channels - 1) + ((row & 2) != 0 ? params.gating.channels : 0);
+    if (!params.gemm.epilogue.gated()) return min(n_tile * kTileN + row, params.gemm.n - 1);
+    const int channel = n_tile * kTileN + (row & ~3) + 2 * half + (row & 1);
+    return min(channel, params.gemm.epilogue.channels - 1) +
+           ((row & 2) != 0 ? params.gemm.epilogue.channels : 0);
   }
 };
 
 struct Control {
   uint64_t full[kMaxStages], empty[kMaxStages];
   Tile headers[kMaxStages];
-  float4 warp_amax[kMaxGatedWidth];  // of each token's activations, in the four warps that have them
-  float inverse_scales[kMaxGatedWidth];
+  float4 warp_amax[kMaxGatedTileM];  // of each token's activations, in the four warps that have them
+  float inverse_scales[kMaxGatedTileM];
 };
 static_assert(sizeof(Control) == kControlBytes);
 
 __device__ __forceinline__ Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
 
-// A block's view of all the product's tiles. The whole block makes it, which synchronises it, and whole warps
+// A CTA's view of all the GEMM's tiles. The whole CTA makes it, which synchronises it, and whole warps
 // use it.
 class Tiles {
  public:
@@ -54,16 +55,15 @@ class Tiles {
     if (counted && gpu::warp_index() == 0)
       gpu::build_group_table(params.schedule, params.grouping, params.groups, memory());
     __syncthreads();
-    if (counted) count_ = table().tile_begin[params.schedule.groups] * params.schedule.columns;
+    if (counted) count_ = table().tile_begin[params.schedule.groups] * params.schedule.n_tiles.value;
   }
 
   __device__ __forceinline__ int count() const { return count_; }
 
   // The group is -1 for a band that has none.
   __device__ __forceinline__ Tile operator[](int index) const {
-    const RowTile tile =
-        gpu::product_tile(params_.schedule, params_.grouping, params_.groups, table(), index);
-    return {tile.group, tile.first_row, tile.rows, tile.column};
+    const TilePlace tile = gpu::gemm_tile(params_.schedule, params_.grouping, params_.groups, table(), index);
+    return {tile.group, tile.first_row, tile.rows, tile.n_tile};
   }
 
  private:
@@ -78,39 +78,39 @@ class Tiles {
   int count_;
 };
 
-// Weights are the instruction's wide operand, so that the work can follow the row count. Four warps share the
+// Traits are the instruction's A operand, so that the work can follow the row count. Four warps share the
 // weight rows, and two such sets take the eights of tokens in turn.
-__device__ __forceinline__ int own_row() { return static_cast<int>(gpu::thread_index() % 128 / 4 * 4); }
+__device__ __forceinline__ int own_n() { return static_cast<int>(gpu::thread_index() % 128 / 4 * 4); }
 __device__ __forceinline__ int warp_token() { return static_cast<int>(gpu::thread_index() / 128 * 8); }
-__device__ __forceinline__ int own_token() {
+__device__ __forceinline__ int own_m() {
   return warp_token() + 2 * (static_cast<int>(gpu::thread_index() % 4));
 }
 
-// values[2j + e][i] is token own_token() + 16j + e and weight row own_row() + i.
-template <int kWidth>
-struct Sums {
-  static constexpr int kTokens = kWidth / 8;
+// values[2j + e][i] is token own_m() + 16j + e and weight row own_n() + i.
+template <int kTileM>
+struct Accumulators {
+  static constexpr int kTokens = kTileM / 8;
   float values[kTokens][4] = {};
 
   // Calls visit(index into values, token).
   template <class Visit>
   __device__ __forceinline__ static void for_each_token(Visit visit) {
-    const int first = own_token();
+    const int first = own_m();
 #pragma unroll
-    for (int index = 0; index < kTokens; ++index) visit(index, first + index / 2 * kRowStep + index % 2);
+    for (int index = 0; index < kTokens; ++index) visit(index, first + index / 2 * kStepM + index % 2);
   }
 };
 
-template <int kWidth>
-struct Width {};
+template <int kTileM>
+struct TileM {};
 
-// Calls body(width) with the narrowest width that holds `rows`, as a compile-time constant.
-template <int kWidth = kRowStep, class Body>
-__device__ __forceinline__ void with_width(int rows, Body body) {
-  if constexpr (kWidth < kMaxWidth) {
-    if (rows > kWidth) return with_width<2 * kWidth>(rows, body);
+// Calls body(tile_m) with the smallest tile_m that holds `rows`, as a compile-time constant.
+template <int kTileM = kStepM, class Body>
+__device__ __forceinline__ void with_tile_m(int rows, Body body) {
+  if constexpr (kTileM < kMaxTileM) {
+    if (rows > kTileM) return with_tile_m<2 * kTileM>(rows, body);
   }
-  body(Width<kWidth>{});
+  body(TileM<kTileM>{});
 }
 
 }  // namespace ng::portable

@@ -1,11 +1,11 @@
-// Clusters of blocks, and each other's shared memory.
+// Clusters of CTAs, and each other's shared memory.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
 
 namespace ng::ptx {
 
-// Where one of this block's shared addresses lies in block `rank` of the cluster.
+// Where one of this CTA's shared addresses lies in CTA `rank` of the cluster.
 __device__ __forceinline__ uint32_t mapa(uint32_t address, int rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
@@ -29,7 +29,7 @@ __device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t barrier) {
                : "memory");
 }
 
-// For the first phase of a barrier that counts other blocks' stores.
+// For the first phase of a barrier that counts other CTAs' stores.
 __device__ __forceinline__ void mbarrier_wait_cluster(uint64_t* barrier) {
   asm volatile(
       "{\n"
@@ -41,7 +41,7 @@ __device__ __forceinline__ void mbarrier_wait_cluster(uint64_t* barrier) {
       : "memory");
 }
 
-// Stores four values in another block, and counts their bytes at a barrier there.
+// Stores four values in another CTA, and counts their bytes at a barrier there.
 __device__ __forceinline__ void st_async(uint32_t destination, float4 four, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(

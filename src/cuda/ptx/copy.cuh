@@ -37,14 +37,14 @@ __device__ __forceinline__ void cp_async_bulk_tensor(uint32_t destination, const
       : "memory");
 }
 
-// To the same place, and the same barrier, in each block of the cluster that `blocks` has a bit for.
+// To the same place, and the same barrier, in each CTA of the cluster that `ctas` has a bit for.
 __device__ __forceinline__ void cp_async_bulk_tensor_multicast(uint32_t destination, const CUtensorMap* map,
                                                                int x, int y, int z, uint64_t* barrier,
-                                                               uint16_t blocks, L2Policy policy) {
+                                                               uint16_t ctas, L2Policy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),
-      "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "h"(blocks), "l"(policy)
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "h"(ctas), "l"(policy)
       : "memory");
 }
 

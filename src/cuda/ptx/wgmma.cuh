@@ -16,12 +16,12 @@ __device__ __forceinline__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Naming `sums` keeps their reads after the wait.
+// Naming `accum` keeps their reads after the wait.
 template <int kPending, int kCount>
-__device__ __forceinline__ void wgmma_wait_group(float (&sums)[kCount]) {
+__device__ __forceinline__ void wgmma_wait_group(float (&accum)[kCount]) {
   wgmma_wait_group<kPending>();
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(accum[i])::"memory");
 }
 
 // Describes 128-byte rows in the 128-byte swizzle, in groups of eight rows 1024 bytes apart.
@@ -31,7 +31,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
   return static_cast<uint64_t>(kSwizzle128 | 1024 / 16) << 32 | sixteenths;
 }
 
-// clang-format off
+// clang-dtype off
 #define NG_NAMES_8 "%0,%1,%2,%3"
 #define NG_NAMES_16 NG_NAMES_8 ",%4,%5,%6,%7"
 #define NG_NAMES_32 NG_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -41,8 +41,10 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_NAMES_128 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define NG_NAMES_160 NG_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define NG_NAMES_192 NG_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define NG_NAMES_256 NG_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define NG_NAMES_256                                                                 \
+  NG_NAMES_192                                                                       \
+      ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+      ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define NG_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define NG_8(i) NG_4(i), NG_4(i + 4)
 #define NG_32(i) NG_8(i), NG_8(i + 8), NG_8(i + 16), NG_8(i + 24)
@@ -56,22 +58,25 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_SUMS_160 NG_SUMS_128, NG_8(64), NG_8(72)
 #define NG_SUMS_192 NG_SUMS_128, NG_32(64)
 #define NG_SUMS_256 NG_SUMS_192, NG_32(96)
-#define NG_INSTRUCTION(N, ACCUMULATE, B, A)                                                                   \
-  "{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                                                     \
+#define NG_INSTRUCTION(N, ACCUMULATE, B, A)      \
+  "{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE \
+  ", 0;\n"                                       \
   "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" NG_NAMES_##N "}, " A ", " B ", p, 1, 1;\n}"
 
-// d (+)= a [64 x 32] times b [N x 32] transposed. The strings name the operands that follow the N / 2 sums.
-#define NG_WGMMA(N, ACCUMULATE, B, A)                                                                         \
-  __device__ __forceinline__ void wgmma_e4m3(float (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) {     \
-    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A) : NG_SUMS_##N : "r"(accumulate), "l"(b), "l"(a));        \
+// d (+)= a [64 x 32] times b [N x 32] transposed. The strings name the operands that follow the N / 2
+// accumulators.
+#define NG_WGMMA(N, ACCUMULATE, B, A)                                                                    \
+  __device__ __forceinline__ void wgmma_e4m3(float(&d)[N / 2], uint64_t a, uint64_t b, int accumulate) { \
+    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A) : NG_SUMS_##N : "r"(accumulate), "l"(b), "l"(a));   \
   }
 // The same with a in registers. With g = lane / 4 and t = lane % 4, a[2j + r] is row g + 8r of the warp's
 // sixteen, and columns 16j + 4t to 16j + 4t + 3.
-#define NG_WGMMA_FROM_REGISTERS(N, ACCUMULATE, B, A)                                                          \
-  __device__ __forceinline__ void wgmma_e4m3(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b,           \
-                                             int accumulate) {                                                \
-    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A) : NG_SUMS_##N                                            \
-                 : "r"(accumulate), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                      \
+#define NG_WGMMA_FROM_REGISTERS(N, ACCUMULATE, B, A)                                              \
+  __device__ __forceinline__ void wgmma_e4m3(float(&d)[N / 2], const uint32_t(&a)[4], uint64_t b, \
+                                             int accumulate) {                                    \
+    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A)                                              \
+                 : NG_SUMS_##N                                                                    \
+                 : "r"(accumulate), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));          \
   }
 NG_WGMMA(8, "%4", "%5", "%6")
 NG_WGMMA(16, "%8", "%9", "%10")
@@ -89,6 +94,6 @@ NG_WGMMA_FROM_REGISTERS(32, "%16", "%17", "{%18,%19,%20,%21}")
 NG_WGMMA_FROM_REGISTERS(64, "%32", "%33", "{%34,%35,%36,%37}")
 NG_WGMMA_FROM_REGISTERS(96, "%48", "%49", "{%50,%51,%52,%53}")
 NG_WGMMA_FROM_REGISTERS(128, "%64", "%65", "{%66,%67,%68,%69}")
-// clang-format on
+// clang-dtype on
 
 }  // namespace ng::ptx

@@ -55,7 +55,7 @@ struct Params {
   Pass pass;
   int64_t tiles;
   float* share_amax;  // [blocks.count, blocks.shares]
-  int team_size;      // a power of two; a team larger than a warp is a whole thread block
+  int team_size;      // a power of two; a team larger than a warp is a whole CTA
   int row_step;       // a thread's next chunk lies this many rows
   int col_step;       // and columns further on, wrapping at the block's edge
 };
@@ -116,7 +116,7 @@ __device__ __forceinline__ void for_each_chunk(const Params& params, const Block
   }
 }
 
-// `tile` numbers the work of one thread block.
+// `tile` numbers the work of one CTA.
 template <class Chunk>
 __device__ __forceinline__ void convert_tile(const Params& params, int64_t tile) {
   const View& x = params.job.x;
@@ -162,7 +162,7 @@ __device__ __forceinline__ void convert_tile(const Params& params, int64_t tile)
     }
   }
   if (params.pass != Pass::kStatic) {
-    amax = params.team_size > kLanes ? amax_over_block(amax) : max_over_lanes(amax, params.team_size);
+    amax = params.team_size > kLanes ? amax_over_cta(amax) : max_over_lanes(amax, params.team_size);
   }
 
   if (!has_block) return;
@@ -255,7 +255,7 @@ void run_blocks(const Job& job, const Context& context) {
   // Vectors are placed by 32-bit indices.
   if (!job.vectorised() || std::max(job.x.rows, job.x.cols) > INT32_MAX) {
     launch_plain_or_gated<ScalarChunk>(job, context);
-  } else if (job.x.format == NG_FLOAT32) {
+  } else if (job.x.dtype == NG_FLOAT32) {
     launch_plain_or_gated<FloatChunk>(job, context);
   } else {
     launch_plain_or_gated<HalfChunk>(job, context);

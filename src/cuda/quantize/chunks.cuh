@@ -43,7 +43,7 @@ struct HalfChunk {
     Floats<kWidth> result;
 #pragma unroll
     for (int i = 0; i < kRegisters; ++i) {
-      const float2 pair = unpack_pair(pairs[i], source.format);
+      const float2 pair = unpack_pair(pairs[i], source.dtype);
       result.values[2 * i] = pair.x;
       result.values[2 * i + 1] = pair.y;
     }
@@ -55,7 +55,7 @@ struct HalfChunk {
     uint32_t largest = 0;
 #pragma unroll
     for (const uint32_t pair : pairs) largest = __vmaxu2(largest, pair & 0x7FFF7FFFU);
-    const float2 halves = unpack_pair(largest, source.format);
+    const float2 halves = unpack_pair(largest, source.dtype);
     return max_nan(halves.x, halves.y);
   }
 };
@@ -72,13 +72,13 @@ struct FloatChunk : Floats<kVectorWidth> {
   }
 };
 
-// Elements of any format, at any address.
+// Elements of any dtype, at any address.
 template <int kCount>
 struct LooseChunk : Floats<kCount> {
   static constexpr int kRegisters = kCount;
 
   __device__ void load(const Source& source, int64_t offset) {
-    const View view{.data = const_cast<void*>(source.data), .format = source.format};
+    const View view{.data = const_cast<void*>(source.data), .dtype = source.dtype};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) this->values[i] = load_float(view, offset + i);
   }
@@ -99,11 +99,11 @@ struct Gated : Floats<Input::kWidth> {
   __device__ void finish(const Source& source) {
     const auto gates = gate.floats(source);
     const auto ups = up.floats(source);
-    with_activation(source.activation, [&](auto activation) {
+    with_activation(source.activation.kind, [&](auto activation) {
 #pragma unroll
       for (int i = 0; i < Input::kWidth; ++i) {
-        this->values[i] =
-            gated_compactly<decltype(activation)::value>(gates.values[i], ups.values[i], source.limit);
+        this->values[i] = gated_compactly<decltype(activation)::value>(gates.values[i], ups.values[i],
+                                                                       source.activation.limit);
       }
     });
   }

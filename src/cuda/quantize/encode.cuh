@@ -10,8 +10,8 @@ namespace ng::gpu {
 
 inline constexpr float kLargestInt4 = 7.0F;
 
-// Magnitudes order as their bits do, with NaN above infinity. Every thread of the block must call this.
-__device__ __forceinline__ float amax_over_block(float amax) {
+// Magnitudes order as their bits do, with NaN above infinity. Every thread of the CTA must call this.
+__device__ __forceinline__ float amax_over_cta(float amax) {
   __shared__ uint32_t of_warp[kLanes];
   const unsigned lane = threadIdx.x % kLanes;
   const uint32_t own = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
@@ -22,11 +22,10 @@ __device__ __forceinline__ float amax_over_block(float amax) {
   return __uint_as_float(__reduce_max_sync(kWholeWarp, other));
 }
 
-template <ng_format kFormat = NG_E4M3>
+template <ng_format kDtype = NG_E4M3>
 __device__ __forceinline__ float dynamic_scale(const ScaleRule& rule, float amax) {
   amax = min_nan(max_nan(amax, rule.amax_floor), rule.amax_limit);
-  const float scale =
-      kFormat == NG_INT4 ? max_nan(__fdiv_rn(amax, kLargestInt4), kMinScale) : scale_for(amax);
+  const float scale = kDtype == NG_INT4 ? max_nan(__fdiv_rn(amax, kLargestInt4), kMinScale) : scale_for(amax);
   constexpr uint32_t kMantissa = 0x007FFFFFU;  // any bit set here carries into the exponent
   const float rounded = __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
   return rule.pow2 && !isnan(scale) ? rounded : scale;

@@ -14,10 +14,9 @@ inline constexpr int kVectorWidth = 8;  // elements
 // Where values come from. A gated value is made from an element and the one `up_offset` further on.
 struct Source {
   const void* data;
-  ng_format format;
-  ng_activation activation = NG_SILU;
+  ng_format dtype;
+  Activation activation{};
   int64_t up_offset = 0;  // 0: not gated
-  float limit = 0.0F;     // infinite where there is none
 };
 
 struct ScaleRule {
@@ -33,29 +32,27 @@ struct Job {
   ScaleRule rule;
   bool static_scale = false;
   int sms = 0;
-  int max_blocks = 0;  // 0: any number
+  int max_ctas = 0;  // 0: any number
 
   [[nodiscard]] bool gated() const { return source.up_offset != 0; }
 
   // Whether every row of x and out is made of aligned vectors.
   [[nodiscard]] bool vectorised() const {
     const auto aligned = [](const View& view) {
-      const auto bytes = static_cast<uintptr_t>(std::min<int64_t>(bytes_of(view.format, kVectorWidth), 16));
+      const auto bytes = static_cast<uintptr_t>(std::min<int64_t>(bytes_of(view.dtype, kVectorWidth), 16));
       return reinterpret_cast<uintptr_t>(view.data) % bytes == 0 && view.cols % kVectorWidth == 0 &&
              view.row_stride % kVectorWidth == 0 && view.group_stride % kVectorWidth == 0;
     };
-    return aligned(x) && aligned(out) && (out.format != NG_E4M3 || out.scales.block_cols % kVectorWidth == 0);
+    return aligned(x) && aligned(out) && (out.dtype != NG_E4M3 || out.scales.block_cols % kVectorWidth == 0);
   }
 
-  [[nodiscard]] Grid grid(int64_t blocks, int threads) const {
-    return limited_grid(blocks, threads, max_blocks);
-  }
+  [[nodiscard]] Grid grid(int64_t ctas, int threads) const { return limited_grid(ctas, threads, max_ctas); }
 };
 
 // The lean kernel, for jobs in which no row needs another. It takes every int4 and float output.
-void load_strip_kernels();
-bool strips_can_run(const Job& job);
-void run_strips(const Job& job, const Context& context);
+void load_segment_kernels();
+bool segments_can_run(const Job& job);
+void run_segments(const Job& job, const Context& context);
 
 // For one dynamic scale over a large plain tensor. They share the general kernel's workspace.
 void load_whole_kernels();

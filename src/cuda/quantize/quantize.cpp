@@ -3,7 +3,6 @@
 
 #include <limits>
 
-#include "core/backend.hpp"
 #include "cuda/quantize/job.hpp"
 #include "plan/activations.hpp"
 
@@ -21,7 +20,7 @@ Job job_of(const QuantizeProblem& problem) {
   return {.x = problem.x,
           .out = problem.out,
           .counts = problem.counts,
-          .source = {.data = problem.x.data, .format = problem.x.format},
+          .source = {.data = problem.x.data, .dtype = problem.x.dtype},
           .rule = {.amax_floor = problem.amax_floor,
                    .amax_limit = or_infinity(problem.amax_limit),
                    .pow2 = problem.pow2},
@@ -35,10 +34,9 @@ Job job_of(const ActivationProblem& problem) {
           .out = problem.out,
           .counts = problem.counts,
           .source = {.data = gate.data,
-                     .format = gate.format,
+                     .dtype = gate.dtype,
                      .activation = problem.activation,
-                     .up_offset = gate.cols,
-                     .limit = or_infinity(problem.limit)},
+                     .up_offset = gate.cols},
           .rule = {.amax_floor = 0.0F, .amax_limit = kInfinity, .pow2 = problem.pow2}};
 }
 
@@ -46,15 +44,16 @@ bool is_empty(const Job& job) { return job.x.groups == 0 || job.x.rows == 0 || j
 
 // Alignment, which a query cannot see, decides between the kernels: so this is the general one's need.
 size_t workspace_of(const Job& job) {
-  return is_empty(job) || job.static_scale || job.out.format != NG_E4M3 ? 0 : blocks_workspace(job);
+  return is_empty(job) || job.static_scale || job.out.dtype != NG_E4M3 ? 0 : blocks_workspace(job);
 }
 
-void run(Job job, const Context& context, int sms) {
-  job.sms = sms;
-  require_workspace(context, workspace_of(job));
+void run_job(Job job, const Placement& placement, void* workspace) {
+  job.sms = placement.sms;
+  job.max_ctas = placement.max_ctas();
+  const Context context{.stream = placement.stream, .workspace = workspace};
   if (is_empty(job)) return;
-  if (strips_can_run(job)) {
-    run_strips(job, context);
+  if (segments_can_run(job)) {
+    run_segments(job, context);
   } else if (whole_can_run(job)) {
     run_whole(job, context);
   } else {
@@ -65,36 +64,32 @@ void run(Job job, const Context& context, int sms) {
 }  // namespace
 
 void load_quantize_kernels() {
-  load_strip_kernels();
+  load_segment_kernels();
   load_whole_kernels();
   load_block_kernels();
 }
 
-size_t quantize_workspace(const QuantizeProblem& problem) { return workspace_of(job_of(problem)); }
+size_t workspace_bytes(const QuantizeProblem& problem) { return workspace_of(job_of(problem)); }
 
-size_t act_and_mul_workspace(const ActivationProblem& problem) { return workspace_of(job_of(problem)); }
+size_t workspace_bytes(const ActivationProblem& problem) { return workspace_of(job_of(problem)); }
 
-void quantize(const QuantizeProblem& problem, const Context& context, int sms) {
-  run(job_of(problem), context, sms);
+void run(const QuantizeProblem& problem, const Placement& placement, void* workspace) {
+  run_job(job_of(problem), placement, workspace);
 }
 
-void act_and_mul(const ActivationProblem& problem, const Context& context, int sms) {
-  run(job_of(problem), context, sms);
+void run(const ActivationProblem& problem, const Placement& placement, void* workspace) {
+  run_job(job_of(problem), placement, workspace);
 }
 
 GemmProblem with_quantized_a(GemmProblem problem, void* memory, const Placement& placement) {
-  if (problem.a.format == NG_E4M3) return problem;
-  Job job = job_of(QuantizeProblem{.x = problem.a,
-                                   .out = plan::quantized_view(problem.a, problem.a_scaling, memory),
-                                   .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},
-                                   .static_scale = problem.a_scaling.static_scale != nullptr});
-  job.max_blocks = placement.max_blocks();
-  run(job,
-      {.stream = placement.stream,
-       .workspace = static_cast<uint8_t*>(memory) + plan::quantized_bytes(problem.a, problem.a_scaling),
-       .workspace_bytes = plan::quantizer_bytes(problem.a, problem.a_scaling)},
-      placement.sms);
-  problem.a = job.out;
+  if (problem.a.dtype == NG_E4M3) return problem;
+  const QuantizeProblem quantize{.x = problem.a,
+                                 .out = plan::quantized_view(problem.a, problem.a_scaling, memory),
+                                 .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},
+                                 .static_scale = problem.a_scaling.static_scale != nullptr};
+  run(quantize, placement,
+      static_cast<uint8_t*>(memory) + plan::quantized_bytes(problem.a, problem.a_scaling));
+  problem.a = quantize.out;
   return problem;
 }
 

@@ -1,7 +1,7 @@
-// One dynamic scale for a large contiguous tensor of 16-bit values. The first kernel leaves each block's amax
+// One dynamic scale for a large contiguous tensor of 16-bit values. The first kernel leaves each CTA's amax
 // in the workspace. The second walks backwards, so that it finds what was read last still in L2.
 //
-// One kernel that held the tensor on chip would be a quarter faster, but would need all its blocks resident.
+// One kernel that held the tensor on chip would be a quarter faster, but would need all its CTAs resident.
 #include "cuda/ptx/grid.cuh"
 #include "cuda/quantize/encode.cuh"
 #include "cuda/quantize/job.hpp"
@@ -10,7 +10,7 @@ namespace ng::gpu {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kBlocksOnSm = 3;
+constexpr int kCtasOnSm = 3;
 constexpr int kHeld = 4;
 constexpr int kRound = kThreads * kHeld;  // vectors
 
@@ -20,7 +20,7 @@ struct Params {
   float* scale;
   ScaleRule rule;
   int64_t vectors;
-  float* block_amax;
+  float* cta_amax;
 };
 
 template <bool kLastUse>
@@ -35,8 +35,7 @@ __device__ __forceinline__ void load_round(const Params& params, int64_t first, 
   }
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksOnSm)
-    measure_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kCtasOnSm) measure_kernel(const __grid_constant__ Params params) {
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   float amax = 0.0F;
@@ -48,17 +47,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksOnSm)
 #pragma unroll
     for (const HalfChunk& chunk : held) amax = max_nan(amax, chunk.amax(params.source));
   }
-  amax = amax_over_block(amax);
-  if (threadIdx.x == 0) params.block_amax[blockIdx.x] = amax;
+  amax = amax_over_cta(amax);
+  if (threadIdx.x == 0) params.cta_amax[blockIdx.x] = amax;
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksOnSm) apply_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kCtasOnSm) apply_kernel(const __grid_constant__ Params params) {
   ptx::griddepcontrol_launch_dependents();
   int64_t first = (ceil_div(params.vectors, kRound) - 1 - blockIdx.x) * kRound + threadIdx.x;
   ptx::griddepcontrol_wait();
   HalfChunk held[kHeld];
   load_round<true>(params, first, held);
-  const float amax = amax_over_block(threadIdx.x < gridDim.x ? params.block_amax[threadIdx.x] : 0.0F);
+  const float amax = amax_over_cta(threadIdx.x < gridDim.x ? params.cta_amax[threadIdx.x] : 0.0F);
   const float scale = dynamic_scale(params.rule, amax);
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.scale = scale;
   const float inverse = inverse_of(scale);
@@ -86,9 +85,9 @@ void load_whole_kernels() {
 bool whole_can_run(const Job& job) {
   const View& x = job.x;
   const Scales& scales = job.out.scales;
-  return job.out.format == NG_E4M3 && !job.static_scale && !job.gated() && !job.counts.present() &&
+  return job.out.dtype == NG_E4M3 && !job.static_scale && !job.gated() && !job.counts.present() &&
          x.groups == 1 && scales.block_rows >= x.rows && scales.block_cols >= x.cols &&
-         x.format != NG_FLOAT32 && job.vectorised() && x.row_stride == x.cols &&
+         x.dtype != NG_FLOAT32 && job.vectorised() && x.row_stride == x.cols &&
          job.out.row_stride == x.cols && blocks_workspace(job) > 0;
 }
 
@@ -96,7 +95,7 @@ void run_whole(const Job& job, const Context& context) {
   const int64_t vectors = job.x.rows * job.x.cols / kVectorWidth;
   const auto amax_slots = static_cast<int64_t>(blocks_workspace(job) / sizeof(float));
   const Grid grid = job.grid(
-      std::min<int64_t>({ceil_div(vectors, kRound), amax_slots, kBlocksOnSm * job.sms, kThreads}), kThreads);
+      std::min<int64_t>({ceil_div(vectors, kRound), amax_slots, kCtasOnSm * job.sms, kThreads}), kThreads);
   const Params params{job.source, static_cast<uint2*>(job.out.data),     job.out.scales.data, job.rule,
                       vectors,    static_cast<float*>(context.workspace)};
   launch(measure_kernel, grid, context.stream, params);

@@ -1,4 +1,4 @@
-// A warp sums its piece of a token's rows, several of which are in flight at a time. Products are rounded
+// A warp sums its piece of a token's rows, several of which are in flight at a time. GEMMs are rounded
 // before they are added, as on the CPU, so both give the same bits.
 #include "cuda/parts/numbers.cuh"
 #include "cuda/rows/pieces.cuh"
@@ -8,7 +8,7 @@ namespace ng::gpu {
 namespace {
 
 // Unless it is told, ptxas aims higher, and saves registers by adding some words before it loads the rest.
-constexpr int kBlocksOnSm = 6;
+constexpr int kCtasOnSm = 6;
 
 // A few warps need many loads in flight each. Once they fill the device, the work for each piece and each
 // empty slot counts for more, so pieces are wider and rows are read one at a time.
@@ -26,7 +26,7 @@ __device__ __forceinline__ void add_scaled(float& sum, float value, float weight
 }
 
 // Words of eight elements, where x and out have 16-bit formats and rows of vectors.
-template <ng_format Format>
+template <ng_format kDtype>
 struct Vectors {
   using Word = uint4;
   static constexpr int kElements = 8;
@@ -35,23 +35,23 @@ struct Vectors {
     return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + row_start + col);
   }
 
-  static __device__ __forceinline__ void unpack(Word word, ng_format format, float* values) {
+  static __device__ __forceinline__ void unpack(Word word, ng_format dtype, float* values) {
     const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const float2 two = unpack_pair(pairs[pair], format);
+      const float2 two = unpack_pair(pairs[pair], dtype);
       values[2 * pair] = two.x;
       values[2 * pair + 1] = two.y;
     }
   }
 
   static __device__ __forceinline__ void unpack(const View& view, int64_t row, int64_t col, float* values) {
-    unpack(load(view, row * view.row_stride, col), view.format, values);
+    unpack(load(view, row * view.row_stride, col), view.dtype, values);
   }
 
   static __device__ __forceinline__ void add(float* sums, Word word, float weight) {
     float values[kElements];
-    unpack(word, Format, values);
+    unpack(word, kDtype, values);
 #pragma unroll
     for (int i = 0; i < kElements; ++i) add_scaled(sums[i], values[i], weight);
   }
@@ -134,35 +134,35 @@ __device__ __forceinline__ void gather_piece(const ScaledGather& problem, int64_
     if (problem.add.present()) Words::unpack(problem.add, token, col, added);
 #pragma unroll
     for (int i = 0; i < Words::kElements; ++i) sums[word][i] = fmaf(sums[word][i], problem.scale, added[i]);
-    store_floats(out.data, out.offset(0, token, col), sums[word], out.format);
+    store_floats(out.data, out.offset(0, token, col), sums[word], out.dtype);
   }
 }
 
 template <class Words, class Shape>
-__global__ void __launch_bounds__(kPieceWarps* kLanes, kBlocksOnSm)
+__global__ void __launch_bounds__(kPieceWarps* kLanes, kCtasOnSm)
     gather_kernel(const __grid_constant__ ScaledGather problem) {
   for_own_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>),
                  [&](int64_t token, int64_t piece) { gather_piece<Words, Shape>(problem, token, piece); });
 }
 
 template <class Words, class Shape>
-void launch_gather(const ScaledGather& problem, Stream stream, int max_blocks) {
-  const Grid grid =
-      grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>), max_blocks);
-  launch(gather_kernel<Words, Shape>, grid, stream, problem);
+void launch_gather(const ScaledGather& problem, const Placement& placement) {
+  const Grid grid = grid_for_pieces(problem.out.rows, ceil_div(problem.out.cols, kPieceCols<Words, Shape>),
+                                    placement.max_ctas());
+  launch(gather_kernel<Words, Shape>, grid, placement.stream, problem);
 }
 
-template <ng_format Format>
-void gather_vectors(const ScaledGather& problem, Stream stream, int max_blocks) {
-  using Words = Vectors<Format>;
+template <ng_format kDtype>
+void gather_vectors(const ScaledGather& problem, const Placement& placement) {
+  using Words = Vectors<kDtype>;
   if (problem.out.rows * (problem.out.cols / kPieceCols<Words, Wide>) >= Wide::kFewestPieces) {
-    launch_gather<Words, Wide>(problem, stream, max_blocks);
+    launch_gather<Words, Wide>(problem, placement);
   } else {
-    launch_gather<Words, Deep>(problem, stream, max_blocks);
+    launch_gather<Words, Deep>(problem, placement);
   }
 }
 
-bool has_half_vectors(const View& view) { return view.format != NG_FLOAT32 && has_vector_rows(view); }
+bool has_half_vectors(const View& view) { return view.dtype != NG_FLOAT32 && has_vector_rows(view); }
 
 }  // namespace
 
@@ -174,14 +174,14 @@ void load_gather_kernels() {
   load_kernel(gather_kernel<Elements, Deep>);
 }
 
-void gather_rows(const ScaledGather& problem, Stream stream, int max_blocks) {
+void gather_rows(const ScaledGather& problem, const Placement& placement) {
   if (problem.out.rows == 0 || problem.out.cols == 0) return;
   if (!has_half_vectors(problem.x) || !has_half_vectors(problem.out)) {
-    launch_gather<Elements, Deep>(problem, stream, max_blocks);
-  } else if (problem.x.format == NG_BFLOAT16) {
-    gather_vectors<NG_BFLOAT16>(problem, stream, max_blocks);
+    launch_gather<Elements, Deep>(problem, placement);
+  } else if (problem.x.dtype == NG_BFLOAT16) {
+    gather_vectors<NG_BFLOAT16>(problem, placement);
   } else {
-    gather_vectors<NG_FLOAT16>(problem, stream, max_blocks);
+    gather_vectors<NG_FLOAT16>(problem, placement);
   }
 }
 

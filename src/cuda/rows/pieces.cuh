@@ -15,8 +15,8 @@ inline constexpr int kPieceWarps = 4;
 inline constexpr int kVectorBytes = sizeof(uint4);
 
 // Only past the limit on a grid does a warp take more than one piece.
-inline Grid grid_for_pieces(int64_t tokens, int64_t pieces, int max_blocks = 0) {
-  return limited_grid(ceil_div(tokens * pieces, kPieceWarps), kPieceWarps * kLanes, max_blocks);
+inline Grid grid_for_pieces(int64_t tokens, int64_t pieces, int max_ctas = 0) {
+  return limited_grid(ceil_div(tokens * pieces, kPieceWarps), kPieceWarps * kLanes, max_ctas);
 }
 
 // Waits for the stream's previous kernel, and then calls work(token, piece) for the warp's share.

@@ -2,24 +2,28 @@
 #pragma once
 
 #include "core/rows.hpp"
+#include "cuda/runtime/launch.hpp"
 
 namespace ng::gpu {
 
-// A `max_blocks` of 0 is no limit.
 void load_sort_kernels(bool portable);
-size_t sort_pairs_workspace(const SortProblem& problem, bool portable);
-void sort_pairs(const SortProblem& problem, const Context& context, int max_blocks = 0);
+size_t workspace_bytes(const SortProblem& problem, bool portable);
+void run(const SortProblem& problem, const Placement& placement, void* workspace);
 
 void load_scatter_kernels();
-void scatter_rows(const ScatterProblem& problem, Stream stream);
+void run(const ScatterProblem& problem, const Placement& placement, void* workspace);
 
-// out = scale x sum + add, which also ends an MoE layer. `add` is optional, has out's format, and may be out.
+// out = scale x sum + add, which also ends an MoE layer. `add` is optional, has out's dtype, and may be out.
 struct ScaledGather : GatherProblem {
   float scale = 1.0F;
   View add{};
 };
 
 void load_gather_kernels();
-void gather_rows(const ScaledGather& problem, Stream stream, int max_blocks = 0);
+void gather_rows(const ScaledGather& problem, const Placement& placement);
+
+inline void run(const GatherProblem& problem, const Placement& placement, void* /*workspace*/) {
+  gather_rows({problem}, placement);
+}
 
 }  // namespace ng::gpu

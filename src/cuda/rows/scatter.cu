@@ -23,7 +23,7 @@ struct ScatterParams {
 };
 
 Copy copy_between(View from, View to) {
-  int word_bytes = element_bytes(from.format);
+  auto word_bytes = static_cast<int>(bytes_of(from.dtype, 1));
   if (has_vector_rows(from) && has_vector_rows(to)) {
     const int word_elements = kVectorBytes / word_bytes;
     for (View* view : {&from, &to}) {
@@ -93,12 +93,12 @@ __global__ void __launch_bounds__(kPieceWarps* kLanes)
 
 void load_scatter_kernels() { load_kernel(scatter_kernel); }
 
-void scatter_rows(const ScatterProblem& problem, Stream stream) {
+void run(const ScatterProblem& problem, const Placement& placement, void* /*workspace*/) {
   const ScatterParams params{problem.rows, copy_between(problem.x, problem.out),
                              copy_between(problem.scales, problem.out_scales)};
   const int64_t pieces = params.data.pieces + params.scales.pieces;
   if (problem.rows.rows == 0 || pieces == 0) return;
-  launch(scatter_kernel, grid_for_pieces(problem.rows.rows, pieces), stream, params);
+  launch(scatter_kernel, grid_for_pieces(problem.rows.rows, pieces), placement.stream, params);
 }
 
 }  // namespace ng::gpu

@@ -1,16 +1,15 @@
 // A counting sort without atomics, so that it is stable. Each warp owns a run of tokens and a tally of its
 // own. It walks the run twice: to count, and, once the tally holds what all earlier warps counted, to place.
-// Blocks learn each other's counts from the workspace, where a kernel before that has left them.
+// CTAs learn each other's counts from the workspace, where a kernel before that has left them.
 //
 // A warp's steps are serial and slow, so a small sort has a warp for each step or two, which keeps its pairs
-// in registers. Its blocks form a cluster and can wait for each other, so it is one kernel. Without
-// clusters, only what fits one block is small.
+// in registers. Its CTAs form a cluster and can wait for each other, so it is one kernel. Without
+// clusters, only what fits one CTA is small.
 #include <cooperative_groups.h>
 
 #include <algorithm>
 #include <type_traits>
 
-#include "core/backend.hpp"
 #include "cuda/parts/numbers.cuh"
 #include "cuda/parts/warp.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -24,19 +23,19 @@ namespace {
 // In a step, a lane has one pair. The ids of kSteps steps are loaded together.
 struct Large {
   static constexpr int kWarps = 8, kThreads = kWarps * kLanes, kSteps = 8;
-  static constexpr int kMaxBlocks = kMaxSortBlocks;  // each block reads the counts of all
+  static constexpr int kMaxCtas = kMaxSortCtas;  // each CTA reads the counts of all
 };
 
 struct Small {
   static constexpr int kWarps = 32, kThreads = kWarps * kLanes, kSteps = 2;
-  static constexpr int kMaxBlocks = 4;  // a larger cluster would wait while another stream held half the SMs
+  static constexpr int kMaxCtas = 4;  // a larger cluster would wait while another stream held half the SMs
 };
 
 static_assert(kMaxTopK <= kLanes, "a step holds whole tokens");
 
 struct SortParams {
   SortProblem problem;
-  int* block_counts;  // [blocks, buckets]
+  int* cta_counts;  // [CTAs, buckets]
   int64_t tokens_per_warp;
 };
 
@@ -49,7 +48,7 @@ constexpr int shared_bytes(int buckets) {
 // Skips a column that the view does not have, and so all of an absent one.
 __device__ __forceinline__ void store_index(const View& view, int64_t row, int64_t col, int64_t value) {
   if (col >= view.cols) return;
-  if (view.format == NG_INT32) {
+  if (view.dtype == NG_INT32) {
     static_cast<int32_t*>(view.data)[view.offset(0, row, col)] = static_cast<int32_t>(value);
   } else {
     static_cast<int64_t*>(view.data)[view.offset(0, row, col)] = value;
@@ -57,7 +56,7 @@ __device__ __forceinline__ void store_index(const View& view, int64_t row, int64
 }
 
 // Replaces each key in [0, length) with the view's element at start + key * stride, and others with -1.
-// The format is tested once, so that the loads are in flight together.
+// The dtype is tested once, so that the loads are in flight together.
 template <int kSteps>
 __device__ __forceinline__ void look_up(const View& view, int64_t start, int64_t stride, int64_t length,
                                         int64_t (&keys)[kSteps]) {
@@ -65,7 +64,7 @@ __device__ __forceinline__ void look_up(const View& view, int64_t start, int64_t
 #pragma unroll
     for (int64_t& key : keys) key = key >= 0 && key < length ? table[start + key * stride] : -1;
   };
-  if (view.format == NG_INT32) {
+  if (view.dtype == NG_INT32) {
     read(static_cast<const int32_t*>(view.data));
   } else {
     read(static_cast<const int64_t*>(view.data));
@@ -120,7 +119,7 @@ __device__ __forceinline__ void rank_pairs(const SortParams& params, int* tally,
   }
 }
 
-// Leaves each warp's counts in its tally, and the block in step. The places that it visits are the warp's.
+// Leaves each warp's counts in its tally, and the CTA in step. The places that it visits are the warp's.
 template <class Size, class Visit>
 __device__ __forceinline__ void count_pairs(const SortParams& params, int* tallies, const Visit& visit) {
   int* tally = tallies + warp_index() * params.problem.buckets;
@@ -140,7 +139,7 @@ __device__ __forceinline__ void publish_counts(const SortParams& params, const i
     int count = 0;
 #pragma unroll 8
     for (int warp = 0; warp < Size::kWarps; ++warp) count += tallies[warp * buckets + bucket];
-    params.block_counts[blockIdx.x * buckets + bucket] = count;
+    params.cta_counts[blockIdx.x * buckets + bucket] = count;
   }
 }
 
@@ -148,18 +147,18 @@ __device__ __forceinline__ void publish_counts(const SortParams& params, const i
 template <class Size>
 __device__ __forceinline__ int share_bucket(const SortParams& params, int* tallies, int bucket) {
   constexpr int kBatch = 8;  // loads that are in flight together
-  constexpr unsigned kBlockBatch = std::min(16, int{Size::kMaxBlocks});
+  constexpr unsigned kCtaBatch = std::min(16, int{Size::kMaxCtas});
   const int buckets = params.problem.buckets;
   int place = 0;
   int later = 0;
 #pragma unroll 1
-  for (unsigned first = 0; gridDim.x > 1 && first < gridDim.x; first += kBlockBatch) {
+  for (unsigned first = 0; gridDim.x > 1 && first < gridDim.x; first += kCtaBatch) {
 #pragma unroll
-    for (unsigned step = 0; step < kBlockBatch; ++step) {
-      const unsigned block = first + step;
-      const int count = block < gridDim.x ? params.block_counts[block * buckets + bucket] : 0;
-      place += block < blockIdx.x ? count : 0;
-      later += block > blockIdx.x ? count : 0;
+    for (unsigned step = 0; step < kCtaBatch; ++step) {
+      const unsigned cta = first + step;
+      const int count = cta < gridDim.x ? params.cta_counts[cta * buckets + bucket] : 0;
+      place += cta < blockIdx.x ? count : 0;
+      later += cta > blockIdx.x ? count : 0;
     }
   }
 #pragma unroll 1
@@ -177,7 +176,7 @@ __device__ __forceinline__ int share_bucket(const SortParams& params, int* talli
   return place + later;
 }
 
-// A thread takes a bucket. Unlike in a scan over the block, warps without one have nothing to do.
+// A thread takes a bucket. Unlike in a scan over the CTA, warps without one have nothing to do.
 template <class Size>
 __device__ __forceinline__ void lay_out_buckets(const SortParams& params, int* tallies, int* used,
                                                 int* starts) {
@@ -247,7 +246,7 @@ __device__ __forceinline__ void place_pair(const SortProblem& problem, const int
   if (row >= 0) label_row(problem, row, token, bucket);
 }
 
-// Every block knows all of this. The first and the last share the work.
+// Every CTA knows all of this. The first and the last share the work.
 __device__ __forceinline__ void describe_buckets(const SortProblem& problem, const int* used,
                                                  const int* starts) {
   const int thread = static_cast<int>(threadIdx.x);
@@ -262,9 +261,9 @@ __device__ __forceinline__ void describe_buckets(const SortProblem& problem, con
   if (blockIdx.x != gridDim.x - 1 || !(problem.gate_up.table.present() || problem.down.table.present()))
     return;
 #pragma unroll 1
-  for (int entry = thread; entry < problem.buckets * ProductSizes::kAxes; entry += threads) {
-    const int bucket = entry / ProductSizes::kAxes;
-    const int axis = entry % ProductSizes::kAxes;
+  for (int entry = thread; entry < problem.buckets * GemmSizes::kAxes; entry += threads) {
+    const int bucket = entry / GemmSizes::kAxes;
+    const int axis = entry % GemmSizes::kAxes;
     store_index(problem.gate_up.table, bucket, axis, problem.gate_up.along(axis, used[bucket]));
     store_index(problem.down.table, bucket, axis, problem.down.along(axis, used[bucket]));
   }
@@ -329,13 +328,13 @@ static_assert(shared_bytes<Small>(kPortableBuckets) + 1024 <= plan::kAdaSharedBy
 
 bool is_small(const SortProblem& problem, bool portable) {
   if (portable && problem.buckets > kPortableBuckets) return false;
-  return steps_of(problem) <= Small::kSteps * Small::kWarps * (portable ? 1 : Small::kMaxBlocks);
+  return steps_of(problem) <= Small::kSteps * Small::kWarps * (portable ? 1 : Small::kMaxCtas);
 }
 
-int blocks_for(const SortProblem& problem, bool portable) {
-  constexpr int kBlockSteps = Small::kWarps;  // for a large sort too: shorter runs are faster
-  const int most = !is_small(problem, portable) ? Large::kMaxBlocks : portable ? 1 : Small::kMaxBlocks;
-  return static_cast<int>(std::clamp<int64_t>(ceil_div(steps_of(problem), kBlockSteps), 1, most));
+int ctas_for(const SortProblem& problem, bool portable) {
+  constexpr int kCtaSteps = Small::kWarps;  // for a large sort too: shorter runs are faster
+  const int most = !is_small(problem, portable) ? Large::kMaxCtas : portable ? 1 : Small::kMaxCtas;
+  return static_cast<int>(std::clamp<int64_t>(ceil_div(steps_of(problem), kCtaSteps), 1, most));
 }
 
 }  // namespace
@@ -346,27 +345,27 @@ void load_sort_kernels(bool portable) {
   load_kernel(small_kernel, shared_bytes<Small>(portable ? kPortableBuckets : kMaxExperts));
 }
 
-size_t sort_pairs_workspace(const SortProblem& problem, bool portable) {
-  const int blocks = blocks_for(problem, portable);
-  return blocks == 1 ? 0 : sizeof(int) * blocks * problem.buckets;
+size_t workspace_bytes(const SortProblem& problem, bool portable) {
+  const int ctas = ctas_for(problem, portable);
+  return ctas == 1 ? 0 : sizeof(int) * ctas * problem.buckets;
 }
 
-void sort_pairs(const SortProblem& problem, const Context& context, int max_blocks) {
-  const bool portable = context.stream.portable;
-  require_workspace(context, sort_pairs_workspace(problem, portable));
-  const int blocks = std::min(blocks_for(problem, portable), max_blocks > 0 ? max_blocks : INT32_MAX);
-  SortParams params{problem, static_cast<int*>(context.workspace), tokens_per_step(problem)};
-  if (is_small(problem, portable) && blocks == blocks_for(problem, portable)) {
-    Grid grid{dim3(blocks), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
-    grid.cluster = blocks;
-    params.tokens_per_warp *= std::max<int64_t>(ceil_div(steps_of(problem), blocks * Small::kWarps), 1);
-    launch(small_kernel, grid, context.stream, params);
+void run(const SortProblem& problem, const Placement& placement, void* workspace) {
+  const bool portable = placement.stream.portable;
+  const int max_ctas = placement.max_ctas();
+  const int ctas = std::min(ctas_for(problem, portable), max_ctas > 0 ? max_ctas : INT32_MAX);
+  SortParams params{problem, static_cast<int*>(workspace), tokens_per_step(problem)};
+  if (is_small(problem, portable) && ctas == ctas_for(problem, portable)) {
+    Grid grid{dim3(ctas), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
+    grid.cluster = ctas;
+    params.tokens_per_warp *= std::max<int64_t>(ceil_div(steps_of(problem), ctas * Small::kWarps), 1);
+    launch(small_kernel, grid, placement.stream, params);
     return;
   }
-  params.tokens_per_warp *= ceil_div(steps_of(problem), blocks * Large::kWarps);
-  const Grid grid{dim3(blocks), dim3(Large::kThreads), shared_bytes<Large>(problem.buckets)};
-  if (blocks > 1) launch(count_kernel, grid, context.stream, params);
-  launch(place_kernel, grid, context.stream, params);
+  params.tokens_per_warp *= ceil_div(steps_of(problem), ctas * Large::kWarps);
+  const Grid grid{dim3(ctas), dim3(Large::kThreads), shared_bytes<Large>(problem.buckets)};
+  if (ctas > 1) launch(count_kernel, grid, placement.stream, params);
+  launch(place_kernel, grid, placement.stream, params);
 }
 
 }  // namespace ng::gpu

@@ -23,31 +23,34 @@ inline void check(cudaError_t result, const char* action) {
 }
 
 // Defeats lazy loading, which would otherwise synchronise the device at a kernel's first launch.
-template <class Params>
-void load_kernel(void (*kernel)(Params), int max_shared_bytes = 0) {
-  const auto* address = reinterpret_cast<const void*>(kernel);
-  check(cudaFuncSetAttribute(address, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
+inline void load_kernel(const void* kernel, int max_shared_bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
         "load a kernel");
   // Otherwise an SM is set up for one kernel's needs, and the next cannot join it there.
   if (max_shared_bytes > 0) {
-    check(cudaFuncSetAttribute(address, cudaFuncAttributePreferredSharedMemoryCarveout,
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
           "load a kernel");
   }
 }
 
+template <class Params>
+void load_kernel(void (*kernel)(Params), int max_shared_bytes = 0) {
+  load_kernel(reinterpret_cast<const void*>(kernel), max_shared_bytes);
+}
+
 struct Grid {
-  dim3 blocks;
+  dim3 ctas;
   dim3 threads;
   int shared_bytes = 0;
   bool starts_early = true;
-  unsigned cluster = 1;  // blocks
+  unsigned cluster = 1;  // CTAs
 };
 
-// For a kernel that loops over the blocks that were not launched. A `max_blocks` of 0 is no limit.
-inline Grid limited_grid(int64_t blocks, int threads, int max_blocks) {
-  const int64_t launched = std::min<int64_t>(blocks, max_blocks > 0 ? max_blocks : INT32_MAX);
-  return {static_cast<unsigned>(launched), static_cast<unsigned>(threads), 0, max_blocks <= 0};
+// For a kernel that loops over the CTAs that were not launched. A `max_ctas` of 0 is no limit.
+inline Grid limited_grid(int64_t ctas, int threads, int max_ctas) {
+  const int64_t launched = std::min<int64_t>(ctas, max_ctas > 0 ? max_ctas : INT32_MAX);
+  return {static_cast<unsigned>(launched), static_cast<unsigned>(threads), 0, max_ctas <= 0};
 }
 
 // Where a call's kernels run. Those of a call that is limited to some SMs do not start early, since they
@@ -60,10 +63,10 @@ struct Placement {
   Placement(Stream stream, const Options& options, int device_sms)
       : stream(stream), sms(options.sms_of(device_sms)), whole_device(sms == device_sms) {}
 
-  [[nodiscard]] int max_blocks() const { return whole_device ? 0 : sms; }
+  [[nodiscard]] int max_ctas() const { return whole_device ? 0 : sms; }
 
-  [[nodiscard]] Grid grid(int blocks, int threads, int shared_bytes = 0) const {
-    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, whole_device};
+  [[nodiscard]] Grid grid(int ctas, int threads, int shared_bytes = 0) const {
+    return {static_cast<unsigned>(ctas), static_cast<unsigned>(threads), shared_bytes, whole_device};
   }
 };
 
@@ -76,17 +79,21 @@ void with_config(const Grid& grid, Stream stream, Use use) {
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const unsigned in_use = stream.portable ? 0 : grid.cluster > 1 ? 2 : 1;
-  use(cudaLaunchConfig_t{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+  use(cudaLaunchConfig_t{grid.ctas, grid.threads, static_cast<size_t>(grid.shared_bytes),
                          static_cast<cudaStream_t>(stream.handle), attributes.data(), in_use});
 }
 
 // Unless grid.starts_early is off, the kernel may start before the stream's previous one has finished: it
 // must call ptx::griddepcontrol_wait() before it reads or writes global memory.
+inline void launch(const void* kernel, const Grid& grid, Stream stream, const void* params) {
+  with_config(grid, stream, [&](const cudaLaunchConfig_t& config) {
+    check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(&params)), "launch a kernel");
+  });
+}
+
 template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, Stream stream, const Params& params) {
-  with_config(grid, stream, [&](const cudaLaunchConfig_t& config) {
-    check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
-  });
+  launch(reinterpret_cast<const void*>(kernel), grid, stream, &params);
 }
 
 }  // namespace ng::gpu

@@ -15,22 +15,22 @@ struct Axis {
 template <size_t kOuterAxes>
 CUtensorMap encode(const View& view, const std::array<Axis, kOuterAxes>& outer_axes, int fetch = 256) {
   static const auto encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const bool nibbles = view.format == NG_INT4;
-  std::array<cuuint64_t, kOuterAxes + 1> shape{static_cast<cuuint64_t>(bytes_of(view.format, view.cols))};
+  const auto box_bytes = static_cast<cuuint32_t>(std::min<int64_t>(bytes_of(view.dtype, 128), 128));
+  std::array<cuuint64_t, kOuterAxes + 1> shape{static_cast<cuuint64_t>(bytes_of(view.dtype, view.cols))};
   std::array<cuuint64_t, kOuterAxes> strides{};
-  std::array<cuuint32_t, kOuterAxes + 1> box{nibbles ? 64U : 128U};
+  std::array<cuuint32_t, kOuterAxes + 1> box{box_bytes};
   std::array<cuuint32_t, kOuterAxes + 1> steps{};
   steps.fill(1);
   for (size_t i = 0; i < kOuterAxes; ++i) {
     shape[i + 1] = static_cast<cuuint64_t>(outer_axes[i].length);
-    strides[i] = static_cast<cuuint64_t>(bytes_of(view.format, outer_axes[i].stride));
+    strides[i] = static_cast<cuuint64_t>(bytes_of(view.dtype, outer_axes[i].stride));
     box[i + 1] = static_cast<cuuint32_t>(outer_axes[i].box);
   }
   CUtensorMap map;
   const CUresult result =
       encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, kOuterAxes + 1, view.data, shape.data(), strides.data(),
               box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-              nibbles ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+              box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
               fetch == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(result == CUDA_SUCCESS, "TMA cannot address a tensor with a row stride of ", view.row_stride,

@@ -7,9 +7,9 @@
 
 namespace ng::gpu {
 
-// Boxes of `box_rows` by 128 bytes (int4: 64) of one group, swizzled, and zero past every edge.
-// Coordinates: byte in the row, row, group. `fetch`: the bytes of a row that L2 fetches on a miss, 128 or
-// 256.
+// Boxes of `box_rows` by 128 bytes, or 128 elements if they are smaller, of one group, swizzled, and zero
+// past every edge. Coordinates: byte in the row, row, group. `fetch`: the bytes of a row that L2 fetches on a
+// miss, 128 or 256.
 CUtensorMap tensor_map(const View& view, int box_rows, int fetch = 256);
 
 // The same, but a box has `box_rows` gate rows and then the matching up rows.

@@ -1,7 +1,4 @@
-#include "cuda/portable/product_kernel.cuh"
+#include "cuda/formats/fp8.cuh"
+#include "cuda/portable/gemm_kernel.cuh"
 
-namespace ng::portable {
-
-Kernel fp8_kernel() { return product_kernel<Fp8Weights>; }
-
-}  // namespace ng::portable
+template ng::portable::Kernel ng::portable::compiled<ng::WeightFormat::kFp8>();

@@ -1,0 +1,64 @@
+// How every kernel is told of a GEMM, whether it stands alone or is half of a layer.
+#pragma once
+
+#include "cuda/parts/scale_table.hpp"
+
+namespace ng::gpu {
+
+// e4m3 rows in the workspace, padded with zeros to whole groups, and a scale for each group.
+struct GroupRows {
+  uint8_t* data = nullptr;
+  int row_bytes = 0;
+  ScaleTable scales;
+
+  GroupRows() = default;
+  explicit GroupRows(const View& view)
+      : data(static_cast<uint8_t*>(view.data)), row_bytes(static_cast<int>(view.row_stride)), scales(view) {}
+
+  [[nodiscard]] NG_HOST_DEVICE float& scale(int row, int group) const {
+    return scales.data[row * scales.row_stride + group];
+  }
+};
+
+// What follows the last K tile: the late scales, the bias, and in a gated GEMM the activation and its
+// quantiser.
+struct Epilogue {
+  int channels = 0;  // I, if the weights are gate and up
+  // Scales that do not vary along K may wait until now. The main loop then promotes with ones.
+  bool late_token_scales = false, late_weight_scales = false;
+  Activation activation;
+  const float* hidden_scale = nullptr;  // static, or null
+  GroupRows hidden;                     // where the activations go
+  const void* bias = nullptr;
+  int64_t bias_stride = 0;
+  ng_format bias_dtype = NG_FLOAT32;
+
+  [[nodiscard]] NG_HOST_DEVICE bool gated() const { return channels != 0; }
+};
+
+struct Gemm {
+  int n = 0, k = 0;  // of a group's weights
+  Epilogue epilogue;
+  ScaleTable weight_scales, token_scales;
+
+  Gemm() = default;
+  Gemm(const View& tokens, const Weights& weights, const View& bias = {})
+      : n(static_cast<int>(weights.rows)),
+        k(static_cast<int>(weights.cols)),
+        weight_scales(weights),
+        token_scales(tokens) {
+    epilogue.bias = bias.present() ? bias.data : nullptr;
+    epilogue.bias_stride = bias.col_stride;
+    epilogue.bias_dtype = bias.dtype;
+  }
+
+  // Makes it the first GEMM of a layer.
+  void gate(const Experts& experts, const View& hidden) {
+    epilogue.channels = experts.intermediate();
+    epilogue.activation = experts.activation;
+    epilogue.hidden_scale = experts.hidden_scale;
+    epilogue.hidden = GroupRows(hidden);
+  }
+};
+
+}  // namespace ng::gpu

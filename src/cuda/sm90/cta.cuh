@@ -1,0 +1,34 @@
+// What every Hopper kernel's CTA has: two consumer warpgroups, then a producer warpgroup, and shared memory
+// aligned for the swizzle.
+#pragma once
+
+#include "cuda/formats/traits.cuh"
+#include "cuda/parts/ring.cuh"
+#include "plan/sm90_kernels.hpp"
+#include "plan/sm90_layout.hpp"
+
+// For large lambdas: a call anywhere in a kernel makes the compiler serialise its wgmma.
+#define NG_INLINE __attribute__((always_inline))
+
+namespace ng::sm90 {
+
+using gpu::Cursor;
+using gpu::lane_index;
+using gpu::uniform;
+
+inline constexpr int kConsumerThreads = kConsumerWarps * 32;
+
+// A row of kKernels, as a kernel's template argument.
+template <WeightFormat kWeights, Family kOwnFamily, int kN, unsigned kFeatures>
+struct Config : gpu::Sizes<kWeights> {
+  using Traits = gpu::Traits<kWeights>;
+  static constexpr Family kFamily = kOwnFamily;
+  static constexpr int kTileN = kN;
+  static constexpr bool has(Feature feature) { return (kFeatures & feature) != 0; }
+};
+
+extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
+
+__device__ __forceinline__ void sync_consumers() { ptx::bar_sync(1, kConsumerThreads); }
+
+}  // namespace ng::sm90

@@ -1,0 +1,65 @@
+// Scales that do not vary along K, and the bias: a producer brings a tile's to shared memory, and the
+// consumers apply them after the last K tile.
+#pragma once
+
+#include "cuda/parts/numbers.cuh"
+#include "cuda/sm90/gemm_params.hpp"
+#include "cuda/sm90/mainloop/accumulators.cuh"
+#include "cuda/sm90/pipeline/operands.cuh"
+
+namespace ng::sm90 {
+
+// Asynchronously; or a one, for an operand whose scales promotion has applied.
+__device__ __forceinline__ void copy_late_scale(float& to, bool late, const float* scale) {
+  if (late) return ptx::cp_async_4(ptx::shared_address(&to), scale);
+  to = 1.0F;
+}
+
+// All that the MoE kernel needs.
+struct LateWeightScales {
+  float weights[kMaxTileN];
+
+  template <class Config>
+  __device__ __forceinline__ void load(const gpu::Gemm& gemm, const WeightRows& rows) {
+#pragma unroll 1
+    for (int n = lane_index(); n < Config::kTileN; n += gpu::kLanes)
+      copy_late_scale(weights[n], gemm.epilogue.late_weight_scales,
+                      gemm.weight_scales.at(rows.group, rows.at(n)));
+  }
+
+  template <class Tile>
+  __device__ __forceinline__ void apply(Tile& tile) const {
+    transform(tile, [&](float sum, int n, int) { return sum * weights[n]; });
+  }
+};
+
+struct alignas(16) LateScales : LateWeightScales {
+  float bias[kMaxTileN], tokens[kMaxTileM];
+
+  template <class Config>
+  __device__ __forceinline__ void load(const gpu::Gemm& gemm, const WeightRows& rows, const TileRows& tile) {
+    const gpu::Epilogue& epilogue = gemm.epilogue;
+    LateWeightScales::load<Config>(gemm, rows);
+#pragma unroll 1
+    for (int m = lane_index(); m < tile.rows; m += gpu::kLanes)
+      copy_late_scale(tokens[m], epilogue.late_token_scales,
+                      gemm.token_scales.at(tile.token_group, tile.first_row + m));
+#pragma unroll 2
+    for (int n = lane_index(); n < Config::kTileN; n += gpu::kLanes)
+      bias[n] = gpu::load_bias(epilogue, rows.at(n));
+  }
+
+  // `by_token`: there is no bias, and every weight row has the same scale.
+  template <class Tile>
+  __device__ __forceinline__ void apply(Tile& tile, bool by_token) const {
+    if (by_token) {
+      const float scale = weights[0];
+      transform(tile, [&](float sum, int, int m) { return fmaf(sum, scale * tokens[m], 0.0F); });
+    } else {
+      transform(tile, [&](float sum, int n, int m) { return fmaf(sum, weights[n] * tokens[m], bias[n]); });
+    }
+  }
+};
+static_assert(sizeof(LateScales) == kLateBytes);
+
+}  // namespace ng::sm90

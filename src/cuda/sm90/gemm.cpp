@@ -1,0 +1,124 @@
+// Launching the GEMM kernel: once, or twice for a masked layer.
+#include <limits>
+#include <span>
+
+#include "cuda/quantize/quantize.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/gemm_params.hpp"
+#include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/run.hpp"
+#include "plan/activations.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+template <int kCount>
+void add_box(Boxes<kCount>& boxes, std::span<CUtensorMap> maps, const View& operand, int64_t rows) {
+  if (rows <= (boxes.count > 0 ? boxes.rows.at(boxes.count - 1) : 0)) return;
+  boxes.rows.at(boxes.count) = static_cast<int>(rows);
+  maps[boxes.count++] = gpu::tensor_map(operand, static_cast<int>(rows));
+}
+
+// In rising order. Only where the rows are counted on the device are they not known exactly.
+std::array<int, 5> tile_heights(const GemmProblem& problem, const GemmSchedule& schedule) {
+  if (is_counted(problem.grouping)) return {kStepM, 2 * kStepM, kSmallTileM, kFullTileM, kMaxTileM};
+  const int first = schedule.dense_tile(0).rows;
+  const int last = schedule.rows - (schedule.m_tiles - 1) * schedule.row_tiling.step.value;
+  return {std::min(first, last), std::max(first, last)};
+}
+
+// All but where the result goes. problem.a is e4m3.
+GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated) {
+  const Weights& weights = problem.b;
+  GemmParams params{};
+  params.schedule = schedule_for(plan, problem, device, gated);
+  params.layout = layout_for(plan, problem, gated);
+  if (gated || plan.multicast > 1) {
+    add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n / 2);
+  } else {
+    add_box(params.weight_boxes, params.weight_maps, weights, (weights.rows - 1) % plan.tile_n + 1);
+    add_box(params.weight_boxes, params.weight_maps, weights, std::min<int64_t>(weights.rows, plan.tile_n));
+  }
+  for (const int rows : tile_heights(problem, params.schedule))
+    add_box(params.token_boxes, params.token_maps, problem.a,
+            std::min<int64_t>({rows, plan.tile_m, problem.a.rows}));
+  params.grouping = problem.grouping;
+  params.groups = problem.groups;
+  params.gemm = gpu::Gemm(problem.a, weights, problem.bias);
+  params.gemm.epilogue.late_token_scales = !scales_vary_along_k(problem.a);
+  params.gemm.epilogue.late_weight_scales = weights.has_late_scales();
+  params.weight_data = static_cast<const uint8_t*>(weights.data);
+  params.weight_row_bytes = bytes_of(weights.dtype, weights.row_stride);
+  params.loads_scales = plan.kernel->family != Family::kLargeM || params.layout.stages.batch_bytes != 0;
+  params.block_scaled = scales_vary_along_k(problem.a) && problem.a.scales.block_rows == 1 &&
+                        !weights.has_late_scales() && !weights.has_row_scales();
+  params.has_late_step = has_late_step(problem);
+  params.late_by_token =
+      !problem.bias.present() && (!weights.has_late_scales() || weights.scales.block_rows >= weights.rows);
+  params.prefetch = problem.grouping == Grouping::kNone ? plan.prefetch : 0;
+  params.pdl_trigger = plan.pdl_trigger;
+  params.lookahead = plan.lookahead;
+  return params;
+}
+
+void launch(const GemmPlan& plan, const GemmParams& params, const gpu::Placement& placement) {
+  gpu::Grid grid = placement.grid(params.schedule.wave * plan.split_k, kCtaThreads, params.layout.end);
+  grid.cluster = plan.multicast * plan.split_k;
+  gpu::launch(function_of(*plan.kernel), grid, placement.stream, &params);
+}
+
+void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, const Device& device,
+              const gpu::Placement& placement) {
+  const View& out = problem.out;
+  GemmParams params = params_for(plan, problem, device, false);
+  params.tickets = tickets;
+  params.out = out;
+  params.out_is_aligned =
+      has_vector_rows(out) && bytes_of(out.dtype, out.cols) <= std::numeric_limits<int>::max();
+  if (params.out_is_aligned && plan.has_full_tiles()) {
+    params.warp_out_map = gpu::tensor_map(out, kStepM);
+    const bool one_wave =
+        problem.grouping == Grouping::kNone && params.schedule.dense_tiles() <= params.schedule.wave;
+    params.has_store_warp = out.dtype != NG_FLOAT32 && !one_wave;
+    if (params.has_store_warp) params.tile_out_map = gpu::tensor_map(out, kFullTileM);
+  }
+  launch(plan, params, placement);
+}
+
+// Takes two zeroed counters from the front of the workspace, if the plan draws tickets.
+int* take_tickets(const GemmPlan& plan, const gpu::Placement& placement, void*& workspace) {
+  if (plan.lookahead == 0) return nullptr;
+  int* counters = static_cast<int*>(workspace);
+  workspace = static_cast<uint8_t*>(workspace) + kTicketBytes;
+  gpu::launch(zero_tickets_function(), placement.grid(1, 2), placement.stream, &counters);
+  return counters;
+}
+
+}  // namespace
+
+void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
+  if (is_empty(problem)) return;
+  const gpu::Placement placement(context.stream, problem.options, device.sms);
+  void* workspace = context.workspace;
+  int* tickets = take_tickets(plan, placement, workspace);
+  multiply(plan, gpu::with_quantized_a(problem, workspace, placement), tickets, device, placement);
+}
+
+void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& device,
+         const Context& context) {
+  if (problem.x.rows == 0) return;
+  const gpu::Placement placement(context.stream, problem.options, device.sms);
+  const GemmProblem up = plan::up_gemm(problem);
+  void* workspace = context.workspace;
+  uint8_t* hidden = static_cast<uint8_t*>(workspace) + workspace_bytes(plan, up);
+  int* tickets = take_tickets(plan, placement, workspace);
+
+  GemmParams params = params_for(plan, gpu::with_quantized_a(up, workspace, placement), device, true);
+  params.tickets = tickets;
+  params.gemm.gate(problem, plan::hidden_view(problem, hidden));
+  launch(plan, params, placement);
+  multiply(plan, plan::down_gemm(problem, hidden), tickets == nullptr ? nullptr : tickets + 1, device,
+           placement);
+}
+
+}  // namespace ng::sm90

@@ -1,8 +1,0 @@
-#include "cuda/sm90/moe/moe_kernel.cuh"
-#include "cuda/sm90/tiles/int4_tiles.cuh"
-
-namespace ng::sm90 {
-
-MoeKernel int4_half_group_moe_kernel() { return moe_kernel<Int4Tiles<256, 64>>; }
-
-}  // namespace ng::sm90

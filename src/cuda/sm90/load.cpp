@@ -1,0 +1,35 @@
+// Loading the kernels of the table, and finding one to launch.
+#include <utility>
+
+#include "cuda/moe/prepare.hpp"
+#include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/run.hpp"
+
+namespace ng::sm90 {
+
+const void* function_of(const Kernel& kernel) {
+  static const auto functions = []<size_t... kRows>(std::index_sequence<kRows...>) {
+    return std::array{compiled<kKernels[kRows].format, kKernels[kRows].family>(kRows)...};
+  }
+  (std::make_index_sequence<kKernels.size()>());
+  return functions.at(&kernel - kKernels.data());
+}
+
+void load_kernels(Device& device) {
+  for (const Kernel& kernel : kKernels) gpu::load_kernel(function_of(kernel), device.shared_bytes);
+  gpu::load_prepare_kernel();
+  gpu::load_kernel(zero_tickets_function(), 1);  // with any shared memory, it can share an SM with a GEMM
+
+  const void* large = function_of(*find_kernel(WeightFormat::kFp8, Family::kLargeM));
+  device.clusters = {0, device.sms};
+  for (unsigned size = 2; size <= kMaxCluster; ++size) {
+    gpu::with_config(
+        {size, kCtaThreads, device.shared_bytes, false, size}, {}, [&](const cudaLaunchConfig_t& config) {
+          // A partition of a GPU may have no room for a size at all.
+          if (cudaOccupancyMaxActiveClusters(&device.clusters.at(size), large, &config) != cudaSuccess)
+            cudaGetLastError();
+        });
+  }
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,112 @@
+// Launching an MoE layer: two kernels for each pass over the tokens.
+#include "cuda/moe/prepare.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/run.hpp"
+#include "plan/activations.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
+  const InputScaling& scaling = problem.token_scaling;
+  return {.x = from_row(problem.x, first_token),
+          .weights = from_row(problem.weights, first_token),
+          .ids = from_row(problem.ids, first_token),
+          .expert_map = problem.expert_map,
+          .token_scale = scaling.static_scale,
+          .row_scales = problem.x.dtype != NG_E4M3 && scaling.static_scale == nullptr && !scaling.per_group,
+          .first_token = static_cast<int>(first_token),
+          .experts = problem.experts()};
+}
+
+// All but the tensor maps, whose boxes depend on the kernel. `tokens` and `hidden` are in the workspace, if
+// anywhere.
+void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& tokens, const View& hidden) {
+  layer.top_k = Divisor::of(problem.top_k());
+  layer.routed_scale = problem.routed_scale;
+  layer.up = gpu::Gemm(tokens, problem.gate_up);
+  layer.up.gate(problem, hidden);
+  layer.down = gpu::Gemm(hidden, problem.down);
+  layer.add = problem.add;
+  layer.out = problem.out;
+}
+
+void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
+              void* workspace) {
+  gpu::PairParams params{};
+  describe_layer(params, problem, {}, {});
+  params.gate_up_map = gpu::gate_up_tensor_map(problem.gate_up, kStripRows / 2);
+  params.down_map = gpu::tensor_map(problem.down, kStripRows);
+  params.inputs = inputs_from(problem, 0);
+  params.hidden = static_cast<float*>(workspace);
+  params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
+  params.strips = plan.strips;
+  params.pdl_trigger = plan.pdl_trigger;
+  params.down_k_tiles = Divisor::of(ceil_div(problem.intermediate(), kTileK));
+
+  params.stages = plan.up_stages;
+  const int up_bytes = pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages);
+  gpu::launch(function_of(*plan.up), placement.grid(placement.sms, kCtaThreads, up_bytes), placement.stream,
+              &params);
+  params.stages = plan.down_stages;
+  const int down_bytes = pair_down_shared_bytes(problem.down.format, plan.down_stages);
+  gpu::launch(function_of(*plan.down), placement.grid(plan.down_ctas(problem), kCtaThreads, down_bytes),
+              placement.stream, &params);
+}
+
+void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
+              void* workspace) {
+  const TileWorkspace layout = workspace_for(plan, problem);
+  const auto address = reinterpret_cast<uintptr_t>(workspace);
+  uint8_t* base = static_cast<uint8_t*>(workspace) + (round_up(address, TileWorkspace::kAlignment) - address);
+  const View tokens = plan::grouped_rows(1, plan.pass_tokens, problem.hidden(), base + layout.tokens);
+  const View hidden =
+      plan::grouped_rows(1, plan.pass_tokens * problem.top_k(), problem.intermediate(), base + layout.hidden);
+
+  gpu::PrepareParams prepare{};
+  prepare.sort_ctas = plan.sort_ctas;
+  gpu::MoeParams& params = prepare.moe;
+  describe_layer(params, problem, tokens, hidden);
+  params.gate_up_map = gpu::tensor_map(problem.gate_up, kHalfN, plan.fetch);
+  params.down_map = gpu::tensor_map(problem.down, kHalfN, plan.fetch);
+  params.tokens = gpu::GroupRows(tokens);
+  params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
+  params.sorted_pairs = reinterpret_cast<int*>(base + layout.sorted_pairs);
+  params.pair_weights = reinterpret_cast<uint32_t*>(base + layout.pair_weights);
+  params.counters = reinterpret_cast<int*>(base + layout.counters);
+  params.expert_outputs = base + layout.expert_outputs;
+  params.stages = stages_for(plan, problem);
+  // A stage has no room for a scale of each FP8 row. One for a whole expert costs nothing there.
+  params.up.epilogue.late_weight_scales = params.down.epilogue.late_weight_scales =
+      problem.down.has_late_scales() && (problem.gate_up.has_row_scales() || problem.down.has_row_scales());
+  params.burst = plan.burst == 2;
+  const InputScaling& scaling = problem.token_scaling;
+  params.constant_token_scales = problem.x.dtype == NG_E4M3
+                                     ? !scales_vary_along_k(problem.x)
+                                     : scaling.static_scale != nullptr || !scaling.per_group;
+  params.constant_hidden_scales = problem.hidden_scale != nullptr;
+  params.lookahead = plan.lookahead;
+  params.outputs_in_l2 = plan.in_l2 != 0;
+
+  const gpu::Grid grid = placement.grid(placement.sms, kCtaThreads, shared_bytes(plan, problem));
+  for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
+    prepare.inputs = inputs_from(problem, first);
+    params.add = from_row(problem.add, first);
+    params.out = from_row(problem.out, first);
+    params.schedule = schedule_for(
+        plan, problem, static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first)));
+    gpu::launch_prepare(prepare, placement);
+    gpu::launch(function_of(*plan.kernel), grid, placement.stream, &params);
+  }
+}
+
+}  // namespace
+
+void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {
+  if (problem.tokens() == 0) return;
+  const gpu::Placement placement(context.stream, problem.options, device.sms);
+  std::visit([&](const auto& kind) { run_plan(kind, problem, placement, context.workspace); }, plan);
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,314 @@
+// The whole layer after the sort, in one persistent kernel: up tiles, down tiles and the combine are tickets
+// of one queue (plan/moe_schedule.hpp), so memory stays busy from one phase to the next. This file has its
+// steps in order:
+//
+//   1. set-up
+//   2. the scheduler warp   turns tickets into jobs
+//   3. the operand warp     fills the stages with weights and gathered tokens, or with a combine's inputs
+//   4. the scale warp       copies the scales that promotion uses
+//   5. the consumer warps   multiply and run the epilogue, or combine
+//   6. the signal warp      tells other CTAs that a job's stores have landed
+#pragma once
+
+#include "cuda/parts/counters.cuh"
+#include "cuda/parts/group_table.cuh"
+#include "cuda/sm90/epilogue/combine.cuh"
+#include "cuda/sm90/epilogue/hidden.cuh"
+#include "cuda/sm90/epilogue/late_scales.cuh"
+#include "cuda/sm90/mainloop/choose.cuh"
+#include "cuda/sm90/pipeline/jobs.cuh"
+#include "cuda/sm90/pipeline/scales.cuh"
+
+namespace ng::sm90::moe {
+
+enum Warp { kSchedulerWarp = kConsumerWarps, kOperandWarp, kScaleWarp, kSignalWarp };
+
+// A ticket, as the CTA's roles see it.
+struct Job {
+  Work work;
+  union {
+    struct {
+      int pairs[kMaxTileM];  // of a tile's rows
+      LateWeightScales late_scales;
+    };
+    uint32_t router_weights[kMaxCombineStages * kMaxStagePairs];  // of a combine's pairs
+  };
+
+  __device__ __forceinline__ WorkKind kind() const {
+    return static_cast<WorkKind>(uniform(static_cast<int>(work.kind)));
+  }
+  __device__ __forceinline__ bool is_stop() const { return kind() == WorkKind::kStop; }
+};
+
+inline constexpr int kJobs = 6;
+
+// In shared memory, after the pipeline's barriers.
+struct Control {
+  JobRing<Job, kJobs> jobs;
+  uint64_t job_done[kJobs];  // the consumers have issued all of the job's stores
+  GatheredTokens::Offsets row_offsets;
+};
+static_assert(kPipelineBytes + sizeof(Control) <= kMoeControlBytes);
+
+__device__ __forceinline__ Control& control() {
+  return *reinterpret_cast<Control*>(shared_memory + kPipelineBytes);
+}
+
+__device__ __forceinline__ int* expert_table(const MoeParams& params) {
+  return reinterpret_cast<int*>(shared_memory + params.stages.end);
+}
+
+__device__ __forceinline__ const gpu::Gemm& gemm_of(const MoeParams& params, const Work& work) {
+  return work.kind == WorkKind::kDown ? params.down : params.up;
+}
+
+// A down tile reads consecutive rows of the hidden activations; an up tile gathers its pairs' tokens.
+struct SourceRow {
+  const MoeParams& params;
+  const Job& job;
+
+  __device__ __forceinline__ int operator()(int row) const {
+    return job.work.kind == WorkKind::kDown ? job.work.first_row + row
+                                            : params.top_k.quotient(job.pairs[row]);
+  }
+};
+
+// Asynchronously, from global to shared memory.
+__device__ __forceinline__ void copy_words(const void* to, const void* from, int count) {
+#pragma unroll 1
+  for (int i = lane_index(); i < count; i += gpu::kLanes)
+    ptx::cp_async_4(ptx::shared_address(to) + 4 * i, static_cast<const int*>(from) + i);
+}
+
+// ---- 1. Set-up
+
+__device__ __forceinline__ void set_up(const MoeParams& params, int warp) {
+  if (ptx::elect_sync()) {
+    pipeline().stages_loaded = 0;
+    control().jobs.barriers.init(warp, gpu::kLanes + 1,
+                                 3);  // the signal warp releases a job for the consumers too
+    pipeline().stages.init(warp, GatheredTokens::kStageArrivals, kConsumerWarps);
+    pipeline().scales.init(warp, gpu::kLanes, kConsumerWarps);
+    if (warp < kJobs) ptx::mbarrier_init(&control().job_done[warp], kConsumerWarps);
+    ptx::fence_proxy_async();
+  }
+  if (warp == kOperandWarp && ptx::elect_sync()) {
+    ptx::prefetch_tensormap(&params.gate_up_map);
+    ptx::prefetch_tensormap(&params.down_map);
+  }
+  if (params.up.epilogue.late_weight_scales) fill_scales_with_ones<kCtaThreads>(params.stages);
+  __syncthreads();
+}
+
+// ---- 2. The scheduler
+
+template <class Config>
+__device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
+  const MoeSchedule& schedule = params.schedule;
+  Tickets tickets(params.counters + MoeSchedule::kTicketCounter);
+  tickets.draw();
+  copy_words(expert_table(params), params.expert_table, 2 * (schedule.experts + 1));
+  ptx::cp_async_wait_all();
+  __syncwarp();
+
+  const GroupTable experts = gpu::group_table_at(expert_table(params), schedule.experts);
+  JobCursor at(control().jobs);
+  for (int ticket = tickets.take();;) {
+    const Work work = schedule.work(ticket, experts, gpu::GroupFinder{experts, schedule.experts});
+    Job& job = at.acquire();
+    if (lane_index() == 0) job.work = work;
+    if (work.kind == WorkKind::kUp) copy_words(job.pairs, params.sorted_pairs + work.first_row, work.rows);
+    if (work.kind == WorkKind::kCombine) {
+      copy_words(job.router_weights, params.pair_weights + work.first_row * params.top_k.value,
+                 work.rows * params.top_k.value);
+    } else if (!Config::kGroupScaled && params.up.epilogue.late_weight_scales &&
+               work.kind != WorkKind::kStop) {
+      const gpu::Gemm& gemm = gemm_of(params, work);
+      job.late_scales.load<Config>(gemm, WeightRows::of<Config>(gemm, work.expert, work.n_tile));
+    }
+    ptx::cp_async_mbarrier_arrive(at.full());
+    at.publish();
+    if (work.kind == WorkKind::kStop) return;
+    // A combine may have to wait for its slab, so the next ticket is not drawn before it has begun.
+    const int due =
+        work.kind == WorkKind::kCombine ? min(params.lookahead, work.stages - 1) : params.lookahead;
+    ticket = tickets.next(work.stages, due, params.lookahead);
+  }
+}
+
+// ---- 3. The operand warp
+
+// Waits for a down tile's hidden activations. Once every up tile is known to be finished, that costs nothing.
+__device__ __forceinline__ void wait_for_hidden(const MoeParams& params, const Work& work,
+                                                bool& all_up_finished) {
+  if (all_up_finished || !uniform(work.kind == WorkKind::kDown)) return;
+  const MoeSchedule& schedule = params.schedule;
+  const int m_tiles =
+      gpu::group_table_at(expert_table(params), schedule.experts).tile_begin[schedule.experts];
+  const Condition all_up{MoeSchedule::kAllUpCounter, schedule.up_tickets(m_tiles)};
+  const Condition condition = lane_index() == 0 ? all_up : work.input;
+  const unsigned holds = __ballot_sync(
+      gpu::kWholeWarp, ptx::ld_acquire(params.counters + condition.counter) >= condition.target);
+  all_up_finished = (holds & 1) != 0;
+  if (holds == 0) gpu::wait_for(params.counters, work.input);
+  __syncwarp();
+}
+
+template <class Config>
+__device__ __forceinline__ void load_tile(const MoeParams& params, const Job& job, ProducerStage& stage) {
+  const Work& work = job.work;
+  const bool down = job.kind() == WorkKind::kDown;
+  const GatheredTokens tokens(down ? params.up.epilogue.hidden : params.tokens, uniform(work.rows),
+                              SourceRow{params, job}, control().row_offsets);
+  const WeightLoader<Config> weights{
+      .map = down ? &params.down_map : &params.gate_up_map,
+      .rows =
+          WeightRows::of<Config>(down ? params.down : params.up, uniform(work.expert), uniform(work.n_tile)),
+      .bytes = WeightLoader<Config>::kBytes,
+      .by_runs = true,
+      .must_last = uniform(work.shares_weights) != 0};
+  load_operands(stage, weights, tokens, {.first = 0, .end = uniform(work.stages), .burst = params.burst});
+}
+
+template <class Config>
+__device__ __forceinline__ void produce_operands(const MoeParams& params) {
+  ProducerStage stage(params.stages);
+  bool all_up_finished = false;
+  for (JobCursor at(control().jobs); at.wait(); at.release()) {
+    const Job& job = at.job();
+    if (job.kind() == WorkKind::kCombine) {
+      gpu::wait_for(params.counters, job.work.input);
+      load_expert_outputs(params, job.work, job.router_weights, stage);
+      continue;
+    }
+    // A down tile needs its pairs only to store, so they travel with its first stage.
+    if (job.kind() == WorkKind::kDown)
+      copy_words(job.pairs, params.sorted_pairs + job.work.first_row, job.work.rows);
+    wait_for_hidden(params, job.work, all_up_finished);
+    load_tile<Config>(params, job, stage);
+  }
+  ptx::cp_async_wait_all();
+}
+
+// ---- 4. The scale warp
+
+template <class Config>
+__device__ __forceinline__ void produce_scales(const MoeParams& params) {
+  Cursor batch;
+  bool all_up_finished = false;
+  int free_slab = 0;
+  for (JobCursor at(control().jobs); at.wait(); at.release()) {
+    const Job& job = at.job();
+    const Work& work = job.work;
+    if (job.kind() == WorkKind::kCombine) continue;
+    wait_for_hidden(params, work, all_up_finished);
+    // Holding back a tile's scales holds back its stores.
+    if (const int slab = uniform(work.slab); slab > free_slab) {
+      free_slab = slab;
+      gpu::wait_for(params.counters, params.schedule.ring_is_free(free_slab));
+    }
+    const gpu::Gemm& gemm = gemm_of(params, work);
+    const int k_tiles = uniform(work.stages);
+    const ScaleSpan span{WeightRows::of<Config>(gemm, work.expert, work.n_tile), 0, work.rows, 0, k_tiles};
+    load_scales(params.stages, batch, k_tiles, any_scale_copier<Config>(gemm, span, SourceRow{params, job}));
+  }
+  ptx::cp_async_wait_all();
+}
+
+// ---- 5. The consumers
+
+// Of one up or down tile.
+template <class Config>
+struct Consumer {
+  const MoeParams& params;
+  const Job& job;
+  Stage& stage;
+  bool up;
+  int rows = uniform(job.work.rows);
+
+  __device__ __forceinline__ void run(int warp) {
+    const bool constant_scales = up ? params.constant_token_scales : params.constant_hidden_scales;
+    const TileShape shape{.rows = rows,
+                          .k_tiles = uniform(job.work.stages),
+                          .token_scales = constant_scales ? TokenScaling::kConstant : TokenScaling::kByKTile,
+                          .block_end = kScaleBlock - (up ? params.up.epilogue.channels % kScaleBlock : 0)};
+    run_tile<Config>(shape, warp, stage, *this);
+  }
+
+  // The epilogue.
+  template <class Tile>
+  __device__ __forceinline__ void finish(Tile& tile) {
+    const gpu::Epilogue& epilogue = params.up.epilogue;  // down's scales are late if up's are
+    const bool borrows_stage = up && hidden_needs_stage(tile);
+    if (!borrows_stage) leave_stage(tile, stage);
+    if (!Config::kGroupScaled && epilogue.late_weight_scales) job.late_scales.apply(tile);
+    if (up) store_hidden({epilogue, job.work.first_row, rows, job.work.n_tile}, tile, stage);
+    if (borrows_stage) leave_stage(tile, stage);
+    if (!up) store_expert_outputs(params, job.work.place, job.pairs, rows, tile);
+  }
+};
+
+template <class Config>
+__device__ __forceinline__ void consume(const MoeParams& params, int warp) {
+  Stage stage(params.stages);
+  for (JobCursor at(control().jobs); at.wait(); at.advance()) {
+    const Job& job = at.job();
+    const WorkKind kind = job.kind();
+    if (kind != WorkKind::kCombine) {
+      Consumer<Config>{params, job, stage, kind == WorkKind::kUp}.run(warp);
+    } else if (params.out.dtype == NG_FLOAT16) {
+      combine<NG_FLOAT16>(params, job.work, job.router_weights, warp, stage);
+    } else {
+      combine<NG_BFLOAT16>(params, job.work, job.router_weights, warp, stage);
+    }
+    gpu::warp_arrive(&control().job_done[at.slot]);
+  }
+}
+
+// ---- 6. The signal warp. Publishing a job's stores means waiting until they have landed. It does so in the
+// consumers' place, for all the jobs that are done by then at once, since under load the wait can outlast a
+// job.
+
+__device__ __forceinline__ void signal(const MoeParams& params) {
+  uint64_t* job_done = control().job_done;
+  for (JobCursor at(control().jobs); at.wait();) {
+    ptx::mbarrier_wait(&job_done[at.slot], at.lap);
+    int counter = -1;  // two lanes for each job
+    int next_lane = 0;
+    do {
+      const Work& work = at.job().work;
+      if (lane_index() == next_lane) counter = work.finished;
+      if (lane_index() == next_lane + 1 && work.kind == WorkKind::kUp) counter = MoeSchedule::kAllUpCounter;
+      at.release();
+      next_lane += 2;
+    } while (next_lane < gpu::kLanes &&
+             __all_sync(gpu::kWholeWarp, ptx::mbarrier_test_wait(&job_done[at.slot], at.lap)));
+    if (counter >= 0) ptx::red_release_increment(params.counters + counter);
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(kCtaThreads, 1) kernel(const __grid_constant__ MoeParams params) {
+  ptx::griddepcontrol_launch_dependents();
+  const int warp = gpu::warp_index();
+  set_up(params, warp);
+  if (warp < kConsumerWarps) {
+    ptx::setmaxnreg_inc<232>();
+    ptx::griddepcontrol_wait();
+    consume<Config>(params, warp);
+  } else {
+    ptx::setmaxnreg_dec<40>();
+    ptx::griddepcontrol_wait();
+    if (warp == kSchedulerWarp) {
+      schedule_jobs<Config>(params);
+    } else if (warp == kOperandWarp) {
+      produce_operands<Config>(params);
+    } else if (warp == kScaleWarp) {
+      produce_scales<Config>(params);
+    } else {
+      signal(params);
+    }
+  }
+}
+
+}  // namespace ng::sm90::moe

@@ -1,0 +1,181 @@
+// The producer that fills the stages: weights by TMA, and tokens by TMA or, where they are gathered, by
+// cp.async.
+#pragma once
+
+#include "cuda/parts/gemm.hpp"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/pipeline/stages.cuh"
+
+namespace ng::sm90 {
+
+// The weight rows of a tile: two runs, which are gate and up, or else follow each other.
+struct WeightRows {
+  int group;
+  int first[2];
+  int run;   // rows in each
+  int last;  // of the group
+
+  template <class Config>
+  __device__ __forceinline__ static WeightRows of(const gpu::Gemm& gemm, int group, int n_tile) {
+    constexpr int kRun = Config::kTileN / 2;
+    const bool gated = Config::has(kGated) && gemm.epilogue.gated();
+    const int first = n_tile * (gated ? kHalfN : Config::kTileN);
+    return {group, {first, first + (gated ? gemm.epilogue.channels : kRun)}, kRun, gemm.n - 1};
+  }
+
+  __device__ __forceinline__ int at(int row) const {
+    return min(row < run ? first[0] + row : first[1] + (row - run), last);
+  }
+};
+
+template <class Config>
+struct WeightLoader {
+  static constexpr int kBytes = Config::kTileN * Config::kRowBytes;  // of a stage; the tokens follow
+
+  const CUtensorMap* map;
+  WeightRows rows;
+  int bytes;          // that arrive in a stage
+  bool by_runs;       // the map's box is one run, not the whole tile
+  bool multicast;     // two CTAs each fetch one run for both
+  uint16_t partners;  // their bits in the cluster
+  bool must_last;     // in L2
+
+  __device__ __forceinline__ void load(const Stage& stage, int k_tile) const {
+    // L2 fetches 256 bytes of a row at once, for two or four stages. Amid other traffic an evict-first line
+    // is gone within a microsecond, and the later stages would fetch it again.
+    const auto policy =
+        must_last || Config::kRowBytes < 128 ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
+    const uint32_t to = stage.address();
+    const int x = k_tile * Config::kRowBytes;
+    if (multicast) {
+      const bool second = blockIdx.x % 2 != 0;
+      return ptx::cp_async_bulk_tensor_multicast(to + (second ? kBytes / 2 : 0), map, x,
+                                                 second ? rows.first[1] : rows.first[0], rows.group,
+                                                 stage.full(), partners, policy);
+    }
+    ptx::cp_async_bulk_tensor(to, map, x, rows.first[0], rows.group, stage.full(), policy);
+    if (by_runs)
+      ptx::cp_async_bulk_tensor(to + kBytes / 2, map, x, rows.first[1], rows.group, stage.full(), policy);
+  }
+};
+
+// Consecutive tokens. One thread then runs a tile's whole loop, which keeps it short.
+struct TmaTokens {
+  static constexpr bool kWholeWarp = false;
+  static constexpr int kStageArrivals = 1;
+
+  const CUtensorMap* map;
+  int group, first_row;
+  bool exist;  // not in the tile that pads a multicast
+  int box_rows;
+
+  __device__ __forceinline__ int tma_bytes() const { return exist ? box_rows * kTokenBytes : 0; }
+
+  __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
+    if (!exist) return;
+    ptx::cp_async_bulk_tensor(stage.address() + offset, map, k_tile * kTokenBytes, first_row, group,
+                              stage.full(), ptx::L2Policy::kNormal);
+  }
+};
+
+// TMA cannot gather, so eight lanes copy each row and swizzle it by hand. Rows past the tile's last keep
+// whatever the stage held: they only reach accumulators that nobody stores.
+class GatheredTokens {
+ public:
+  static constexpr bool kWholeWarp = true;
+  static constexpr int kStageArrivals = 1 + gpu::kLanes;  // the expected bytes, and each lane's copies
+  static constexpr int tma_bytes() { return 0; }
+  struct alignas(16) Offsets {
+    uint32_t of_row[round_up(kMaxTileM, 32)];
+  };
+
+  // source_row(row) is a tile row's place in `source`. `offsets` is shared memory of this warp's own.
+  template <class SourceRow>
+  __device__ __forceinline__ GatheredTokens(const gpu::GroupRows& source, int rows, SourceRow source_row,
+                                            Offsets& offsets)
+      : offsets_(offsets), rows_(rows) {
+    for (int row = lane_index(); row < rows; row += gpu::kLanes)
+      offsets.of_row[row] = source_row(row) * source.row_bytes;
+    __syncwarp();
+    first_row_ = lane_index() / 8 * 4;
+    const int chunk = lane_index() % 8;
+    in_stage_ = first_row_ * kTokenBytes + (chunk ^ (first_row_ % 8)) * 16;
+    from_ = source.data + chunk * 16;
+  }
+
+  // For K tiles 0, 1, 2 and so on.
+  __device__ __forceinline__ void load(const Stage& stage, int offset, int /*k_tile*/) {
+    const uint32_t to = stage.address() + offset + in_stage_;
+#pragma unroll
+    for (int batch = 0; batch < kMaxTileM; batch += 2 * kStepM) {
+      if (batch >= rows_) break;
+      const auto* offsets = reinterpret_cast<const uint4*>(offsets_.of_row + batch + first_row_);
+      const uint4 low = offsets[0], high = offsets[kStepM / 4];
+      const uint32_t own[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int row = batch + i / 4 * kStepM + i % 4;
+        if (row < kMaxTileM && row < rows_ - first_row_)
+          ptx::cp_async_16((to ^ (i % 4 * 16)) + row * kTokenBytes, from_ + own[i]);
+      }
+    }
+    from_ += kTokenBytes;
+    // wgmma reads the rows on the strength of this barrier alone: a proxy fence would stall every K tile.
+    ptx::cp_async_mbarrier_arrive(stage.full());
+  }
+
+ private:
+  const Offsets& offsets_;
+  int rows_, first_row_;
+  uint32_t in_stage_;
+  const uint8_t* from_;
+};
+
+// When a tile's K tiles are loaded.
+struct Pace {
+  int first, end;
+  bool burst = false;  // two stages at a time, so that L2 need not keep the rest of a fetch
+  bool with_pdl =
+      false;  // the first load makes the dependency wait, and K tile `trigger` lets the next kernel start
+  int trigger = 0;
+};
+
+template <class Config, class Tokens>
+__device__ __forceinline__ void fill_stages(ProducerStage& stage, const WeightLoader<Config>& weights,
+                                            Tokens& tokens, Pace pace) {
+#pragma unroll 1
+  for (int k_tile = pace.first; k_tile < pace.end; ++k_tile, stage.advance()) {
+    if (pace.with_pdl && k_tile == pace.trigger) ptx::griddepcontrol_launch_dependents();
+    if (pace.burst && k_tile % 2 == 0 && k_tile + 1 < pace.end) {
+      Stage next = stage;
+      next.advance();
+      next.wait_empty();
+    }
+    stage.wait_empty();
+    if (!Tokens::kWholeWarp || ptx::elect_sync()) {
+      ptx::mbarrier_arrive_expect_tx(stage.full(), weights.bytes + tokens.tma_bytes());
+      if (pace.with_pdl && k_tile == pace.first)
+        ptx::griddepcontrol_wait();  // so late that the load follows at once
+      weights.load(stage, k_tile);
+    }
+    tokens.load(stage, weights.kBytes, k_tile);
+  }
+}
+
+// By the whole warp.
+template <class Config, class Tokens>
+__device__ __forceinline__ void load_operands(ProducerStage& stage, const WeightLoader<Config>& weights,
+                                              Tokens tokens, Pace pace) {
+  if constexpr (Tokens::kWholeWarp) {
+    fill_stages(stage, weights, tokens, pace);
+  } else {
+    if (ptx::elect_sync()) {
+      ProducerStage own = stage;
+      fill_stages(own, weights, tokens, pace);
+    }
+    stage.skip(pace.end - pace.first);
+  }
+}
+
+}  // namespace ng::sm90

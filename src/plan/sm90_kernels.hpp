@@ -1,0 +1,91 @@
+// Hopper's kernels. The planners choose among these rows and refuse what none serves; src/cuda/sm90 compiles,
+// loads and launches exactly these.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "plan/tiles.hpp"
+
+namespace ng::sm90 {
+
+enum class Family {
+  kSmallM,     // GEMMs with few rows; a CTA can leave half of its SM to the stream's next kernel
+  kLargeM,     // GEMMs in tiles of exactly 128 rows
+  kVariableM,  // GEMMs in which the device chooses each tile's height
+  kMoe,        // a whole layer, in such tiles
+  kPairUp,     // the two kernels of a layer in decode
+  kPairDown,
+};
+
+constexpr bool is_gemm(Family family) { return family < Family::kMoe; }
+
+enum Feature : unsigned {
+  kSplitK = 1,
+  kMulticast = 2,
+  kGated = 4,
+  kRowScales = 8,    // takes a weight scale for each row and K tile
+  kUnpromoted = 16,  // leaves the accumulators in the tensor core for all of K
+};
+
+struct Kernel {
+  WeightFormat format;
+  MmaType mma;
+  Family family;
+  int tile_n;
+  std::array<int, 5> tile_m;  // what a plan may ask for, rising; unused places are 0
+  unsigned features;
+  int stages;  // the most that pay
+
+  [[nodiscard]] constexpr bool has(Feature feature) const { return (features & feature) != 0; }
+  [[nodiscard]] constexpr int max_tile_m() const { return *std::max_element(tile_m.begin(), tile_m.end()); }
+};
+
+inline constexpr auto kKernels = [] {
+  using enum WeightFormat;
+  using enum Family;
+  constexpr MmaType kE4m3 = MmaType::kE4m3;
+  // clang-format off
+  return std::to_array<Kernel>({
+      // format   MMA    family      N    M                      features                            stages
+      {kFp8,      kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               8},
+      {kFp8,      kE4m3, kLargeM,    64,  {128},                 kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    96,  {128},                 kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    128, {128},                 kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    160, {128},                 kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    192, {128},                 kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    256, {128},                 kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    128, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,    192, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,    256, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},     kGated,                             8},
+      {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144}, kGated,                             4},
+      {kFp8,      kE4m3, kPairUp,    16,  {},                    kGated | kRowScales,                4},
+      {kFp8,      kE4m3, kPairDown,  16,  {},                    kRowScales,                         8},
+
+      {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               12},
+      {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales,                12},
+      {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales,                8},
+      {kInt4G128, kE4m3, kPairUp,    16,  {},                    kGated | kRowScales,                8},
+      {kInt4G128, kE4m3, kPairDown,  16,  {},                    kRowScales,                         16},
+
+      {kInt4G64,  kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               12},
+      {kInt4G64,  kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales,                12},
+      {kInt4G64,  kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales,                8},
+  });
+  // clang-format on
+}();
+
+// The first of a family, or null.
+constexpr const Kernel* find_kernel(WeightFormat format, Family family) {
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.format == format && kernel.family == family) return &kernel;
+  }
+  return nullptr;
+}
+
+static_assert(std::all_of(kKernels.begin(), kKernels.end(), [](const Kernel& kernel) {
+  return info_of(kernel.format).mma_types.has(kernel.mma);
+}));
+
+}  // namespace ng::sm90

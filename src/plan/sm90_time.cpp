@@ -1,0 +1,104 @@
+#include "plan/sm90_time.hpp"
+
+#include <cmath>
+
+namespace ng::sm90 {
+namespace {
+
+// Whatever a group's count turns out to be, the variable-M kernel has a tile for it. This is a margin for
+// counts that differ from those expected, not a measurement.
+constexpr double kFixedTileMargin = 1.1;
+
+// The rows to expect, which steer speed and never a result.
+struct Load {
+  double groups;   // that have rows
+  double rows;     // in each
+  double m_tiles;  // in each
+};
+
+Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
+  const auto most = static_cast<double>(std::max<int64_t>(problem.a.rows, 1));
+  const RowTiling tiling = RowTiling::of(plan.tile_m);
+  if (!is_counted(problem.grouping))
+    return {1, most, static_cast<double>(round_up(tiling.tiles_for(static_cast<int>(most)), plan.multicast))};
+  Load load{static_cast<double>(problem.b.groups), most, 0};
+  if (problem.grouping == Grouping::kOffsets) {
+    load.groups = std::min(load.groups, most);
+    load.rows = most / load.groups;
+  }
+  if (problem.options.expected_rows > 0) load.rows = std::min<double>(problem.options.expected_rows, most);
+  // Counts vary, and a group that overflows its tile loads its weights again.
+  const double high = std::min(load.rows + 3 * std::sqrt(load.rows), most);
+  load.m_tiles = std::max(tiling.tiles_for(static_cast<int>(high)), 1);
+  if (plan.tile_m > kFullTileM || needs_decoding(problem.b.format))
+    load.m_tiles = std::min(load.m_tiles, std::max(high / tiling.step.value, 1.0));
+  return load;
+}
+
+// Of one K tile on one SM. `busy` is the share of the SMs at work.
+double k_tile_time(const GemmPlan& plan, const Weights& weights, double rows, double busy,
+                   const Costs& costs) {
+  const double height = rows / kSmallTileM;
+  if (plan.kernel->family == Family::kSmallM) {
+    if (needs_decoding(weights.format)) return costs.small_decoded + costs.small_decoded_m * height;
+    if (rows <= 2 * kStepM || promotes_by_row(weights))
+      return costs.small_swap_ab + costs.small_swap_ab_m * height;
+    return busy > 0.5 && plan.split_k <= 2 ? costs.small_direct_sharing : costs.small_direct;
+  }
+  if (needs_decoding(weights.format)) return costs.decoded + costs.decoded_m * height;
+  if (rows <= kSmallTileM) return costs.swap_ab + costs.swap_ab_m * height;
+  return (costs.direct + costs.direct_n * plan.tile_n / kMaxTileN) * (plan.tile_n == 160 ? costs.n160 : 1) *
+         (1 + costs.clock_drop * busy) * (plan.promote != 0 ? 1 : costs.unpromoted);
+}
+
+// Of three steps that overlap, but not perfectly.
+double overlapped(double a, double b, double c) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
+}
+
+// With its share of an FP32 scale.
+double bytes_per_weight(WeightFormat format) {
+  return info_of(format).bits / 8.0 + (is_group_scaled(format) ? 4.0 / group_k_of(format) : 0);
+}
+
+}  // namespace
+
+double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
+                     const Costs& costs) {
+  const Family family = plan.kernel->family;
+  const auto n = static_cast<double>(problem.b.rows), k = static_cast<double>(problem.b.cols);
+  const double weight_bytes = bytes_per_weight(problem.b.format);
+  const Load load = expected_load(plan, problem);
+  const double live_rows = std::min<double>(load.rows, std::min(plan.tile_m, kFullTileM));
+  const bool full = family == Family::kLargeM || (plan.has_full_tiles() && live_rows > kSmallTileM);
+  const double rows = full ? kFullTileM : std::ceil(live_rows / kStepM) * kStepM;
+  const double area = rows * plan.tile_n / (kFullTileM * kMaxTileN);
+
+  const double tiles = std::max(load.groups * load.m_tiles * std::ceil(n / plan.tile_n), 1.0);
+  const double waves = std::ceil(tiles / max_wave(plan, problem, device));
+  const int run = 1 << k_shift_for(plan, problem);
+  const double k_tiles = std::ceil(k / kTileK / run / plan.split_k) * run;
+  const double busy = tiles * plan.split_k / waves / device.sms;
+  const double last_rows = load.rows - (load.m_tiles - 1) * kFullTileM;
+  const bool overflows = plan.tile_m > kFullTileM && last_rows > kFullTileM && !is_counted(problem.grouping);
+  const double compute =
+      waves * k_tiles * k_tile_time(plan, problem.b, rows, busy, costs) * (overflows ? costs.overflow : 1) +
+      (waves - 1) * area * (full ? costs.hidden_output : costs.exposed_output);
+  const double reloads = rows <= kSmallTileM && load.m_tiles > 1 ? costs.reloads : 1;
+  const double memory =
+      reloads * load.groups * (n * k * weight_bytes + load.rows * (k + n)) / costs.memory_bytes_per_us;
+  const double l2 =
+      tiles * k * (plan.tile_n * weight_bytes / plan.multicast + live_rows) / costs.l2_bytes_per_us;
+
+  double time = overlapped(compute, memory, l2) + costs.exposed_output * area;
+  if (family != Family::kSmallM) {
+    time += full ? costs.large_launch : costs.variable_launch;
+  } else {
+    time += busy <= 0.5 && compute < memory ? costs.prefetched_launch : costs.small_launch;
+    if (plan.split_k == kMaxCluster && busy > 0.5 && load.rows > kStepM) time += costs.crowded_clusters;
+  }
+  if (plan.split_k > 1) time += costs.split_k_part * plan.split_k + costs.split_k_output * area;
+  return is_counted(problem.grouping) && family != Family::kVariableM ? kFixedTileMargin * time : time;
+}
+
+}  // namespace ng::sm90

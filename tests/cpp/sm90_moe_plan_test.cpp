@@ -1,0 +1,195 @@
+// Hopper's plans for MoE layers: their text, limits and workspace, at sizes too large to run in a test.
+#include "plan/sm90_moe_plan.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "sm90_problems.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+std::vector<LayerSizes> layers_in_every_encoding() {
+  std::vector<LayerSizes> layers;
+  for (LayerSizes sizes : kLayers) {
+    for (const Encoding& weights : kExpertEncodings) {
+      sizes.weights = weights;
+      layers.push_back(sizes);
+    }
+  }
+  return layers;
+}
+
+// Calls check(problem, device) for every layer and device, from one token to the most that a call may have.
+// Each token count is larger than the last by one, and by the last over `density`.
+template <class Check>
+void for_each_call(int density, const Options& options, Check check) {
+  for (const Device& device : kDevices) {
+    for (const LayerSizes& sizes : layers_in_every_encoding()) {
+      const int64_t most = (kTwoTo31 - 1) / sizes.top_k;
+      for (int64_t next = 1, tokens = 0; tokens < most; next += 1 + next / density) {
+        tokens = std::min(next, most);
+        const MoeProblem problem = layer_of(sizes, tokens, options);
+        EXPECT_NO_THROW(check(problem, device));
+        ASSERT_FALSE(testing::Test::HasFailure())
+            << "down: " << describe(problem.down) << ", k=" << sizes.top_k << " T=" << tokens << " on "
+            << device.sms << " SMs";
+      }
+    }
+  }
+}
+
+void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
+  const int blocks = device.ctas_for(problem.options);
+  EXPECT_LE(pair_up_shared_bytes(problem.down.dtype, problem.hidden(), plan.up_stages), device.shared_bytes);
+  EXPECT_LE(pair_down_shared_bytes(problem.down.dtype, plan.down_stages), device.shared_bytes);
+  EXPECT_FALSE(has_half_groups(problem.down));
+  EXPECT_LE(problem.tokens(), kMaxDecodeTokens);
+  EXPECT_LE(problem.tokens() * problem.top_k(), std::min(blocks, kMaxDecodePairs));
+  EXPECT_LE(ceil_div(problem.hidden(), kScaleBlock), kMaxDecodeKTiles);
+  // The up kernel divides this in floating point.
+  EXPECT_LT(int64_t{problem.intermediate()} / 8 * blocks, 1 << 20);
+}
+
+void expect_within_limits(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
+  EXPECT_LE(shared_bytes(plan, problem), device.shared_bytes);
+  EXPECT_LE(plan.tile_m, widest_tile(problem.down));
+  ASSERT_GE(plan.pass_tokens, 1);
+
+  // The kernels find a pair's token by multiplying with ceil(2^31 / top_k). The last pair errs the most.
+  const int64_t pairs = int64_t{plan.pass_tokens} * problem.top_k();
+  EXPECT_LT(pairs * problem.top_k(), kTwoTo31);
+  EXPECT_EQ((pairs - 1) * ceil_div(kTwoTo31, problem.top_k()) / kTwoTo31, plan.pass_tokens - 1);
+
+  // Tickets fit 31 bits even if each pair is a tile.
+  const MoeSchedule schedule = schedule_for(plan, problem, plan.pass_tokens);
+  const int64_t combines = int64_t{schedule.n_tile_combines} * schedule.slab_n_tiles;
+  EXPECT_LT(pairs * (schedule.up_n_tiles + schedule.down_n_tiles) + combines * schedule.slabs + device.sms,
+            kTwoTo31);
+  if (schedule.combine_spread > 0) {
+    EXPECT_LT((schedule.combine_spread + combines) * combines, kTwoTo31);
+  }
+}
+
+void expect_within_limits(const MoePlan& plan, const MoeProblem& problem, const Device& device) {
+  EXPECT_LE(workspace_bytes(plan, problem), static_cast<size_t>(problem.workspace_limit())) << text_of(plan);
+  EXPECT_LT(workspace_bytes(plan, problem), 1'000'000'000U);
+  std::visit([&](const auto& kind) { expect_within_limits(kind, problem, device); }, plan);
+}
+
+TEST(Sm90Plan, ChosenPlanKeepsTheWorkspaceBoundAndTheKernelsLimits) {
+  for_each_call(16, {}, [](const MoeProblem& problem, const Device& device) {
+    expect_within_limits(choose_plan(problem, device), problem, device);
+  });
+}
+
+TEST(Sm90Plan, ListedPlansAreDistinctParseBackAndFit) {
+  for (const Options& options : {Options{}, Options{.max_sms = 7, .expected_rows = 100}}) {
+    for_each_call(1, options, [](const MoeProblem& problem, const Device& device) {
+      check_listed_plans(problem, device,
+                         [&](const MoePlan& plan) { expect_within_limits(plan, problem, device); });
+    });
+  }
+}
+
+TEST(Sm90Plan, WorkspaceBuffersAreAlignedAndApart) {
+  for_each_call(1, {.plan = TilePlan::kName}, [](const MoeProblem& problem, const Device& device) {
+    const auto plan = std::get<TilePlan>(choose_plan(problem, device));
+    const TileWorkspace at = workspace_for(plan, problem);
+    const size_t tokens = plan.pass_tokens;
+    const size_t pairs = tokens * problem.top_k();
+    const auto row_bytes = [](int cols) {
+      const size_t groups = ceil_div(cols, kScaleBlock);
+      return groups * kScaleBlock + round_up(groups, kScaleBatch) * sizeof(float);
+    };
+    std::vector<std::pair<size_t, size_t>> buffers{
+        {at.counters, schedule_for(plan, problem, plan.pass_tokens).counter_count() * sizeof(int)},
+        {at.expert_table, sizeof(int) * 2 * (problem.experts() + 1)},
+        {at.sorted_pairs, pairs * sizeof(int)},
+        {at.pair_weights, pairs * sizeof(float)},
+        {at.tokens, tokens * row_bytes(problem.hidden())},
+        {at.hidden, pairs * row_bytes(problem.intermediate())},
+        {at.expert_outputs, pairs * plan.slab * kExpertOutputBytes}};
+    std::ranges::sort(buffers);
+    size_t end = 0;
+    for (const auto& [offset, bytes] : buffers) {
+      EXPECT_EQ(offset % TileWorkspace::kAlignment, 0U);
+      EXPECT_GE(offset, end);
+      end = offset + bytes;
+    }
+    EXPECT_LE(end + TileWorkspace::kAlignment - 16, at.bytes);  // a workspace is only 16-byte aligned
+  });
+}
+
+TEST(Sm90Plan, LongDeepSeekPrefillNeedsUnder512Megabytes) {
+  const MoeProblem problem = layer_of(kDeepSeekTp8, 16384);
+  EXPECT_LT(workspace_bytes(choose_plan(problem, kH100), problem), 512'000'000U);
+}
+
+TEST(Sm90Plan, NoTokensNeedNoWorkspace) {
+  for (const LayerSizes& sizes : layers_in_every_encoding()) {
+    const MoeProblem problem = layer_of(sizes, 0);
+    EXPECT_NO_THROW(EXPECT_EQ(workspace_bytes(choose_plan(problem, kH100), problem), 0U))
+        << "k=" << sizes.top_k << " H=" << sizes.hidden << " I=" << sizes.intermediate;
+  }
+}
+
+TEST(Sm90Plan, BatchInvariantNeverGetsAPairPlan) {
+  const Options invariant{.batch_invariant = true};
+  for_each_call(1, invariant, [](const MoeProblem& problem, const Device& device) {
+    for (const std::string& text : list_plans(problem, device)) {
+      EXPECT_TRUE(text.starts_with(TilePlan::kName)) << text;
+    }
+  });
+  EXPECT_TRUE(std::holds_alternative<PairPlan>(forced(layer_of(kDeepSeekTp8, 1), "sm90-pairs", kH100)));
+  expect_refusal(layer_of(kDeepSeekTp8, 1, invariant), "sm90-pairs", "batch_invariant");
+}
+
+TEST(Sm90Plan, ForcedFieldsAreKept) {
+  const auto plan = std::get<TilePlan>(
+      forced(layer_of(kDeepSeekTp8, 300),
+             "sm90-tiles pass=100 tile_m=48 stages=3 slab=5 ring=2 delay=7 spread=9 combine=3", kH100));
+  EXPECT_EQ((std::array{plan.pass_tokens, plan.tile_m, plan.stages, plan.slab, plan.ring, plan.delay,
+                        plan.spread, plan.combine_stages}),
+            (std::array{100, 48, 3, 5, 2, 7, 9, 3}));
+}
+
+TEST(Sm90Plan, BadTextIsRefused) {
+  const MoeProblem problem = layer_of(kDeepSeekTp8, 1);
+  for (const char* text : {"fastest", "cpu avx2", "sm90-tile", " sm90-tiles", "tile_m=16"}) {
+    expect_refusal(problem, text, "sm90-pairs or sm90-tiles");
+  }
+  for (const char* word : {"colour=3", "tile_m", "=16", "groups=2", ""}) {
+    expect_refusal(problem, concat("sm90-tiles ", word), "must be field=value");
+  }
+  for (const char* word : {"tile_m=", "tile_m=wide", "tile_m=16x", "tile_m=160", "ring=0", "delay=-1", "stages=1",
+                           "slab=1.5", "pass=99999999999999999999"}) {
+    expect_refusal(problem, concat("sm90-tiles ", word), concat(word, "; it must be from"));
+  }
+}
+
+TEST(Sm90Plan, BadValueIsRefusedAfterAGoodOneForTheSameField) {
+  for (const char* text : {"sm90-tiles ring=2 ring=", "sm90-tiles ring=2 ring=99999999999999999999"}) {
+    expect_refusal(layer_of(kDeepSeekTp8, 1), text, "ring");
+  }
+}
+
+TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
+  const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
+  expect_refusal(decode, "sm90-tiles tile_m=24", "tile_m must be");
+  expect_refusal(decode, "sm90-tiles tile_m=144 stages=6", "shared memory");
+  expect_refusal(decode, "sm90-pairs groups=3", "groups must be");
+  expect_refusal(decode, "sm90-pairs down_stages=10", "shared memory", {132, 131072, 50 << 20});
+  expect_refusal(decode, "sm90-tiles fetch=200", "128 or 256");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles tile_m=144", "128 for int4");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs", "groups of 64");
+  expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
+  expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
+}
+
+}  // namespace
+}  // namespace ng::sm90
