@@ -32,7 +32,7 @@ BLOCK = 128
 CHECKED_TOKENS = 128
 CACHE_LENGTH = 256  # a decode step attends to all of it
 BURSTS, CALLS = 5, 10
-# Rounding to FP8 moves a product by about 3%, and a few layers put about ten products in series.
+# Rounding to FP8 moves a GEMM by about 3%, and a few layers put about ten GEMMs in series.
 WORST_ROW_BOUND = 0.15
 
 

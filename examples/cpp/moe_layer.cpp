@@ -77,7 +77,7 @@ struct ExpertWeights {
     check(ng_quantize(&args, &context));
   }
 
-  [[nodiscard]] std::vector<float> exact_product(int64_t expert, const std::vector<float>& input) const {
+  [[nodiscard]] std::vector<float> exact_gemm(int64_t expert, const std::vector<float>& input) const {
     std::vector<float> output(tensor.shape[1]);
     const float* weight = &exact[expert * tensor.strides[0]];
     for (float& sum : output) {
@@ -132,11 +132,11 @@ double error_against_unquantized(const ExpertWeights& gate_up, const ExpertWeigh
     for (int64_t i = 0; i < kHidden; ++i) input[i] = widen(batch.x[token * kHidden + i]);
     std::vector<float> expected(kHidden);
     for (int64_t slot = token * kTopK; slot < (token + 1) * kTopK; ++slot) {
-      std::vector<float> hidden = gate_up.exact_product(batch.ids[slot], input);
+      std::vector<float> hidden = gate_up.exact_gemm(batch.ids[slot], input);
       for (int64_t i = 0; i < kIntermediate; ++i)
         hidden[i] *= hidden[kIntermediate + i] / (1 + std::exp(-hidden[i]));
       hidden.resize(kIntermediate);
-      const std::vector<float> output = down.exact_product(batch.ids[slot], hidden);
+      const std::vector<float> output = down.exact_gemm(batch.ids[slot], hidden);
       for (int64_t i = 0; i < kHidden; ++i) expected[i] += batch.weights[slot] * output[i];
     }
     for (int64_t i = 0; i < kHidden; ++i) {

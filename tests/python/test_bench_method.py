@@ -8,9 +8,9 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import TOLERANCE, Reference
-from narrowgauge.bench.limits import Limits
 from narrowgauge.bench.models import PRESETS, Model
 from narrowgauge.bench.operands import SCHEMES, Stock
+from narrowgauge.bench.roofline import Roofline
 from narrowgauge.bench.suites import SUITES, dense, grouped
 from narrowgauge.bench.suites.moe import Layer, draw_ids, make_workload
 from narrowgauge.bench.suites.request import Request
@@ -79,11 +79,11 @@ def test_a_workload_is_the_same_every_time(layer):
     assert not torch.equal(first[0].ids, first[1].ids)
 
 
-def test_the_limit_is_the_slower_of_memory_and_arithmetic():
-    limits = Limits(2.0, "reads", 1000.0, "products", 1.0, "copies")
-    assert limits.time_us([20_000_000, 40_000_000], 10**9) == pytest.approx(16.2)
-    assert limits.time_us([20_000_000], 10**11) == pytest.approx(100)
-    assert limits.time_us([20_000_000], 0) == pytest.approx(21.2)
+def test_the_roofline_is_the_slower_of_memory_and_arithmetic():
+    roofline = Roofline(2.0, "reads", 1000.0, "GEMMs", 1.0, "copies")
+    assert roofline.time_us([20_000_000, 40_000_000], 10**9) == pytest.approx(16.2)
+    assert roofline.time_us([20_000_000], 10**11) == pytest.approx(100)
+    assert roofline.time_us([20_000_000], 0) == pytest.approx(21.2)
 
 
 def test_the_check_catches_a_lost_expert_and_a_nan(layer):
@@ -133,7 +133,7 @@ def test_copies_are_read_in_turn_and_the_cycle_runs_on_into_the_next_replay(copy
     assert cycle(16, copy_bytes, 200) == [call % copies for call in range(calls)]
 
 
-def test_a_dense_product_cycles_through_weights_that_its_schemes_share(monkeypatch):
+def test_a_dense_gemm_cycles_through_weights_that_its_schemes_share(monkeypatch):
     monkeypatch.setattr(Request, "cold_bytes", 100_000)
     request = Request(Stock(CPU))
     block, row = (dense.make_workload(request, 128, 256, SCHEMES[name], 3) for name in ("block", "row"))
@@ -144,7 +144,7 @@ def test_a_dense_product_cycles_through_weights_that_its_schemes_share(monkeypat
     assert row.flop == 2 * 3 * 128 * 256
 
 
-def test_grouped_products_count_only_live_rows_and_the_weights_that_they_need():
+def test_grouped_gemms_count_only_live_rows_and_the_weights_that_they_need():
     request = Request(Stock(CPU))
     masked, packed = (
         grouped.make_workload(request, 64, 128, "poisson", INT4, 1, masked=layout) for layout in (True, False)

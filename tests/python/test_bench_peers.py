@@ -36,13 +36,13 @@ def assert_computes_the_suite(name, suite, rows):
 
 
 @pytest.mark.parametrize("suite", ["dense", "linear", "grouped"])
-def test_torch_bf16_products(suite):
+def test_torch_bf16_gemms(suite):
     assert_computes_the_suite("torch-bf16", suite, 3)
 
 
 @pytest.mark.parametrize("name", ["torch-fp8", "torch-tensor"])
 @pytest.mark.parametrize("rows", [1, 6])
-def test_torch_fp8_dense_products(monkeypatch, name, rows):
+def test_torch_fp8_dense_gemms(monkeypatch, name, rows):
     real = torch._scaled_mm
 
     def scaled_mm(a, b, scale_a, scale_b, **settings):
@@ -58,13 +58,13 @@ def test_torch_fp8_dense_products(monkeypatch, name, rows):
 
 
 @pytest.mark.parametrize("suite", ["dense", "masked"])
-def test_deepgemm_products(monkeypatch, suite):
-    def product(a, b, out, counts=None, expected_rows=None, *, compiled_dims):
+def test_deepgemm_gemms(monkeypatch, suite):
+    def gemm(a, b, out, counts=None, expected_rows=None, *, compiled_dims):
         assert a[1].stride()[-2:] == (1, -(-a[0].shape[-2] // 4) * 4) and b[1].is_contiguous()
         assert counts is None or (counts.dtype, expected_rows) == (torch.int32, 5)
         out.copy_(ng.QTensor(*a, ng.PER_GROUP).dequantize() @ ng.QTensor(*b, ng.PER_BLOCK).dequantize().mT)
 
-    library = SimpleNamespace(fp8_gemm_nt=product, fp8_m_grouped_gemm_nt_masked=product)
+    library = SimpleNamespace(fp8_gemm_nt=gemm, fp8_m_grouped_gemm_nt_masked=gemm)
     monkeypatch.setitem(sys.modules, "deep_gemm", library)
     assert_computes_the_suite("deepgemm", suite, 5)
 

@@ -9,8 +9,8 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench import recorded, runner
-from narrowgauge.bench.limits import Limits
 from narrowgauge.bench.peers import PEERS, Peer
+from narrowgauge.bench.roofline import Roofline
 from narrowgauge.bench.suites import SUITES, moe
 from narrowgauge.cli import main
 
@@ -19,11 +19,11 @@ TINY = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num
 
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch):
-    """Runs a tiny benchmark on the CPU against fixed limits. Returns its status, its JSON and its text."""
+    """Runs a tiny benchmark on the CPU against fixed roofline. Returns its status, its JSON and its text."""
     (tmp_path / "tiny.json").write_text(json.dumps(TINY))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        runner, "measure_limits", lambda device: Limits(0.01, "reads", 0.1, "products", 0.01, "copies")
+        runner, "measure_roofline", lambda device: Roofline(0.01, "reads", 0.1, "GEMMs", 0.01, "copies")
     )
 
     def run(*options):
@@ -51,7 +51,7 @@ def test_bench_on_the_cpu_puts_only_json_on_standard_output(capsys):
     for cell in cells:
         assert cell["ours"]["time_us"] == sorted(cell["ours"]["runs_us"])[1]
         assert 0 < cell["ours"]["error"] < 0.1 and cell["limit_us"] > 0
-    assert all(heading in printed.err for heading in ("TB/s", "TFLOP/s", "limit"))
+    assert all(heading in printed.err for heading in ("TB/s", "TFLOP/s", "roofline"))
 
 
 def test_every_suite_runs_in_both_formats(bench):
@@ -202,7 +202,7 @@ def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, mo
 def test_bad_options_are_refused_before_anything_is_timed(tmp_path, capsys, monkeypatch, options, message):
     (tmp_path / "empty.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(runner, "measure_limits")
+    monkeypatch.delattr(runner, "measure_roofline")
     assert main(["bench", *options.split()]) == 2
     assert message in capsys.readouterr().err
 

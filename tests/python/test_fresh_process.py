@@ -9,20 +9,20 @@ import sys, time
 import torch
 import narrowgauge as ng
 from support.calls import unit_call
-from support.products import random_product
+from support.gemms import random_gemm
 
 def refuse_to_start_programs(event, args):
     assert event not in ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"), (event, args)
 
 device = torch.device(sys.argv[1])
 call = unit_call(device, repeat=300, hidden=256, intermediate=192)
-products = [random_product(device, "linear", pair, 300, 192, 256, data="ones") for pair in ("group_block", "row_int4")]
+gemms = [random_gemm(device, "linear", pair, 300, 192, 256, data="ones") for pair in ("group_block", "row_int4")]
 sys.addaudithook(refuse_to_start_programs)
 assert (call.rows(0, 1).run() == 1.5).all()
 for tokens in range(2, 301, int(sys.argv[2])):
     start = time.process_time()
     assert (call.rows(0, tokens).run().cpu() == 1.5).all(), tokens
-    assert all((ng.linear(product.a[:tokens], product.b).cpu() == 256).all() for product in products), tokens
+    assert all((ng.linear(gemm.a[:tokens], gemm.b).cpu() == 256).all() for gemm in gemms), tokens
     assert time.process_time() - start < 1, f"the first call with {tokens} tokens paused"
 print("served")
 """

@@ -13,8 +13,8 @@ import narrowgauge as ng
 from support import reference
 from support.calls import INT4_LAYOUTS, random_call, random_values, random_weight, unit_call
 from support.checks import assert_rows_equal, assert_same_bits, assert_same_numbers, refused, run_into_poison
+from support.gemms import OPERATIONS, random_operation
 from support.memory import Guarded, column_major, is_poison, misaligned, padded, poisoned, relocated
-from support.products import OPERATIONS, random_operation
 from support.streams import captured, synchronize
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -68,7 +68,7 @@ def test_packing_keeps_every_value_and_scale(device, leading, dtype, group):
 
 
 @pytest.mark.parametrize("layout", [padded, misaligned, column_major])
-def test_strided_nibbles_are_packed_into_weights_that_a_product_takes(device, layout):
+def test_strided_nibbles_are_packed_into_weights_that_a_gemm_takes(device, layout):
     call = random_operation(device, "dense", "row_int4", 5, 24, 256)
     b = ng.pack_int4(layout(call.b.data), layout(call.b.scale))
     assert_same_bits(call.but(b=b).run(), call.run())

@@ -1,4 +1,4 @@
-"""`masked_moe`. What it shares with the products is tested beside them, in test_product_*.py."""
+"""`masked_moe`. What it shares with the GEMMs is tested beside them, in test_gemm_*.py."""
 
 import dataclasses
 import functools
@@ -28,8 +28,8 @@ from support.checks import (
     assert_same_bits,
     run_into_poison,
 )
+from support.gemms import ROWS, thinned
 from support.memory import bits, laid_out, overwrite, poison, poison_rows, tensors_in, transposed, unchanged
-from support.products import ROWS, thinned
 from support.reference import E4M3
 from support.streams import captured, wait_for
 

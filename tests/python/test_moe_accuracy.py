@@ -145,17 +145,17 @@ def test_subnormal_weights_are_used_as_stored(device):
 
 
 @pytest.mark.parametrize("tokens", [1, 300])
-@pytest.mark.parametrize("product", ["gate_up", "down"])
+@pytest.mark.parametrize("gemm", ["gate_up", "down"])
 @pytest.mark.parametrize("scheme", ["block", "row", "tensor"])
-def test_sums_are_carried_in_fp32_between_blocks(device, scheme, product, tokens):
+def test_sums_are_carried_in_fp32_between_blocks(device, scheme, gemm, tokens):
     # The outer blocks of K cancel. A tensor core's narrow accumulator would lose the middle one beside them.
     call = unit_call(
-        device, repeat=tokens, scheme=scheme, **{"hidden" if product == "gate_up" else "intermediate": 384}
+        device, repeat=tokens, scheme=scheme, **{"hidden" if gemm == "gate_up" else "intermediate": 384}
     )
-    weight = getattr(call.experts, product)
+    weight = getattr(call.experts, gemm)
     bits(weight.data).copy_(bits(torch.tensor([256.0, 0.25, -256.0]).repeat_interleave(128).to(E4M3)))
-    weight.scale.fill_(0.5 if product == "gate_up" else 2.0**-13)
-    assert_rows_under_every_plan(call, 1.5 if product == "gate_up" else 1.0)
+    weight.scale.fill_(0.5 if gemm == "gate_up" else 2.0**-13)
+    assert_rows_under_every_plan(call, 1.5 if gemm == "gate_up" else 1.0)
 
 
 @pytest.mark.parametrize("tokens", [1, 300])

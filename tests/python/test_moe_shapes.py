@@ -10,7 +10,7 @@ from support.checks import (
     assert_rows_under_every_plan,
     outputs_by_plan,
 )
-from support.products import ROWS, thinned
+from support.gemms import ROWS, thinned
 
 other_schemes = pytest.mark.parametrize("scheme", [*MAIN_SCHEMES[1:], "tensor"])
 

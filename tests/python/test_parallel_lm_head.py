@@ -8,7 +8,7 @@ from narrowgauge.parallel import TensorParallelMoE
 from support import reference
 from support.adapters import values_of
 from support.calls import random_call, random_values
-from support.checks import PRODUCT_ROW_ERROR, refused, row_errors
+from support.checks import GEMM_ROW_ERROR, refused, row_errors
 from support.parallel import HIDDEN, HOST, VOCABULARY, head_weight, inputs, own_tokens, sharded_head
 from support.ranks import Cases, can_capture, place
 from support.streams import captured
@@ -23,7 +23,7 @@ def assert_logits(out, x, weight, logit_scale=1, softcap=None):
         return
     bound = 1e-4  # so no 16-bit number lay on the way
     if isinstance(weight, ng.QTensor):
-        bound = PRODUCT_ROW_ERROR
+        bound = GEMM_ROW_ERROR
         x, weight = reference.activations(x, weight, None), values_of(weight)
     expected = logit_scale * x.double() @ weight[:VOCABULARY].double().T
     if softcap is not None:

@@ -23,7 +23,7 @@ def quantized_and_expected(x, block, static, counts=None):
 @LAYOUTS
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(2, 16_384), (2, 16_392), (33, 32_768), (2, 32_776)], ids=str)
-def test_rows_that_just_fit_a_thread_block_and_just_do_not(device, block, static, dtype, shape):
+def test_rows_that_just_fit_a_cta_and_just_do_not(device, block, static, dtype, shape):
     x = random_values(shape, device, dtype)
     x[-1, -1] = 100
     quantized, data, scale = quantized_and_expected(x, block, static)

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from support import reference
 from support.calls import random_call, random_masked_call, unit_call
-from support.checks import assert_accurate, assert_right, first_fault, product_checks
-from support.products import Product, random_product
+from support.checks import assert_accurate, assert_right, first_fault, gemm_checks
+from support.gemms import Gemm, random_gemm
 
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -64,12 +64,12 @@ def test_the_masked_model_equals_the_routed_one(device):
 @pytest.mark.parametrize(
     ("columns", "factor"), [(slice(3, 4), 1.025), (slice(3, 4), math.nan), (slice(None), 1.0051)]
 )
-def test_the_check_of_products_fails_just_outside_each_tolerance(columns, factor):
+def test_the_check_of_gemms_fails_just_outside_each_tolerance(columns, factor):
     expected, live = torch.ones(2, 256, dtype=torch.float64), torch.ones(2, dtype=torch.bool)
     out = expected * 1.0049
-    assert first_fault(product_checks(out, expected, expected, live)) is None
+    assert first_fault(gemm_checks(out, expected, expected, live)) is None
     out[1, columns] = factor
-    assert "rows 1;" in first_fault(product_checks(out, expected, expected, live))
+    assert "rows 1;" in first_fault(gemm_checks(out, expected, expected, live))
 
 
 @pytest.mark.parametrize(
@@ -80,12 +80,12 @@ def test_the_check_of_products_fails_just_outside_each_tolerance(columns, factor
         (lambda out: out.as_strided((1,), (1,), out.storage_offset() - 1).zero_(), "outside its output"),
     ],
 )
-def test_a_wrong_product_is_reported_with_its_shape_plan_and_place(monkeypatch, spoil, message):
+def test_a_wrong_gemm_is_reported_with_its_shape_plan_and_place(monkeypatch, spoil, message):
     def run_and_spoil(call, out):
         spoil(run(call, out))
         return out
 
-    call, run = random_product(torch.device("cpu"), "masked", "row_row", 5, 24, 32), Product.run
-    monkeypatch.setattr(Product, "run", run_and_spoil)
+    call, run = random_gemm(torch.device("cpu"), "masked", "row_row", 5, 24, 32), Gemm.run
+    monkeypatch.setattr(Gemm, "run", run_and_spoil)
     with pytest.raises(pytest.fail.Exception, match=f"(?s)M, N, K = 5, 24, 32.*{call.plans()[0]}.*{message}"):
         assert_right(call)

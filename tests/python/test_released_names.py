@@ -4,11 +4,11 @@ import ast
 import json
 
 import pytest
-from support import released
 
 from narrowgauge import cli
 from narrowgauge.bench import runner
 from narrowgauge.cli import selftest
+from support import released
 
 pytestmark = released.needs_fixtures
 
@@ -21,7 +21,9 @@ def promises(signature):
     """What callers may rely on, and the parameters that they must give."""
     arguments = ast.parse(f"def f{signature}: pass").body[0].args
     by_position, by_keyword = arguments.posonlyargs + arguments.args, arguments.args + arguments.kwonlyargs
-    defaults = [None] * (len(by_position) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
+    defaults = (
+        [None] * (len(by_position) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
+    )
     pairs = list(zip(by_position + arguments.kwonlyargs, defaults, strict=True))
     promised = {f"argument {place} is {each.arg}" for place, each in enumerate(by_position)}
     promised |= {f"{each.arg} is a keyword" for each in by_keyword}
@@ -61,7 +63,11 @@ def test_what_counts_as_a_break(new, compatible):
 
 @pytest.mark.parametrize("module", released.MODULES)
 def test_signatures(module):
-    old = {key.partition(":")[2]: what for key, what in load("names.json").items() if key.startswith(f"{module}:")}
+    old = {
+        key.partition(":")[2]: what
+        for key, what in load("names.json").items()
+        if key.startswith(f"{module}:")
+    }
     new = released.describe_module(module)
     assert old
     assert not {name: found for name in old if (found := breaks(old[name], new.get(name, "missing")))}
@@ -74,7 +80,11 @@ def test_flags():
         now = new[flag]
         assert now["choices"] is None or set(was["choices"] or [None]) <= set(now["choices"]), flag
         assert now["required"] <= was["required"], flag
-        assert all(now[fact] == was[fact] for fact in ("action", "nargs", "default", "const")), (flag, was, now)
+        assert all(now[fact] == was[fact] for fact in ("action", "nargs", "default", "const")), (
+            flag,
+            was,
+            now,
+        )
     commands = {flag.rpartition(" ")[0] for flag in old}
     added = new.keys() - old.keys()
     assert not [flag for flag in added if new[flag]["required"] and flag.rpartition(" ")[0] in commands]
@@ -85,7 +95,7 @@ def test_the_words_that_flags_take(monkeypatch, capsys):
         raise KeyboardInterrupt
 
     # Each is the first step after the command line has been accepted.
-    monkeypatch.setattr(runner, "measure_limits", interrupt)
+    monkeypatch.setattr(runner, "measure_roofline", interrupt)
     monkeypatch.setattr(selftest, "Workers", interrupt)
     for flag, words in load("flag_values.json").items():
         for word in words:

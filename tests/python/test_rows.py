@@ -91,7 +91,7 @@ def stray_ids(device, tokens, top_k, limit, dtype=torch.int32):
     return torch.randint(-2, limit + 2, (tokens, top_k), device=device, dtype=dtype)
 
 
-# On the GPU: one block, its limit, clusters, their limit, two kernels, and warps that load more than once.
+# On the GPU: one CTA, its limit, clusters, their limit, two kernels, and warps that load more than once.
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("tokens", "top_k", "buckets"),

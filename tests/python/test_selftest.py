@@ -34,7 +34,7 @@ def selftest(capsys):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Has `spoil(call, out)` follow every product and layer."""
+    """Has `spoil(call, out)` follow every GEMM and layer."""
 
     def plant(spoil):
         def run_and_spoil(call, out=None):

@@ -24,7 +24,7 @@ _Made = TypeVar("_Made")
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a product's operands are scaled and summed."""
+    """How a GEMM's operands are scaled and summed."""
 
     name: str
     activations: Block
@@ -123,7 +123,7 @@ class Stock:
     def _scales(
         self, shape: tuple[int, ...], block: Block, mean: float, seeded: torch.Generator
     ) -> torch.Tensor:
-        # They differ from block to block, so that a product that reads the wrong one fails its check.
+        # They differ from block to block, so that a GEMM that reads the wrong one fails its check.
         scale = torch.empty(scale_shape(shape, block), device=self.device)
         return scale.uniform_(0.75 * mean, 1.25 * mean, generator=seeded)
 

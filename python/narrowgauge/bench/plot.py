@@ -1,4 +1,4 @@
-"""Draws a report: a panel for each table, with time above and time over the limit below."""
+"""Draws a report: a panel for each table, with time above and time over the roofline below."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ def save_plot(report: Report, path: Path) -> None:
             ratios.remove()
         if index % across == 0:
             times.set_ylabel("time per call, µs")
-            ratios.set_ylabel("time / limit")
+            ratios.set_ylabel("time / roofline")
     lines = {str(line.get_label()): line for axis in figure.axes for line in axis.lines}
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
     figure.suptitle(f"narrowgauge on {report.device} (lower is better)")
@@ -46,11 +46,11 @@ def _draw_table(times: Axes, ratios: Axes, cells: Sequence[Cell], peers: Sequenc
     times.set_title(f"{first.suite}, {first.variant}\n{first.shape}".replace(": ", "\n"), fontsize=10)
     tokens = [cell.tokens for cell in cells]
     gap = float("nan")
-    limits = [cell.limit_us or gap for cell in cells]
+    rooflines = [cell.limit_us or gap for cell in cells]
 
     def draw(label: str, results: Sequence[Result], colour: str, marker: str, width: float) -> None:
         spent = [result.time_us or gap for result in results]
-        relative = [time / limit for time, limit in zip(spent, limits, strict=True)]
+        relative = [time / roofline for time, roofline in zip(spent, rooflines, strict=True)]
         for axis, values in ((times, spent), (ratios, relative)):
             axis.plot(
                 tokens, values, label=label, color=colour, marker=marker, markersize=4.5, linewidth=width
@@ -62,8 +62,8 @@ def _draw_table(times: Axes, ratios: Axes, cells: Sequence[Cell], peers: Sequenc
         if peer in peers_of(cells):
             draw(peer, [cell.peers.get(peer, Result()) for cell in cells], colour, marker, 1.2)
 
-    for axis, floor in ((times, limits), (ratios, [1.0] * len(cells))):
-        axis.plot(tokens, floor, label="limit", color="0.35", linestyle="--", linewidth=1)
+    for axis, floor in ((times, rooflines), (ratios, [1.0] * len(cells))):
+        axis.plot(tokens, floor, label="roofline", color="0.35", linestyle="--", linewidth=1)
         axis.set(xscale="log", yscale="log")
         axis.set_xticks(tokens, [str(count) for count in tokens])
         axis.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -79,7 +79,7 @@ def dense(n: int, k: int, scheme: Scheme) -> Times:
 
 
 def grouped(groups: int, n: int, k: int, scheme: Scheme, counts: str) -> Times:
-    """DeepGEMM's masked product had Poisson counts, and CUTLASS's int4 example had exact ones."""
+    """DeepGEMM's masked GEMM had Poisson counts, and CUTLASS's int4 example had exact ones."""
     if scheme.int4 and counts == "exact":
         peer = _CUTLASS
     elif (scheme.label, counts) == ("fp8 block", "poisson"):

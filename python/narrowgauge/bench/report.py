@@ -1,4 +1,4 @@
-"""What a benchmark run found, and its JSON form."""
+"""What a benchmark run found. The fields are the keys of its JSON form, so they keep their names."""
 
 import json
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.bench.limits import Limits
 from narrowgauge.bench.models import Model
+from narrowgauge.bench.roofline import Roofline
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Cell:
     cycled_bytes: int = 0
     bytes_moved: float = 0.0
     flop: int = 0
-    limit_us: float = 0.0
+    limit_us: float = 0.0  # the roofline
     host_us: float | None = None
     plan: str | None = None  # the one that `ours` ran
     plans: list[str] = field(default_factory=list)  # the library's choice first
@@ -101,7 +101,7 @@ class Report:
     runs: int
     batch_invariant: bool
     cold_bytes: int  # of weights that each cell should cycle through
-    limits: Limits
+    limits: Roofline
     cells: list[Cell]
     peers: dict[str, str] = field(default_factory=dict)  # what each computes
     missing_peers: dict[str, str] = field(default_factory=dict)  # why each did not run
@@ -127,7 +127,10 @@ def load_report(path: Path) -> Report:
     """Reads a report that `--json` saved."""
     try:
         saved = json.loads(path.read_bytes())
-        parts = {"limits": Limits(**saved["limits"]), "cells": [_load_cell(cell) for cell in saved["cells"]]}
+        parts = {
+            "limits": Roofline(**saved["limits"]),
+            "cells": [_load_cell(cell) for cell in saved["cells"]],
+        }
         return Report(**saved | parts)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(

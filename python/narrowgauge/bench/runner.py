@@ -10,9 +10,9 @@ import torch
 import narrowgauge as ng
 from narrowgauge._library import describe_device
 from narrowgauge.bench.check import TOLERANCE, Reference
-from narrowgauge.bench.limits import measure_limits
 from narrowgauge.bench.peers import PEERS
 from narrowgauge.bench.report import Cell, Report, Result
+from narrowgauge.bench.roofline import measure_roofline
 from narrowgauge.bench.suites import SUITES
 from narrowgauge.bench.suites.request import Request
 from narrowgauge.bench.timing import host_time_us, replay_of
@@ -56,7 +56,7 @@ class _Trial:
 
 
 class Benchmark:
-    """Measures the device's limits when it is made; `run` fills in the rest of `report`."""
+    """Measures the device's roofline when it is made; `run` fills in the rest of `report`."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -75,7 +75,7 @@ class Benchmark:
             runs=settings.runs,
             batch_invariant=settings.batch_invariant,
             cold_bytes=settings.request.cold_bytes,
-            limits=measure_limits(device),
+            limits=measure_roofline(device),
             cells=[cell for _, cell in self._cells],
         )
 

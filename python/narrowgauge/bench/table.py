@@ -10,24 +10,24 @@ from rich.table import Table
 from rich.text import Text
 
 from narrowgauge.bench import recorded
-from narrowgauge.bench.limits import LAUNCH_US, Limits
 from narrowgauge.bench.report import Cell, Report, Result, peers_of
+from narrowgauge.bench.roofline import LAUNCH_US, Roofline
 
 
 def print_report(report: Report, console: Console, *, explain: bool) -> None:
     """A table for each shape and scheme, then what the figures mean and what went wrong."""
-    limits = report.limits
+    roofline = report.limits
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     console.print(f"{report.back_end}; {versions}")
     console.print(
-        f"Measured in this run: reads at {_figure(limits.read_tb_per_s)} TB/s ({limits.read_by}), "
-        f"products at {_figure(limits.peak_tflop_per_s)} TFLOP/s ({limits.peak_by}), "
-        f"copies at {_figure(limits.copy_tb_per_s)} TB/s ({limits.copy_by})"
+        f"Measured in this run: reads at {_figure(roofline.read_tb_per_s)} TB/s ({roofline.read_by}), "
+        f"GEMMs at {_figure(roofline.peak_tflop_per_s)} TFLOP/s ({roofline.peak_by}), "
+        f"copies at {_figure(roofline.copy_tb_per_s)} TB/s ({roofline.copy_by})"
     )
     for title, cells in report.tables().items():
         invariant = ", batch-invariant" if report.batch_invariant and cells[0].plans else ""
         console.print(f"\n{title}{invariant}", style="bold")
-        table = _table(cells, limits)
+        table = _table(cells, roofline)
         # Narrowing the table to the terminal would cut digits off.
         table.width = console.measure(table, options=console.options.update_width(sys.maxsize)).maximum
         console.print(table, crop=False)
@@ -57,16 +57,16 @@ def _ratio(amount: float | None, divisor: float | None) -> str:
     return _figure(amount / divisor if amount and divisor else None)
 
 
-def _row(cell: Cell, peers: Sequence[str], limits: Limits) -> dict[str, str | Text]:
+def _row(cell: Cell, peers: Sequence[str], roofline: Roofline) -> dict[str, str | Text]:
     time = cell.ours.time_us
     row: dict[str, str | Text] = {
         cell.axis: str(cell.tokens),
         "time\nus": _time(cell.ours),
         "TB/s": _ratio(cell.bytes_moved / 1e6, time),
         "TFLOP/s": _ratio(cell.flop / 1e6, time),
-        "of a\ncopy": _ratio(0 if cell.flop else cell.bytes_moved / limits.copy_tb_per_s / 1e6, time),
-        "limit\nus": _figure(cell.limit_us),
-        "time/\nlimit": _ratio(time, cell.limit_us),
+        "of a\ncopy": _ratio(0 if cell.flop else cell.bytes_moved / roofline.copy_tb_per_s / 1e6, time),
+        "roofline\nus": _figure(cell.limit_us),
+        "time/\nroofline": _ratio(time, cell.limit_us),
         "error": "-" if cell.ours.error is None else f"{cell.ours.error:.3f}",
         "host\nus": _figure(cell.host_us),
     }
@@ -86,9 +86,9 @@ def _row(cell: Cell, peers: Sequence[str], limits: Limits) -> dict[str, str | Te
     return row
 
 
-def _table(cells: Sequence[Cell], limits: Limits) -> Table:
+def _table(cells: Sequence[Cell], roofline: Roofline) -> Table:
     peers = peers_of(cells)
-    rows = [_row(cell, peers, limits) for cell in cells]
+    rows = [_row(cell, peers, roofline) for cell in cells]
     # A column with nothing in it is left out.
     headers = [name for name in max(rows, key=len) if any(str(row.get(name, "-")) != "-" for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
@@ -108,7 +108,7 @@ def _print_plans(cell: Cell, console: Console) -> None:
 
 # What is summed up for each suite and scheme, and how its worst value is found.
 _SUMMARIES: tuple[tuple[str, Callable[[Cell], float | None], Callable[[list[float]], float]], ...] = (
-    ("time/limit", lambda cell: cell.ours.time_us and cell.ours.time_us / cell.limit_us, max),
+    ("time/roofline", lambda cell: cell.ours.time_us and cell.ours.time_us / cell.limit_us, max),
     ("speed-up", lambda cell: cell.speedup, min),
     ("over recorded", lambda cell: cell.recorded_speedup, min),
     ("time/best", lambda cell: cell.over_best_plan, max),
@@ -132,7 +132,7 @@ def _summaries(report: Report) -> Iterable[str]:
 
 def _notes(report: Report) -> Iterable[str]:
     yield from _summaries(report)
-    yield f"limit: the larger of bytes / bandwidth + {LAUNCH_US} us and FLOP / peak"
+    yield f"roofline: the larger of bytes / bandwidth + {LAUNCH_US} us and FLOP / peak"
     yield "error: the worst sampled row against float32, in relative L2"
     if sources := list(dict.fromkeys(peer for cell in report.cells for peer in cell.recorded)):
         yield f"recorded: not from this run; the least time on an {recorded.DEVICE} of: {'; '.join(sources)}"

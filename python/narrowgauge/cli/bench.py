@@ -1,4 +1,4 @@
-"""Check and time the library's calls, beside the device's limit and the peers that are installed."""
+"""Check and time the library's calls, beside the device's roofline and the peers that are installed."""
 
 import argparse
 import functools
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed("--format", help=f"of the weights: {', '.join(FORMATS)} (default: fp8)")
     listed("--scheme", help=f"of the scales: {', '.join(SCHEMES)} (default: the suite's)")
     listed("--tokens", metavar="T", help="tokens, rows, or rows in each group, such as 1,64,4096")
-    listed("--shape", metavar="NxK", help="a product's weights, such as 4096x7168")
+    listed("--shape", metavar="NxK", help="a GEMM's weights, such as 4096x7168")
     listed("--counts", help=f"of the rows in each group: {', '.join(COUNTS)}")
     listed("--columns", metavar="C", help="of the result of quantize or act_and_mul")
     listed("--model", help=f"a config.json, its folder, or one of: {', '.join(PRESETS)}")
@@ -139,7 +139,7 @@ def _time(settings: Settings, save: Callable[[Report], None]) -> Report:
     with Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as progress:
-        task = progress.add_task("measuring the device's limits", total=None)
+        task = progress.add_task("measuring the device's roofline", total=None)
         benchmark = Benchmark(settings)
         next_save = 0.0
         try:

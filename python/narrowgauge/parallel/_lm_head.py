@@ -94,7 +94,7 @@ class ShardedLMHead(torch.nn.Module):
         _check_tokens(x, weight)
         if self.max_tokens is not None:
             require_room(len(x), self.max_tokens)
-        x = x.detach()  # torch's product would record a gradient, which the collectives cannot carry
+        x = x.detach()  # torch's GEMM would record a gradient, which the collectives cannot carry
         peers, width = self._peers, weight.shape[0]
         if self.same_tokens or peers.size == 1:
             slices = peers.all_gather(self._logits(x, weight))
@@ -121,7 +121,7 @@ class ShardedLMHead(torch.nn.Module):
             logits = gemm(quantize(x, block_beside(weight)), weight, out_dtype=torch.float32)
         elif x.is_cuda:
             logits = torch.mm(x, weight.T, out_dtype=torch.float32)
-        else:  # where torch has no product with a wider result
+        else:  # where torch has no GEMM with a wider result
             parts = weight.split(_ROWS_WIDENED_AT_ONCE)
             with torch.autocast("cpu", enabled=False):
                 logits = torch.cat([x.float() @ part.float().T for part in parts], dim=1)

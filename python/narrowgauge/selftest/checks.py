@@ -17,9 +17,9 @@ from narrowgauge.selftest.memory import bits, written
 MEDIAN_ROW_ERROR = 6e-3
 WORST_ROW_ERROR = 1e-1
 ROWS_FOR_A_MEDIAN = 64
-PRODUCT_ROUNDING = 2.0**-8
-PRODUCT_SUM_ERROR = 2e-2
-PRODUCT_ROW_ERROR = 5e-3
+GEMM_ROUNDING = 2.0**-8
+GEMM_SUM_ERROR = 2e-2
+GEMM_ROW_ERROR = 5e-3
 COLUMNS_FOR_A_ROW_ERROR = 16
 
 
@@ -136,17 +136,15 @@ def moe_checks(out: Tensor, expected: Tensor, live: Tensor | None = None) -> lis
     return checks
 
 
-def product_checks(out: Tensor, expected: Tensor, magnitudes: Tensor, live: Tensor) -> list[Check]:
+def gemm_checks(out: Tensor, expected: Tensor, magnitudes: Tensor, live: Tensor) -> list[Check]:
     """Promise 2. `magnitudes` is each element's sum of |a b|."""
-    allowed = PRODUCT_ROUNDING * expected.abs() + PRODUCT_SUM_ERROR * magnitudes
+    allowed = GEMM_ROUNDING * expected.abs() + GEMM_SUM_ERROR * magnitudes
     wrong = ~((out.double() - expected).abs() <= allowed) & live[..., None]
     checks = [element_check("outside the bound on elements", wrong, out, expected)]
     if out.shape[-1] >= COLUMNS_FOR_A_ROW_ERROR:
         errors = row_errors(out, expected)
-        bad_rows = (errors > PRODUCT_ROW_ERROR) & live
-        checks.append(
-            Check(bad_rows, lambda: rows_too_far(out, expected, bad_rows, errors, PRODUCT_ROW_ERROR))
-        )
+        bad_rows = (errors > GEMM_ROW_ERROR) & live
+        checks.append(Check(bad_rows, lambda: rows_too_far(out, expected, bad_rows, errors, GEMM_ROW_ERROR)))
     return checks
 
 

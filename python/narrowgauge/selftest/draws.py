@@ -1,4 +1,4 @@
-"""Draws products and MoE layers at random, from among those for which promise 2 leaves a safe margin."""
+"""Draws GEMMs and MoE layers at random, from among those for which promise 2 leaves a safe margin."""
 
 import itertools
 from typing import NamedTuple
@@ -9,6 +9,14 @@ from torch import Tensor
 import narrowgauge as ng
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
 from narrowgauge.selftest.calls import AnyCall
+from narrowgauge.selftest.gemms import (
+    BAND,
+    OUT_DTYPES,
+    UNGROUPED_KINDS,
+    Gemm,
+    random_gemm,
+    with_bias,
+)
 from narrowgauge.selftest.layers import (
     BatchedCall,
     Call,
@@ -29,14 +37,6 @@ from narrowgauge.selftest.operands import (
     random_ids,
     sent,
     static_scales,
-)
-from narrowgauge.selftest.products import (
-    BAND,
-    OUT_DTYPES,
-    UNGROUPED_KINDS,
-    Product,
-    random_product,
-    with_bias,
 )
 from narrowgauge.selftest.trial import Trial
 
@@ -83,12 +83,12 @@ def usual_sizes(trial: Trial) -> Sizes:
 
 
 def draw_call(trial: Trial, kind: str, sizes: Sizes) -> AnyCall:
-    """`kind` is "moe", "masked_moe" or a kind of product. Its tensors are contiguous, and none is poisoned."""
+    """`kind` is "moe", "masked_moe" or a kind of GEMM. Its tensors are contiguous, and none is poisoned."""
     call: AnyCall
     if kind == "moe":
         call = _moe(trial, sizes)
     else:
-        call = _masked_moe(trial, sizes) if kind == "masked_moe" else _product(trial, kind, sizes)
+        call = _masked_moe(trial, sizes) if kind == "masked_moe" else _gemm(trial, kind, sizes)
     call = call.with_options(batch_invariant=trial.chance(0.15))
     if kind in UNGROUPED_KINDS:
         return call
@@ -104,8 +104,8 @@ def draw_routing(trial: Trial, call: AnyCall) -> Tensor:
     if isinstance(call, Call):
         return _ids(trial, call)
     old, rows = call.routing, call.out_shape[-2]
-    kind = call.kind if isinstance(call, Product) else "masked"
-    if isinstance(call, Product) and kind == "banded":
+    kind = call.kind if isinstance(call, Gemm) else "masked"
+    if isinstance(call, Gemm) and kind == "banded":
         entries = [trial.random.randint(-1, call.b.shape[0]) for _ in range(len(old))]
     elif kind == "grouped":
         edges = [trial.random.randint(0, rows) for _ in range(_MOST_LIVE_GROUPS)]
@@ -156,7 +156,7 @@ def _counts(trial: Trial, groups: int, most: int) -> list[int]:
     return counts
 
 
-def _product(trial: Trial, kind: str, sizes: Sizes) -> Product:
+def _gemm(trial: Trial, kind: str, sizes: Sizes) -> Gemm:
     groups = 1
     if kind not in UNGROUPED_KINDS:
         groups = trial.size(MAX_EXPERTS if kind != "banded" and trial.chance(0.08) else 10)
@@ -173,7 +173,7 @@ def _product(trial: Trial, kind: str, sizes: Sizes) -> Product:
         pair += "_fast"
     rows = m if kind in UNGROUPED_KINDS else _counts(trial, groups, m)
     out_dtype = trial.pick(torch.bfloat16, *OUT_DTYPES)
-    call = random_product(
+    call = random_gemm(
         trial.device, kind, pair, rows, n, k, data=data, out_dtype=out_dtype, spare=trial.pick(0, 0, 3)
     )
     # A bias could cancel positive sums, and leave their error.

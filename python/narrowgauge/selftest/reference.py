@@ -101,13 +101,13 @@ def rounded_to_fp8(values: Tensor, static_scale: Tensor | None, block: Block = G
 
 
 def activations(x: Tensor | QTensor, weight: QTensor, static_scale: Tensor | None) -> Tensor:
-    """The values that stand for `x` in a product with `weight`."""
+    """The values that stand for `x` in a GEMM with `weight`."""
     if isinstance(x, Tensor):
         return rounded_to_fp8(x, static_scale, GROUP if weight.block == BLOCK else ROW)
     return dequantize(x.data, x.scale, x.block)
 
 
-def product(a: Tensor, b: Tensor, spans: Iterable[Span]) -> Tensor:
+def gemm(a: Tensor, b: Tensor, spans: Iterable[Span]) -> Tensor:
     """[rows, K] by [G, N, K]. Rows in no span are zero."""
     out = a.new_zeros(len(a), b.shape[1])
     for group, start, stop in spans:

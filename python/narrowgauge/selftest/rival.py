@@ -15,7 +15,7 @@ HOLDING = 1
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 
-# Block b sets state[1 + b] to HOLDING until the host sets state[0], or for two seconds at most.
+# CTA b sets state[1 + b] to HOLDING until the host sets state[0], or for two seconds at most.
 PTX = b"""
 .version 7.0
 .target sm_80
@@ -24,12 +24,12 @@ PTX = b"""
 .visible .entry hold(.param .u64 state)
 {
   .reg .pred waiting;
-  .reg .u32 block, released, value;
+  .reg .u32 cta_id, released, value;
   .reg .u64 flag, mine, now, deadline;
 
   ld.param.u64 flag, [state];
-  mov.u32 block, %ctaid.x;
-  mad.wide.u32 mine, block, 4, flag;
+  mov.u32 cta_id, %ctaid.x;
+  mad.wide.u32 mine, cta_id, 4, flag;
   mov.u32 value, 1;
   st.volatile.u32 [mine + 4], value;
   fence.sc.sys;

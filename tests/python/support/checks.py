@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from narrowgauge.selftest.checks import *  # noqa: F403
-from narrowgauge.selftest.checks import first_fault, locate, moe_checks
+from narrowgauge.selftest.checks import GEMM_ROW_ERROR, first_fault, locate, moe_checks
 from narrowgauge.selftest.sweep import report
 from support.memory import Guarded, bits, poison, poison_the_next_workspace, surroundings_are_poison
 from support.streams import captured, wait_for
 
 FAULTS_WORTH_REPORTING = 12
+PRODUCT_ROW_ERROR = GEMM_ROW_ERROR  # its former name
 
 
 def moe_fault(out, expected):
@@ -82,7 +83,7 @@ def assert_rows_under_every_plan(call, values):
 
 
 def run_into_poison(call, out=None):
-    """Runs a product or a masked layer with poison in its output and workspace."""
+    """Runs a GEMM or a masked layer with poison in its output and workspace."""
     out = call.poisoned_out() if out is None else poison(out)
     poison_the_next_workspace(call.workspace_bytes(), call.device)
     try:
@@ -113,7 +114,7 @@ def faults_by_plan(call, plans, out_layout):
 
 
 def assert_right(calls, out_layout=None, plans=lambda call: call.plans_to_test()):
-    """Runs each product or masked layer under every plan. Goes on after a wrong result, to show the pattern."""
+    """Runs each GEMM or masked layer under every plan. Goes on after a wrong result, to show the pattern."""
     reports, tried = [], 0
     for call in calls if isinstance(calls, Iterable) else [calls]:
         tried += 1

@@ -1,4 +1,4 @@
-"""What holds for the workspace of every product and layer."""
+"""What holds for the workspace of every GEMM and layer."""
 
 import pytest
 import torch

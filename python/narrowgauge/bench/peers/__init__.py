@@ -2,7 +2,7 @@
 
 from narrowgauge.bench.peers.base import Peer
 from narrowgauge.bench.peers.deepgemm import DeepGemm
-from narrowgauge.bench.peers.torch_products import TorchBf16, TorchFp8, TorchPerTensor
+from narrowgauge.bench.peers.torch_gemms import TorchBf16, TorchFp8, TorchPerTensor
 from narrowgauge.bench.peers.vllm_triton import VllmTriton
 
 PEERS: dict[str, type[Peer]] = {

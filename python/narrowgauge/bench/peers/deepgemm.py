@@ -1,4 +1,4 @@
-"""DeepGEMM's products, and the layer from its contiguous one, which is all of it that it has on Hopper."""
+"""DeepGEMM's GEMMs, and the layer from its contiguous one, which is all of it that it has on Hopper."""
 
 import importlib
 from collections.abc import Callable
@@ -28,12 +28,12 @@ def _padded_layout(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch
     return torch.empty_like(order).scatter_(0, order, sorted_places).view_as(ids), row_experts
 
 
-def _product_step(product: Callable[..., object], a: ng.QTensor, b: ng.QTensor, *rest: object) -> Step:
+def _gemm_step(gemm: Callable[..., object], a: ng.QTensor, b: ng.QTensor, *rest: object) -> Step:
     rows = (a.data, column_major(a.scale))
 
     def step() -> torch.Tensor:
         out = a.data.new_empty((*a.shape[:-1], b.shape[-2]), dtype=torch.bfloat16)
-        product(rows, (b.data, b.scale), out, *rest, compiled_dims="nk")
+        gemm(rows, (b.data, b.scale), out, *rest, compiled_dims="nk")
         return out
 
     return step
@@ -43,7 +43,7 @@ class DeepGemm(Peer):
     """DeepGEMM on the checkpoint's own weights and scales."""
 
     descriptions = {
-        "moe": "DeepGEMM's contiguous grouped products and ng.quantize; gather, activation and sum in unfused "
+        "moe": "DeepGEMM's contiguous grouped GEMMs and ng.quantize; gather, activation and sum in unfused "
         "torch ops; the sort is not timed",
         "dense": "fp8_gemm_nt, compiled for each N and K, with the scales already in its layout",
         "masked": "fp8_m_grouped_gemm_nt_masked, with the scales already in its layout",
@@ -55,11 +55,11 @@ class DeepGemm(Peer):
 
     def _dense(self, call: DenseCall) -> Step:
         assert isinstance(call.a, ng.QTensor)
-        return _product_step(self._library.fp8_gemm_nt, call.a, call.b)
+        return _gemm_step(self._library.fp8_gemm_nt, call.a, call.b)
 
     def _grouped(self, call: GroupedCall) -> Step:
         masked = self._library.fp8_m_grouped_gemm_nt_masked
-        return _product_step(masked, call.a, call.b, call.bounds, call.expected_rows)
+        return _gemm_step(masked, call.a, call.b, call.bounds, call.expected_rows)
 
     def _moe(self, call: MoeCall) -> Step:
         grouped_gemm = self._library.m_grouped_fp8_gemm_nt_contiguous
@@ -73,7 +73,7 @@ class DeepGemm(Peer):
             padded[places] = per_token[:, None]
             return padded
 
-        def product(data: torch.Tensor, scale: torch.Tensor, weights: ng.QTensor) -> torch.Tensor:
+        def gemm(data: torch.Tensor, scale: torch.Tensor, weights: ng.QTensor) -> torch.Tensor:
             out = call.x.new_empty(rows, weights.data.shape[1])
             grouped_gemm((data, scale), (weights.data, weights.scale), out, row_experts)
             return out
@@ -81,9 +81,9 @@ class DeepGemm(Peer):
         def step() -> torch.Tensor:
             x = ng.quantize(call.x, ng.PER_GROUP)
             data = spread(x.data.view(torch.int64)).view(x.data.dtype)  # eight elements to a copy
-            gate_up = product(data, spread(x.scale), call.experts.gate_up)
+            gate_up = gemm(data, spread(x.scale), call.experts.gate_up)
             hidden = ng.quantize(swiglu(gate_up) * row_weights, ng.PER_GROUP)
-            outputs = product(hidden.data, hidden.scale, call.experts.down)
+            outputs = gemm(hidden.data, hidden.scale, call.experts.down)
             return outputs.index_select(0, places.flatten()).view(*places.shape, -1).sum(1)
 
         return step

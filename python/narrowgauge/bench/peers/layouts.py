@@ -1,4 +1,4 @@
-"""Operands as other libraries' block-scaled products want them."""
+"""Operands as other libraries' block-scaled GEMMs want them."""
 
 import torch
 

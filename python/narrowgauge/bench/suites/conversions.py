@@ -1,4 +1,4 @@
-"""The quantiser and the gated activation, whose limit is the speed of a copy."""
+"""The quantiser and the gated activation, whose roofline is the speed of a copy."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Dense products: ng.gemm on quantised rows, ng.linear on bf16 ones, and the sweep over plans."""
+"""Dense GEMMs: ng.gemm on quantised rows, ng.linear on bf16 ones, and the sweep over plans."""
 
 import functools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from narrowgauge.bench.operands import NORMAL_AMAX, SCHEMES, Scheme, bytes_of
 from narrowgauge.bench.suites.request import Request, require_usable
 from narrowgauge.bench.workload import Bound, Call, Series, Workload, calls_in_graph, cycle
 
-PRODUCT_TOLERANCE = 0.01  # rounding the output to bf16 costs 0.002, and so may fast accumulation
+GEMM_TOLERANCE = 0.01  # rounding the output to bf16 costs 0.002, and so may fast accumulation
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def make_workload(
         bytes_moved=[bytes_of(a) + weight_bytes + 2 * m * n] * len(copies),
         flop=2 * m * n * k,
         cycled_bytes=len(set(copies)) * weight_bytes,
-        tolerance=TOLERANCE if from_bf16 else PRODUCT_TOLERANCE,
+        tolerance=TOLERANCE if from_bf16 else GEMM_TOLERANCE,
         options=ng.Options(fast_accumulate=scheme.fast_accumulate),
     )
 
@@ -111,7 +111,7 @@ def gemm_series(request: Request) -> Iterator[Series]:
 
 
 def linear_series(request: Request) -> Iterator[Series]:
-    """Llama-3.1-8B's layers, beside the product alone."""
+    """Llama-3.1-8B's layers, beside the GEMM alone."""
     return _series("linear", request, "block", "row", "tensor")
 
 

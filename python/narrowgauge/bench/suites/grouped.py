@@ -1,4 +1,4 @@
-"""Masked and grouped products, on the experts that one expert-parallel rank holds."""
+"""Masked and grouped GEMMs, on the experts that one expert-parallel rank holds."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ import narrowgauge as ng
 from narrowgauge.bench import recorded
 from narrowgauge.bench.check import dequantize_expert, float_rows, spread_live_rows
 from narrowgauge.bench.operands import SCHEMES, Scheme, bytes_of
-from narrowgauge.bench.suites.dense import PRODUCT_TOLERANCE
+from narrowgauge.bench.suites.dense import GEMM_TOLERANCE
 from narrowgauge.bench.suites.request import Request, require_usable
 from narrowgauge.bench.workload import Bound, Call, Series, Workload, cycle
 
@@ -105,7 +105,7 @@ def make_workload(
         ],
         flop=2 * n * k * sum(map(sum, drawn)) // len(drawn),
         cycled_bytes=len(set(copies)) * min(weight_bytes),
-        tolerance=PRODUCT_TOLERANCE,
+        tolerance=GEMM_TOLERANCE,
         options=ng.Options(fast_accumulate=scheme.fast_accumulate, expected_rows=rows if masked else None),
     )
 
@@ -142,5 +142,5 @@ def masked_series(request: Request) -> Iterator[Series]:
 
 
 def grouped_series(request: Request) -> Iterator[Series]:
-    """Beside the masked product with the same counts."""
+    """Beside the masked GEMM with the same counts."""
     return _series("grouped", request)

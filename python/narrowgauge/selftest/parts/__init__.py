@@ -13,7 +13,7 @@ class Part(NamedTuple):
     full: int
     runs: str = "calls"  # what its trials count
     needs_gpu: bool = False
-    shares_gpu: bool = False  # the host is its limit, so several processes may work on it
+    shares_gpu: bool = False  # it is bound by the host, so several processes may work on it
     on_cpu: str | None = None  # what it leaves out there
 
 

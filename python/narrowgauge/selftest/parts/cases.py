@@ -25,7 +25,7 @@ def run(trial: Trial) -> str | None:
     call = draw_call(trial, kind, usual_sizes(trial)).with_unused_parts_poisoned()
     checker = call.checker()
     call = stored_anyhow(trial, call)
-    if trial.chance(0.3):  # a block then takes many tiles
+    if trial.chance(0.3):  # a CTA then takes many tiles
         call = call.with_options(max_sms=trial.pick(1, 2, 3, 7, 33))
     trial.subject = call
     listed = call.plans_to_test()

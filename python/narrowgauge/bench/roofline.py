@@ -16,13 +16,13 @@ LAUNCH_US = 1.2  # what even the shortest kernel adds to a graph
 _CALLS = 4
 _GPU_READ_BYTES = 2**31
 _CPU_READ_BYTES = 2**26
-_GPU_PRODUCTS = ((1024, 4096, 14336), (4096, 4096, 8192))  # M, N, K at which cuBLAS does well
-_CPU_PRODUCT_SIZE = 512
+_GPU_GEMMS = ((1024, 4096, 14336), (4096, 4096, 8192))  # M, N, K at which cuBLAS does well
+_CPU_GEMM_SIZE = 512
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The fastest read, matrix product and copy seen, and what achieved them."""
+class Roofline:
+    """The fastest read, GEMM and copy seen, and what achieved them."""
 
     read_tb_per_s: float
     read_by: str
@@ -32,18 +32,18 @@ class Limits:
     copy_by: str
 
     def time_us(self, bytes_moved: Sequence[int], flop: int) -> float:
-        """The least time that some calls could take, on average. One without FLOP is limited as a copy is."""
+        """The least time that some calls could take, on average. One without FLOP is bound as a copy is."""
         compute_us = flop / self.peak_tflop_per_s / 1e6
         bandwidth = self.read_tb_per_s if flop else self.copy_tb_per_s
         return statistics.fmean(max(moved / bandwidth / 1e6 + LAUNCH_US, compute_us) for moved in bytes_moved)
 
 
-def measure_limits(device: torch.device) -> Limits:
-    """Times plain reads, dense products and copies on `device`."""
+def measure_roofline(device: torch.device) -> Roofline:
+    """Times plain reads, dense GEMMs and copies on `device`."""
     generator = torch.Generator(device).manual_seed(0)
     size = _GPU_READ_BYTES if device.type == "cuda" else _CPU_READ_BYTES
     values = torch.rand(size // 4, device=device, generator=generator)
-    return Limits(*_fastest_read(values), *_fastest_product(generator), *_fastest_copy(values))
+    return Roofline(*_fastest_read(values), *_fastest_gemm(generator), *_fastest_copy(values))
 
 
 def _tera_per_second(amount: int, step: Step, device: torch.device) -> float:
@@ -71,19 +71,19 @@ def _fastest_read(values: torch.Tensor) -> tuple[float, str]:
     return max(rates)
 
 
-def _fastest_product(generator: torch.Generator) -> tuple[float, str]:
+def _fastest_gemm(generator: torch.Generator) -> tuple[float, str]:
     device = generator.device
     normal = functools.partial(torch.randn, device=device, generator=generator)
     if device.type == "cpu":
-        square = normal(_CPU_PRODUCT_SIZE, _CPU_PRODUCT_SIZE)
-        return _tera_per_second(2 * _CPU_PRODUCT_SIZE**3, lambda: square @ square, device), "float32 torch.mm"
+        square = normal(_CPU_GEMM_SIZE, _CPU_GEMM_SIZE)
+        return _tera_per_second(2 * _CPU_GEMM_SIZE**3, lambda: square @ square, device), "float32 torch.mm"
 
     one = torch.ones((), device=device)
     rates = []
-    for m, n, k in _GPU_PRODUCTS:
+    for m, n, k in _GPU_GEMMS:
         a, b = normal(m, k).to(torch.float8_e4m3fn), normal(n, k).to(torch.float8_e4m3fn)
-        product = functools.partial(
+        gemm = functools.partial(
             torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
         )
-        rates.append(_tera_per_second(2 * m * n * k, product, device))
+        rates.append(_tera_per_second(2 * m * n * k, gemm, device))
     return max(rates), "FP8 torch._scaled_mm"

@@ -1,4 +1,4 @@
-"""Promise 4 for products and the masked layer: rows do not touch, NaN stays visible, and zeros stay zeros."""
+"""Promise 4 for GEMMs and the masked layer: rows do not touch, NaN stays visible, and zeros stay zeros."""
 
 import math
 
@@ -7,8 +7,8 @@ import torch
 
 import narrowgauge as ng
 from support.checks import assert_right, assert_same_bits, locate, run_into_poison
+from support.gemms import KINDS, MAIN_PAIRS, OPERATIONS, random_operation, thinned
 from support.memory import bits, laid_out, poison, poison_where, tensors_in
-from support.products import KINDS, MAIN_PAIRS, OPERATIONS, random_operation, thinned
 
 main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS)
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)

@@ -1,18 +1,18 @@
-"""Promise 3 for products and the masked layer: the same bits every time and, if asked, in any batch."""
+"""Promise 3 for GEMMs and the masked layer: the same bits every time and, if asked, in any batch."""
 
 import pytest
 import torch
 
 import narrowgauge as ng
 from support.checks import assert_same_bits, run_into_poison
+from support.gemms import MAIN_PAIRS, OPERATIONS, PAIRS, random_gemm, random_operation, thinned
 from support.memory import sliced
-from support.products import MAIN_PAIRS, OPERATIONS, PAIRS, random_operation, random_product, thinned
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_runs_give_the_same_bits(device, operation, pair):
-    # A race between the warps of a block, or the blocks of a cluster, shows here first.
+    # A race between the warps of a CTA, or the CTAs of a cluster, shows here first.
     shapes = (
         [(3, 1024, 4096), (40, 528, 2064), (700, 2064, 1040)] if device.type == "cuda" else [(9, 48, 400)]
     )
@@ -85,7 +85,7 @@ def test_a_masked_row_has_the_same_bits_with_any_counts_capacity_and_hint(device
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
 def test_a_grouped_row_has_the_same_bits_at_any_offset(device, pair):
-    call = invariant(random_product(device, "grouped", pair, [0, 300, 0], 72, 1040, data="normal"))
+    call = invariant(random_gemm(device, "grouped", pair, [0, 300, 0], 72, 1040, data="normal"))
     whole = call.run()
     for start, stop, rows in thinned(device, [(0, 1, 1), (3, 20, 24), (77, 150, 300), (299, 300, 300)], 2):
         offsets = torch.tensor([0, start, stop, rows], device=device)

@@ -1,9 +1,9 @@
-"""Promises 1, 4 and 7 for products and the masked layer: extra memory is small, and may hold any bytes."""
+"""Promises 1, 4 and 7 for GEMMs and the masked layer: extra memory is small, and may hold any bytes."""
 
 import pytest
 import torch
 
-from support.products import KINDS, MAIN_PAIRS, OPERATIONS, PAIRS, Product, random_operation, thinned
+from support.gemms import KINDS, MAIN_PAIRS, OPERATIONS, PAIRS, Gemm, random_operation, thinned
 from support.workspaces import (
     assert_a_byte_too_few_is_refused,
     assert_any_bytes_will_do,
@@ -13,16 +13,16 @@ from support.workspaces import (
 )
 
 
-def product_without_data(kind, pair, rows, n, k):
+def gemm_without_data(kind, pair, rows, n, k):
     a_layout, b_layout, *_ = pair.split("_")
     entries = {"grouped": 257, "banded": -(-rows // 128), "masked": 256}.get(kind)
     a = without_data((256, rows, k) if kind == "masked" else (rows, k), a_layout)
     if kind == "linear":
         a = torch.empty(a.shape, dtype=torch.bfloat16, device="meta")
     if entries is None:
-        return Product(kind, a, without_data((n, k), b_layout))
+        return Gemm(kind, a, without_data((n, k), b_layout))
     groups = torch.empty(entries, dtype=torch.int32, device="meta")
-    return Product(kind, a, without_data((256, n, k), b_layout), groups)
+    return Gemm(kind, a, without_data((256, n, k), b_layout), groups)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -30,7 +30,7 @@ def product_without_data(kind, pair, rows, n, k):
 def test_size_is_at_most_the_quantised_activations_and_32_mb(device, pair, kind):
     for n, k in [(1, 128), (576, 7168), (7168, 16384), (128_256, 4096)]:
         for rows in (1, 16, 100, 512, 4096, 10**6):
-            call = product_without_data(kind, pair, rows, n, k)
+            call = gemm_without_data(kind, pair, rows, n, k)
             bound = 32e6 + (rows * (k + 4 * k // 128) if kind == "linear" else 0)
             for plan, size in sizes_by_plan(call, device).items():
                 assert size <= bound, f"plan {plan!r} takes {size} bytes for {call}"

@@ -1,4 +1,4 @@
-"""Promises 5, 6 and 8 for products: exact results at every edge of a tile, a scale block and a pipeline."""
+"""Promises 5, 6 and 8 for GEMMs: exact results at every edge of a tile, a scale block and a pipeline."""
 
 import itertools
 
@@ -8,17 +8,17 @@ import torch
 import narrowgauge as ng
 from support.calls import FP8_LAYOUTS, LAYOUTS, whole_groups
 from support.checks import assert_right
-from support.memory import sliced
-from support.products import (
+from support.gemms import (
     KINDS,
     MAIN_PAIRS,
     PAIRS,
     QUANTIZED_KINDS,
     ROWS,
-    random_product,
+    random_gemm,
     thinned,
-    varied_products,
+    varied_gemms,
 )
+from support.memory import sliced
 
 COLUMNS = [1, 2, 7, 8, 9, 16, 24, 56, 63, 64, 65, 72, 120, 127, 128, 129, 136, 184, 192, 200, 255, 256, 257]
 COLUMNS += [264, 320, 384, 392, 512, 576, 777, 1032]
@@ -38,21 +38,21 @@ def with_few_and_many_rows(sizes):
 @every_main_loop
 @pytest.mark.sanitize
 def test_one_small_and_one_large_call(device, kind, pair):
-    assert_right(varied_products(device, kind, pair, [(9, 136, 656), (150, 264, 272)]))
+    assert_right(varied_gemms(device, kind, pair, [(9, 136, 656), (150, 264, 272)]))
 
 
 @every_kind
 @every_main_loop
 def test_rows_around_every_tile_height(device, kind, pair):
     shapes = [(rows, n, 272) for rows, n in zip(ROWS, itertools.cycle([200, 384, 264]))]
-    assert_right(varied_products(device, kind, pair, thinned(device, shapes, 5)))
+    assert_right(varied_gemms(device, kind, pair, thinned(device, shapes, 5)))
 
 
 @every_kind
 @every_main_loop
 def test_columns_around_every_tile_width(device, kind, pair):
     shapes = [(rows, n, 144) for rows, n in with_few_and_many_rows(COLUMNS)]
-    assert_right(varied_products(device, kind, pair, thinned(device, shapes, 6)))
+    assert_right(varied_gemms(device, kind, pair, thinned(device, shapes, 6)))
 
 
 @every_kind
@@ -60,19 +60,19 @@ def test_columns_around_every_tile_width(device, kind, pair):
 def test_k_from_one_step_to_more_than_a_pipeline_holds(device, kind, pair):
     depths = sorted({whole_groups(k, pair.split("_")[1]) for k in DEPTHS})
     shapes = [(rows, 136, k) for rows, k in with_few_and_many_rows(depths)]
-    assert_right(varied_products(device, kind, pair, thinned(device, shapes, 4)))
+    assert_right(varied_gemms(device, kind, pair, thinned(device, shapes, 4)))
 
 
 @every_kind
 @every_main_loop
-def test_a_block_takes_many_tiles(device, kind, pair):
+def test_a_cta_takes_many_tiles(device, kind, pair):
     # With 1, 3 or 7 blocks of K, successive tiles start at different stages of the pipeline.
     shapes = [(12, 1160, 128), (60, 776, 880), (300, 648, 384), (700, 520, 128)]
     cases = itertools.product([1, 2, 3, 5], [shapes]) if device.type == "cuda" else [(3, shapes[:1])]
     assert_right(
         call
         for max_sms, shapes in cases
-        for call in varied_products(device, kind, pair, shapes, max_sms=max_sms)
+        for call in varied_gemms(device, kind, pair, shapes, max_sms=max_sms)
     )
 
 
@@ -85,7 +85,7 @@ def test_every_pair_of_scale_layouts(device, kind, b_layout):
     assert_right(
         call
         for a_layout, shape, fast in cases
-        for call in varied_products(device, kind, f"{a_layout}_{b_layout}{fast}", [shape])
+        for call in varied_gemms(device, kind, f"{a_layout}_{b_layout}{fast}", [shape])
     )
 
 
@@ -93,7 +93,7 @@ def test_every_pair_of_scale_layouts(device, kind, b_layout):
 def test_linear_beside_every_layout_of_weights(device, b_layout):
     for a_layout in ("row", "tensor"):
         shapes = [(3, 136, 400), (140, 136, 272)]
-        assert_right(varied_products(device, "linear", f"{a_layout}_{b_layout}", shapes))
+        assert_right(varied_gemms(device, "linear", f"{a_layout}_{b_layout}", shapes))
 
 
 @every_main_loop
@@ -111,7 +111,7 @@ def test_groups_of_every_size_in_one_call(device, kind, pair, counts):
     counts = [counts[index] for index in torch.randperm(len(counts))]
     n, k = (264, 272) if device.type == "cuda" else (24, 64)
     for max_sms in thinned(device, [None, 3], 1):
-        assert_right(varied_products(device, kind, pair, [(counts, n, k)], max_sms=max_sms))
+        assert_right(varied_gemms(device, kind, pair, [(counts, n, k)], max_sms=max_sms))
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
@@ -120,7 +120,7 @@ def test_groups_of_every_size_in_one_call(device, kind, pair, counts):
 def test_many_groups(device, kind, pair, groups):
     counts = (torch.randint(1, 6, (groups,)) * (torch.rand(groups) < 50 / groups)).tolist()
     counts[-1] = 20
-    assert_right(varied_products(device, kind, pair, [(counts, 8, 64)]))
+    assert_right(varied_gemms(device, kind, pair, [(counts, 8, 64)]))
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
@@ -128,7 +128,7 @@ def test_many_groups(device, kind, pair, groups):
 @pytest.mark.parametrize("expected_rows", [1, 20, 100, 10**6])
 def test_a_wrong_hint_never_changes_what_is_computed(device, kind, pair, expected_rows):
     shapes = [([3, 0, 270, 70], 136, 144)]
-    assert_right(varied_products(device, kind, pair, shapes, expected_rows=expected_rows))
+    assert_right(varied_gemms(device, kind, pair, shapes, expected_rows=expected_rows))
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
@@ -151,7 +151,7 @@ def test_counts_and_offsets_are_clamped(device, kind, pair, dtype):
         "masked": [[0] * 4, [140] * 4, [141, -1, 9999, 3], [huge, negative, most, -most]],
     }[kind]
     assert_right(
-        random_product(device, kind, pair, 140, 72, 144)
+        random_gemm(device, kind, pair, 140, 72, 144)
         .but(groups=torch.tensor(values, dtype=dtype, device=device), note=f"groups {values}")
         .with_unused_parts_poisoned()
         for values in entries
@@ -161,14 +161,14 @@ def test_counts_and_offsets_are_clamped(device, kind, pair, dtype):
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
 def test_a_large_buffer_with_few_live_rows(device, pair):
     for kind, expected_rows in itertools.product(["grouped", "masked"], [None, 4]):
-        call = random_product(device, kind, pair, [5, 0, 17, 1], 136, 144, spare=1007)
+        call = random_gemm(device, kind, pair, [5, 0, 17, 1], 136, 144, spare=1007)
         assert_right(call.with_unused_parts_poisoned().with_options(expected_rows=expected_rows))
 
 
 @every_kind
 @pytest.mark.parametrize("pair", ["group_block", "row_int4"])
 def test_no_rows(device, kind, pair):
-    call = random_product(device, kind, pair, 3, 24, 128)
+    call = random_gemm(device, kind, pair, 3, 24, 128)
     call = call.but(a=sliced(call.a, (..., slice(0), slice(None))))
     if kind == "banded":
         call = call.but(groups=call.groups[:0])
@@ -180,7 +180,7 @@ def test_no_rows(device, kind, pair):
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 5), (2, 1, 3), (0, 4)], ids=str)
 def test_linear_keeps_the_leading_axes(device, leading):
-    call = random_product(device, "linear", "group_block", 10, 24, 144)
+    call = random_gemm(device, "linear", "group_block", 10, 24, 144)
     rows = torch.Size(leading).numel()
     out = ng.linear(call.a[:rows].view(*leading, 144), call.b)
     assert torch.equal(out, call.expected()[:rows].view(*leading, 24).bfloat16())

@@ -1,4 +1,4 @@
-"""Promises 1, 7 and 8 for products and the masked layer: stream order, graphs, threads, and no hangs."""
+"""Promises 1, 7 and 8 for GEMMs and the masked layer: stream order, graphs, threads, and no hangs."""
 
 import functools
 
@@ -15,8 +15,8 @@ from support.checks import (
     judge_of,
     run_into_poison,
 )
+from support.gemms import MAIN_PAIRS, OPERATIONS, random_gemm, random_operation, thinned
 from support.memory import overwrite, poison, poisoned, transposed
-from support.products import MAIN_PAIRS, OPERATIONS, random_operation, random_product, thinned
 from support.streams import (
     captured,
     new_stream,
@@ -44,7 +44,7 @@ def sample_of_plans(call, count):
 @eager_and_in_a_graph
 @pytest.mark.parametrize("rows", [2, 200])
 def test_a_model_of_chained_calls(device, rows, in_graph, pair):
-    up, down = (random_product(device, "linear", pair, rows, n, 256, data="normal") for n in (512, 256))
+    up, down = (random_gemm(device, "linear", pair, rows, n, 256, data="normal") for n in (512, 256))
     experts = random_operation(device, "masked_moe", pair, [1, 1], 128, 256).with_experts(limit=1.0).experts
     counts = torch.tensor([rows // 2] * 2, device=device)
 
@@ -85,10 +85,10 @@ def test_inputs_written_just_before_and_just_after_a_call(device, in_graph, pair
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS)
-def test_a_product_reads_the_weights_that_the_call_before_it_wrote(device, pair):
+def test_a_gemm_reads_the_weights_that_the_call_before_it_wrote(device, pair):
     # The library's own kernels let their successors start early, which torch's do not.
     source = torch.randn(4096 if device.type == "cuda" else 24, 2048, device=device)
-    call = random_product(device, "dense", pair, 4, 8, 2048, data="normal")
+    call = random_gemm(device, "dense", pair, 4, 8, 2048, data="normal")
 
     def requantised(factor):
         w = source * factor
@@ -126,13 +126,13 @@ def test_a_graph_replays_with_other_groups_activations_and_weights(device, pair,
 
 def test_a_graph_survives_a_larger_eager_call(device):
     small, large = (
-        random_product(device, "linear", "group_block", m, 256, 4096, data="ones") for m in (4, 2048)
+        random_gemm(device, "linear", "group_block", m, 256, 4096, data="ones") for m in (4, 2048)
     )
     assert_a_graph_survives(small, large, 4096)
 
 
 def test_k_split_a_thousand_times_on_each_of_two_streams(device):
-    calls = [random_product(device, "dense", "group_block", 1, 128, 8192, data="ones") for _ in range(2)]
+    calls = [random_gemm(device, "dense", "group_block", 1, 128, 8192, data="ones") for _ in range(2)]
     calls[1].b.scale.mul_(2)
     for plan in calls[0].plans_to_test():
         outs = run_on_two_threads([call.with_options(plan=plan) for call in calls], gpu_repeats=1000)
@@ -180,7 +180,7 @@ def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
 def test_calls_run_on_the_tensors_device(gpu):
     current = torch.cuda.current_device()
     for index in (0, torch.cuda.device_count() - 1, 0):
-        out = random_product(
+        out = random_gemm(
             torch.device(gpu.type, index), "dense", "group_block", 4, 256, 256, data="ones"
         ).run()
         assert (out.device.index, torch.cuda.current_device()) == (index, current)

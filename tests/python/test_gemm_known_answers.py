@@ -1,4 +1,4 @@
-"""Small inputs, worked out by hand, of kinds that have broken other libraries' FP8 and int4 products."""
+"""Small inputs, worked out by hand, of kinds that have broken other libraries' FP8 and int4 GEMMs."""
 
 import pytest
 import torch
@@ -6,11 +6,11 @@ import torch
 import narrowgauge as ng
 from support.calls import stored
 from support.checks import assert_rows_equal, run_into_poison
-from support.products import Product, random_product, thinned
+from support.gemms import Gemm, random_gemm, thinned
 
 
 def ones(device, rows, n, k, kind="dense", pair="group_block"):
-    return random_product(device, kind, pair, rows, n, k, data="ones")
+    return random_gemm(device, kind, pair, rows, n, k, data="ones")
 
 
 def assert_rows_under_every_plan(call, values):
@@ -58,7 +58,7 @@ def test_slices_of_k_that_cut_a_scale_block(device, values):
         blocks = slice(start // 128, -(-stop // 128))
         b = ng.QTensor(whole.b.data[:, 128 * blocks.start : stop], whole.b.scale[:, blocks], ng.PER_BLOCK)
         a = torch.arange(128 * blocks.start, stop, device=device)[None] >= start
-        assert_rows_under_every_plan(Product("dense", stored(a.float(), 1, "group"), b), value)
+        assert_rows_under_every_plan(Gemm("dense", stored(a.float(), 1, "group"), b), value)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -68,7 +68,7 @@ def test_signed_int4_with_bf16_scales_and_a_static_input_scale(device, packed):
     scale = torch.full((128, 1), 0.5, dtype=torch.bfloat16, device=device)
     w = ng.pack_int4(nibbles, scale) if packed else ng.QTensor(nibbles, scale.float(), (1, 128), "int4")
     x = torch.tensor([[1.0, 2.0] * 64], dtype=torch.bfloat16, device=device)
-    assert_rows_under_every_plan(Product("linear", x, w, input_scale=torch.tensor(0.25, device=device)), 192)
+    assert_rows_under_every_plan(Gemm("linear", x, w, input_scale=torch.tensor(0.25, device=device)), 192)
 
 
 def test_int4_groups_of_64(device):

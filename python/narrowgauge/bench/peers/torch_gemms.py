@@ -1,4 +1,4 @@
-"""torch's products. On Hopper the grouped ones take no block scales, so their weights are converted."""
+"""torch's GEMMs. On Hopper the grouped ones take no block scales, so their weights are converted."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from narrowgauge.bench.suites.grouped import GroupedCall
 from narrowgauge.bench.suites.moe import MoeCall
 from narrowgauge.bench.workload import Step
 
-# A matrix as the product takes it: its values, then its scales if it has any.
+# A matrix as the GEMM takes it: its values, then its scales if it has any.
 Operand = tuple[torch.Tensor, ...]
 
 
@@ -26,7 +26,7 @@ class _Torch(Peer, ABC):
 
     @abstractmethod
     def _operand(self, rows: torch.Tensor) -> Operand:
-        """A matrix in the product's format."""
+        """A matrix in the GEMM's format."""
 
     def _convert(self, weights: ng.QTensor) -> Operand:
         if id(weights) not in self._converted:
@@ -41,12 +41,12 @@ class _Torch(Peer, ABC):
 
 class _TorchGrouped(_Torch):
     @abstractmethod
-    def _product(self, rows: Operand, weights: Operand, ends: torch.Tensor) -> torch.Tensor:
+    def _gemm(self, rows: Operand, weights: Operand, ends: torch.Tensor) -> torch.Tensor:
         """Each expert's rows, which stop at its entry in `ends`, times its weights."""
 
     def _grouped(self, call: GroupedCall) -> Step:
         rows = self._operand(call.a.dequantize())
-        return functools.partial(self._product, rows, self._convert(call.b), call.bounds[1:].clone())
+        return functools.partial(self._gemm, rows, self._convert(call.b), call.bounds[1:].clone())
 
     def _moe(self, call: MoeCall) -> Step:
         gate_up, down = self._convert(call.experts.gate_up), self._convert(call.experts.down)
@@ -61,8 +61,8 @@ class _TorchGrouped(_Torch):
             sources = order // top_k
             rows = tuple(part.index_select(0, sources) for part in self._operand(call.x))
             # The router's weights go on the hidden rows, which are the narrowest.
-            hidden = swiglu(self._product(rows, gate_up, ends)) * weights.index_select(0, order)
-            outputs = self._product(self._operand(hidden), down, ends)
+            hidden = swiglu(self._gemm(rows, gate_up, ends)) * weights.index_select(0, order)
+            outputs = self._gemm(self._operand(hidden), down, ends)
             places = torch.empty_like(order).scatter_(0, order, positions)
             return outputs.index_select(0, places).view(tokens, top_k, -1).sum(1)
 
@@ -84,7 +84,7 @@ class TorchBf16(_TorchGrouped):
     def _operand(self, rows: torch.Tensor) -> Operand:
         return (rows.bfloat16(),)
 
-    def _product(self, rows: Operand, weights: Operand, ends: torch.Tensor) -> torch.Tensor:
+    def _gemm(self, rows: Operand, weights: Operand, ends: torch.Tensor) -> torch.Tensor:
         return torch._grouped_mm(rows[0], weights[0].mT, offs=ends)
 
     def _dense(self, call: DenseCall) -> Step:
@@ -107,7 +107,7 @@ class TorchFp8(_TorchGrouped):
         # As bytes, which every indexing op takes.
         return (rows / scale[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scale
 
-    def _product(self, rows: Operand, weights: Operand, ends: torch.Tensor) -> torch.Tensor:
+    def _gemm(self, rows: Operand, weights: Operand, ends: torch.Tensor) -> torch.Tensor:
         a, b = rows[0].view(torch.float8_e4m3fn), weights[0].view(torch.float8_e4m3fn)
         return torch._scaled_grouped_mm(a, b.mT, rows[1], weights[1], offs=ends, out_dtype=torch.bfloat16)
 
@@ -117,8 +117,8 @@ class TorchFp8(_TorchGrouped):
         if b.block != ng.PER_BLOCK:
             return _scaled_mm((a.data, a.scale), (b.data, b.scale), call.fast_accumulate)
         rows = (padded(a.data.view(torch.uint8), 0).view(a.data.dtype), column_major(padded(a.scale, 0)))
-        product = _scaled_mm(rows, (b.data, padded(b.scale, 1)[:, : b.scale.shape[1]]), False)
-        return lambda: product()[: len(a.data)]
+        gemm = _scaled_mm(rows, (b.data, padded(b.scale, 1)[:, : b.scale.shape[1]]), False)
+        return lambda: gemm()[: len(a.data)]
 
 
 class TorchPerTensor(_Torch):

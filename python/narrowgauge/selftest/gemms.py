@@ -1,4 +1,4 @@
-"""Calls and builders of the products: `gemm`, `linear`, `grouped_gemm`, `banded_gemm` and `masked_gemm`.
+"""Calls and builders of the GEMMs: `gemm`, `linear`, `grouped_gemm`, `banded_gemm` and `masked_gemm`.
 
 Most multiply small whole numbers. Every partial sum is then exact, in FP32 and in a tensor core, so a
 result has one right value whatever the plan, and a single wrong term shows.
@@ -17,7 +17,7 @@ import narrowgauge as ng
 from narrowgauge._products import banded_gemm
 from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import AnyCall, summary
-from narrowgauge.selftest.checks import Checker, exact_checks, product_checks, unwritten_check
+from narrowgauge.selftest.checks import Checker, exact_checks, gemm_checks, unwritten_check
 from narrowgauge.selftest.memory import (
     Layout,
     column_major,
@@ -44,8 +44,8 @@ BAND = 128
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Product(AnyCall):
-    """The arguments of a product, other than `out`."""
+class Gemm(AnyCall):
+    """The arguments of a GEMM, other than `out`."""
 
     kind: str
     a: Tensor | ng.QTensor
@@ -97,23 +97,23 @@ class Product(AnyCall):
     @property
     def routing(self) -> Tensor:
         if self.groups is None:
-            raise TypeError(f"a {self.kind} product has no routing")
+            raise TypeError(f"a {self.kind} GEMM has no routing")
         return self.groups
 
     @property
     def activations(self) -> Tensor | ng.QTensor:
         return self.a
 
-    def with_routing(self, routing: Tensor) -> "Product":
+    def with_routing(self, routing: Tensor) -> "Gemm":
         return self.but(groups=routing, note="")
 
-    def with_weights(self, change: Callable[[ng.QTensor], ng.QTensor]) -> "Product":
+    def with_weights(self, change: Callable[[ng.QTensor], ng.QTensor]) -> "Gemm":
         return self.but(b=change(self.b))
 
-    def with_activations(self, a: Tensor | ng.QTensor) -> "Product":
+    def with_activations(self, a: Tensor | ng.QTensor) -> "Gemm":
         return self.but(a=a)
 
-    def with_layouts(self, layout: Layout, scale_layout: Layout = column_major) -> "Product":
+    def with_layouts(self, layout: Layout, scale_layout: Layout = column_major) -> "Gemm":
         return self.but(
             a=laid_out(self.a, layout, scale_layout),
             b=laid_out(self.b, padded, scale_layout),
@@ -161,7 +161,7 @@ class Product(AnyCall):
             live.view(-1)[start:stop] = True
         return live.to(self.device, non_blocking=True)
 
-    def with_unused_parts_poisoned(self) -> "Product":
+    def with_unused_parts_poisoned(self) -> "Gemm":
         """In place: the rows of no group, and the groups that have no rows."""
         if self.groups is not None:
             spans = self.spans()
@@ -173,24 +173,24 @@ class Product(AnyCall):
 
     def expected(self) -> Tensor:
         """In float64."""
-        return self._biased(self._product(*self._operands(), self.spans()))
+        return self._biased(self._gemm(*self._operands(), self.spans()))
 
     def checker(self) -> Checker:
         spans, (a, b) = self.spans(), self._operands()
-        expected, live = self._biased(self._product(a, b, spans)), self.live_rows(spans)
+        expected, live = self._biased(self._gemm(a, b, spans)), self.live_rows(spans)
         if self.exact:
             rounded = expected.to(self.out_dtype)
             return lambda out: [unwritten_check(out, live), *exact_checks(out, rounded, live)]
-        magnitudes = self._product(a.abs(), b.abs(), spans)
-        return lambda out: [unwritten_check(out, live), *product_checks(out, expected, magnitudes, live)]
+        magnitudes = self._gemm(a.abs(), b.abs(), spans)
+        return lambda out: [unwritten_check(out, live), *gemm_checks(out, expected, magnitudes, live)]
 
     def _operands(self) -> tuple[Tensor, Tensor]:
         a = reference.activations(self.a, self.b, self.input_scale).flatten(0, -2)
         b = reference.dequantize(self.b.data, self.b.scale, self.b.block)
         return a, b if b.dim() == 3 else b[None]
 
-    def _product(self, a: Tensor, b: Tensor, spans: Sequence[Span]) -> Tensor:
-        return reference.product(a, b, spans).view(self.out_shape)
+    def _gemm(self, a: Tensor, b: Tensor, spans: Sequence[Span]) -> Tensor:
+        return reference.gemm(a, b, spans).view(self.out_shape)
 
     def _biased(self, sums: Tensor) -> Tensor:
         return sums if self.bias is None else sums + self.bias.double()
@@ -215,7 +215,7 @@ def grouping(kind: str, rows: int | Sequence[int], spare: int) -> tuple[tuple[in
             return (BAND * len(bands) - -max(counts) % BAND,), bands
 
 
-def random_product(
+def random_gemm(
     device: torch.device,
     kind: str,
     pair: str,
@@ -226,7 +226,7 @@ def random_product(
     data: Data = "whole",
     out_dtype: torch.dtype = torch.bfloat16,
     spare: int = 0,
-) -> Product:
+) -> Gemm:
     """`rows` is M, or the groups' counts, or the largest of four counts. For int4, K is rounded up to whole groups.
 
     `pair` names the layouts of a and of b, and "_fast" after them sets fast_accumulate.
@@ -251,12 +251,12 @@ def random_product(
     else:
         a = operand((*leading, k), device, a_layout, data, most=2)
     options = ng.Options(fast_accumulate=bool(fast))
-    return Product(
+    return Gemm(
         kind, a, b, groups, None, input_scale, out_dtype, data in ("whole", "ones"), note, options=options
     )
 
 
-def with_bias(call: Product, dtype: torch.dtype = torch.float32) -> Product:
+def with_bias(call: Gemm, dtype: torch.dtype = torch.float32) -> Gemm:
     """For an ungrouped call; others are returned as they are. It is about as large as the sums."""
     if call.kind not in UNGROUPED_KINDS:
         return call
