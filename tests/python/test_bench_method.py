@@ -8,7 +8,7 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import TOLERANCE, Reference
-from narrowgauge.bench.models import PRESETS, Model
+from narrowgauge.bench.models import Model
 from narrowgauge.bench.operands import SCHEMES, Stock
 from narrowgauge.bench.roofline import Roofline
 from narrowgauge.bench.suites import SUITES, dense, grouped
@@ -175,15 +175,3 @@ def test_a_conversion_moves_its_live_input_and_output_once(suite, variant, row_b
     workload = first_series(suite, variant, columns=[256]).make(10)
     assert set(workload.bytes_moved) == {10 * row_bytes}
     assert sum(workload.calls[0].counts or [10]) == 10
-
-
-def test_recorded_times_go_only_with_the_setting_that_they_were_timed_in(monkeypatch):
-    monkeypatch.setattr(Request, "on_gpu", True)  # nothing is allocated until a workload is made
-    monkeypatch.setattr(Request, "cold_bytes", 0)
-    models = [PRESETS["deepseek-v3"]]
-    assert list(first_series("moe", "fp8 block", models=models).recorded.values())[0][4096] == 1154
-    assert not first_series("moe", "fp8 block", models=models, routing="skewed").recorded
-    assert first_series("dense", "fp8 block").recorded["DeepGEMM 2.6.1"][64] == 13.2
-    assert not first_series("dense", "fp8 row").recorded
-    assert first_series("masked", "int4 row, exact counts").recorded["CUTLASS 4.2.1"][16] == 201
-    assert not first_series("masked", "int4 row, poisson counts").recorded

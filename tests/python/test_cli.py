@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import recorded, runner
+from narrowgauge.bench import runner
 from narrowgauge.bench.peers import PEERS, Peer
 from narrowgauge.bench.roofline import Roofline
 from narrowgauge.bench.suites import SUITES, moe
@@ -91,14 +91,12 @@ def test_the_layer_in_other_schemes(bench, monkeypatch, scheme):
     assert set(seen) == {(ng.PER_ROW, False, None) if scheme == "row" else static}
 
 
-def test_a_shape_of_ones_own_is_shown_beside_its_recorded_time(bench, monkeypatch):
-    monkeypatch.setitem(recorded._DENSE, (40, 48, "DeepGEMM 2.6.1"), (1.5, 777, 0, 0, 0, 0))
+def test_a_shape_of_ones_own(bench):
     status, report, text = bench(
         *["--suite", "dense", "--scheme", "block", "--shape", "40x48", "--tokens", "16,17"]
     )
     assert status == 0 and [cell["flop"] for cell in report["cells"]] == [2 * m * 40 * 48 for m in (16, 17)]
-    assert [cell["recorded"] for cell in report["cells"]] == [{"DeepGEMM 2.6.1": 777}, {}]
-    assert "777" in text and "recorded: not from this run" in text and not report["cells"][0]["peers"]
+    assert "speed-" not in text and not report["cells"][0]["peers"]
 
 
 def test_plans_can_be_listed_forced_and_all_timed(bench):

@@ -42,7 +42,7 @@ class Cell:
     by_plan: dict[str, Result] = field(default_factory=dict)
     beside: dict[str, Result] = field(default_factory=dict)  # other calls of the library's
     peers: dict[str, Result] = field(default_factory=dict)
-    recorded: dict[str, float] = field(default_factory=dict)  # peers' times from earlier runs
+    recorded: dict[str, float] = field(default_factory=dict)  # stored peers' times, in files of release 0.1.0
 
     @property
     def title(self) -> str:

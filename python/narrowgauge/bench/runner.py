@@ -163,10 +163,7 @@ class Benchmark:
 
 
 def _empty_cell(series: Series, size: int) -> Cell:
-    recorded = {peer: times[size] for peer, times in series.recorded.items() if size in times}
-    return Cell(
-        series.suite, series.shape, series.variant, series.axis, size, series.model, recorded=recorded
-    )
+    return Cell(series.suite, series.shape, series.variant, series.axis, size, series.model)
 
 
 def _forced_plan(request: str | None, plans: Sequence[str]) -> str | None:

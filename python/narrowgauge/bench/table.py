@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from narrowgauge.bench import recorded
 from narrowgauge.bench.report import Cell, Report, Result, peers_of
 from narrowgauge.bench.roofline import LAUNCH_US, Roofline
+
+_RECORDED_ON = "H100 80GB HBM3"  # the card behind every `Cell.recorded`
 
 
 def print_report(report: Report, console: Console, *, explain: bool) -> None:
@@ -135,7 +136,7 @@ def _notes(report: Report) -> Iterable[str]:
     yield f"roofline: the larger of bytes / bandwidth + {LAUNCH_US} us and FLOP / peak"
     yield "error: the worst sampled row against float32, in relative L2"
     if sources := list(dict.fromkeys(peer for cell in report.cells for peer in cell.recorded)):
-        yield f"recorded: not from this run; the least time on an {recorded.DEVICE} of: {'; '.join(sources)}"
+        yield f"recorded: not from this run; the least time on an {_RECORDED_ON} of: {'; '.join(sources)}"
     for name, description in report.peers.items():
         yield f"{name}: {description}"
     for name, reason in report.missing_peers.items():

@@ -66,7 +66,6 @@ class Series:
     scheme: Scheme | None = None
     model: Model | None = None
     beside: Mapping[str, MakeWorkload] = field(default_factory=dict)  # other calls of the library's
-    recorded: Mapping[str, Mapping[int, float]] = field(default_factory=dict)  # by peer and size
 
 
 def calls_in_graph(rows: int, device: torch.device) -> int:

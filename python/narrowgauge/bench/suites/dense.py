@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import recorded
 from narrowgauge.bench.check import TOLERANCE, float_rows, spread_rows
 from narrowgauge.bench.operands import NORMAL_AMAX, SCHEMES, Scheme, bytes_of
 from narrowgauge.bench.suites.request import Request, require_usable
@@ -101,7 +100,6 @@ def _series(suite: str, request: Request, *schemes: str) -> Iterator[Series]:
                 make=functools.partial(make, scheme, from_bf16=from_bf16),
                 scheme=scheme,
                 beside=beside,
-                recorded=recorded.dense(n, k, scheme) if suite == "dense" else {},
             )
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import recorded
 from narrowgauge.bench.check import dequantize_expert, float_rows, spread_live_rows
 from narrowgauge.bench.operands import SCHEMES, Scheme, bytes_of
 from narrowgauge.bench.suites.dense import GEMM_TOLERANCE
@@ -132,7 +131,6 @@ def _series(suite: str, request: Request) -> Iterator[Series]:
                 make=functools.partial(make, scheme, masked=masked),
                 scheme=scheme,
                 beside=beside,
-                recorded=recorded.grouped(rank.groups, n, k, scheme, kind),
             )
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import recorded
 from narrowgauge.bench.check import TOLERANCE, dequantize_expert, spread_rows, swiglu
 from narrowgauge.bench.models import Model
 from narrowgauge.bench.operands import NORMAL_AMAX, SCHEMES, Scheme, Stock, bytes_of
@@ -137,5 +136,4 @@ def series(request: Request) -> Iterator[Series]:
                 scheme=scheme,
                 model=model,
                 beside={"fp8": maker(model, SCHEMES["block"])} if scheme.int4 else {},
-                recorded=recorded.moe(model, scheme, request.routing),
             )
