@@ -1,13 +1,16 @@
 """The code around each peer's kernels computes the call. GPU-only kernels are played by float32 models."""
 
+import functools
+import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.check import TOLERANCE, Reference
+from narrowgauge.bench.check import TOLERANCE, Reference, swiglu
 from narrowgauge.bench.models import Model
 from narrowgauge.bench.operands import Stock
 from narrowgauge.bench.peers import PEERS
@@ -122,3 +125,139 @@ def test_vllm(monkeypatch, fused_experts):
     monkeypatch.setitem(sys.modules, f"{package}.fused_moe", SimpleNamespace(fused_experts=fused_experts))
     monkeypatch.setitem(sys.modules, f"{package}.config", SimpleNamespace(fp8_w8a8_moe_quant_config=dict))
     assert_computes_the_layer("vllm", 5)
+
+
+def assert_every_configuration_computes(name, calls, expected):
+    peer = PEERS[name]()
+    ways = peer.configurations(calls[0])
+    assert len(ways) == expected
+    for way, prepare in ways.items():
+        assert Reference(calls).worst_error([prepare(call)() for call in calls]) < TOLERANCE, way
+
+
+def tiles_of(row_pairs, tile_experts, used, tile_m, pairs):
+    """Each tile's expert and its live pairs, from vLLM's routing tables."""
+    assert {row_pairs.dtype, tile_experts.dtype, used.dtype} == {torch.int32} and used.shape == (1,)
+    assert len(row_pairs) == len(tile_experts) * tile_m >= used and (row_pairs <= pairs).all()
+    for expert, tile in zip(tile_experts, row_pairs[:used].split(tile_m), strict=False):
+        yield expert, tile[tile < pairs].long()
+
+
+@pytest.mark.parametrize(("tokens", "tactics"), [(1, 4), (20, 5), (200, 3)])
+def test_flashinfer(monkeypatch, tokens, tactics):
+    def launch(tactic, activation, x, w1, w2, routing, weights, out, *, x_scale, w1_scale, w2_scale):
+        tensors = (x, w1, w2, *routing, weights, out, x_scale, w1_scale, w2_scale)
+        assert activation == 0 and all(tensor.is_contiguous() for tensor in tensors)
+        rows = ng.QTensor(x, x_scale, ng.PER_GROUP).dequantize()
+        down = ng.QTensor(w2, w2_scale, ng.PER_BLOCK).dequantize()
+        # Gate and up alternate: eight rows of weights at a time, and one row of scales.
+        gate, up = (
+            ng.QTensor(
+                w1.unflatten(1, (-1, 2, 8))[:, :, half].flatten(1, 2), w1_scale[:, half::2], ng.PER_BLOCK
+            ).dequantize()
+            for half in (0, 1)
+        )
+        out.zero_()
+        for e, pairs in tiles_of(*routing, tactic.block_m, weights.numel()):
+            token = pairs // weights.shape[1]
+            hidden = torch.nn.functional.silu(rows[token] @ gate[e].T) * (rows[token] @ up[e].T)
+            out[token] += hidden @ down[e].T * weights.flatten()[pairs, None]
+        return True
+
+    package = "flashinfer.fused_moe.backends.colonels"
+    tactic = functools.partial(
+        SimpleNamespace, supports_shape=lambda hidden, intermediate, gated: hidden == 256
+    )
+    monkeypatch.setitem(sys.modules, f"{package}.runtime", SimpleNamespace(launch=launch))
+    monkeypatch.setitem(sys.modules, f"{package}.tactics", SimpleNamespace(ColonelsTactic=tactic))
+    layer = Layer(replace(MODEL, intermediate=256), Stock(torch.device("cpu")))
+    assert_every_configuration_computes(
+        "flashinfer", make_workload(layer, tokens, "skewed", 0).calls[:2], tactics
+    )
+
+
+class HummingLayer:
+    """Takes the shapes, dtypes and codes that Humming 0.1.21 does."""
+
+    def __init__(self, shape_n, shape_k, weight_config, input_config, num_experts, torch_dtype, **padding):
+        self.int4 = weight_config["dtype"] == "int4"
+        self.block = weight_config.get("group_size_n", 1), weight_config["group_size"]
+        experts = [num_experts] if num_experts else []
+        self.weight = torch.empty(*experts, shape_n, shape_k // (8 if self.int4 else 4), dtype=torch.int32)
+        scales = *experts, shape_n // self.block[0], shape_k // self.block[1]
+        self.weight_scale = torch.empty(scales, dtype=torch_dtype if self.int4 else torch.float32)
+        self.humming_config = SimpleNamespace(input_scale_group_size=input_config["group_size"], n=shape_n)
+
+    def transform(self):
+        codes = self.weight.view(torch.uint8)
+        if self.int4:
+            values = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).float() - 8
+        else:
+            values = codes.view(torch.float8_e4m3fn).float()
+        self.w = values * self.weight_scale.repeat_interleave(self.block[0], -2).repeat_interleave(128, -1)
+
+    def __call__(
+        self, a, *, input_scale, valid_shape_m, compute_config, tuning_config, outputs=None, **routing
+    ):
+        compute, (m, k) = json.loads(compute_config), a.shape
+        groups = k // (self.humming_config.input_scale_group_size or k)
+        m_major = compute["use_m_major_input_scale"]
+        assert input_scale.is_contiguous() and input_scale.shape == (
+            (groups, m + -m % 4) if m_major else (m, groups)
+        )
+        a = a.float() * (input_scale.T[:m] if m_major else input_scale).repeat_interleave(k // groups, 1)
+        top_k, layout = routing.get("top_k", 1), routing.get("expert_layout")
+        out = torch.empty(m * top_k, self.w.shape[-2], dtype=torch.bfloat16) if outputs is None else outputs
+        out.fill_(torch.nan)
+        match compute["gemm_type"]:
+            case "dense":
+                work = [(..., torch.arange(m))]
+            case "grouped_masked":
+                work = [(e, e * m // len(layout) + torch.arange(count)) for e, count in enumerate(layout)]
+            case "grouped_contiguous":
+                work = [(e, torch.arange(layout[e], layout[e + 1])) for e in range(len(self.w))]
+            case "indexed":
+                tables = routing["sorted_ids"], routing["expert_ids"], routing["num_tokens_padded"]
+                work = tiles_of(*tables, json.loads(tuning_config)["block_shape"][0], len(out))
+        for expert, rows in work:
+            out[rows] = (a[rows // top_k] @ self.w[expert].T).bfloat16()
+        return out
+
+
+def may_process_input(config, x, *, m_major_scale, use_pdl, activation_type=None, scatter_idx=None, **rest):
+    if activation_type == "binary_split":
+        x = swiglu(x.float())
+    if scatter_idx is not None:
+        x = x[scatter_idx.flatten().argsort() // scatter_idx.shape[1]]
+    q = ng.quantize(x, ng.PER_GROUP if config.input_scale_group_size else ng.PER_ROW)
+    scale = torch.nn.functional.pad(q.scale.T, (0, -len(x) % 4)).contiguous() if m_major_scale else q.scale
+    return (q.data, scale, None) if config.input_scale_group_size else (q.data, None, scale)
+
+
+@pytest.fixture
+def humming(monkeypatch):
+    def heuristics(config, shape_m, *, gemm_type, use_m_major_input_scale):
+        return {"block_shape": (config.n // 16, 128, 128)}
+
+    monkeypatch.setitem(sys.modules, "humming.layer", SimpleNamespace(HummingLayer=HummingLayer))
+    monkeypatch.setitem(sys.modules, "humming.forward", SimpleNamespace(may_process_input=may_process_input))
+    monkeypatch.setitem(sys.modules, "humming.tune", SimpleNamespace(get_heuristics_config=heuristics))
+
+
+@pytest.mark.parametrize("suite", ["dense", "masked"])
+@pytest.mark.parametrize(("weights", "scheme"), [("fp8", "block"), ("int4", "block"), ("int4", "row")])
+def test_humming_gemms(humming, suite, weights, scheme):
+    request = Request(Stock(torch.device("cpu")), formats=[weights], schemes=[scheme], shapes=[(256, 384)])
+    series = next(iter(SUITES[suite].series(request)))
+    assert PEERS["humming"].takes(series) and PEERS["deepgemm"].takes(series) == (weights == "fp8")
+    assert_every_configuration_computes("humming", series.make(5).calls[:2], 1)
+
+
+@pytest.mark.parametrize("weights", ["fp8", "int4"])
+@pytest.mark.parametrize(("tokens", "ways"), [(1, 1), (21, 2), (1025, 2)])
+def test_humming_layer(humming, weights, tokens, ways):
+    # The two GEMMs differ in N, and so in the height of their tiles.
+    request = Request(Stock(torch.device("cpu")), formats=[weights], models=[replace(MODEL, hidden=384)])
+    (series,) = SUITES["moe"].series(request)
+    assert PEERS["humming"].takes(series)
+    assert_every_configuration_computes("humming", series.make(tokens).calls[:2], ways)

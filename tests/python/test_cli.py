@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -161,6 +162,26 @@ def test_peers_that_are_missing_or_fail_are_reported_and_stop_nothing(bench, mon
     assert status == 0 and report["cells"][0]["peers"]["torch-bf16"]["time_us"] > 0
     assert report["missing_peers"] == {"missing": "ImportError: not installed", "vllm": "needs a GPU"}
     assert "failing failed: RuntimeError: out of [memory]" in text and "missing: not run" in text
+
+
+def test_a_peer_gets_its_fastest_right_configuration_and_a_wrong_one_is_reported(bench, monkeypatch):
+    class Tunable(Peer):
+        descriptions, needs_gpu = {"moe": "has three configurations"}, False
+
+        def configurations(self, call):
+            ways = {
+                "slow": lambda call: lambda: time.sleep(0.02) or call.bind()(),
+                "fast": lambda call: call.bind(),
+                "wrong": lambda call: lambda: call.x,
+            }
+            return ways if len(call.x) == 2 else {}
+
+    monkeypatch.setitem(PEERS, "tunable", Tunable)
+    status, report, text = bench("--tokens", "2,3", "--peers", "tunable")
+    tuned, unserved = (cell["peers"] for cell in report["cells"])
+    assert status == 0 and list(tuned) == ["tunable", "tunable (wrong)"]
+    assert tuned["tunable"]["time_us"] < 20_000 and "tunable (wrong) failed: wrong result" in text
+    assert unserved["tunable"]["failure"] == "it has no kernel for this shape"
 
 
 def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, monkeypatch):

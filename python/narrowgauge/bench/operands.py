@@ -135,5 +135,6 @@ def _draw_e4m3(count: int, seeded: torch.Generator) -> torch.Tensor:
 
 def _draw_nibbles(count: int, seeded: torch.Generator) -> torch.Tensor:
     values = torch.empty(2, count, device=seeded.device).normal_(std=_INT4_DEVIATION, generator=seeded)
-    halves = values.round_().clamp_(-8, 7).to(torch.int8)
+    # Not -8, which `quantize_int4` never gives, and which would put Humming on a slower path.
+    halves = values.round_().clamp_(-7, 7).to(torch.int8)
     return (halves[0] & 15) | (halves[1] * 16)

@@ -14,7 +14,15 @@ FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _OUR_COLOUR = "#0072B2"
-_PEER_STYLES = (("#E69F00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#D55E00", "v"), ("#56B4E9", "P"))
+_PEER_STYLES = (
+    ("#E69F00", "s"),
+    ("#009E73", "^"),
+    ("#CC79A7", "D"),
+    ("#D55E00", "v"),
+    ("#56B4E9", "P"),
+    ("#000000", "X"),
+    ("#F0E442", "<"),
+)
 _PANELS_ACROSS = 3
 
 

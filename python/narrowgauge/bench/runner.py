@@ -1,6 +1,7 @@
 """Checks and times every cell, first with the library and then with each peer."""
 
 import functools
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -159,7 +160,20 @@ class Benchmark:
         for series, cell, trial in taken:
             self.report.peers[f"{name}, in {series.suite}"] = peer.descriptions[series.suite]
             yield f"{name}: {cell.title}, {cell.place}"
-            cell.peers[name] = trial.measure(peer.prepare, self._settings.runs, TOLERANCE)
+            ways = peer.configurations(trial.workload.calls[0])
+            runs = self._settings.runs
+            cell.peers |= _fastest(name, {way: trial.measure(ways[way], runs, TOLERANCE) for way in ways})
+
+
+def _fastest(peer: str, results: dict[str, Result]) -> dict[str, Result]:
+    """The best configuration under the peer's name, and each failed one, which might have been better, under its own."""
+    if not results:
+        return {peer: Result(failure="it has no kernel for this shape")}
+    best = min(results.values(), key=lambda result: result.time_us or math.inf)
+    failed = {
+        f"{peer} ({way})": result for way, result in results.items() if result.failure and result is not best
+    }
+    return {peer: best} | failed
 
 
 def _empty_cell(series: Series, size: int) -> Cell:

@@ -2,6 +2,8 @@
 
 from narrowgauge.bench.peers.base import Peer
 from narrowgauge.bench.peers.deepgemm import DeepGemm
+from narrowgauge.bench.peers.flashinfer import FlashInfer
+from narrowgauge.bench.peers.humming import Humming
 from narrowgauge.bench.peers.torch_gemms import TorchBf16, TorchFp8, TorchPerTensor
 from narrowgauge.bench.peers.vllm_triton import VllmTriton
 
@@ -11,4 +13,6 @@ PEERS: dict[str, type[Peer]] = {
     "torch-tensor": TorchPerTensor,
     "deepgemm": DeepGemm,
     "vllm": VllmTriton,
+    "humming": Humming,
+    "flashinfer": FlashInfer,
 }

@@ -1,12 +1,15 @@
 """What the benchmark asks of a peer."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from narrowgauge.bench.operands import SCHEMES
 from narrowgauge.bench.suites.dense import DenseCall
 from narrowgauge.bench.suites.grouped import GroupedCall
 from narrowgauge.bench.suites.moe import MoeCall
 from narrowgauge.bench.workload import Call, Series, Step
+
+Prepare = Callable[[Any], Step]  # of one call
 
 
 class Peer:
@@ -15,15 +18,20 @@ class Peer:
     descriptions: ClassVar[
         dict[str, str]
     ]  # for each suite that it takes: what is computed, and what is timed
-    schemes: ClassVar[tuple[str, ...]] = tuple(SCHEMES)
+    schemes: ClassVar[tuple[str, ...]] = tuple(SCHEMES)  # beside FP8 weights
+    int4_schemes: ClassVar[tuple[str, ...]] = ()
     needs_gpu: ClassVar[bool] = True
 
     @classmethod
     def takes(cls, series: Series) -> bool:
-        """Whether it belongs in a table. None does beside int4, which is compared with our own FP8."""
+        """Whether it belongs in a table."""
         scheme = series.scheme
-        fits = scheme is not None and not scheme.int4 and scheme.name in cls.schemes
+        fits = scheme is not None and scheme.name in (cls.int4_schemes if scheme.int4 else cls.schemes)
         return fits and series.suite in cls.descriptions
+
+    def configurations(self, call: Call) -> dict[str, Prepare]:
+        """The ways to run calls like this one that are worth timing, by name. The fastest counts."""
+        return {"default": self.prepare}
 
     def prepare(self, call: Call) -> Step:
         """Does the work that is not timed, and returns the rest, which a CUDA graph must be able to capture."""

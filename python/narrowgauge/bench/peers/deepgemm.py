@@ -8,24 +8,13 @@ import torch
 import narrowgauge as ng
 from narrowgauge.bench.check import swiglu
 from narrowgauge.bench.peers.base import Peer
-from narrowgauge.bench.peers.layouts import column_major
+from narrowgauge.bench.peers.layouts import aligned_rows, column_major
 from narrowgauge.bench.suites.dense import DenseCall
 from narrowgauge.bench.suites.grouped import GroupedCall
 from narrowgauge.bench.suites.moe import MoeCall
 from narrowgauge.bench.workload import Step
 
 _GROUP_ALIGNMENT = 128
-
-
-def _padded_layout(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The row of each entry of `ids` when experts start on aligned rows, and each row's expert, or -1."""
-    sorted_ids, order = ids.flatten().long().sort()
-    counts = torch.bincount(sorted_ids, minlength=experts)
-    padding = -counts % _GROUP_ALIGNMENT
-    sorted_places = torch.arange(len(order), device=ids.device) + (padding.cumsum(0) - padding)[sorted_ids]
-    row_experts = torch.full((len(order) + int(padding.sum()),), -1, dtype=torch.int32, device=ids.device)
-    row_experts[sorted_places] = sorted_ids.int()
-    return torch.empty_like(order).scatter_(0, order, sorted_places).view_as(ids), row_experts
 
 
 def _gemm_step(gemm: Callable[..., object], a: ng.QTensor, b: ng.QTensor, *rest: object) -> Step:
@@ -63,7 +52,7 @@ class DeepGemm(Peer):
 
     def _moe(self, call: MoeCall) -> Step:
         grouped_gemm = self._library.m_grouped_fp8_gemm_nt_contiguous
-        places, row_experts = _padded_layout(call.ids, len(call.experts.down.data))
+        places, row_experts = aligned_rows(call.ids, len(call.experts.down.data), _GROUP_ALIGNMENT)
         rows = len(row_experts)
         row_weights = call.x.new_zeros(rows, 1)
         row_weights[places, 0] = call.weights.to(call.x.dtype)
