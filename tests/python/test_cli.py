@@ -3,14 +3,15 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import recorded, runner
-from narrowgauge.bench.limits import Limits
+from narrowgauge.bench import runner
 from narrowgauge.bench.peers import PEERS, Peer
+from narrowgauge.bench.roofline import Roofline
 from narrowgauge.bench.suites import SUITES, moe
 from narrowgauge.cli import main
 
@@ -19,11 +20,11 @@ TINY = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num
 
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch):
-    """Runs a tiny benchmark on the CPU against fixed limits. Returns its status, its JSON and its text."""
+    """Runs a tiny benchmark on the CPU against fixed roofline. Returns its status, its JSON and its text."""
     (tmp_path / "tiny.json").write_text(json.dumps(TINY))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        runner, "measure_limits", lambda device: Limits(0.01, "reads", 0.1, "products", 0.01, "copies")
+        runner, "measure_roofline", lambda device: Roofline(0.01, "reads", 0.1, "GEMMs", 0.01, "copies")
     )
 
     def run(*options):
@@ -51,7 +52,7 @@ def test_bench_on_the_cpu_puts_only_json_on_standard_output(capsys):
     for cell in cells:
         assert cell["ours"]["time_us"] == sorted(cell["ours"]["runs_us"])[1]
         assert 0 < cell["ours"]["error"] < 0.1 and cell["limit_us"] > 0
-    assert all(heading in printed.err for heading in ("TB/s", "TFLOP/s", "limit"))
+    assert all(heading in printed.err for heading in ("TB/s", "TFLOP/s", "roofline"))
 
 
 def test_every_suite_runs_in_both_formats(bench):
@@ -91,14 +92,12 @@ def test_the_layer_in_other_schemes(bench, monkeypatch, scheme):
     assert set(seen) == {(ng.PER_ROW, False, None) if scheme == "row" else static}
 
 
-def test_a_shape_of_ones_own_is_shown_beside_its_recorded_time(bench, monkeypatch):
-    monkeypatch.setitem(recorded._DENSE, (40, 48, "DeepGEMM 2.6.1"), (1.5, 777, 0, 0, 0, 0))
+def test_a_shape_of_ones_own(bench):
     status, report, text = bench(
         *["--suite", "dense", "--scheme", "block", "--shape", "40x48", "--tokens", "16,17"]
     )
     assert status == 0 and [cell["flop"] for cell in report["cells"]] == [2 * m * 40 * 48 for m in (16, 17)]
-    assert [cell["recorded"] for cell in report["cells"]] == [{"DeepGEMM 2.6.1": 777}, {}]
-    assert "777" in text and "recorded: not from this run" in text and not report["cells"][0]["peers"]
+    assert "speed-" not in text and not report["cells"][0]["peers"]
 
 
 def test_plans_can_be_listed_forced_and_all_timed(bench):
@@ -165,6 +164,26 @@ def test_peers_that_are_missing_or_fail_are_reported_and_stop_nothing(bench, mon
     assert "failing failed: RuntimeError: out of [memory]" in text and "missing: not run" in text
 
 
+def test_a_peer_gets_its_fastest_right_configuration_and_a_wrong_one_is_reported(bench, monkeypatch):
+    class Tunable(Peer):
+        descriptions, needs_gpu = {"moe": "has three configurations"}, False
+
+        def configurations(self, call):
+            ways = {
+                "slow": lambda call: lambda: time.sleep(0.02) or call.bind()(),
+                "fast": lambda call: call.bind(),
+                "wrong": lambda call: lambda: call.x,
+            }
+            return ways if len(call.x) == 2 else {}
+
+    monkeypatch.setitem(PEERS, "tunable", Tunable)
+    status, report, text = bench("--tokens", "2,3", "--peers", "tunable")
+    tuned, unserved = (cell["peers"] for cell in report["cells"])
+    assert status == 0 and list(tuned) == ["tunable", "tunable (wrong)"]
+    assert tuned["tunable"]["time_us"] < 20_000 and "tunable (wrong) failed: wrong result" in text
+    assert unserved["tunable"]["failure"] == "it has no kernel for this shape"
+
+
 def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, monkeypatch):
     _, _, text = bench(
         *["--suite", "moe,linear", "--tokens", "1,4", "--routing", "skewed", "--peers", "torch-bf16"]
@@ -202,7 +221,7 @@ def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, mo
 def test_bad_options_are_refused_before_anything_is_timed(tmp_path, capsys, monkeypatch, options, message):
     (tmp_path / "empty.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(runner, "measure_limits")
+    monkeypatch.delattr(runner, "measure_roofline")
     assert main(["bench", *options.split()]) == 2
     assert message in capsys.readouterr().err
 
