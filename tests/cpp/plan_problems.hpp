@@ -41,6 +41,11 @@ inline View view_of(const Encoding& encoding, int64_t groups, int64_t rows, int6
                      .block_cols = side(encoding.block_cols, cols)}};
 }
 
+inline Weights weights_of(const Encoding& encoding, int64_t groups, int64_t rows, int64_t cols) {
+  const WeightFormat int4 = encoding.block_cols == 64 ? WeightFormat::kInt4G64 : WeightFormat::kInt4G128;
+  return {view_of(encoding, groups, rows, cols), encoding.format == NG_INT4 ? int4 : WeightFormat::kFp8};
+}
+
 // The next K that weights of this encoding may have.
 inline int64_t valid_depth(const Encoding& weights, int64_t k) {
   return weights.format == NG_INT4 ? round_up(k, weights.block_cols) : k;
@@ -53,8 +58,8 @@ inline InputScaling scaling_for(const Encoding& weights) {
 inline Experts experts_of(const Encoding& weights, int64_t experts, int64_t hidden, int64_t intermediate) {
   hidden = valid_depth(weights, hidden);
   intermediate = valid_depth(weights, intermediate);
-  return {.gate_up = view_of(weights, experts, 2 * intermediate, hidden),
-          .down = view_of(weights, experts, hidden, intermediate),
+  return {.gate_up = weights_of(weights, experts, 2 * intermediate, hidden),
+          .down = weights_of(weights, experts, hidden, intermediate),
           .token_scaling = scaling_for(weights)};
 }
 
@@ -71,24 +76,24 @@ inline MoeProblem layer_of(const LayerSizes& sizes, int64_t tokens, const Option
   return problem;
 }
 
-struct GemmSizes {
+struct GemmShape {
   int64_t m, n, k;  // m: of each group, where there are counts
   Grouping grouping = Grouping::kNone;
   int64_t groups = 1;
 };
 
-inline GemmProblem gemm_of(const GemmSizes& sizes, const Encoding& a = kPerGroup,
+inline GemmProblem gemm_of(const GemmShape& sizes, const Encoding& a = kPerGroup,
                               const Encoding& b = kPerBlock, const Options& options = {}) {
   const int64_t k = valid_depth(b, sizes.k);
   return {.a = view_of(a, sizes.grouping == Grouping::kCounts ? sizes.groups : 1, sizes.m, k),
-          .b = view_of(b, sizes.groups, sizes.n, k),
+          .b = weights_of(b, sizes.groups, sizes.n, k),
           .grouping = sizes.grouping,
           .a_scaling = scaling_for(b),
           .options = options};
 }
 
 inline std::string describe(const View& view) {
-  return concat("format ", view.dtype, " [", view.groups, ", ", view.rows, ", ", view.cols,
+  return concat("dtype ", view.dtype, " [", view.groups, ", ", view.rows, ", ", view.cols,
                 "] in blocks of ", view.scales.block_rows, " x ", view.scales.block_cols);
 }
 
@@ -99,7 +104,7 @@ inline std::string describe(const GemmProblem& problem) {
 
 // Empty, small and real GEMMs, then the largest whose operands a GPU could hold.
 inline constexpr auto kGemms =
-    std::to_array<GemmSizes>({{0, 512, 512},
+    std::to_array<GemmShape>({{0, 512, 512},
                                  {512, 0, 512},
                                  {0, 0, 16},
                                  {1, 1, 16},

@@ -24,7 +24,7 @@ namespace {
 using namespace test;
 using plan::gpu_kind;
 using plan::GpuKind;
-using test::GemmSizes;
+
 
 struct Card : Device {
   const char* name;
@@ -82,7 +82,7 @@ const auto& any_of(std::mt19937& random, const Values& values) {
   return values[random() % std::size(values)];
 }
 
-// Mostly small, since only small calls split_k.
+// Mostly small, since only small calls split K.
 int random_rows(std::mt19937& random) { return between(random, 0, one_of(random, {2, 20, 300, 3000})); }
 int random_depth(std::mt19937& random) { return 16 * between(random, 1, one_of(random, {10, 100, 1500})); }
 int random_experts(std::mt19937& random) { return one_of(random, {1, 2, 8, 33, 256, 1024}); }
@@ -99,10 +99,10 @@ const float* random_static_scale(std::mt19937& random) {
   return random() % 4 == 0 ? &kScale : nullptr;
 }
 
-GemmProblem random_product(std::mt19937& random) {
+GemmProblem random_gemm(std::mt19937& random) {
   const auto grouping = one_of(
       random, {Grouping::kNone, Grouping::kNone, Grouping::kOffsets, Grouping::kBands, Grouping::kCounts});
-  const GemmSizes sizes{random_rows(random), random_rows(random), random_depth(random), grouping,
+  const GemmShape sizes{random_rows(random), random_rows(random), random_depth(random), grouping,
                            grouping == Grouping::kNone ? 1 : random_experts(random)};
   const Encoding a = any_of(random, kActivations), b = any_of(random, kWeights);
   GemmProblem problem = gemm_of(sizes, a, b, random_options(random));
@@ -138,7 +138,7 @@ void for_random_calls(unsigned count, Check check) {
   for (unsigned seed = 0; seed < count; ++seed) {
     std::mt19937 random(seed);
     const Card& card = kCards.at(seed % kCards.size());
-    EXPECT_NO_THROW(check(random_product(random), card));
+    EXPECT_NO_THROW(check(random_gemm(random), card));
     EXPECT_NO_THROW(check(random_masked_layer(random), card));
     EXPECT_NO_THROW(check(random_layer(random), card));
     ASSERT_FALSE(testing::Test::HasFailure()) << "seed " << seed << " on " << card.name;
@@ -173,7 +173,7 @@ void expect_launchable(const Launch& launch, const Device& device) {
   EXPECT_LE(plan.split_k, problem.options.batch_invariant ? 1 : ceil_div(problem.b.cols, kScaleBlock));
 
   const Layout layout = layout_for(problem, plan.tile_m, plan.stages);
-  const int scales = (has_half_groups(problem.b) ? 2 : 1) * kTileN + plan.tile_m;
+  const int scales = scales_in_k_tile(problem.b.format) * kTileN + plan.tile_m;
   EXPECT_GE(layout.stage_bytes,
             bytes_of(problem.b.dtype, kTileN * kScaleBlock) + plan.tile_m * kScaleBlock + scales * 4);
   EXPECT_EQ(layout.stage_bytes % 16, 0);  // for cp.async
@@ -187,7 +187,7 @@ size_t needed_parts_bytes(const std::vector<Launch>& gemms) {
   size_t bytes = 0;
   for (const auto& [plan, problem, gated] : gemms) {
     if (plan.split_k == 1 || is_empty(problem)) continue;
-    const size_t columns = size_t{kTileN} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).columns;
+    const size_t columns = size_t{kTileN} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).n_tiles.value;
     bytes = std::max(bytes, sizeof(float) * plan.split_k * problem.a.groups * problem.a.rows * columns);
   }
   return bytes;
@@ -277,7 +277,7 @@ TEST(PortablePlan, EmptyRealAndLargestCallsHavePlansWithinTheLimits) {
   for (const Card& card : kCards) {
     for (const Encoding& weights : kExpertEncodings) {
       SCOPED_TRACE(concat(card.name, ", weights ", describe(view_of(weights, 1, 128, 128))));
-      for (const GemmSizes& sizes : kGemms) expect_good_plans(gemm_of(sizes, kBf16, weights), card);
+      for (const GemmShape& sizes : kGemms) expect_good_plans(gemm_of(sizes, kBf16, weights), card);
       for (const MaskedSizes& sizes : kMaskedLayers)
         expect_good_plans(masked_layer_of(sizes, kBf16, weights), card);
       for (LayerSizes sizes : kLayers) {
@@ -363,24 +363,24 @@ TEST(PortablePlan, FewRowsSplitKSoThatMostSmsHaveWork) {
         }
       }
     }
-    // One token has a row tile in each of its experts.
+    // One token has a M tile in each of its experts.
     const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
     for (const auto& [plan, problem, gated] : launches(choose_plan(decode, card), decode))
-      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).columns * plan.split_k, card.sms / 2);
+      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).n_tiles.value * plan.split_k, card.sms / 2);
 
     EXPECT_EQ(choose_plan(gemm_of({4096, 4096, 7168}), card).split_k, 1);
     EXPECT_EQ(choose_plan(gemm_of({1, 2112, 7168}, kBf16, kPerBlock, {.max_sms = 8}), card).split_k, 1);
   }
 }
 
-// A unit is one part of one tile. The blocks of any grid take them in turn, until one is past the last tile.
+// A unit is one part of one tile. The CTAs of any grid take them in turn, until one is past the last tile.
 void check_units(const GemmSchedule& schedule, int tiles, int k_tiles) {
   std::vector<std::vector<Span>> parts(tiles);
   for (int unit = 0; schedule.first_tile(unit) < tiles; ++unit) {
     const KRange range = schedule.k_range(unit);
     std::vector<Span>& tile = parts.at(schedule.first_tile(unit));
     ASSERT_EQ(range.part, std::ssize(tile));
-    tile.push_back({range.first, range.blocks});
+    tile.push_back({range.first, range.count});
   }
   for (const auto& tile : parts) {
     ASSERT_EQ(std::ssize(tile), schedule.split_k.value);
@@ -389,12 +389,12 @@ void check_units(const GemmSchedule& schedule, int tiles, int k_tiles) {
 }
 
 void check_dense_tiles(const GemmSchedule& schedule) {
-  std::vector<std::vector<Span>> columns(schedule.columns);
+  std::vector<std::vector<Span>> columns(schedule.n_tiles.value);
   for (int index = 0; index < schedule.dense_tiles(); ++index) {
-    const RowTile tile = schedule.dense_tile(index);
-    ASSERT_LE(tile.rows, schedule.tile_m);
+    const TilePlace tile = schedule.dense_tile(index);
+    ASSERT_LE(tile.rows, schedule.row_tiling.tile_m);
     ASSERT_EQ(tile.first_row / kBandRows, (tile.first_row + tile.rows - 1) / kBandRows);
-    columns.at(tile.column).push_back({tile.first_row, tile.rows});
+    columns.at(tile.n_tile).push_back({tile.first_row, tile.rows});
   }
   for (const auto& column : columns) ASSERT_TRUE(cover_once(column, 0, schedule.rows));
 }
@@ -403,7 +403,7 @@ void walk(const Launch& launch, std::mt19937& random) {
   const auto& [plan, problem, gated] = launch;
   const GemmSchedule schedule = schedule_for(plan, problem, gated);
   ASSERT_EQ(schedule.rows, problem.a.rows);
-  ASSERT_EQ(schedule.columns, ceil_div(problem.b.rows / (gated ? 2 : 1), kTileN));
+  ASSERT_EQ(schedule.n_tiles.value, ceil_div(problem.b.rows / (gated ? 2 : 1), kTileN));
   ASSERT_EQ(schedule.split_k.value, plan.split_k);
   check_units(schedule, schedule.dense_tiles(), static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)));
   if (is_counted(problem.grouping)) {
@@ -413,7 +413,7 @@ void walk(const Launch& launch, std::mt19937& random) {
   }
 }
 
-TEST(PortableSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
+TEST(PortableSchedule, ListedPlansTakeEachTileAndEachKTileOnce) {
   constexpr int64_t kLongestWalk = 10'000'000;  // in outputs
   std::mt19937 random(2);
   int split_k = 0;
@@ -421,9 +421,9 @@ TEST(PortableSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
     for (const std::string& text : list_plans(problem, device)) {
       SCOPED_TRACE(text);
       for (const Launch& launch : launches(forced(problem, text, device), problem)) {
-        const GemmProblem& product = launch.problem;
-        const int64_t rows = product.a.groups * round_up(product.a.rows, kMaxTileM);
-        if (is_empty(product) || rows * round_up(product.b.rows, kTileN) > kLongestWalk) continue;
+        const GemmProblem& gemm = launch.problem;
+        const int64_t rows = gemm.a.groups * round_up(gemm.a.rows, kMaxTileM);
+        if (is_empty(gemm) || rows * round_up(gemm.b.rows, kTileN) > kLongestWalk) continue;
         walk(launch, random);
         split_k += launch.plan.split_k > 1 ? 1 : 0;
       }
@@ -465,10 +465,10 @@ TEST(PortablePlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   const GemmProblem dense = gemm_of({256, 512, 1024});
   refused(dense, "portable-moe", "starts with portable-gemm");
   refused(dense, "portable-gemm tile_m=48", "tile_m must be");
-  refused(dense, "portable-gemm split_k=9", "a block of K for each part");
+  refused(dense, "portable-gemm split_k=9", "a K tile for each part");
   refused(dense, "portable-gemm tile_m=128 stages=6", "shared memory");
   EXPECT_EQ(forced(dense, "portable-gemm tile_m=128 stages=6", kCards.back()).stages, 6);
-  refused(gemm_of({4096, 4096, 1024}), "portable-gemm split_k=2", "accum must fit");
+  refused(gemm_of({4096, 4096, 1024}), "portable-gemm split_k=2", "must fit 12 MB");
 
   const Options invariant{.batch_invariant = true};
   refused(gemm_of({1, 512, 1024}, kBf16, kPerBlock, invariant), "portable-gemm split_k=2",

@@ -29,41 +29,41 @@ TEST(Divisor, IsExactBelowTwoTo31) {
   }
 }
 
-// The blocks of each cluster start on one tile, or on a pair of them, and share out the K of each.
+// The CTAs of each cluster start on one tile, or on a pair of them, and share out the K of each.
 void check_clusters(const GemmSchedule& schedule, int k_tiles) {
-  const int split = schedule.split.value, cluster = split * schedule.pair;
-  ASSERT_EQ(schedule.teams % schedule.pair, 0);
-  std::vector<std::vector<Span>> parts(schedule.teams);
-  for (int block = 0; block < schedule.teams * split; ++block) {
-    const KRange range = schedule.k_range(block);
-    const int side = block % schedule.pair;
-    // Blocks address each other by this rank.
-    ASSERT_EQ(range.part * schedule.pair + side, block % cluster);
-    ASSERT_EQ(schedule.first_tile(block), block / cluster * schedule.pair + side);
-    ASSERT_EQ(range.first, schedule.k_range(block - side).first);
-    parts.at(schedule.first_tile(block)).push_back({range.first, range.blocks});
+  const int split = schedule.split_k.value, cluster = split * schedule.multicast;
+  ASSERT_EQ(schedule.wave % schedule.multicast, 0);
+  std::vector<std::vector<Span>> parts(schedule.wave);
+  for (int cta = 0; cta < schedule.wave * split; ++cta) {
+    const KRange range = schedule.k_range(cta);
+    const int side = cta % schedule.multicast;
+    // CTAs address each other by this rank.
+    ASSERT_EQ(range.part * schedule.multicast + side, cta % cluster);
+    ASSERT_EQ(schedule.first_tile(cta), cta / cluster * schedule.multicast + side);
+    ASSERT_EQ(range.first, schedule.k_range(cta - side).first);
+    parts.at(schedule.first_tile(cta)).push_back({range.first, range.count});
   }
-  for (const auto& team : parts) ASSERT_TRUE(cover_once(team, 0, k_tiles));
+  for (const auto& tile : parts) ASSERT_TRUE(cover_once(tile, 0, k_tiles));
 }
 
 void check_dense_tiles(const GemmSchedule& schedule, const GemmProblem& problem) {
-  // A block adds up its parts in its stages, so it can have no second tile.
-  if (schedule.split.value > 1) {
-    ASSERT_EQ(schedule.teams, schedule.dense_tiles());
+  // A CTA adds up its parts in its stages, so it can have no second tile.
+  if (schedule.split_k.value > 1) {
+    ASSERT_EQ(schedule.wave, schedule.dense_tiles());
   }
-  ASSERT_EQ(schedule.dense_tiles() % schedule.pair, 0);
-  std::vector<std::vector<Span>> columns(schedule.columns);
+  ASSERT_EQ(schedule.dense_tiles() % schedule.multicast, 0);
+  std::vector<std::vector<Span>> columns(schedule.n_tiles.value);
   for (int index = 0; index < schedule.dense_tiles(); ++index) {
-    const RowTile tile = schedule.dense_tile(index);
-    const bool second = index % schedule.pair == 1;
-    ASSERT_LE(tile.rows, schedule.tile_m);
+    const TilePlace tile = schedule.dense_tile(index);
+    const bool second = index % schedule.multicast == 1;
+    ASSERT_LE(tile.rows, schedule.row_tiling.tile_m);
     if (second) {
-      ASSERT_EQ(tile.column, schedule.dense_tile(index - 1).column);
+      ASSERT_EQ(tile.n_tile, schedule.dense_tile(index - 1).n_tile);
     }
     if (problem.grouping == Grouping::kBands) {
       ASSERT_EQ(tile.first_row / kBandRows, (tile.first_row + tile.rows - 1) / kBandRows);
     }
-    if (!second || tile.rows > 0) columns.at(tile.column).push_back({tile.first_row, tile.rows});
+    if (!second || tile.rows > 0) columns.at(tile.n_tile).push_back({tile.first_row, tile.rows});
   }
   for (const auto& column : columns) ASSERT_TRUE(cover_once(column, 0, static_cast<int>(problem.a.rows)));
 }
@@ -72,17 +72,17 @@ void walk(const GemmProblem& problem, const std::string& text, const Device& dev
   SCOPED_TRACE(concat(describe(problem, device), ", ", text));
   const GemmPlan plan = forced(problem, text, device);
   const GemmSchedule schedule = schedule_for(plan, problem, device, false);
-  ASSERT_EQ(schedule.columns, ceil_div(problem.b.rows, plan.columns));
+  ASSERT_EQ(schedule.n_tiles.value, ceil_div(problem.b.rows, plan.tile_n));
   check_clusters(schedule, static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)));
   if (problem.grouping == Grouping::kNone || problem.grouping == Grouping::kBands) {
     check_dense_tiles(schedule, problem);
   } else {
-    ASSERT_EQ(plan.split * plan.pair, 1);
+    ASSERT_EQ(plan.split_k * plan.multicast, 1);
     check_grouped_tiles(schedule, random_groups(problem, random));
   }
 }
 
-TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
+TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachKTileOnce) {
   for (unsigned seed = 0; seed < 2000; ++seed) {
     std::mt19937 random(seed);
     const auto grouping = one_of(
@@ -101,11 +101,11 @@ TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachBlockOfKOnce) {
   }
 }
 
-TEST(Sm90GemmSchedule, EveryCountOfRowTilesInEveryBand) {
+TEST(Sm90GemmSchedule, EveryCountOfMTilesInEveryRaster) {
   std::mt19937 random(2);
-  for (const char* tile : {"tile_m=16", "tile_m=144", "tile_m=128 pair=1", "tile_m=128 pair=2"}) {
-    for (const int band : {1, 2, 3, 5, 16, 256}) {
-      const std::string text = concat("sm90-gemm columns=256 split=1 blocks=7 band=", band, ' ', tile);
+  for (const char* tile : {"tile_m=16", "tile_m=144", "tile_m=128 multicast=1", "tile_m=128 multicast=2"}) {
+    for (const int raster : {1, 2, 3, 5, 16, 256}) {
+      const std::string text = concat("sm90-gemm tile_n=256 split_k=1 ctas=7 raster=", raster, ' ', tile);
       for (int tiles = 1; tiles <= 35; ++tiles) {
         for (const int more : {-127, 0, 16, 17})
           ASSERT_NO_FATAL_FAILURE(
@@ -118,8 +118,8 @@ TEST(Sm90GemmSchedule, EveryCountOfRowTilesInEveryBand) {
 TEST(Sm90GemmSchedule, EverySplitOfEveryKUpToTenThousand) {
   std::mt19937 random(3);
   for (int split = 2; split <= kMaxCluster; ++split) {
-    for (int pair = 1; pair <= kMaxCluster / split; ++pair) {
-      const std::string text = concat("sm90-gemm tile_m=128 columns=128 split=", split, " pair=", pair);
+    for (int multicast = 1; multicast <= kMaxCluster / split; ++multicast) {
+      const std::string text = concat("sm90-gemm tile_m=128 tile_n=128 split_k=", split, " multicast=", multicast);
       for (int k = (split - 1) * kScaleBlock + 16; k <= 10000; k += 16)
         ASSERT_NO_FATAL_FAILURE(walk(gemm_of({300, 300, k}), text, kH100, random));
     }
@@ -127,18 +127,18 @@ TEST(Sm90GemmSchedule, EverySplitOfEveryKUpToTenThousand) {
 }
 
 // Too many tiles to walk, but an overflow would show at the far corner.
-TEST(Sm90GemmSchedule, LastTileOfAHugeProductEndsAtItsCorner) {
-  for (const GemmSizes& sizes : {GemmSizes{kMost, 1, 16}, GemmSizes{kMost - 200, 300, 16},
-                                    GemmSizes{1, kMost, 16}, GemmSizes{1 << 18, 1 << 18, 16}}) {
+TEST(Sm90GemmSchedule, LastTileOfAHugeGemmEndsAtItsCorner) {
+  for (const GemmShape& sizes : {GemmShape{kMost, 1, 16}, GemmShape{kMost - 200, 300, 16},
+                                    GemmShape{1, kMost, 16}, GemmShape{1 << 18, 1 << 18, 16}}) {
     const GemmProblem problem = gemm_of(sizes);
     for (const std::string& text : list_plans(problem, kH100)) {
       const GemmPlan plan = forced(problem, text);
       const GemmSchedule schedule = schedule_for(plan, problem, kH100, false);
-      RowTile tile = schedule.dense_tile(schedule.dense_tiles() - 1);
+      TilePlace tile = schedule.dense_tile(schedule.dense_tiles() - 1);
       if (tile.rows <= 0) tile = schedule.dense_tile(schedule.dense_tiles() - 2);
       EXPECT_LE(tile.rows, plan.tile_m) << text;
       EXPECT_EQ(int64_t{tile.first_row} + tile.rows, sizes.m) << text;
-      EXPECT_EQ(tile.column, (sizes.n - 1) / plan.columns) << text;
+      EXPECT_EQ(tile.n_tile, (sizes.n - 1) / plan.tile_n) << text;
     }
   }
 }
@@ -146,8 +146,8 @@ TEST(Sm90GemmSchedule, LastTileOfAHugeProductEndsAtItsCorner) {
 TEST(Sm90GemmSchedule, GatedTileTakesABlockOfChannelsFromEachHalf) {
   for (const int channels : {16, 128, 144, 2048}) {
     const GemmProblem problem = gemm_of({64, 2 * channels, 512, Grouping::kCounts, 4});
-    const GemmPlan plan = forced(problem, "sm90-gemm columns=256 tile_m=64");
-    EXPECT_EQ(schedule_for(plan, problem, kH100, true).columns, ceil_div(channels, kScaleBlock));
+    const GemmPlan plan = forced(problem, "sm90-gemm tile_n=256 tile_m=64");
+    EXPECT_EQ(schedule_for(plan, problem, kH100, true).n_tiles.value, ceil_div(channels, kScaleBlock));
   }
 }
 

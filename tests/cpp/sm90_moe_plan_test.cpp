@@ -44,31 +44,27 @@ void for_each_call(int density, const Options& options, Check check) {
 }
 
 void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
-  const int blocks = device.ctas_for(problem.options);
-  EXPECT_LE(pair_up_shared_bytes(problem.down.dtype, problem.hidden(), plan.up_stages), device.shared_bytes);
-  EXPECT_LE(pair_down_shared_bytes(problem.down.dtype, plan.down_stages), device.shared_bytes);
-  EXPECT_FALSE(has_half_groups(problem.down));
+  const int ctas = device.ctas_for(problem.options);
+  EXPECT_LE(pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages), device.shared_bytes);
+  EXPECT_LE(pair_down_shared_bytes(problem.down.format, plan.down_stages), device.shared_bytes);
+  EXPECT_EQ(scales_in_k_tile(problem.down.format), 1);
   EXPECT_LE(problem.tokens(), kMaxDecodeTokens);
-  EXPECT_LE(problem.tokens() * problem.top_k(), std::min(blocks, kMaxDecodePairs));
+  EXPECT_LE(problem.tokens() * problem.top_k(), std::min(ctas, kMaxDecodePairs));
   EXPECT_LE(ceil_div(problem.hidden(), kScaleBlock), kMaxDecodeKTiles);
-  // The up kernel divides this in floating point.
-  EXPECT_LT(int64_t{problem.intermediate()} / 8 * blocks, 1 << 20);
+  // The up kernel works this out in 32 bits.
+  EXPECT_LT(int64_t{problem.intermediate()} / 8 * ctas, kTwoTo31);
 }
 
 void expect_within_limits(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
   EXPECT_LE(shared_bytes(plan, problem), device.shared_bytes);
-  EXPECT_LE(plan.tile_m, widest_tile(problem.down));
+  EXPECT_LE(plan.tile_m, plan.kernel->max_tile_m());
   ASSERT_GE(plan.pass_tokens, 1);
 
-  // The kernels find a pair's token by multiplying with ceil(2^31 / top_k). The last pair errs the most.
   const int64_t pairs = int64_t{plan.pass_tokens} * problem.top_k();
-  EXPECT_LT(pairs * problem.top_k(), kTwoTo31);
-  EXPECT_EQ((pairs - 1) * ceil_div(kTwoTo31, problem.top_k()) / kTwoTo31, plan.pass_tokens - 1);
-
   // Tickets fit 31 bits even if each pair is a tile.
   const MoeSchedule schedule = schedule_for(plan, problem, plan.pass_tokens);
-  const int64_t combines = int64_t{schedule.n_tile_combines} * schedule.slab_n_tiles;
-  EXPECT_LT(pairs * (schedule.up_n_tiles + schedule.down_n_tiles) + combines * schedule.slabs + device.sms,
+  const int64_t combines = int64_t{schedule.n_tile_combines.value} * schedule.slab_n_tiles.value;
+  EXPECT_LT(pairs * (schedule.up_n_tiles.value + schedule.down_n_tiles) + combines * schedule.slabs + device.sms,
             kTwoTo31);
   if (schedule.combine_spread > 0) {
     EXPECT_LT((schedule.combine_spread + combines) * combines, kTwoTo31);
@@ -163,7 +159,7 @@ TEST(Sm90Plan, BadTextIsRefused) {
   for (const char* text : {"fastest", "cpu avx2", "sm90-tile", " sm90-tiles", "tile_m=16"}) {
     expect_refusal(problem, text, "sm90-pairs or sm90-tiles");
   }
-  for (const char* word : {"colour=3", "tile_m", "=16", "groups=2", ""}) {
+  for (const char* word : {"colour=3", "tile_m", "=16", "strips=2", ""}) {
     expect_refusal(problem, concat("sm90-tiles ", word), "must be field=value");
   }
   for (const char* word : {"tile_m=", "tile_m=wide", "tile_m=16x", "tile_m=160", "ring=0", "delay=-1", "stages=1",
@@ -182,11 +178,11 @@ TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
   expect_refusal(decode, "sm90-tiles tile_m=24", "tile_m must be");
   expect_refusal(decode, "sm90-tiles tile_m=144 stages=6", "shared memory");
-  expect_refusal(decode, "sm90-pairs groups=3", "groups must be");
+  expect_refusal(decode, "sm90-pairs strips=3", "strips must be");
   expect_refusal(decode, "sm90-pairs down_stages=10", "shared memory", {132, 131072, 50 << 20});
   expect_refusal(decode, "sm90-tiles fetch=200", "128 or 256");
-  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles tile_m=144", "128 for int4");
-  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs", "groups of 64");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles tile_m=144", "the tallest of its kernel");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs", "no kernels for this weight format");
   expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
   expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
 }

@@ -47,10 +47,10 @@ class Walk {
   Walk(const TilePlan& plan, const MoeProblem& problem, int tokens, const std::vector<int>& ids)
       : schedule_(schedule_for(plan, problem, tokens)),
         top_k_(problem.top_k()),
-        up_columns_(ceil_div(problem.intermediate(), kScaleBlock)),
-        k_blocks_(ceil_div(problem.hidden(), kScaleBlock)),
-        down_columns_(ceil_div(problem.hidden(), kMaxTileN)),
-        width_(plan.tile_m),
+        up_n_tiles_(ceil_div(problem.intermediate(), kScaleBlock)),
+        k_tiles_(ceil_div(problem.hidden(), kScaleBlock)),
+        down_n_tiles_(ceil_div(problem.hidden(), kMaxTileN)),
+        tile_m_(plan.tile_m),
         stage_bytes_(stages_for(plan, problem).stage_bytes),
         ids_(ids),
         row_begin_(problem.experts() + 1),
@@ -64,16 +64,16 @@ class Walk {
     }
     std::ranges::stable_sort(sorted_, {}, [&](int pair) { return ids[pair]; });
     for (int expert = 0; expert < problem.experts(); ++expert) {
-      tile_begin_[expert + 1] = tile_begin_[expert] + row_tiles_for(row_begin_[expert + 1], width_);
+      tile_begin_[expert + 1] = tile_begin_[expert] + RowTiling::of(tile_m_).tiles_for(row_begin_[expert + 1]);
       row_begin_[expert + 1] += row_begin_[expert];
     }
     const TileWorkspace workspace = workspace_for(plan, problem);
     const size_t places = (workspace.bytes - TileWorkspace::kAlignment - workspace.expert_outputs) /
                           (static_cast<size_t>(plan.pass_tokens) * top_k_ * kExpertOutputBytes);
-    ring_.assign(places, std::vector<Partial>(ids.size()));
-    hidden_.assign(up_columns_, std::vector<int>(sorted_.size(), kNone));
-    multiplied_.assign(down_columns_, std::vector<int>(sorted_.size()));
-    combined_.assign(down_columns_, std::vector<int>(tokens));
+    ring_.assign(places, std::vector<Output>(ids.size()));
+    hidden_.assign(up_n_tiles_, std::vector<int>(sorted_.size(), kNone));
+    multiplied_.assign(down_n_tiles_, std::vector<int>(sorted_.size()));
+    combined_.assign(down_n_tiles_, std::vector<int>(tokens));
   }
 
   void run() {
@@ -83,7 +83,7 @@ class Walk {
       execute(work);
       ASSERT_FALSE(testing::Test::HasFatalFailure()) << "ticket " << ticket;
     }
-    // Every block draws one ticket too many.
+    // Every CTA draws one ticket too many.
     for (int extra = 1; extra <= 400; ++extra) ASSERT_EQ(work_of(ticket + extra).kind, WorkKind::kStop);
 
     for (const auto& column : hidden_) ASSERT_EQ(std::ranges::count(column, kNone), 0);
@@ -94,7 +94,7 @@ class Walk {
   }
 
  private:
-  struct Partial {
+  struct Output {
     int column = kNone;
     int written_by = kNone;
     int read_by = kNone;
@@ -122,7 +122,7 @@ class Walk {
     if (work.kind == WorkKind::kCombine) {
       combine(work);
     } else {
-      ASSERT_LE(work.rows, width_);
+      ASSERT_LE(work.rows, tile_m_);
       ASSERT_GE(work.first_row, row_begin_.at(work.expert));
       ASSERT_LE(work.first_row + work.rows, row_begin_.at(work.expert + 1));
       work.kind == WorkKind::kUp ? up(work) : down(work);
@@ -134,57 +134,57 @@ class Walk {
   }
 
   void up(const Work& work) {
-    ASSERT_EQ(work.stages, k_blocks_);
+    ASSERT_EQ(work.stages, k_tiles_);
     ASSERT_EQ(work.input.target, 0);
     ++up_tiles_;
     for (int row = work.first_row; row < work.first_row + work.rows; ++row) {
-      int& written_by = hidden_.at(work.column)[row];
+      int& written_by = hidden_.at(work.n_tile)[row];
       ASSERT_EQ(written_by, kNone);
       written_by = work.finished;
     }
   }
 
   void down(const Work& work) {
-    ASSERT_EQ(work.stages, up_columns_);
-    // A block checks the ring only when it meets a later slab.
+    ASSERT_EQ(work.stages, up_n_tiles_);
+    // A CTA checks the ring only when it meets a later slab.
     ASSERT_GE(work.slab, latest_slab_);
     latest_slab_ = work.slab;
     const Condition free = schedule_.ring_is_free(work.slab);
     await(free);
     for (int row = work.first_row; row < work.first_row + work.rows; ++row) {
       for (const auto& column : hidden_) ASSERT_TRUE(covers(work.input, column[row]));
-      Partial& partial = ring_.at(work.place)[sorted_[row]];
-      ASSERT_TRUE(partial.column == kNone || covers(free, partial.read_by)) << "overwritten too early";
-      partial = {.column = work.column, .written_by = work.finished};
-      ++multiplied_.at(work.column)[row];
+      Output& output = ring_.at(work.place)[sorted_[row]];
+      ASSERT_TRUE(output.column == kNone || covers(free, output.read_by)) << "overwritten too early";
+      output = {.column = work.n_tile, .written_by = work.finished};
+      ++multiplied_.at(work.n_tile)[row];
     }
   }
 
   void combine(const Work& work) {
-    ASSERT_LE(schedule_.stage_tokens * top_k_, kMaxStagePairs);
-    ASSERT_LE(schedule_.stage_tokens * top_k_ * kExpertOutputBytes, stage_bytes_);
-    ASSERT_EQ(work.stages, ceil_div(work.rows, schedule_.stage_tokens));
+    ASSERT_LE(schedule_.stage_tokens.value * top_k_, kMaxStagePairs);
+    ASSERT_LE(schedule_.stage_tokens.value * top_k_ * kExpertOutputBytes, stage_bytes_);
+    ASSERT_EQ(work.stages, ceil_div(work.rows, schedule_.stage_tokens.value));
     ASSERT_LE(work.stages, kMaxCombineStages);
     for (int token = work.first_row; token < work.first_row + work.rows; ++token) {
-      ASSERT_EQ(++combined_.at(work.column).at(token), 1);
+      ASSERT_EQ(++combined_.at(work.n_tile).at(token), 1);
       for (int pair = token * top_k_; pair < (token + 1) * top_k_; ++pair) {
-        Partial& partial = ring_.at(work.place)[pair];
+        Output& output = ring_.at(work.place)[pair];
         if (ids_[pair] == kNone) continue;
-        ASSERT_EQ(partial.column, work.column);
-        ASSERT_TRUE(covers(work.input, partial.written_by));
-        partial.read_by = work.finished;
+        ASSERT_EQ(output.column, work.n_tile);
+        ASSERT_TRUE(covers(work.input, output.written_by));
+        output.read_by = work.finished;
       }
     }
   }
 
   MoeSchedule schedule_;
-  int top_k_, up_columns_, k_blocks_, down_columns_, width_, stage_bytes_;
+  int top_k_, up_n_tiles_, k_tiles_, down_n_tiles_, tile_m_, stage_bytes_;
   std::vector<int> ids_, sorted_, row_begin_, tile_begin_, counters_;
   std::vector<bool> awaited_;
   std::vector<std::vector<int>> hidden_;      // [up column][sorted row]
   std::vector<std::vector<int>> multiplied_;  // [down column][sorted row], how often
   std::vector<std::vector<int>> combined_;    // [down column][token], how often
-  std::vector<std::vector<Partial>> ring_;    // [place][pair]
+  std::vector<std::vector<Output>> ring_;    // [place][pair]
   int up_tiles_ = 0, latest_slab_ = 0;
 };
 
@@ -205,7 +205,7 @@ std::string random_plan(std::mt19937& random, const Encoding& weights = test::kP
   const auto force = [&](const char* field, std::initializer_list<int> values) {
     if (random() % 5 != 0) text += concat(' ', field, '=', one_of(random, values));
   };
-  force("tile_m", {16, 32, 48, 64, widest_tile({.dtype = weights.format})});
+  force("tile_m", {16, 32, 48, 64, weights.format == NG_INT4 ? kFullTileM : kMaxTileM});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});
   force("delay", {0, 1, 2, 7, 66, 264, 1 << 20});
@@ -239,10 +239,10 @@ TEST(Sm90Schedule, EveryRowCountOfOneExpert) {
   }
 }
 
-TEST(Sm90Schedule, ThousandsOfRowsOnAnExpertSpanSeveralBands) {
+TEST(Sm90Schedule, ThousandsOfRowsOnAnExpertSpanSeveralRasterGroups) {
   std::mt19937 random(2);
-  constexpr int kRowsInBand = kRaster * kFullTileM;
-  for (const int tokens : {kRowsInBand, kRowsInBand + 16, kRowsInBand + 17, 2 * kRowsInBand + 1, 9001}) {
+  constexpr int kRowsInRaster = kRaster * kFullTileM;
+  for (const int tokens : {kRowsInRaster, kRowsInRaster + 16, kRowsInRaster + 17, 2 * kRowsInRaster + 1, 9001}) {
     for (int repeat = 0; repeat < 8; ++repeat) {
       const std::string text = random_plan(random);
       ASSERT_NO_FATAL_FAILURE(walk({5, 1, 1808, 400, tokens}, text, Routing::kOneExpert, random));

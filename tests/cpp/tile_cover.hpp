@@ -29,7 +29,7 @@ inline testing::AssertionResult cover_once(std::vector<Span> spans, int begin, i
   return testing::AssertionFailure() << "they end at " << begin << ", not " << end;
 }
 
-// The group that owns a row tile, for locate_tile.
+// The group that owns a M tile, for RowTiling::locate.
 inline auto group_finder(const std::vector<int>& tile_begin) {
   return [&tile_begin](int m_tile) {
     return static_cast<int>(std::ranges::upper_bound(tile_begin, m_tile) - tile_begin.begin()) - 1;
@@ -40,15 +40,15 @@ inline void check_grouped_tiles(const GemmSchedule& schedule, const std::vector<
   std::vector<int> tile_begin{0};
   for (int group = 0; group < schedule.groups; ++group)
     tile_begin.push_back(tile_begin.back() +
-                         row_tiles_for(row_begin[group + 1] - row_begin[group], schedule.tile_m));
-  std::vector<std::vector<Span>> columns(schedule.columns);
-  for (int index = 0; index < tile_begin.back() * schedule.columns; ++index) {
-    const RowTile tile = locate_tile(index, schedule.columns, schedule.tile_m,
+                         schedule.row_tiling.tiles_for(row_begin[group + 1] - row_begin[group]));
+  std::vector<std::vector<Span>> columns(schedule.n_tiles.value);
+  for (int index = 0; index < tile_begin.back() * schedule.n_tiles.value; ++index) {
+    const TilePlace tile = schedule.row_tiling.locate(index, schedule.n_tiles,
                                      {row_begin.data(), tile_begin.data()}, group_finder(tile_begin));
-    ASSERT_LE(tile.rows, schedule.tile_m);
+    ASSERT_LE(tile.rows, schedule.row_tiling.tile_m);
     ASSERT_GE(tile.first_row, row_begin.at(tile.group));
     ASSERT_LE(tile.first_row + tile.rows, row_begin.at(tile.group + 1));
-    columns.at(tile.column).push_back({tile.first_row, tile.rows});
+    columns.at(tile.n_tile).push_back({tile.first_row, tile.rows});
   }
   for (const auto& column : columns) ASSERT_TRUE(cover_once(column, row_begin.front(), row_begin.back()));
 }

@@ -7,26 +7,26 @@ import pytest
 from support.checks import assert_right, assert_same_bits, run_into_poison
 from support.products import PAIRS, QUANTIZED_KINDS, random_operation, random_product, varied_products
 
-HOPPER_TILES = [f"width={w} columns={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
-HOPPER_TILES += [f"width=128 columns={c}" for c in [64, 96, 160]]
-PORTABLE_TILES = [f"width={w}" for w in [16, 32, 64, 128]]
+HOPPER_TILES = [f"tile_m={w} tile_n={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
+HOPPER_TILES += [f"tile_m=128 tile_n={c}" for c in [64, 96, 160]]
+PORTABLE_TILES = [f"tile_m={w}" for w in [16, 32, 64, 128]]
 
 # For each kind of plan, the fields to combine.
 SPLITS = {
-    "sm90-gemm": [HOPPER_TILES, [f"split={split}" for split in range(1, 5)], ["pair=1", "pair=2"]],
-    "portable-gemm": [PORTABLE_TILES, [f"split={split}" for split in [1, 2, 3, 4, 8, 13]]],
+    "sm90-gemm": [HOPPER_TILES, [f"split_k={split}" for split in range(1, 5)], ["multicast=1", "multicast=2"]],
+    "portable-gemm": [PORTABLE_TILES, [f"split_k={split}" for split in [1, 2, 3, 4, 8, 13]]],
 }
 PIPELINES = {
-    "sm90-gemm": [HOPPER_TILES, ["split=1"], ["stages=3 blocks=2", "stages=4 blocks=6 band=3"]],
-    "portable-gemm": [PORTABLE_TILES, ["stages=2 split=1", "stages=2 split=3", "stages=3 split=1"]],
+    "sm90-gemm": [HOPPER_TILES, ["split_k=1"], ["stages=3 ctas=2", "stages=4 ctas=6 raster=3"]],
+    "portable-gemm": [PORTABLE_TILES, ["stages=2 split_k=1", "stages=2 split_k=3", "stages=3 split_k=1"]],
     "portable-layer": [
         PORTABLE_TILES,
         ["stages=2", "stages=3"],
-        ["up_split=1 down_split=1", "up_split=1 down_split=2", "up_split=3 down_split=1"],
+        ["up_split_k=1 down_split_k=1", "up_split_k=1 down_split_k=2", "up_split_k=3 down_split_k=1"],
     ],
 }
 RINGS = {
-    "sm90-gemm": [HOPPER_TILES, ["pair=1", "pair=2"], ["stages=3 blocks=4", "stages=4 blocks=2"]],
+    "sm90-gemm": [HOPPER_TILES, ["multicast=1", "multicast=2"], ["stages=3 ctas=4", "stages=4 ctas=2"]],
     "portable-gemm": [PORTABLE_TILES, ["stages=2", "stages=3"]],
 }
 
@@ -60,7 +60,7 @@ def test_every_tile_and_split(gpu, shape, pair):
 
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("kind", [*QUANTIZED_KINDS, "masked_moe"])
-def test_every_tile_with_a_short_pipeline_and_few_blocks(gpu, kind, pair):
+def test_every_tile_with_a_short_pipeline_and_few_ctas(gpu, kind, pair):
     call = random_operation(gpu, kind, pair, 530, 400, 656)
     if kind_of_plan(call).startswith("portable"):
         # A split's sums must fit the workspace, and these plans have no field for the number of blocks.
