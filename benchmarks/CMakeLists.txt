@@ -1,3 +1,3 @@
-add_executable(cpu_products cpu_products.cpp)
-target_compile_options(cpu_products PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(cpu_products PRIVATE narrowgauge)
+add_executable(cpu_gemms cpu_gemms.cpp)
+target_compile_options(cpu_gemms PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(cpu_gemms PRIVATE narrowgauge)

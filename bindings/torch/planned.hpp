@@ -1,157 +1,146 @@
-// What the calls that have plans share: their options, and four ops over one list of arguments.
+// The calls that have plans. Each has four ops over one list of arguments, which it reads off their stack.
 //
-// Each argument that Python passes costs about 0.3 us, so the rarer ones come later and have defaults.
+// Each argument that Python passes costs about 0.3 us. So the rarer ones come later and have defaults, and a
+// quantised tensor's dtype and block come as one int, its layout: dtype'rows'cols in decimal, as in
+// 7'001'064, with 0 for a whole axis.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
 
-#include <memory>
 #include <string>
+#include <vector>
 
-#include "staging.hpp"
-#include "tensors.hpp"
+#include "call.hpp"
 
 namespace ng::binding {
+
+inline const std::string kOptionsSchema =
+    "bool batch_invariant=False, bool fast_accumulate=False, int max_sms=0, SymInt expected_rows=0, str? "
+    "plan=None";
+
+struct Schema {
+  // The first argument is the leading tensor.
+  Schema(std::string op_name, std::string op_arguments);
+
+  void define(auto& ops) const {
+    ops.def((name + "(" + arguments + ") -> Tensor").c_str());
+    ops.def((name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
+    // The text comes as bytes, as torch 2.11 leaks each string that an op returns.
+    ops.def((name + "_plans(Tensor? out, " + arguments + ") -> Tensor").c_str());
+    ops.def((name + "_workspace(Tensor? out, " + arguments + ") -> int").c_str());
+  }
+
+  std::string name, arguments;
+  std::vector<std::string> types, names;  // of each argument
+};
 
 // Takes an op's arguments off its stack, first to last, and with them their ownership.
 class Stack {
  public:
-  explicit Stack(const StableIValue* values) : next_(values) {}
+  Stack(const Schema& schema, const StableIValue* values) : schema_(schema), values_(values) {}
+  Stack(const Stack&) = delete;
+  Stack& operator=(const Stack&) = delete;
+  ~Stack();  // frees those that a refusal left there
 
   template <class T>
   T take() {
-    return torch::stable::detail::to<T>(*next_++);
+    return torch::stable::detail::to<T>(values_[taken_++]);
   }
-
-  Block take_block() { return {take<int64_t>(), take<int64_t>()}; }
-
-  // torch 2.11's own conversion leaks a copy of the string.
-  std::optional<std::string> take_optional_text() {
-    const auto handle = take<std::optional<StringHandle>>();
-    if (!handle) return std::nullopt;
-    const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> owner(*handle, torch_delete_string);
-    const char* text = nullptr;
-    TORCH_ERROR_CODE_CHECK(torch_string_c_str(*handle, &text));
-    return text;
-  }
+  int32_t take_int(const char* name) { return to_int32(name, take<int64_t>()); }
+  float take_float() { return static_cast<float>(take<double>()); }
+  std::optional<std::string> take_text();
 
  private:
-  const StableIValue* next_;
-};
+  const Schema& schema_;
+  const StableIValue* values_;
+  size_t taken_ = 0;
 
-// Structs of arguments list their members in the order of their schema.
-struct OptionArguments {
-  static std::string schema() {
-    return "bool batch_invariant=False, bool fast_accumulate=False, int max_sms=0, int expected_rows=0, "
-           "str? plan=None";
-  }
-
-  Stack& stack;
-  bool batch_invariant = stack.take<bool>();
-  bool fast_accumulate = stack.take<bool>();
-  int64_t max_sms = stack.take<int64_t>();
-  int64_t expected_rows = stack.take<int64_t>();
-  std::optional<std::string> plan = stack.take_optional_text();
-};
-
-// One call in the C ABI's terms. Constructing it allocates and copies nothing.
-template <class Args, auto query_workspace, auto query_plans, auto launch>
-class PlannedCall {
  public:
-  static constexpr bool kTakesOut = true;
+  const Tensor leader = take<Tensor>();
+};
 
-  PlannedCall(const PlannedCall&) = delete;
-  PlannedCall& operator=(const PlannedCall&) = delete;
+class PlannedCall : public Stack, public Call {
+ public:
+  PlannedCall(const Schema& schema, const StableIValue* values, OptionalTensor given_out)
+      : Stack(schema, values), Call(schema.names[0].c_str(), leader), out(std::move(given_out)) {}
 
-  [[nodiscard]] size_t workspace_bytes() const {
-    size_t bytes = 0;
-    check(query_workspace(&args_, operands_.device(), &bytes));
-    return bytes;
+  const ng_tensor* take_optional(const char* name, Use use = {}) {
+    return add(name, take<OptionalTensor>(), use);
   }
-
-  [[nodiscard]] std::string plans() const {
-    const char* text = nullptr;
-    check(query_plans(&args_, operands_.device(), &text));
-    return text;
+  // Takes the scales and the layout of `data`. Scales of type OptionalTensor may be absent.
+  template <class Scale = Tensor>
+  const ng_tensor* take_quantized(const char* name, const char* scale_name, Tensor data, Use use = {}) {
+    OptionalTensor scale = take<Scale>();
+    const auto layout = take<int64_t>();
+    if (!scale) return add(name, std::move(data), use);
+    const auto side = [](int64_t digits) { return digits % 1000 == 0 ? NG_WHOLE_AXIS : digits % 1000; };
+    ng_tensor* added = add(name, std::move(data), use, static_cast<ng_format>(layout / 1'000'000));
+    add_scale(added, scale_name, std::move(*scale), {side(layout / 1000), side(layout)});
+    return added;
   }
+  const ng_options* take_options();
 
-  Tensor run() {
-    const Context context(operands_.device(), workspace_bytes());
-    staging_.start(operands_.device());
-    check(launch(&args_, context.get()));
-    return staging_.finish();
-  }
+  // A new output has the leading axes of the leader.
+  Tensor shaped_result(const ng_tensor* output);
 
- protected:
-  PlannedCall(const char* leader_name, const Tensor& leader, const OptionArguments& options)
-      : operands_(leader_name, leader) {
-    options_.size = sizeof options_;
-    options_.batch_invariant = options.batch_invariant ? 1 : 0;
-    options_.fast_accumulate = options.fast_accumulate ? 1 : 0;
-    options_.max_sms = to_int32("max_sms", options.max_sms);
-    options_.expected_rows = to_int32("expected_rows", options.expected_rows);
-    options_.plan = options.plan ? options.plan->c_str() : nullptr;
-    args_.size = sizeof args_;
-    args_.options = &options_;
-  }
-
-  Operands operands_;
-  Staging staging_;
-  Args args_{};
+  const OptionalTensor out;
+  float factor = 1.0F;  // for an argument that the C ABI reads on the host
 
  private:
   ng_options options_{};
+  std::optional<std::string> plan_;
 };
 
-// `Call` has kName, kTakesOut, a struct of Arguments, and a constructor that takes those and the output.
-template <class Call>
+Tensor as_bytes(std::string_view text);
+
+// fill(args, call) takes the arguments after the leader, in the schema's order.
+template <const Schema& schema, auto fill, auto launch, auto query_workspace, auto query_plans>
 class PlannedOps {
  public:
-  template <class Library>
-  static void define(Library& ops) {
-    const std::string name = Call::kName;
-    const std::string arguments = Call::Arguments::schema();
-    ops.def((name + "(" + arguments + ") -> Tensor").c_str());
-    if (Call::kTakesOut) ops.def((name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
-    ops.def((name + "_plans(Tensor? out, " + arguments + ") -> str").c_str());
-    ops.def((name + "_workspace(Tensor? out, " + arguments + ") -> int").c_str());
-  }
-
-  template <class Library>
-  static void implement(Library& ops) {
-    const std::string name = Call::kName;
-    ops.impl(name.c_str(), run);
-    if (Call::kTakesOut) ops.impl((name + "_out").c_str(), run_into);
-    ops.impl((name + "_plans").c_str(), plans);
-    ops.impl((name + "_workspace").c_str(), workspace);
+  static void implement(auto& ops) {
+    ops.impl(schema.name.c_str(), run);
+    ops.impl((schema.name + "_out").c_str(), run_into);
+    ops.impl((schema.name + "_plans").c_str(), plans);
+    ops.impl((schema.name + "_workspace").c_str(), workspace);
   }
 
  private:
-  template <class Use>
-  static auto with_call(const StableIValue* values, const OptionalTensor& out, Use use) {
-    Stack stack(values);
-    const typename Call::Arguments arguments{stack};
-    Call call(arguments, out);
-    return use(call);
+  template <class Args>
+  static Args filled(void (*fill_in)(Args&, PlannedCall&), PlannedCall& call) {
+    Args args{};
+    args.size = sizeof args;
+    fill_in(args, call);
+    return args;
   }
 
   static void run(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-    stack[0] =
-        torch::stable::detail::from(with_call(stack, std::nullopt, [](Call& call) { return call.run(); }));
+    PlannedCall call(schema, stack, std::nullopt);
+    const auto args = filled(fill, call);
+    call.run(args, launch, query_workspace);
+    stack[0] = torch::stable::detail::from(call.shaped_result(args.out));
   }
 
   static void run_into(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-    with_call(stack + 1, Stack(stack).take<Tensor>(), [](Call& call) { call.run(); });
+    PlannedCall call(schema, stack + 1, torch::stable::detail::to<Tensor>(stack[0]));
+    call.run(filled(fill, call), launch, query_workspace);
+  }
+
+  template <class Answer>
+  static Answer ask(const StableIValue* stack, auto query) {
+    PlannedCall call(schema, stack + 1, torch::stable::detail::to<OptionalTensor>(stack[0]));
+    const auto args = filled(fill, call);
+    call.stage();
+    Answer answer{};
+    check(query(&args, call.device(), &answer), call.note);
+    return answer;
   }
 
   static void plans(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-    const auto query = [](const Call& call) { return call.plans(); };
-    stack[0] = torch::stable::detail::from(with_call(stack + 1, Stack(stack).take<OptionalTensor>(), query));
+    stack[0] = torch::stable::detail::from(as_bytes(ask<const char*>(stack, query_plans)));
   }
 
   static void workspace(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-    const auto query = [](const Call& call) { return static_cast<int64_t>(call.workspace_bytes()); };
-    stack[0] = torch::stable::detail::from(with_call(stack + 1, Stack(stack).take<OptionalTensor>(), query));
+    stack[0] = torch::stable::detail::from(static_cast<int64_t>(ask<size_t>(stack, query_workspace)));
   }
 };
 

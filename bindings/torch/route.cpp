@@ -3,8 +3,7 @@
 
 #include <tuple>
 
-#include "staging.hpp"
-#include "tensors.hpp"
+#include "call.hpp"
 
 namespace ng::binding {
 namespace {
@@ -12,28 +11,24 @@ namespace {
 std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t scoring, bool renormalize,
                                  const OptionalTensor& bias, int64_t groups, int64_t top_groups,
                                  double scale) {
-  const Operands operands("logits", logits);
-  const ng_tensor logits_view = operands.view("logits", logits);
-  const ng_tensor bias_view = operands.view("bias", bias);
+  Call call("logits", logits);
+  const ng_tensor* given = call.add("logits", logits);
   const auto factor = static_cast<float>(scale);
-
-  ng_tensor weights = contiguous(NG_FLOAT32, {logits_view.shape[0], top_k});
-  ng_tensor ids = contiguous(NG_INT32, {logits_view.shape[0], top_k});
-  std::tuple results{materialize(weights, operands.device()), materialize(ids, operands.device())};
-
-  ng_route_args args{};
-  args.size = sizeof args;
-  args.logits = &logits_view;
-  args.bias = if_present(bias_view);
-  args.weights = &weights;
-  args.ids = &ids;
-  args.scale = &factor;
-  args.scoring = to_int32("scoring", scoring);
-  args.renormalize = renormalize ? 1 : 0;
-  args.groups = to_int32("groups", groups);
-  args.top_groups = to_int32("top_groups", top_groups);
-  check(ng_route(&args, Context(operands.device(), 0).get()));
-  return results;
+  const auto output = [&](const char* name, ng_format dtype) {
+    return call.add_output(name, std::nullopt, contiguous(dtype, {given->shape[0], top_k}), {Access::kWrite});
+  };
+  const ng_route_args args{.size = sizeof args,
+                           .logits = given,
+                           .bias = call.add("bias", bias),
+                           .weights = output("weights", NG_FLOAT32),
+                           .ids = output("ids", NG_INT32),
+                           .scale = &factor,
+                           .scoring = to_int32("scoring", scoring),
+                           .renormalize = renormalize ? 1 : 0,
+                           .groups = to_int32("groups", groups),
+                           .top_groups = to_int32("top_groups", top_groups)};
+  call.run(args, ng_route);
+  return {call.result(args.weights), call.result(args.ids)};
 }
 
 }  // namespace

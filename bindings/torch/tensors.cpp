@@ -2,39 +2,72 @@
 
 #include <algorithm>
 #include <cctype>
+#include <vector>
+
+#include "core/footprint.hpp"
+#include "core/formats.hpp"
+#include "runtime.hpp"
 
 namespace ng::binding {
 namespace {
 
-struct Format {
-  ng_format format;
-  int32_t dtype;
-};
-
-const std::array<Format, 6>& formats() {
-  static const std::array<Format, 6> table{{{NG_FLOAT32, aoti_torch_dtype_float32()},
-                                            {NG_BFLOAT16, aoti_torch_dtype_bfloat16()},
-                                            {NG_FLOAT16, aoti_torch_dtype_float16()},
-                                            {NG_E4M3, aoti_torch_dtype_float8_e4m3fn()},
-                                            {NG_INT32, aoti_torch_dtype_int32()},
-                                            {NG_INT64, aoti_torch_dtype_int64()}}};
-  return table;
+// What torch stores a dtype as.
+int32_t torch_dtype(int32_t dtype) {
+  switch (static_cast<ng_format>(dtype)) {
+    case NG_FLOAT32:
+      return aoti_torch_dtype_float32();
+    case NG_BFLOAT16:
+      return aoti_torch_dtype_bfloat16();
+    case NG_FLOAT16:
+      return aoti_torch_dtype_float16();
+    case NG_E4M3:
+      return aoti_torch_dtype_float8_e4m3fn();
+    case NG_INT32:
+      return aoti_torch_dtype_int32();
+    case NG_INT64:
+      return aoti_torch_dtype_int64();
+    case NG_INT4:
+      return aoti_torch_dtype_int8();
+  }
+  refuse("a dtype is ", dtype, "; it must be one of the C ABI's");
 }
 
-int32_t dtype_code(const Tensor& tensor) {
-  int32_t dtype = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
-  return dtype;
+template <class Value>
+Value ask(AOTITorchError (*getter)(AtenTensorHandle, Value*), const Tensor& tensor) {
+  Value value{};
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &value));
+  return value;
 }
 
-ng_format format_of(const char* name, const Tensor& tensor) {
-  const int32_t dtype = dtype_code(tensor);
-  for (const Format& entry : formats()) {
-    if (entry.dtype == dtype) return entry.format;
+ng_format dtype_of(const char* name, const Tensor& tensor, std::optional<ng_format> declared) {
+  const int32_t stored = ask(aoti_torch_get_dtype, tensor);
+  if (declared) {
+    if (torch_dtype(*declared) == stored) return *declared;
+    refuse(name, " has dtype ", dtype_name(tensor), "; it must hold ", info_of(*declared).name);
+  }
+  for (const ng_format dtype : {NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16, NG_E4M3, NG_INT32, NG_INT64}) {
+    if (torch_dtype(dtype) == stored) return dtype;
   }
   refuse(name, " has dtype ", dtype_name(tensor),
          "; values must be float32, bfloat16, float16 or float8_e4m3fn, and indices int32 or int64");
 }
+
+Tensor alias(const Tensor& tensor, std::span<const int64_t> shape, const int64_t* strides) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(tensor.get(), std::ssize(shape), shape.data(), strides, 0, &handle));
+  return Tensor(handle);
+}
+
+void fill_strides(std::span<const int64_t> shape, int64_t* strides) {
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+}
+
+}  // namespace
 
 int32_t device_of(const char* name, const Tensor& tensor) {
   if (tensor.is_cuda()) return tensor.get_device_index();
@@ -42,187 +75,119 @@ int32_t device_of(const char* name, const Tensor& tensor) {
   return NG_CPU;
 }
 
-std::string shape_text(const ng_tensor& tensor) {
-  std::string text = "[";
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (axis > 0) text += ", ";
-    text += std::to_string(tensor.shape[axis]);
-  }
-  return text + "]";
-}
-
-void require_float32(const char* name, const Tensor& tensor, const ng_tensor& view) {
-  if (view.format != NG_FLOAT32) refuse(name, " has dtype ", dtype_name(tensor), "; it must be float32");
-}
-
-}  // namespace
-
 std::string device_name(int32_t device) {
   return device == NG_CPU ? "cpu" : "cuda:" + std::to_string(device);
 }
 
-// As Python spells it.
+// As Python spells it. Tensor::scalar_type would throw for the dtypes that the stable ABI lacks, such as
+// qint8.
 std::string dtype_name(const Tensor& tensor) {
-  using torch::headeronly::ScalarType;
-  switch (tensor.scalar_type()) {
-    case ScalarType::Double:
-      return "float64";
-    case ScalarType::Float:
-      return "float32";
-    case ScalarType::Half:
-      return "float16";
-    case ScalarType::Long:
-      return "int64";
-    case ScalarType::Int:
-      return "int32";
-    case ScalarType::Short:
-      return "int16";
-    case ScalarType::Char:
-      return "int8";
-    case ScalarType::Byte:
-      return "uint8";
-    default:
-      std::string name = torch::headeronly::toString(tensor.scalar_type());
-      for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-      return name;
+  // torch's first dtypes have C's names for them.
+  constexpr std::array kFirst{"uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"};
+  const int32_t code = ask(aoti_torch_get_dtype, tensor);
+  if (code < std::ssize(kFirst)) return kFirst.at(code);
+  std::string name = torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code));
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  return name;
+}
+
+std::string shape_text(const ng_tensor& tensor) {
+  std::string text = "[";
+  for (int axis = 0; axis < tensor.rank; ++axis) text += concat(axis > 0 ? ", " : "", tensor.shape[axis]);
+  return text + "]";
+}
+
+void require_memory(const char* name, const Tensor& tensor) {
+  if (ask(aoti_torch_get_layout, tensor) != aoti_torch_layout_strided()) {
+    refuse(name, " has a sparse or mkldnn layout; it must be torch.strided");
+  }
+  const auto shape = tensor.sizes();
+  const auto strides = tensor.strides();
+  int64_t last = ask(aoti_torch_get_storage_offset, tensor);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 0) return;
+    last += (shape[axis] - 1) * strides[axis];
+  }
+  const auto needed =
+      (last + 1) * static_cast<int64_t>(aoti_torch_dtype_element_size(ask(aoti_torch_get_dtype, tensor)));
+  if (const int64_t held = ask(aoti_torch_get_storage_size, tensor); held < needed) {
+    refuse(name, " has a storage of ", held, " bytes, which was freed or shrunk; it must have ", needed);
   }
 }
 
-bool holds_nibbles(const Tensor& tensor) { return dtype_code(tensor) == aoti_torch_dtype_int8(); }
-
-int32_t dtype_of(int32_t format) {
-  if (format == NG_INT4) return aoti_torch_dtype_int8();
-  return std::find_if(formats().begin(), formats().end(),
-                      [&](Format entry) { return entry.format == format; })
-      ->dtype;
-}
-
-int64_t element_bytes(const ng_tensor& tensor) {
-  return static_cast<int64_t>(aoti_torch_dtype_element_size(dtype_of(tensor.format)));
-}
-
-ng_tensor as_stored(ng_tensor tensor) {
-  if (tensor.format == NG_INT4 && tensor.rank > 0) {
-    tensor.shape[tensor.rank - 1] /= 2;
-    for (int axis = 0; axis < tensor.rank - 1; ++axis) tensor.strides[axis] /= 2;
+ng_tensor view_of(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) {
+  ng_tensor view{};
+  view.size = sizeof view;
+  view.format = dtype_of(name, tensor, dtype);
+  require_memory(name, tensor);
+  const auto shape = tensor.sizes();
+  if (shape.size() > NG_MAX_RANK) refuse(name, " has ", shape.size(), " axes; the limit is ", NG_MAX_RANK);
+  view.data = tensor.data_ptr();
+  view.rank = static_cast<int32_t>(shape.size());
+  std::ranges::copy(shape, view.shape);
+  std::ranges::copy(tensor.strides(), view.strides);
+  // The inverse of as_stored. The last stride stays as it is: anything but 1 is refused by the C ABI.
+  if (const int bits = info_of(static_cast<ng_format>(view.format)).bits; bits < 8) {
+    for (int axis = 0; axis < view.rank; ++axis)
+      (axis == view.rank - 1 ? view.shape : view.strides)[axis] *= 8 / bits;
   }
-  return tensor;
+  return view;
 }
 
-int64_t span_bytes(const ng_tensor& tensor) {
-  const ng_tensor stored = as_stored(tensor);
-  int64_t last = 0;
-  for (int axis = 0; axis < stored.rank; ++axis) {
-    if (stored.shape[axis] == 0) return 0;
-    last += (stored.shape[axis] - 1) * stored.strides[axis];
-  }
-  return (last + 1) * element_bytes(tensor);
-}
-
-ng_tensor contiguous(int32_t format, std::initializer_list<int64_t> shape) {
+ng_tensor contiguous(int32_t dtype, std::initializer_list<int64_t> shape) {
   ng_tensor tensor{};
-  tensor.size = sizeof tensor;
-  tensor.format = format;
   for (const int64_t length : shape) tensor.shape[tensor.rank++] = length;
-  return contiguous_like(tensor);
+  return result_like(tensor, dtype);
 }
 
 ng_tensor contiguous_like(ng_tensor tensor) {
   tensor.data = nullptr;
-  int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.strides[axis] = stride;
-    stride *= std::max<int64_t>(tensor.shape[axis], 1);
-  }
+  fill_strides(std::span(tensor.shape).first(tensor.rank), tensor.strides);
   return tensor;
 }
 
-ng_tensor result_like(const ng_tensor& shape, int32_t format) {
-  ng_tensor tensor = contiguous(format, {});
-  tensor.rank = shape.rank;
-  std::copy_n(shape.shape, shape.rank, tensor.shape);
+ng_tensor result_like(const ng_tensor& shape, int32_t dtype) {
+  ng_tensor tensor{sizeof tensor, nullptr, dtype, shape.rank, {}, {}, nullptr, {}, {}};
+  std::ranges::copy(shape.shape, tensor.shape);
   return contiguous_like(tensor);
 }
 
-ng_tensor scale_layout(const ng_tensor& data, Block block) {
-  ng_tensor scale = result_like(data, NG_FLOAT32);
-  for (int side = 0; side < 2; ++side) {
-    const int axis = data.rank - 2 + side;
-    if (axis >= 0)
-      scale.shape[axis] = block[side] > 0 ? (data.shape[axis] + block[side] - 1) / block[side] : 1;
+ng_tensor scale_layout(ng_tensor data, Block block) {
+  std::ranges::copy(block, data.block);
+  return contiguous_like(scales_of(data));
+}
+
+Tensor allocate(ng_tensor& layout, int32_t device) {
+  const int32_t device_type = device == NG_CPU ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const ng_tensor stored = as_stored(layout);
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(stored.rank, stored.shape, stored.strides, torch_dtype(layout.format),
+                               device_type, device, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error(concat("out of memory: torch could not allocate ", shape_text(layout), " ",
+                                    info_of(static_cast<ng_format>(layout.format)).name, " on ",
+                                    device_name(device)));
   }
-  return contiguous_like(scale);
+  Tensor tensor(handle);
+  layout.data = tensor.data_ptr();
+  return tensor;
 }
 
-ng_tensor scales_of(const ng_tensor& quantized) {
-  ng_tensor scales = scale_layout(quantized, {quantized.block[0], quantized.block[1]});
-  scales.data = quantized.scale;
-  std::copy_n(quantized.scale_strides, quantized.rank, scales.strides);
-  return scales;
+Tensor reinterpret(const Tensor& tensor, std::span<const int64_t> shape) {
+  std::vector<int64_t> strides(shape.size());
+  fill_strides(shape, strides.data());
+  return alias(tensor, shape, strides.data());
 }
 
-Operands::Operands(const char* leader_name, const Tensor& leader)
-    : leader_name_(leader_name), device_(device_of(leader_name, leader)) {}
-
-ng_tensor Operands::view_as(int32_t format, const char* name, const Tensor& tensor) const {
-  if (const int32_t device = device_of(name, tensor); device != device_) {
-    refuse(name, " is on device ", device_name(device), "; it must be on ", device_name(device_), ", like ",
-           leader_name_);
-  }
-  const auto shape = tensor.sizes();
-  if (shape.size() > NG_MAX_RANK) refuse(name, " has ", shape.size(), " axes; the limit is ", NG_MAX_RANK);
-  ng_tensor view{};
-  view.size = sizeof view;
-  view.data = tensor.data_ptr();
-  view.format = format;
-  view.rank = static_cast<int32_t>(shape.size());
-  std::copy(shape.begin(), shape.end(), view.shape);
-  std::copy_n(tensor.strides().begin(), view.rank, view.strides);
-  return view;
-}
-
-ng_tensor Operands::view(const char* name, const Tensor& tensor) const {
-  return view_as(format_of(name, tensor), name, tensor);
-}
-
-ng_tensor Operands::view(const char* name, const OptionalTensor& tensor) const {
-  return tensor ? view(name, *tensor) : ng_tensor{};
-}
-
-ng_tensor Operands::nibbles(const char* name, const Tensor& bytes) const {
-  ng_tensor result = view_as(NG_INT4, name, bytes);
-  // The last stride stays as it is: anything but 1 is refused by the C ABI.
-  if (result.rank > 0) result.shape[result.rank - 1] *= 2;
-  for (int axis = 0; axis < result.rank - 1; ++axis) result.strides[axis] *= 2;
-  return result;
-}
-
-ng_tensor Operands::quantized(const char* name, const Tensor& data, const char* scale_name,
-                              const Tensor& scale, Block block) const {
-  ng_tensor result = holds_nibbles(data) ? nibbles(name, data) : view(name, data);
-  add_scale(result, scale_name, scale, block);
-  return result;
-}
-
-void Operands::add_scale(ng_tensor& data, const char* name, const Tensor& scale, Block block) const {
-  const ng_tensor given = view(name, scale);
-  const ng_tensor wanted = scale_layout(data, block);
-  require_float32(name, scale, given);
-  if (!std::equal(given.shape, given.shape + given.rank, wanted.shape, wanted.shape + wanted.rank)) {
-    refuse(name, " has shape ", shape_text(given), "; data of shape ", shape_text(data), " needs ",
-           shape_text(wanted));
-  }
-  data.scale = static_cast<float*>(given.data);
-  std::copy_n(given.strides, given.rank, data.scale_strides);
-  std::copy(block.begin(), block.end(), data.block);
-}
-
-const float* Operands::scalar(const char* name, const OptionalTensor& tensor) const {
-  if (!tensor) return nullptr;
-  const ng_tensor given = view(name, *tensor);
-  require_float32(name, *tensor, given);
-  if (tensor->numel() != 1) refuse(name, " has shape ", shape_text(given), "; it must hold one value");
-  return static_cast<const float*>(given.data);
+void copy(const Tensor& from, const Tensor& to) {
+  // Like a kernel, this may write to an inference tensor in any mode. torch allows that only through an
+  // alias.
+  const Tensor target = alias(to, to.sizes(), to.strides().data());
+  // The ops are not differentiable, so their copies must not be recorded either.
+  const bool grad_mode = aoti_torch_grad_mode_is_enabled();
+  aoti_torch_grad_mode_set_enabled(false);
+  const AOTITorchError status = aoti_torch_copy_(target.get(), from.get(), /*non_blocking=*/1);
+  aoti_torch_grad_mode_set_enabled(grad_mode);
+  if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("torch could not copy a strided tensor");
 }
 
 }  // namespace ng::binding

@@ -1,14 +1,14 @@
-"""FP8 and int4 matrix products and Mixture-of-Experts layers for LLM inference."""
+"""FP8 and int4 GEMMs and Mixture-of-Experts layers for LLM inference."""
 
 from narrowgauge import _fakes, _library, nn  # noqa: F401  (importing _fakes registers them)
 from narrowgauge._activation import act_and_mul
 from narrowgauge._experts import Experts
+from narrowgauge._gemm import gemm, grouped_gemm, linear, masked_gemm
 from narrowgauge._int4 import pack_int4, quantize_int4
 from narrowgauge._library import init
 from narrowgauge._moe import masked_moe, moe
 from narrowgauge._options import Options
 from narrowgauge._plans import plans
-from narrowgauge._products import gemm, grouped_gemm, linear, masked_gemm
 from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, PER_ROW, PER_TENSOR, QTensor
 from narrowgauge._quantize import quantize
 from narrowgauge._route import route

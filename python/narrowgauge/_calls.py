@@ -10,7 +10,7 @@ the caller a second time, to specialise on it.
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
@@ -20,10 +20,18 @@ from narrowgauge._library import ops
 Arguments = tuple[Any, ...]
 
 
-def mark_written(*outputs: Tensor) -> None:
-    """Tells autograd that an op changed these, which the stable ABI cannot. A compiled graph does so itself."""
-    if not is_dynamo_compiling():
-        increment_version(outputs)
+def write(op: Callable[..., None], arguments: Arguments, *outputs: Tensor | None) -> None:
+    """Runs an op that writes `outputs`. The stable ABI cannot tell autograd of that, so this does."""
+    written = [output for output in outputs if output is not None]
+    for output in written:
+        if output.requires_grad and is_grad_enabled():
+            raise RuntimeError(
+                "out requires a gradient, which would be wrong once it is overwritten, as the calls are not "
+                "differentiable; it must be detached, or the call made under torch.no_grad()"
+            )
+    op(*arguments)
+    if not is_dynamo_compiling():  # a compiled graph does so itself
+        increment_version(written)
 
 
 def runner(name: str) -> Callable[[Arguments, Tensor | None], Tensor]:
@@ -35,8 +43,7 @@ def runner(name: str) -> Callable[[Arguments, Tensor | None], Tensor]:
             result: Tensor = allocating(*arguments)
             return result
         require_tensor("out", out)
-        writing(out, *arguments)
-        mark_written(out)
+        write(writing, (out, *arguments), out)
         return out
 
     return run

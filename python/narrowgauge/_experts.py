@@ -17,27 +17,24 @@ from narrowgauge._checks import (
     require_static_scale,
     wrong_type,
 )
+from narrowgauge._formats import FORMATS, LAYOUTS
 from narrowgauge._library import Device
-from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_ROW, PER_TENSOR, QTensor
+from narrowgauge._qtensor import QTensor, any_of
 from narrowgauge._shard import shard_weights
 
-# The MoE ops' arguments: the weights with their scales, and what flatten_settings returns.
+# The MoE ops' arguments: the weights, and what flatten_settings returns.
 FlatExperts = tuple[Arguments, Arguments]
 
-DEFAULT_SETTINGS = (BLOCK_SIDE, 0, 0, None, None)
+DEFAULT_SETTINGS = (0, 0, None, None)
 
 
 def flatten_settings(
-    block_columns: int,
-    activation: str,
-    limit: float | None,
-    token_scale: torch.Tensor | None,
-    hidden_scale: torch.Tensor | None,
+    activation: str, limit: float | None, token_scale: torch.Tensor | None, hidden_scale: torch.Tensor | None
 ) -> Arguments:
-    """The ops' arguments for these settings, or a start of them that DEFAULT_SETTINGS completes."""
+    """The ops' arguments for these settings, or none in place of DEFAULT_SETTINGS."""
     if activation == "silu" and limit is None and token_scale is None and hidden_scale is None:
-        return () if block_columns == BLOCK_SIDE else (block_columns,)
-    return block_columns, ACTIVATIONS[activation], 0 if limit is None else limit, token_scale, hidden_scale
+        return ()
+    return ACTIVATIONS[activation], 0 if limit is None else limit, token_scale, hidden_scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +61,7 @@ class Experts:
     def __post_init__(self) -> None:
         _check_weight("gate_up", self.gate_up)
         _check_weight("down", self.down)
-        if _kind(self.gate_up) != _kind(self.down):
-            raise ValueError(
-                f"down has format {self.down.format!r} and block {self.down.block}; beside gate_up of format "
-                f"{self.gate_up.format!r} and block {self.gate_up.block} it must be {_kind(self.gate_up)}"
-            )
+        _check_match(self.gate_up, self.down)
         require_device("down", self.down.data, "gate_up", self.gate_up.data)
         count, hidden, intermediate = self.down.shape
         if self.gate_up.shape != (count, 2 * intermediate, hidden):
@@ -88,9 +81,9 @@ class Experts:
         for index, scale in enumerate(self.input_scales):
             require_static_scale(f"input_scales[{index}]", scale, "gate_up", self.gate_up.data)
 
-        tensors = (self.gate_up.data, self.gate_up.scale, self.down.data, self.down.scale)
-        settings = flatten_settings(self.down.block[1], self.activation, self.limit, *self.input_scales)
-        object.__setattr__(self, "_flat", (tensors, settings))
+        gate_up, down = ((w.data, w.scale, LAYOUTS[w.block, w.format]) for w in (self.gate_up, self.down))
+        settings = flatten_settings(self.activation, self.limit, *self.input_scales)
+        object.__setattr__(self, "_flat", (gate_up + down, settings))
 
     def to(self, device: Device) -> Experts:
         """The same experts on `device`."""
@@ -120,12 +113,16 @@ def _check_weight(name: str, weight: QTensor) -> None:
         raise wrong_type(name, weight, "a QTensor")
     if weight.data.dim() != 3:
         raise ValueError(f"{name} has shape {list(weight.shape)}; it must have three axes, experts first")
-    if weight.format == "e4m3" and weight.block not in (PER_BLOCK, PER_ROW, PER_TENSOR):
-        raise ValueError(f"{name} has block {weight.block}; it must be PER_BLOCK, PER_ROW or PER_TENSOR")
+    blocks = FORMATS[weight.format].expert_blocks
+    if weight.block not in blocks:
+        raise ValueError(f"{name} has block {weight.block}; it must be {any_of(blocks)}")
 
 
-def _kind(weight: QTensor) -> str:
-    """What gate_up and down must have in common."""
-    if weight.format != "e4m3":
-        return f"int4 in groups of {weight.block[1]}"
-    return "e4m3 PER_BLOCK" if weight.block == PER_BLOCK else "e4m3 PER_ROW or PER_TENSOR"
+def _check_match(gate_up: QTensor, down: QTensor) -> None:
+    format = FORMATS[gate_up.format]
+    blocks = [block for block in format.expert_blocks if block[1] == gate_up.block[1]]
+    if FORMATS[down.format].code != format.code or down.block not in blocks:
+        raise ValueError(
+            f"down has format {down.format!r} and block {down.block}; beside gate_up of block {gate_up.block} "
+            f"it must have gate_up's format, {gate_up.format!r}, and block {any_of(blocks)}"
+        )

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from narrowgauge._activation import halved
 from narrowgauge._checks import require_device
+from narrowgauge._formats import FORMATS, LAYOUTS
+from narrowgauge._gemm import OUT_DTYPES
 from narrowgauge._library import ops
-from narrowgauge._products import OUT_FORMATS
 from narrowgauge._qtensor import scale_shape
 
 _registrations = torch.library.Library("narrowgauge", "FRAGMENT")
-_OUT_DTYPES = {format: dtype for dtype, format in OUT_FORMATS.items()}
+_DTYPE_OF_CODE = {code: dtype for dtype, code in OUT_DTYPES.items()}
+_FORMAT_OF_LAYOUT = {layout: FORMATS[name] for (_, name), layout in LAYOUTS.items()}
 
 
 def register(name: str, results: Callable[..., Any]) -> None:
@@ -32,12 +34,20 @@ def register(name: str, results: Callable[..., Any]) -> None:
     _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
+def _require_depth(name: str, x: Tensor, weights: Tensor, layout: int) -> None:
+    depth = weights.shape[-1] * _FORMAT_OF_LAYOUT[layout].values_per_element
+    if x.dim() == 0 or x.shape[-1] != depth:
+        raise ValueError(f"{name} has shape {list(x.shape)}; its last axis must be the weights' K, {depth}")
+
+
 def _gemm(a: Tensor, *args: Any) -> Tensor:
-    b, out_format = args[3], args[7]
-    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=_OUT_DTYPES[out_format])
+    b, _, layout, out_dtype = args[2:6]
+    _require_depth("a", a, b, layout)
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=_DTYPE_OF_CODE[out_dtype])
 
 
-def _linear(x: Tensor, w: Tensor, *_: Any) -> Tensor:
+def _linear(x: Tensor, w: Tensor, _scale: Tensor, layout: int, *_: Any) -> Tensor:
+    _require_depth("x", x, w, layout)
     return x.new_empty((*x.shape[:-1], w.shape[0]))
 
 
@@ -45,8 +55,13 @@ def _halved(x: Tensor, *_: Any, dtype: torch.dtype | None = None) -> Tensor:
     return x.new_empty(halved(x), dtype=dtype)
 
 
-def _moe(x: Tensor, *_: Any) -> Tensor:
+def _masked_moe(x: Tensor, _counts: Tensor, gate_up: Tensor, _scale: Tensor, layout: int, *_: Any) -> Tensor:
+    _require_depth("x", x, gate_up, layout)
     return x.new_empty(x.shape, dtype=torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype)
+
+
+def _moe(x: Tensor, _weights: Tensor, *args: Any) -> Tensor:
+    return _masked_moe(x, *args)
 
 
 def _route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -73,20 +88,23 @@ def _act_and_quantize(gate_up: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return _quantize(_halved(gate_up), *settings)
 
 
-def _register_with_out(name: str, results: Callable[..., Any]) -> None:
+def _register_with_out(name: str, results: Callable[..., Any], outputs: int = 1) -> None:
+    def check(*args: Any) -> None:
+        results(*args[outputs:])
+
     register(name, results)
-    register(f"{name}_out", lambda *_: None)
+    register(f"{name}_out", check)
 
 
-register("linear", _linear)
 register("route", _route)
 register("quantize_int4", _quantize_int4)
 register("quantize_static_copy_out", lambda *_: None)
 register("pack_int4_out", lambda *_: None)
+_register_with_out("linear", _linear)
 _register_with_out("gemm", _gemm)
 _register_with_out("moe", _moe)
-_register_with_out("masked_moe", _moe)
-_register_with_out("quantize", _quantize)
+_register_with_out("masked_moe", _masked_moe)
+_register_with_out("quantize", _quantize, outputs=2)
 _register_with_out("quantize_static", _quantize_static)
 _register_with_out("act_and_mul", _halved)
-_register_with_out("act_and_quantize", _act_and_quantize)
+_register_with_out("act_and_quantize", _act_and_quantize, outputs=2)

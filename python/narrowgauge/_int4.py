@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 
 from narrowgauge._checks import require_device, require_floats, require_out
+from narrowgauge._formats import FORMATS
 from narrowgauge._library import ops
-from narrowgauge._qtensor import INT4_GROUPS, QTensor, require_matrices
+from narrowgauge._qtensor import QTensor, require_matrices
 from narrowgauge._stacks import stack, unstack, write_stacked
 
+_GROUPS = tuple(columns for _, columns in FORMATS["int4"].blocks)
+_GROUPS_TEXT = " or ".join(map(str, sorted(_GROUPS)))
 _quantize_int4 = ops.quantize_int4.default
 _pack_int4_out = ops.pack_int4_out.default
 
@@ -28,8 +31,8 @@ def pack_int4(nibbles: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Q
     require_device("scale", scale, "nibbles", nibbles)
     block = (1, _group_of(nibbles, scale))
     if out is None:
-        out = nibbles.clone(memory_format=torch.contiguous_format)
-    elif out is not nibbles:
+        out = nibbles.new_empty(nibbles.shape)
+    if out is not nibbles:
         require_out(out, torch.int8, nibbles.shape)
         write_stacked(_pack_int4_out, (out,), stack(nibbles), stack(scale))
     return QTensor(out, scale.detach().float(), block, "int4-packed")
@@ -42,8 +45,8 @@ def quantize_int4(w: Tensor, group: int = 128) -> QTensor:
     """
     require_matrices("w", w)
     require_floats("w", w)
-    if not isinstance(group, int) or group not in INT4_GROUPS:
-        raise ValueError(f"group is {group!r}; it must be 64 or 128")
+    if not isinstance(group, int) or group not in _GROUPS:
+        raise ValueError(f"group is {group!r}; it must be {_GROUPS_TEXT}")
     if w.shape[-1] % group:
         raise ValueError(
             f"w has shape {list(w.shape)}; its last axis must be a multiple of the group, {group}"
@@ -55,10 +58,10 @@ def quantize_int4(w: Tensor, group: int = 128) -> QTensor:
 def _group_of(nibbles: Tensor, scale: Tensor) -> int:
     columns = 2 * nibbles.shape[-1]
     if scale.shape[:-1] == nibbles.shape[:-1]:
-        for group in INT4_GROUPS:
+        for group in _GROUPS:
             if scale.shape[-1] * group == columns:
                 return group
     raise ValueError(
         f"scale has shape {list(scale.shape)}; beside nibbles of shape {list(nibbles.shape)}, with K = {columns}, "
-        "it must be [..., N, K / group] for a group of 64 or 128"
+        f"it must be [..., N, K / group] for a group of {_GROUPS_TEXT}"
     )

@@ -5,11 +5,12 @@ from torch import Tensor
 from narrowgauge._calls import Arguments, runner
 from narrowgauge._checks import require_number, require_optional_tensor, require_tensor, wrong_type
 from narrowgauge._experts import DEFAULT_SETTINGS, Experts, FlatExperts
+from narrowgauge._formats import LAYOUTS
 from narrowgauge._options import Options, flatten_options
 from narrowgauge._qtensor import QTensor
 
 _DEFAULT_OPTIONS = flatten_options(Options())
-run_moe = runner("moe")
+_run_moe = runner("moe")
 _run_masked_moe = runner("masked_moe")
 
 
@@ -38,7 +39,9 @@ def moe(
         out: where to write the result. It may be `x` or `add`; other overlaps are refused.
         options: how the call may be computed.
     """
-    return run_moe(flatten_moe(x, experts, weights, ids, expert_map, routed_scale, add, options), out)
+    if not isinstance(experts, Experts):
+        raise wrong_type("experts", experts, "an Experts")
+    return run_moe(x, experts._flat, weights, ids, expert_map, routed_scale, add, out, options)
 
 
 def masked_moe(
@@ -59,25 +62,16 @@ def masked_moe(
         out: where to write the result. It may be `x`; other overlaps are refused.
         options: how the call may be computed.
     """
-    return _run_masked_moe(flatten_masked_moe(x, experts, counts, options), out)
-
-
-def flatten_moe(
-    x: Tensor | QTensor,
-    experts: Experts,
-    weights: Tensor,
-    ids: Tensor,
-    expert_map: Tensor | None,
-    routed_scale: float,
-    add: Tensor | None,
-    options: Options | None,
-) -> Arguments:
     if not isinstance(experts, Experts):
         raise wrong_type("experts", experts, "an Experts")
-    return flatten_moe_parts(x, experts._flat, weights, ids, expert_map, routed_scale, add, options)
+    require_tensor("counts", counts)
+    tensors, tail = experts._flat
+    if options is not None or not isinstance(x, Tensor):
+        x, tail = _extend_settings(x, tail, options)
+    return _run_masked_moe((x, counts) + tensors + tail, out)
 
 
-def flatten_moe_parts(
+def run_moe(
     x: Tensor | QTensor,
     experts: FlatExperts,
     weights: Tensor,
@@ -85,8 +79,10 @@ def flatten_moe_parts(
     expert_map: Tensor | None,
     routed_scale: float,
     add: Tensor | None,
+    out: Tensor | None,
     options: Options | None,
-) -> Arguments:
+) -> Tensor:
+    """`moe` for a module too, which has no Experts at hand."""
     if not (
         isinstance(weights, Tensor) and isinstance(ids, Tensor) and isinstance(routed_scale, (int, float))
     ):
@@ -100,30 +96,18 @@ def flatten_moe_parts(
         require_optional_tensor("add", add)
         require_optional_tensor("expert_map", expert_map)
         tail = (routed_scale, add, expert_map) + tail
-    return (x, weights, ids) + tensors + tail
-
-
-def flatten_masked_moe(
-    x: Tensor | QTensor, experts: Experts, counts: Tensor, options: Options | None
-) -> Arguments:
-    if not isinstance(experts, Experts):
-        raise wrong_type("experts", experts, "an Experts")
-    require_tensor("counts", counts)
-    tensors, tail = experts._flat
-    if options is not None or not isinstance(x, Tensor):
-        x, tail = _extend_settings(x, tail, options)
-    return (x, counts) + tensors + tail
+    return _run_moe((x, weights, ids) + tensors + tail, out)
 
 
 def _extend_settings(
     x: Tensor | QTensor, settings: Arguments, options: Options | None
 ) -> tuple[Tensor, Arguments]:
     """The data of x, and the experts' settings followed by the options and the rest of x."""
-    settings += DEFAULT_SETTINGS[len(settings) :] + (
+    settings = (settings or DEFAULT_SETTINGS) + (
         _DEFAULT_OPTIONS if options is None else flatten_options(options)
     )
     if isinstance(x, Tensor):
         return x, settings
     if not isinstance(x, QTensor):
         raise wrong_type("x", x, "a torch.Tensor or a QTensor")
-    return x.data, (*settings, x.scale, *x.block)
+    return x.data, (*settings, x.scale, LAYOUTS[x.block, x.format])

@@ -1,24 +1,28 @@
 """What the library would do for a call."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-from narrowgauge import _moe, _products
-from narrowgauge._calls import Arguments
-from narrowgauge._checks import require_optional_tensor
-from narrowgauge._library import ops
+import torch
+from torch.overrides import TorchFunctionMode
 
-# The name of each call's ops, and what flattens its arguments.
-_CALLS: dict[Callable[..., Any], tuple[str, Callable[..., Arguments]]] = {
-    _products.gemm: ("gemm", _products.flatten_gemm),
-    _products.linear: ("linear", _products.flatten_linear),
-    _products.grouped_gemm: ("gemm", _products.flatten_grouped),
-    _products.masked_gemm: ("gemm", _products.flatten_masked),
-    _products.banded_gemm: ("gemm", _products.flatten_banded),
-    _moe.moe: ("moe", _moe.flatten_moe),
-    _moe.masked_moe: ("masked_moe", _moe.flatten_masked_moe),
-}
+from narrowgauge._calls import Arguments
+from narrowgauge._gemm import banded_gemm, gemm, grouped_gemm, linear, masked_gemm
+from narrowgauge._library import ops
+from narrowgauge._moe import masked_moe, moe
+
+_CALLS = (gemm, linear, grouped_gemm, masked_gemm, banded_gemm, moe, masked_moe)
+
+
+class _Caught(Exception):  # noqa: N818  (it is no error)
+    """Holds an op's name and arguments, and ends the function that was about to run it."""
+
+
+class _CatchOp(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", None) == "narrowgauge":
+            raise _Caught(func.overloadpacket.__name__, args)
+        return func(*args, **(kwargs or {}))
 
 
 def plans(call: Callable[..., Any], *args: Any, **kwargs: Any) -> list[str]:
@@ -26,7 +30,7 @@ def plans(call: Callable[..., Any], *args: Any, **kwargs: Any) -> list[str]:
 
     `Options(plan=...)` forces any of them.
     """
-    return str(_query("plans", call, args, kwargs)).splitlines()
+    return bytes(_query("plans", call, args, kwargs).view(torch.uint8).tolist()).decode().splitlines()
 
 
 def workspace_bytes(call: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
@@ -35,15 +39,17 @@ def workspace_bytes(call: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
 
 
 def _query(question: str, call: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
-    if not inspect.isfunction(call) or call not in _CALLS:
+    if not any(call is known for known in _CALLS):
         raise ValueError(
             f"call is {call!r}; it must be a function that has plans: "
             "narrowgauge's gemm, linear, grouped_gemm, masked_gemm, moe or masked_moe"
         )
-    name, flatten = _CALLS[call]
-    bound = inspect.signature(call).bind(*args, **kwargs)
-    bound.apply_defaults()
-    out = bound.arguments.get("out")
-    require_optional_tensor("out", out)
-    arguments = flatten(*(bound.arguments[parameter] for parameter in inspect.signature(flatten).parameters))
-    return getattr(ops, f"{name}_{question}")(out, *arguments)
+    try:
+        # The caller may be inside a __torch_function__ of its own, with the others disabled.
+        with torch.no_grad(), torch._C._EnableTorchFunction(), _CatchOp():
+            call(*args, **kwargs)
+    except _Caught as caught:
+        name, arguments = caught.args
+    if not name.endswith("_out"):
+        arguments = (None, *arguments)
+    return getattr(ops, f"{name.removesuffix('_out')}_{question}")(*arguments)

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 import torch
+from torch.utils import _pytree
 
 from narrowgauge._checks import require_choice, require_device, require_tensor, wrong_type
+from narrowgauge._formats import FORMATS
 from narrowgauge._library import Device
 
 Block = tuple[int, int]
 
 WHOLE_AXIS: Final = -1
 BLOCK_SIDE: Final = 128
-INT4_GROUPS: Final = (128, 64)
 
 PER_TENSOR: Final[Block] = (WHOLE_AXIS, WHOLE_AXIS)
 PER_ROW: Final[Block] = (1, WHOLE_AXIS)
 PER_GROUP: Final[Block] = (1, BLOCK_SIDE)
 PER_BLOCK: Final[Block] = (BLOCK_SIDE, BLOCK_SIDE)
-
-_DTYPES = {"e4m3": torch.float8_e4m3fn, "int4": torch.int8, "int4-packed": torch.int8}
-_SIDES = (1, BLOCK_SIDE, WHOLE_AXIS)
 
 
 def as_block(block: Sequence[int], format: str = "e4m3") -> Block:
@@ -31,12 +29,15 @@ def as_block(block: Sequence[int], format: str = "e4m3") -> Block:
     if not (is_pair and isinstance(block[0], int) and isinstance(block[1], int)):
         raise TypeError(f"block is {block!r}; it must be a pair of ints, such as PER_BLOCK")
     rows, columns = block
-    if format != "e4m3":
-        if rows != 1 or columns not in INT4_GROUPS:
-            raise ValueError(f"block is {block}; format {format!r} needs (1, 128) or (1, 64)")
-    elif rows not in _SIDES or columns not in _SIDES:
-        raise ValueError(f"block is {block}; each side must be 1, 128 or -1 (the whole axis)")
+    if (rows, columns) not in FORMATS[format].blocks:
+        raise ValueError(f"block is {block}; format {format!r} needs {any_of(FORMATS[format].blocks)}")
     return rows, columns
+
+
+def any_of(blocks: Sequence[Block]) -> str:
+    """For a message."""
+    names = {PER_TENSOR: "PER_TENSOR", PER_ROW: "PER_ROW", PER_BLOCK: "PER_BLOCK"}
+    return " or ".join(f"{names[block]} {block}" if block in names else str(block) for block in blocks)
 
 
 def require_matrices(name: str, tensor: torch.Tensor) -> None:
@@ -102,14 +103,14 @@ class QTensor:
 
     def __post_init__(self) -> None:
         data, format = self.data, self.format
-        require_choice("format", format, _DTYPES)
+        require_choice("format", format, FORMATS)
         require_matrices("data", data)
-        if data.dtype != _DTYPES[format]:
-            raise ValueError(f"data has dtype {data.dtype}; format {format!r} needs {_DTYPES[format]}")
+        if data.dtype != FORMATS[format].dtype:
+            raise ValueError(f"data has dtype {data.dtype}; format {format!r} needs {FORMATS[format].dtype}")
         block, shape = as_block(self.block, format), self.shape
-        if format != "e4m3" and shape[-1] % block[1]:
+        if FORMATS[format].values_per_element > 1 and shape[-1] % block[1]:
             raise ValueError(
-                f"data has shape {list(data.shape)}, so {shape[-1]} nibbles to a row; "
+                f"data has shape {list(data.shape)}, so {shape[-1]} values to a row; "
                 f"that must be a multiple of the group in block {block}"
             )
         object.__setattr__(self, "block", block)
@@ -118,8 +119,8 @@ class QTensor:
     @property
     def shape(self) -> torch.Size:
         """The shape of the values. int4 has two in each element of `data`."""
-        shape = self.data.shape
-        return shape if self.format == "e4m3" else torch.Size((*shape[:-1], 2 * shape[-1]))
+        shape, packing = self.data.shape, FORMATS[self.format].values_per_element
+        return shape if packing == 1 else torch.Size((*shape[:-1], packing * shape[-1]))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """data * scale, multiplied in float32 (in float64 for that dtype) and then rounded to `dtype`."""
@@ -129,9 +130,7 @@ class QTensor:
         for axis, side in zip((-2, -1), self.block, strict=True):
             if side > 1:
                 scale = scale.repeat_interleave(side, dim=axis).narrow(axis, 0, self.shape[axis])
-        values = self.data
-        if self.format != "e4m3":
-            values = torch.stack([(values << 4) >> 4, values >> 4], dim=-1).flatten(-2)
+        values = FORMATS[self.format].decode(self.data)
         return (values.to(torch.float64 if dtype == torch.float64 else torch.float32) * scale).to(dtype)
 
     def to(self, device: Device) -> QTensor:
@@ -141,13 +140,32 @@ class QTensor:
         return QTensor(self.data.to(device), self.scale.to(device), self.block, self.format)
 
 
-def wrap_result(data: torch.Tensor, scale: torch.Tensor, block: Block) -> QTensor:
-    """An op's e4m3 result. Checking it again would add half to the call's host time."""
-    if torch.compiler.is_compiling():
-        return QTensor(data, scale, block)
+def wrap_result(data: torch.Tensor, scale: torch.Tensor, block: Block, format: str = "e4m3") -> QTensor:
+    """A QTensor without its checks, which would add half to the host time of the op that made it."""
+    if torch.compiler.is_dynamo_compiling():
+        return QTensor(data, scale, block, format)
     result = object.__new__(QTensor)
-    result.__dict__.update(data=data, scale=scale, block=block, format="e4m3")
+    result.__dict__.update(data=data, scale=scale, block=block, format=format)
     return result
+
+
+def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], list[Any]]:
+    leaves = [(_pytree.GetAttrKey("data"), tensor.data), (_pytree.GetAttrKey("scale"), tensor.scale)]
+    return leaves, [*tensor.block, tensor.format]
+
+
+def _unflatten(leaves: Any, context: list[Any]) -> QTensor:
+    data, scale = leaves  # a tree's leaves may be mapped to anything, so they are not checked
+    return wrap_result(data, scale, (context[0], context[1]), context[2])
+
+
+_pytree.register_pytree_node(
+    QTensor,
+    lambda tensor: ([tensor.data, tensor.scale], [*tensor.block, tensor.format]),
+    _unflatten,
+    serialized_type_name="narrowgauge.QTensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
 
 
 def require_quantized_out(out: object, shape: Sequence[int], block: Block) -> QTensor:

@@ -67,6 +67,12 @@ def quantize(
         write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale), *settings)
         return out
     if has_repeats(out.scale):
+        # Traced tensors have no address. If both repeat one value, copying it is right whether or not they are one.
+        if torch.compiler.is_compiling() and _is_one_value(out.scale) and _is_one_value(scale):
+            write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale), *settings)
+            first = (0,) * scale.dim()
+            out.scale.detach()[first].copy_(scale.detach()[first])
+            return out
         raise ValueError(
             f"out.scale has strides {out.scale.stride()}; it must be `scale`, or have room for each value"
         )
@@ -80,6 +86,10 @@ def quantize_with_floor(
     """The data and scales of a matrix, where an amax below `amax_floor` is raised to it."""
     data, scale = _quantize(x, *block, None, 0, pow2, amax_floor)
     return data, scale
+
+
+def _is_one_value(scale: torch.Tensor) -> bool:
+    return all(stride == 0 or length == 1 for length, stride in zip(scale.shape, scale.stride(), strict=True))
 
 
 def _same_scales(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from narrowgauge._calls import mark_written
+from narrowgauge._calls import write
 from narrowgauge._fakes import register
 from narrowgauge._library import ops
 
@@ -53,12 +53,12 @@ def sort_pairs(
         offsets: out, [B + 1]: where each bucket starts, and where the last one ends.
         row_tokens: out, of any length: each row's token; -1 for padding and past the last bucket.
         row_buckets: out, of any length: each row's bucket; -1 likewise.
-        gate_up_sizes: out, [B, 3]: (count, 2 * intermediate, hidden), the M, N and K of an expert's first product.
+        gate_up_sizes: out, [B, 3]: (count, 2 * intermediate, hidden), the M, N and K of an expert's first GEMM.
         down_sizes: out, [B, 3]: (count, hidden, intermediate), those of its second.
     """
     outputs = (rows, counts, offsets, row_tokens, row_buckets, gate_up_sizes, down_sizes)
-    _sort_pairs(ids, buckets, bucket_map, capacities, _REPEATS[repeats], *outputs, hidden, intermediate)
-    mark_written(*[output for output in outputs if output is not None])
+    arguments = (ids, buckets, bucket_map, capacities, _REPEATS[repeats], *outputs, hidden, intermediate)
+    write(_sort_pairs, arguments, *outputs)
 
 
 def scatter_rows(
@@ -73,10 +73,7 @@ def scatter_rows(
         scales: [T, S], float32 or int32: x's scales, or any other few words that travel with a row.
         out_scales: [N, S] or [G, C, S], in the dtype of `scales`.
     """
-    _scatter_rows(x, rows, scales, out, out_scales)
-    mark_written(out)
-    if out_scales is not None:
-        mark_written(out_scales)
+    write(_scatter_rows, (x, rows, scales, out, out_scales), out, out_scales)
 
 
 def gather_rows(
@@ -91,5 +88,4 @@ def gather_rows(
         weights: [T, k], float32, bfloat16 or float16. Without them, rows are only added.
         ids: [T, k]. Where one is negative, the slot adds nothing, whatever `rows` holds.
     """
-    _gather_rows(x, rows, weights, ids, out)
-    mark_written(out)
+    write(_gather_rows, (x, rows, weights, ids, out), out)

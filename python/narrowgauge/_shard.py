@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge._bounds import WIDTH_MULTIPLE
+from narrowgauge._formats import FORMATS
 from narrowgauge._qtensor import WHOLE_AXIS, QTensor
 
 
@@ -53,7 +54,7 @@ def _shard_gate_up(weight: QTensor, pieces: list[_Piece], rows: int) -> QTensor:
 
 def _shard_down(weight: QTensor, pieces: list[_Piece], columns: int) -> QTensor:
     side = weight.block[1]
-    if weight.format == "e4m3":
+    if FORMATS[weight.format].values_per_element == 1:
         data = _gather(weight.data, 2, pieces, columns)
     else:
         data = _gather_nibbles(weight.data, pieces, columns)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowgauge._calls import mark_written
+from narrowgauge._calls import write
 from narrowgauge._checks import require_optional_tensor
 
 
@@ -38,12 +38,10 @@ def unstack(result: Tensor, x: Tensor) -> Tensor:
 def write_stacked(op: Callable[..., None], outputs: tuple[Tensor, ...], *arguments: Any) -> None:
     """Runs an op that starts with its outputs, which have the same leading axes."""
     if outputs[0].dim() in (2, 3):
-        op(*outputs, *arguments)
-        mark_written(*outputs)
+        write(op, outputs + arguments, *outputs)
         return
     stacks = [stack(output) for output in outputs]
-    op(*stacks, *arguments)
-    mark_written(*outputs)
+    write(op, (*stacks, *arguments), *outputs)
     for output, written in zip(outputs, stacks, strict=True):
         # Merging the leading axes may or may not have copied it.
         if output.dim() > 3 and not output.is_contiguous():

@@ -16,16 +16,15 @@ from narrowgauge._checks import (
     wrong_type,
 )
 from narrowgauge._experts import Experts, flatten_settings
-from narrowgauge._library import ops
-from narrowgauge._moe import flatten_moe_parts, run_moe
+from narrowgauge._formats import LAYOUTS
+from narrowgauge._gemm import run_linear
+from narrowgauge._moe import run_moe
 from narrowgauge._options import Options
-from narrowgauge._products import flatten_linear_parts
 from narrowgauge._qtensor import Block, QTensor, has_repeats
 
 __all__ = ["Linear", "MoE"]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
-_linear = ops.linear.default
 
 
 class _QuantizedModule(torch.nn.Module):
@@ -115,7 +114,6 @@ class Linear(_QuantizedModule):
         self._hold_weight("weight", w)
         self._hold("bias", bias)
         self._hold("input_scale", input_scale)
-        self._block = w.block
 
     @property
     def w(self) -> QTensor:
@@ -126,11 +124,8 @@ class Linear(_QuantizedModule):
         """See `narrowgauge.linear`."""
         # Building a QTensor, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
-        w = (buffers["weight"], buffers["weight_scale"], *self._block)
-        result: Tensor = _linear(
-            *flatten_linear_parts(x, w, buffers["bias"], buffers["input_scale"], options)
-        )
-        return result
+        w = (buffers["weight"], buffers["weight_scale"], LAYOUTS[self._layouts["weight"]])
+        return run_linear(x, w, buffers["bias"], buffers["input_scale"], options)
 
     def extra_repr(self) -> str:
         block, format = self._layouts["weight"]
@@ -161,7 +156,6 @@ class MoE(_QuantizedModule):
         self._hold_weight("down", experts.down)
         self._hold("token_scale", experts.input_scales[0])
         self._hold("hidden_scale", experts.input_scales[1])
-        self._block_columns = experts.down.block[1]
         self._activation = experts.activation
         self._limit = experts.limit
 
@@ -191,18 +185,13 @@ class MoE(_QuantizedModule):
         """See `narrowgauge.moe`."""
         # Building an Experts, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
-        experts = (
-            (buffers["gate_up"], buffers["gate_up_scale"], buffers["down"], buffers["down_scale"]),
-            flatten_settings(
-                self._block_columns,
-                self._activation,
-                self._limit,
-                buffers["token_scale"],
-                buffers["hidden_scale"],
-            ),
+        gate_up = (buffers["gate_up"], buffers["gate_up_scale"], LAYOUTS[self._layouts["gate_up"]])
+        down = (buffers["down"], buffers["down_scale"], LAYOUTS[self._layouts["down"]])
+        settings = flatten_settings(
+            self._activation, self._limit, buffers["token_scale"], buffers["hidden_scale"]
         )
         return run_moe(
-            flatten_moe_parts(x, experts, weights, ids, expert_map, routed_scale, add, options), out
+            x, (gate_up + down, settings), weights, ids, expert_map, routed_scale, add, out, options
         )
 
     def extra_repr(self) -> str:

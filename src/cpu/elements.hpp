@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,15 +13,14 @@ namespace ng::cpu {
 
 template <class Element = void>
 Element* address_of(const View& view, int64_t group, int64_t row, int64_t col) {
-  void* address = static_cast<std::byte*>(view.data) + bytes_of(view.format, view.offset(group, row, col));
+  void* address = static_cast<std::byte*>(view.data) + bytes_of(view.dtype, view.offset(group, row, col));
   return static_cast<Element*>(address);
 }
 
-// Which block of the given side holds `index`. A side is 1, 64, 128 or the whole axis, whose stride is 0; so
-// there is no need for a division by a variable, which would slow the product.
+// Which block of the given side holds `index`. A side is a power of two, or the whole axis, whose stride is
+// 0; so there is no need for a division, which would slow the GEMM.
 constexpr int64_t block_of(int64_t index, int64_t side) {
-  if (side == 1) return index;
-  return side == kScaleBlock / 2 ? index / (kScaleBlock / 2) : index / kScaleBlock;
+  return index >> std::countr_zero(static_cast<uint64_t>(side));
 }
 
 // The scale that covers an element.
@@ -31,14 +31,14 @@ inline float& scale_of(const View& view, int64_t group, int64_t row, int64_t col
 }
 
 inline float float_at(const View& view, int64_t row, int64_t col) {
-  if (view.format == NG_FLOAT32) return *address_of<float>(view, 0, row, col);
-  const uint16_t code = *address_of<uint16_t>(view, 0, row, col);
-  return view.format == NG_BFLOAT16 ? from_bfloat16(code) : from_float16(code);
+  return with_codec(view.dtype, [&]<class Codec>(Codec) {
+    return Codec::decode(*address_of<typename Codec::Code>(view, 0, row, col));
+  });
 }
 
 inline int64_t index_at(const View& view, int64_t row, int64_t col) {
-  return view.format == NG_INT32 ? *address_of<int32_t>(view, 0, row, col)
-                                 : *address_of<int64_t>(view, 0, row, col);
+  return view.dtype == NG_INT32 ? *address_of<int32_t>(view, 0, row, col)
+                                : *address_of<int64_t>(view, 0, row, col);
 }
 
 inline constexpr int32_t kNoId = -1;

@@ -1,4 +1,4 @@
-// The MoE layer on the CPU.
+// The MoE layer, routed and masked, on the CPU.
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -18,7 +18,7 @@ class Pass {
  public:
   Pass(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace, int64_t first_token)
       : problem_(problem),
-        instructions_(plan.instructions),
+        kernel_(kernel_for(plan.instructions, problem.down.format)),
         first_token_(first_token),
         token_count_(static_cast<int>(std::min(plan.pass_tokens, problem.tokens() - first_token))),
         tokens_(plan::CpuLayout::part<float>(workspace, plan.layout.tokens)),
@@ -39,11 +39,11 @@ class Pass {
       load_row(problem_.x, 0, first_token_ + token, problem_.token_scaling, tokens_ + token * hidden);
     });
     runs_.for_each_tile(intermediate, hidden, max_threads, [&](const Tile& tile) {
-      compute_hidden(instructions_, problem_, tile, tokens_, token_of_row_, hidden_);
+      compute_hidden(kernel_, problem_, tile, tokens_, token_of_row_, hidden_);
     });
     runs_.for_each_tile(hidden, intermediate, max_threads, [&](const Tile& tile) {
-      multiply(instructions_, product_of(tile, hidden_, problem_.down,
-                                         expert_out_ + tile.first_row * hidden + tile.first_col, hidden));
+      kernel_(task_of(tile, hidden_, problem_.down, expert_out_ + tile.first_row * hidden + tile.first_col,
+                      hidden));
     });
     parallel_for(row_threads, token_count_, [&](int64_t token) { combine(token); });
   }
@@ -89,16 +89,16 @@ class Pass {
       }
       scale_floats(sums, problem_.routed_scale);
       if (problem_.add.present()) {
-        load_floats(address_of(problem_.add, 0, out_row, col), problem_.add.format,
+        load_floats(address_of(problem_.add, 0, out_row, col), problem_.add.dtype,
                     {addend.data(), sums.size()});
         add_scaled(sums, addend.data(), 1.0F);
       }
-      store_floats(sums, problem_.out.format, address_of(problem_.out, 0, out_row, col));
+      store_floats(sums, problem_.out.dtype, address_of(problem_.out, 0, out_row, col));
     }
   }
 
   const MoeProblem& problem_;
-  plan::InstructionSet instructions_;
+  Kernel kernel_;
   int64_t first_token_;
   int token_count_;
   float* tokens_;
@@ -111,10 +111,28 @@ class Pass {
 
 }  // namespace
 
-void moe(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace) {
+void run(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace) {
   for (int64_t first_token = 0; first_token < problem.tokens(); first_token += plan.pass_tokens) {
     Pass(problem, plan, workspace, first_token).run();
   }
+}
+
+// A pass reads all its rows of x before it writes them in out, which may be x.
+void run(const MaskedMoeProblem& problem, const plan::CpuPlan& plan, void* workspace) {
+  const Kernel kernel = kernel_for(plan.instructions, problem.down.format);
+  const int max_threads = problem.options.max_sms;
+  const auto pass = [&](const Runs& runs) {
+    auto* tokens = plan::CpuLayout::part<float>(workspace, plan.layout.tokens);
+    auto* hidden = plan::CpuLayout::part<float>(workspace, plan.layout.hidden);
+    load_rows(problem.x, runs, problem.token_scaling, max_threads, tokens);
+    runs.for_each_tile(problem.intermediate(), problem.hidden(), max_threads, [&](const Tile& tile) {
+      compute_hidden(kernel, problem, tile, tokens, nullptr, hidden);
+    });
+    runs.for_each_tile(problem.hidden(), problem.intermediate(), max_threads, [&](const Tile& tile) {
+      compute_output(kernel, tile, hidden, problem.down, View(), problem.out);
+    });
+  };
+  for_each_pass(problem.x, Grouping::kCounts, problem.counts, problem.experts(), plan.pass_tokens, pass);
 }
 
 }  // namespace ng::cpu

@@ -1,10 +1,11 @@
-// Conversions between FP32 and the narrow formats. They hold only selects, so loops over them vectorise.
+// Conversions between FP32 and the narrow dtypes. They hold only selects, so loops over them vectorise.
 #pragma once
 
 #include <bit>
 #include <cstdint>
+#include <limits>
 
-#include "core/arithmetic.hpp"
+#include "core/formats.hpp"
 
 namespace ng::cpu {
 
@@ -91,6 +92,53 @@ constexpr float from_bfloat16(uint16_t code) { return float_of(static_cast<uint3
 constexpr uint16_t to_bfloat16(float value) {
   const uint32_t bits = bits_of(value);
   return static_cast<uint16_t>(is_nan(value) ? 0x7FFFU : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+}
+
+constexpr float as_is(float value) { return value; }
+
+// The conversions of one dtype. A Code holds one element, or two nibbles, of which decode reads the low one.
+template <ng_format Dtype, auto Decode, auto Encode>
+struct CodecOf {
+  using Code = decltype(Encode(0.0F));
+  static constexpr int kBits = info_of(Dtype).bits;
+  static constexpr float kLargest =
+      Decode(Encode(std::numeric_limits<float>::max()));  // where Encode saturates
+  static constexpr float decode(Code code) { return Decode(code); }
+  static constexpr Code encode(float value) { return Encode(value); }
+};
+
+// use(codec), for any dtype but those of indices.
+template <class Use>
+constexpr auto with_codec(ng_format dtype, const Use& use) {
+  switch (dtype) {
+    case NG_FLOAT32:
+      return use(CodecOf<NG_FLOAT32, as_is, as_is>());
+    case NG_BFLOAT16:
+      return use(CodecOf<NG_BFLOAT16, from_bfloat16, to_bfloat16>());
+    case NG_FLOAT16:
+      return use(CodecOf<NG_FLOAT16, from_float16, to_float16>());
+    case NG_E4M3:
+      return use(CodecOf<NG_E4M3, from_e4m3, to_e4m3>());
+    case NG_INT4:
+      return use(CodecOf<NG_INT4, from_int4, to_int4>());
+    case NG_INT32:
+    case NG_INT64:
+      break;
+  }
+  __builtin_unreachable();
+}
+
+// For the kernels' tables. A format that is built without its decoder here does not compile.
+consteval float decode(Decoder decoder, unsigned code) {
+  switch (decoder) {
+    case Decoder::kE4m3:
+      return from_e4m3(static_cast<uint8_t>(code));
+    case Decoder::kInt4:
+      return from_int4(static_cast<uint8_t>(code));
+    case Decoder::kE2m1:
+      break;
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace ng::cpu

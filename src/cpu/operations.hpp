@@ -7,14 +7,14 @@
 
 namespace ng::cpu {
 
-void gemm(const GemmProblem& problem, const plan::CpuPlan& plan, void* workspace);
-void masked_moe(const MaskedMoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
-void moe(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
-void quantize(const QuantizeProblem& problem);
-void act_and_mul(const ActivationProblem& problem);
-void route(const RouteProblem& problem);
-void sort_pairs(const SortProblem& problem);
-void scatter_rows(const ScatterProblem& problem);
-void gather_rows(const GatherProblem& problem);
+void run(const GemmProblem& problem, const plan::CpuPlan& plan, void* workspace);
+void run(const MaskedMoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
+void run(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
+void run(const QuantizeProblem& problem);
+void run(const ActivationProblem& problem);
+void run(const RouteProblem& problem);
+void run(const SortProblem& problem);
+void run(const ScatterProblem& problem);
+void run(const GatherProblem& problem);
 
 }  // namespace ng::cpu

@@ -101,7 +101,7 @@ void route_token(const RouteProblem& problem, int64_t token) {
 
 }  // namespace
 
-void route(const RouteProblem& problem) {
+void run(const RouteProblem& problem) {
   constexpr double kCyclesPerLogit = 30;
   const int threads =
       threads_for(kCyclesPerLogit * static_cast<double>(problem.logits.rows * problem.logits.cols));

@@ -17,7 +17,7 @@ constexpr int64_t kRunLength = 512;  // columns that are summed at a time
 // Skips a column that the view does not have, and so all of an absent one.
 void store_index(const View& view, int64_t row, int64_t col, int64_t value) {
   if (col >= view.cols) return;
-  if (view.format == NG_INT32) {
+  if (view.dtype == NG_INT32) {
     *address_of<int32_t>(view, 0, row, col) = static_cast<int32_t>(value);
   } else {
     *address_of<int64_t>(view, 0, row, col) = value;
@@ -54,13 +54,13 @@ void copy_row(const View& from, int64_t token, const View& to, int64_t row) {
   const int64_t run = from.col_stride == 1 && to.col_stride == 1 ? from.cols : 1;
   for (int64_t col = 0; col < from.cols; col += run) {
     std::memcpy(address_of(to, row / to.rows, row % to.rows, col), address_of(from, 0, token, col),
-                run * element_bytes(from.format));
+                bytes_of(from.dtype, run));
   }
 }
 
 void load_run(const View& view, int64_t row, int64_t first, std::span<float> values) {
   if (view.col_stride == 1) {
-    load_floats(address_of(view, 0, row, first), view.format, values);
+    load_floats(address_of(view, 0, row, first), view.dtype, values);
     return;
   }
   for (float& value : values) value = float_at(view, row, first++);
@@ -69,7 +69,7 @@ void load_run(const View& view, int64_t row, int64_t first, std::span<float> val
 void store_run(std::span<const float> values, const View& view, int64_t row, int64_t first) {
   const size_t run = view.col_stride == 1 ? values.size() : 1;
   for (size_t done = 0; done < values.size(); done += run) {
-    store_floats(values.subspan(done, run), view.format,
+    store_floats(values.subspan(done, run), view.dtype,
                  address_of(view, 0, row, first + static_cast<int64_t>(done)));
   }
 }
@@ -98,7 +98,7 @@ int threads_to_move(const View& rows, const View& x) {
 
 }  // namespace
 
-void sort_pairs(const SortProblem& problem) {
+void run(const SortProblem& problem) {
   const Tally wanted = rank_pairs(problem, [](auto...) {});
   Tally starts{};
   store_index(problem.offsets, 0, 0, 0);
@@ -109,7 +109,7 @@ void sort_pairs(const SortProblem& problem) {
     store_index(problem.offsets, 0, bucket + 1, starts[bucket + 1]);
     const int64_t count = std::min(wanted[bucket], starts[bucket + 1] - starts[bucket]);
     store_index(problem.counts, 0, bucket, count);
-    for (int axis = 0; axis < ProductSizes::kAxes; ++axis) {
+    for (int axis = 0; axis < GemmSizes::kAxes; ++axis) {
       store_index(problem.gate_up.table, bucket, axis, problem.gate_up.along(axis, count));
       store_index(problem.down.table, bucket, axis, problem.down.along(axis, count));
     }
@@ -127,7 +127,7 @@ void sort_pairs(const SortProblem& problem) {
   });
 }
 
-void scatter_rows(const ScatterProblem& problem) {
+void run(const ScatterProblem& problem) {
   parallel_for(threads_to_move(problem.rows, problem.x), problem.rows.rows, [&](int64_t token) {
     for (int64_t slot = 0; slot < problem.rows.cols; ++slot) {
       const int64_t row = index_at(problem.rows, token, slot);
@@ -138,7 +138,7 @@ void scatter_rows(const ScatterProblem& problem) {
   });
 }
 
-void gather_rows(const GatherProblem& problem) {
+void run(const GatherProblem& problem) {
   parallel_for(threads_to_move(problem.rows, problem.x), problem.rows.rows,
                [&](int64_t token) { gather_token(problem, token); });
 }

@@ -5,7 +5,7 @@ namespace ng::cpu {
 void Runs::add(int group, int64_t first_row, int64_t rows) {
   const Mark start = start_of(count_);
   const Mark end{static_cast<int32_t>(start.row + rows),
-                 static_cast<int32_t>(start.band + ceil_div(rows, kTaskRows))};
+                 static_cast<int32_t>(start.tile_row + ceil_div(rows, kTaskRows))};
   runs_[count_++] = {group, static_cast<int32_t>(first_row), end};
 }
 
@@ -21,17 +21,17 @@ Origin Runs::origin_of(int64_t row) const {
 }
 
 Tile Runs::tile_of(int64_t index, int64_t width) const {
-  const int64_t tiles_per_band = ceil_div(width, kTaskCols);
-  const int64_t band = index / tiles_per_band;
-  const int64_t first_col = index % tiles_per_band * kTaskCols;
-  const int place = run_holding(&Mark::band, band);
+  const int64_t tiles_across = ceil_div(width, kTaskCols);
+  const int64_t tile_row = index / tiles_across;
+  const int64_t first_col = index % tiles_across * kTaskCols;
+  const int place = run_holding(&Mark::tile_row, tile_row);
   const Run& run = runs_[place];
   const Mark start = start_of(place);
-  // Bands of equal height, so that none decodes the weights for the sake of a few rows.
+  // Tiles of equal height, so that none decodes the weights for the sake of a few rows.
   const int64_t rows = run.end.row - start.row;
-  const int64_t bands = run.end.band - start.band;
-  const int64_t begin = rows * (band - start.band) / bands;
-  const int64_t end = rows * (band - start.band + 1) / bands;
+  const int64_t tile_rows = run.end.tile_row - start.tile_row;
+  const int64_t begin = rows * (tile_row - start.tile_row) / tile_rows;
+  const int64_t end = rows * (tile_row - start.tile_row + 1) / tile_rows;
   return {.origin = {run.group, run.first_row + begin},
           .first_row = start.row + begin,
           .rows = static_cast<int>(end - begin),

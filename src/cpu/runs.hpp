@@ -39,18 +39,18 @@ class Runs {
   [[nodiscard]] int32_t rows() const { return start_of(count_).row; }
   [[nodiscard]] Origin origin_of(int64_t row) const;
 
-  // Calls task(tile), in parallel, on tiles that cover a product with `width` columns and sums of `depth`.
+  // Calls task(tile), in parallel, on tiles that cover a GEMM with `width` columns and sums of `depth`.
   template <class Task>
   void for_each_tile(int64_t width, int64_t depth, int max_threads, const Task& task) const {
     const double cycles = static_cast<double>(rows()) * static_cast<double>(width * depth) / 4;
-    parallel_for(threads_for(cycles, max_threads), start_of(count_).band * ceil_div(width, kTaskCols),
+    parallel_for(threads_for(cycles, max_threads), start_of(count_).tile_row * ceil_div(width, kTaskCols),
                  [&](int64_t index) { task(tile_of(index, width)); });
   }
 
  private:
-  // A place in the pass. Each run is cut into bands of at most kTaskRows.
+  // A place in the pass. Each run is cut into tile rows of at most kTaskRows.
   struct Mark {
-    int32_t row, band;
+    int32_t row, tile_row;
   };
   struct Run {
     int32_t group, first_row;

@@ -13,18 +13,19 @@ namespace {
 using TileValues = std::array<float, size_t{kTaskRows} * kTaskCols>;
 
 void quantize_group(std::span<float> values, const float* static_scale) {
-  round_to_e4m3(values, static_scale != nullptr ? *static_scale : scale_for(largest_magnitude(values)));
+  round_to_e4m3(values,
+                static_scale != nullptr ? *static_scale : scale_for(largest_magnitude(values), NG_E4M3));
 }
 
 }  // namespace
 
 void load_row(const View& source, int64_t group, int64_t row, const InputScaling& scaling, float* values) {
-  const bool quantized = source.format == NG_E4M3;
+  const bool quantized = source.scales.data != nullptr;
   const int64_t own_width = scaling.per_group ? kScaleBlock : source.cols;
   const int64_t width = quantized ? source.scales.block_cols : own_width;
   for (int64_t col = 0; col < source.cols; col += width) {
     const std::span<float> block(values + col, std::min(width, source.cols - col));
-    load_floats(address_of(source, group, row, col), source.format, block);
+    load_floats(address_of(source, group, row, col), source.dtype, block);
     if (quantized) {
       scale_floats(block, scale_of(source, group, row, col));
     } else {
@@ -42,8 +43,7 @@ void load_rows(const View& source, const Runs& runs, const InputScaling& scaling
   });
 }
 
-Product product_of(const Tile& tile, const float* input, const View& weights, float* out,
-                   int64_t out_stride) {
+GemmTask task_of(const Tile& tile, const float* input, const View& weights, float* out, int64_t out_stride) {
   return {.input = input + tile.first_row * weights.cols,
           .rows = tile.rows,
           .weights = &weights,
@@ -54,34 +54,34 @@ Product product_of(const Tile& tile, const float* input, const View& weights, fl
           .out_stride = out_stride};
 }
 
-void compute_hidden(plan::InstructionSet instructions, const Experts& experts, const Tile& tile,
-                    const float* tokens, const int32_t* token_of_row, float* hidden) {
+void compute_hidden(Kernel kernel, const Experts& experts, const Tile& tile, const float* tokens,
+                    const int32_t* token_of_row, float* hidden) {
   const int64_t intermediate = experts.intermediate();
   float* gate = hidden + tile.first_row * intermediate + tile.first_col;
-  Product product = product_of(tile, tokens, experts.gate_up, gate, intermediate);
+  GemmTask task = task_of(tile, tokens, experts.gate_up, gate, intermediate);
   if (token_of_row != nullptr) {
-    product.input = tokens;
-    product.input_rows = token_of_row + tile.first_row;
+    task.input = tokens;
+    task.input_rows = token_of_row + tile.first_row;
   }
-  multiply(instructions, product);
+  kernel(task);
 
   alignas(64) TileValues up;
-  product.first_row += intermediate;
-  product.out = up.data();
-  product.out_stride = kTaskCols;
-  multiply(instructions, product);
+  task.first_row += intermediate;
+  task.out = up.data();
+  task.out_stride = kTaskCols;
+  kernel(task);
 
   for (int64_t row = 0; row < tile.rows; ++row) {
     const std::span<float> values(gate + row * intermediate, tile.cols);
-    activate_and_multiply(values, &up[row * kTaskCols], experts.activation, experts.limit);
+    activate_and_multiply(values, &up[row * kTaskCols], experts.activation);
     quantize_group(values, experts.hidden_scale);
   }
 }
 
-void compute_output(plan::InstructionSet instructions, const Tile& tile, const float* input,
-                    const View& weights, const View& bias, const View& out) {
+void compute_output(Kernel kernel, const Tile& tile, const float* input, const View& weights,
+                    const View& bias, const View& out) {
   alignas(64) TileValues sums;
-  multiply(instructions, product_of(tile, input, weights, sums.data(), kTaskCols));
+  kernel(task_of(tile, input, weights, sums.data(), kTaskCols));
 
   alignas(64) std::array<float, kTaskCols> addend;
   if (bias.present()) {
@@ -90,7 +90,7 @@ void compute_output(plan::InstructionSet instructions, const Tile& tile, const f
   for (int64_t row = 0; row < tile.rows; ++row) {
     const std::span<float> values(&sums[row * kTaskCols], tile.cols);
     if (bias.present()) add_scaled(values, addend.data(), 1.0F);
-    store_floats(values, out.format,
+    store_floats(values, out.dtype,
                  address_of(out, tile.origin.group, tile.origin.row + row, tile.first_col));
   }
 }

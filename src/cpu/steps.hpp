@@ -1,16 +1,16 @@
-// The steps that products and layers are made of. Between them, quantised activations are kept as FP32 values
+// The steps that GEMMs and layers are made of. Between them, quantised activations are kept as FP32 values
 // that are exactly code times scale, in dense rows.
 #pragma once
 
 #include <cstdint>
 
 #include "core/problem.hpp"
-#include "cpu/product.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/runs.hpp"
 
 namespace ng::cpu {
 
-// Reads a row of activations, and quantises it unless it is e4m3.
+// Reads a row of activations, and quantises it unless it has scales already.
 void load_row(const View& source, int64_t group, int64_t row, const InputScaling& scaling, float* values);
 
 // The same for every row of a pass, in parallel.
@@ -18,14 +18,14 @@ void load_rows(const View& source, const Runs& runs, const InputScaling& scaling
                float* values);
 
 // `input` holds the rows of the tile's pass, and `out` is where the tile's first element goes.
-Product product_of(const Tile& tile, const float* input, const View& weights, float* out, int64_t out_stride);
+GemmTask task_of(const Tile& tile, const float* input, const View& weights, float* out, int64_t out_stride);
 
 // One tile of a pass's hidden activations. Row r of the pass is token token_of_row[r], or r if that is null.
-void compute_hidden(plan::InstructionSet instructions, const Experts& experts, const Tile& tile,
-                    const float* tokens, const int32_t* token_of_row, float* hidden);
+void compute_hidden(Kernel kernel, const Experts& experts, const Tile& tile, const float* tokens,
+                    const int32_t* token_of_row, float* hidden);
 
 // One tile of input x weights^T + bias, into the caller's `out`. The bias may be absent.
-void compute_output(plan::InstructionSet instructions, const Tile& tile, const float* input,
-                    const View& weights, const View& bias, const View& out);
+void compute_output(Kernel kernel, const Tile& tile, const float* input, const View& weights,
+                    const View& bias, const View& out);
 
 }  // namespace ng::cpu

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <limits>
 #include <numbers>
 
 // The compiler vectorises these loops once for each instruction set, and the loader picks.
@@ -44,42 +42,32 @@ inline float gelu_tanh(float x) {
   return x / (1.0F + exponential(-kTwiceRootTwoOverPi * (x + 0.044715F * x * x * x)));
 }
 
-template <float (*Activation)(float)>
+template <float (*Function)(float)>
 inline void gate_with(std::span<float> gate, const float* up, float limit) {
   for (size_t i = 0; i < gate.size(); ++i) {
-    gate[i] = Activation(at_most(gate[i], limit)) * at_most(at_least(up[i], -limit), limit);
+    gate[i] = Function(at_most(gate[i], limit)) * at_most(at_least(up[i], -limit), limit);
   }
 }
-
-template <auto Convert, class From, class To>
-inline void convert_all(const From* source, size_t count, To* target) {
-  for (size_t i = 0; i < count; ++i) target[i] = Convert(source[i]);
-}
-
-inline float inverse_of(float scale) { return 1.0F / at_least(scale, kMinScale); }
 
 }  // namespace
 
-NG_VECTORIZED void load_floats(const void* source, ng_format format, std::span<float> values) {
-  if (format == NG_BFLOAT16) {
-    convert_all<from_bfloat16>(static_cast<const uint16_t*>(source), values.size(), values.data());
-  } else if (format == NG_FLOAT16) {
-    convert_all<from_float16>(static_cast<const uint16_t*>(source), values.size(), values.data());
-  } else if (format == NG_E4M3) {
-    convert_all<from_e4m3>(static_cast<const uint8_t*>(source), values.size(), values.data());
-  } else {
-    std::memcpy(values.data(), source, values.size_bytes());
-  }
+NG_VECTORIZED void load_floats(const void* source, ng_format dtype, std::span<float> values) {
+  with_codec(dtype, [=]<class Codec>(Codec) {
+    const auto* codes = static_cast<const typename Codec::Code*>(source);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = Codec::decode(codes[i]);
+  });
 }
 
-NG_VECTORIZED void store_floats(std::span<const float> values, ng_format format, void* target) {
-  if (format == NG_BFLOAT16) {
-    convert_all<to_bfloat16>(values.data(), values.size(), static_cast<uint16_t*>(target));
-  } else if (format == NG_FLOAT16) {
-    convert_all<to_float16>(values.data(), values.size(), static_cast<uint16_t*>(target));
-  } else {
-    std::memcpy(target, values.data(), values.size_bytes());
-  }
+NG_VECTORIZED void store_floats(std::span<const float> values, ng_format dtype, void* target, float factor) {
+  with_codec(dtype, [=]<class Codec>(Codec) {
+    auto* codes = static_cast<typename Codec::Code*>(target);
+    const auto code = [=](size_t i) { return Codec::encode(values[i] * factor); };
+    if constexpr (Codec::kBits == 4) {
+      for (size_t i = 0; i < values.size() / 2; ++i) codes[i] = code(2 * i) | (code(2 * i + 1) << 4);
+    } else {
+      for (size_t i = 0; i < values.size(); ++i) codes[i] = code(i);
+    }
+  });
 }
 
 NG_VECTORIZED void scale_floats(std::span<float> values, float factor) {
@@ -90,16 +78,18 @@ NG_VECTORIZED void add_scaled(std::span<float> sums, const float* terms, float f
   for (size_t i = 0; i < sums.size(); ++i) sums[i] += factor * terms[i];
 }
 
-NG_VECTORIZED void activate_and_multiply(std::span<float> gate, const float* up, ng_activation activation,
-                                         float limit) {
-  if (limit == 0.0F) limit = std::numeric_limits<float>::infinity();
-  switch (activation) {
-    case NG_SILU:
-      return gate_with<silu>(gate, up, limit);
-    case NG_GELU:
-      return gate_with<gelu>(gate, up, limit);
-    case NG_GELU_TANH:
-      return gate_with<gelu_tanh>(gate, up, limit);
+NG_VECTORIZED void activate_and_multiply(std::span<float> gate, const float* up, Activation activation) {
+  switch (activation.kind) {
+    case ActivationKind::kSilu:
+      return gate_with<silu>(gate, up, activation.limit);
+    case ActivationKind::kGelu:
+      return gate_with<gelu>(gate, up, activation.limit);
+    case ActivationKind::kGeluTanh:
+      return gate_with<gelu_tanh>(gate, up, activation.limit);
+    case ActivationKind::kRelu2:
+    case ActivationKind::kSwigluOai:
+    case ActivationKind::kSitu:
+      __builtin_trap();  // src/api offers none of these
   }
 }
 
@@ -107,18 +97,6 @@ NG_VECTORIZED float largest_magnitude(std::span<const float> values, float so_fa
   int32_t largest = magnitude_bits(so_far);
   for (const float value : values) largest = std::max(largest, magnitude_bits(value));
   return float_of(largest);
-}
-
-NG_VECTORIZED void quantize_floats(std::span<const float> values, float scale, ng_format format,
-                                   uint8_t* codes) {
-  const float inverse = inverse_of(scale);
-  if (format == NG_INT4) {
-    for (size_t i = 0; i < values.size() / 2; ++i) {
-      codes[i] = to_int4(values[2 * i] * inverse) | (to_int4(values[2 * i + 1] * inverse) << 4);
-    }
-  } else {
-    for (size_t i = 0; i < values.size(); ++i) codes[i] = to_e4m3(values[i] * inverse);
-  }
 }
 
 NG_VECTORIZED void round_to_e4m3(std::span<float> values, float scale) {

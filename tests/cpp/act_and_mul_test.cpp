@@ -95,11 +95,11 @@ TEST(ActAndMul, EmptyTensorsAreANoOp) {
 TEST(ActAndMul, RefusalsSayWhyAndWriteNothing) {
   expect_refusals<Activation>({
       {"gate_up has 3 columns", [](auto& c) { c.gate_up.shape[2] = 3; }},
-      {"gate_up has format e4m3", [](auto& c) { c.gate_up.format = NG_E4M3; }},
-      {"out has format float16; it must be float32 or e4m3", [](auto& c) { c.out.format = NG_FLOAT16; }},
+      {"gate_up has dtype e4m3", [](auto& c) { c.gate_up.format = NG_E4M3; }},
+      {"out has dtype float16; it must be float32 or e4m3", [](auto& c) { c.out.format = NG_FLOAT16; }},
       {"out has shape [2, 2, 1]; it must be [G, R, I] = [2, 2, 2]", [](auto& c) { c.out.shape[2] = 1; }},
       {"the last stride of gate_up is 2", [](auto& c) { c.gate_up.strides[2] = 2; }},
-      {"pow2 is set and out has format float32", [](auto& c) { c.args.pow2 = 1; }},
+      {"pow2 is set and out has dtype float32", [](auto& c) { c.args.pow2 = 1; }},
       {"activation is -1", [](auto& c) { c.args.activation = -1; }},
       {"limit is -1", [](auto& c) { c.args.limit = -1; }},
       {"out overlaps gate_up", [](auto& c) { c.out.data = c.gate_up.data; }},

@@ -44,7 +44,7 @@ void expect_no_allocation(const Args& args, ng_status (*query)(const Args*, int3
   EXPECT_TRUE(succeeded(status));
 }
 
-TEST(Allocation, NoneInLayersOrProducts) {
+TEST(Allocation, NoneInLayersOrGemms) {
   for (const Encoding& weights : {kPerBlock, kInt4By64}) {
     expect_no_allocation(Layer({.tokens = 64, .gate_up = weights}).args, ng_moe_workspace, ng_moe);
     expect_no_allocation(MaskedLayer({.tokens = 64, .gate_up = weights}).args, ng_masked_moe_workspace,

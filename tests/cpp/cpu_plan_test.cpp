@@ -27,13 +27,13 @@ TEST(CpuPlan, WorkspaceKeepsItsBoundAndNeverShrinksWithMoreTokens) {
   }
 }
 
-TEST(CpuPlan, ProductsAndMaskedLayersNeedAtMost16MiB) {
+TEST(CpuPlan, GemmsAndMaskedLayersNeedAtMost16MiB) {
   for (const int64_t depth : {16, 576, 7168, 1 << 20}) {
     for (const int64_t rows : {1, 512, 1 << 20}) {
       const View a{.groups = 1024, .rows = rows, .cols = depth};
       MaskedMoeProblem layer;
       layer.x = a;
-      layer.down = {.groups = 1024, .rows = depth, .cols = depth};
+      layer.down = {{.groups = 1024, .rows = depth, .cols = depth}};
       for (const CpuPlan& plan : {choose_cpu_plan(GemmProblem{.a = a, .out = a}, InstructionSet::kPortable),
                                   choose_cpu_plan(layer, InstructionSet::kPortable)}) {
         EXPECT_GE(plan.pass_tokens, 1);

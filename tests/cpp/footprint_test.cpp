@@ -1,5 +1,5 @@
 // The overlap test against a list of every byte.
-#include "api/footprint.hpp"
+#include "core/footprint.hpp"
 
 #include <gtest/gtest.h>
 
@@ -7,15 +7,15 @@
 #include <bitset>
 #include <random>
 
-#include "core/error.hpp"
+#include "core/formats.hpp"
 
-namespace ng::api {
+namespace ng {
 namespace {
 
 constexpr int kBytes = 4096;
 
 struct Sample {
-  Tensor tensor;
+  ng_tensor tensor{.rank = 3};
   std::bitset<kBytes> bytes;
 };
 
@@ -24,29 +24,20 @@ Sample random_sample(std::mt19937& random, uint8_t* memory) {
     return std::uniform_int_distribution(low, high)(random);
   };
   Sample sample;
-  Tensor& tensor = sample.tensor;
+  ng_tensor& tensor = sample.tensor;
   tensor.format = std::array{NG_E4M3, NG_FLOAT16, NG_FLOAT32}[between(0, 2)];
-  for (int64_t* length : {&tensor.groups, &tensor.rows, &tensor.cols}) *length = between(1, 4);
-  for (int64_t* stride : {&tensor.group_stride, &tensor.row_stride, &tensor.col_stride})
-    *stride = between(-20, 20);
-  const int64_t size = element_bytes(tensor.format);
+  for (int64_t& length : tensor.shape) length = between(1, 4);
+  for (int64_t& stride : tensor.strides) stride = between(-20, 20);
+  const int64_t size = bytes_of(static_cast<ng_format>(tensor.format), 1);
   const int64_t start = kBytes / 2 + size * between(-20, 20);
   tensor.data = memory + start;
-  for (int64_t i = 0; i < tensor.groups * tensor.rows * tensor.cols; ++i) {
+  const auto [groups, rows, cols] = tensor.shape;
+  for (int64_t i = 0; i < groups * rows * cols; ++i) {
     const int64_t offset =
-        tensor.offset(i / tensor.cols / tensor.rows, i / tensor.cols % tensor.rows, i % tensor.cols);
+        i / cols / rows * tensor.strides[0] + i / cols % rows * tensor.strides[1] + i % cols * tensor.strides[2];
     for (int64_t byte = 0; byte < size; ++byte) sample.bytes.set(start + offset * size + byte);
   }
   return sample;
-}
-
-bool overlap(const Tensor& a, const Tensor& b) {
-  try {
-    Footprint::of_data(a).require_apart_from(Footprint::of_data(b));
-    return false;
-  } catch (const Error&) {
-    return true;
-  }
 }
 
 TEST(Footprint, FindsExactlyThePairsThatShareAByte) {
@@ -58,7 +49,7 @@ TEST(Footprint, FindsExactlyThePairsThatShareAByte) {
     const Sample a = random_sample(random, memory.data());
     const Sample b = random_sample(random, memory.data());
     const bool expected = (a.bytes & b.bytes).any();
-    ASSERT_EQ(overlap(a.tensor, b.tensor), expected) << "trial " << trial;
+    ASSERT_EQ(share_a_byte(a.tensor, b.tensor), expected) << "trial " << trial;
     overlapping += expected ? 1 : 0;
   }
   EXPECT_GT(overlapping, kTrials / 10);
@@ -67,17 +58,13 @@ TEST(Footprint, FindsExactlyThePairsThatShareAByte) {
 
 TEST(Footprint, SettlesColumnSlicesOfAnyHeight) {
   std::array<float, 4> memory{};
-  Tensor left;
-  left.data = memory.data();
-  left.rows = int64_t{1} << 40;
-  left.cols = 2;
-  left.row_stride = 4;
-  Tensor right = left;
+  const ng_tensor left{sizeof(ng_tensor), memory.data(), NG_FLOAT32, 2, {int64_t{1} << 40, 2}, {4, 1}};
+  ng_tensor right = left;
   right.data = &memory[2];
-  EXPECT_FALSE(overlap(left, right));
+  EXPECT_FALSE(share_a_byte(left, right));
   right.data = &memory[3];
-  EXPECT_TRUE(overlap(left, right));
+  EXPECT_TRUE(share_a_byte(left, right));
 }
 
 }  // namespace
-}  // namespace ng::api
+}  // namespace ng

@@ -21,10 +21,10 @@ TEST(GemmArguments, DenseRefusals) {
       {"b is NULL", [](auto& g) { g.args.b = nullptr; }},
       {"a.scale is NULL", [](auto& g) { g.a.scale = nullptr; }},
       {"out.data is NULL", [](auto& g) { g.out.data = nullptr; }},
-      {"a has format int4; it must be bfloat16 or float16 or e4m3", [](auto& g) { g.a.format = NG_INT4; }},
-      {"b has format bfloat16; it must be e4m3 or int4", [](auto& g) { g.b.format = NG_BFLOAT16; }},
-      {"out has format e4m3", [](auto& g) { g.out.format = NG_E4M3; }},
-      {"bias has format int32", [](auto& g) { g.args.bias = &g.groups; }},
+      {"a has dtype int4; it must be bfloat16 or float16 or e4m3", [](auto& g) { g.a.format = NG_INT4; }},
+      {"b has dtype bfloat16; it must be e4m3 or int4", [](auto& g) { g.b.format = NG_BFLOAT16; }},
+      {"out has dtype e4m3", [](auto& g) { g.out.format = NG_E4M3; }},
+      {"bias has dtype int32", [](auto& g) { g.args.bias = &g.groups; }},
       {"bias has shape [2]; it must be [N] = [128]",
        [](auto& g) {
          g.groups.format = NG_FLOAT32;
@@ -55,7 +55,7 @@ TEST(GemmArguments, DenseRefusals) {
 
 TEST(GemmArguments, Int4Refusals) {
   expect_refusals<Int4>({
-      {"b has block (1, 32); an int4 block must be (1, 128) or (1, 64)", [](auto& g) { g.b.block[1] = 32; }},
+      {"b has block (1, 32); its int4 block must be (1, 128) or (1, 64)", [](auto& g) { g.b.block[1] = 32; }},
       {"b has block (1, -1)", [](auto& g) { g.b.block[1] = NG_WHOLE_AXIS; }},
       {"b has block (128, 128)", [](auto& g) { g.b.block[0] = 128; }},
       {"b has 64 columns; they must be a multiple of its group size, 128",
@@ -78,7 +78,7 @@ TEST(GemmArguments, GroupedRefusals) {
       {"b has 0 groups", [](auto& g) { g.b.shape[0] = 0; }},
       {"b has 1025 groups", [](auto& g) { g.b.shape[0] = 1025; }},
       {"offsets has shape [2]; it must be [G + 1] = [3]", [](auto& g) { g.groups.shape[0] = 2; }},
-      {"offsets has format float32", [](auto& g) { g.groups.format = NG_FLOAT32; }},
+      {"offsets has dtype float32", [](auto& g) { g.groups.format = NG_FLOAT32; }},
       {"offsets.data is NULL", [](auto& g) { g.groups.data = nullptr; }},
       {"out overlaps offsets", [](auto& g) { g.groups.data = g.out.data; }},
   });

@@ -99,7 +99,7 @@ TEST(MaskedMoe, RefusalsSayWhyAndWriteNothing) {
       {"x has rank 2; it must have rank 3", [](auto& l) { l.args.x = &l.flat.x; }},
       {"x has shape [3, 2, 128]; it must be [E, C, H] = [4, 2, 128]", [](auto& l) { l.x.shape[0] = 3; }},
       {"out has shape [4, 1, 128]", [](auto& l) { l.out.shape[1] = 1; }},
-      {"out has format float16; it must be bfloat16", [](auto& l) { l.out.format = NG_FLOAT16; }},
+      {"out has dtype float16; it must be bfloat16", [](auto& l) { l.out.format = NG_FLOAT16; }},
       {"x has 2147483648 rows in all", [](auto& l) { l.x.shape[1] = l.out.shape[1] = 1 << 29; }},
       {"down has block (1, 128)", [](auto& l) { l.flat.down.block[0] = 1; }},
       {"the expert stride of out is 520 bytes", [](auto& l) { l.out.strides[0] = 260; }},

@@ -83,7 +83,7 @@ TEST(Numbers, VectorLoopsAgreeWithTheScalarConversions) {
     const bool brain = format == NG_BFLOAT16;
     load_floats(codes.data(), format, values);
     store_floats(values, brain ? NG_FLOAT16 : NG_BFLOAT16, halves.data());
-    quantize_floats(values, 1.0F, NG_E4M3, bytes.data());
+    store_floats(values, NG_E4M3, bytes.data());
     for (const uint16_t code : codes) {
       const float value = brain ? from_bfloat16(code) : from_float16(code);
       ASSERT_EQ(bits_of(values[code]), bits_of(value));
@@ -99,7 +99,7 @@ TEST(Numbers, ActivationsAreAccurateOverTheirWholeRange) {
   const std::vector<float> ones(inputs.size(), 1.0F);
   for (const ng_activation activation : {NG_SILU, NG_GELU, NG_GELU_TANH}) {
     std::vector<float> results = inputs;
-    activate_and_multiply(results, ones.data(), activation, 0.0F);
+    activate_and_multiply(results, ones.data(), {static_cast<ActivationKind>(activation)});
     for (size_t i = 0; i < inputs.size(); ++i) {
       const double x = inputs[i];
       const double cubic = 2 * std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);

@@ -158,7 +158,7 @@ TEST(Quantize, RefusalsSayWhyAndWriteNothing) {
   expect_refused("out has shape [2, 4]", [](Quantizer& q) { q.out.shape[1] = 4; });
   expect_refused("out has block (0, 128)", [](Quantizer& q) { q.out.block[0] = 0; });
   expect_refused("the last stride of x is 2", [](Quantizer& q) { q.x.strides[1] = 2; });
-  expect_refused("counts has format float32", [](Quantizer& q) { q.args.counts = &q.x; });
+  expect_refused("counts has dtype float32", [](Quantizer& q) { q.args.counts = &q.x; });
   expect_refused("amax_limit is -1", [](Quantizer& q) { q.args.amax_limit = -1; });
   expect_refused("amax_floor is -1", [](Quantizer& q) { q.args.amax_floor = -1; });
   expect_refused("amax_floor is 2 with a static scale", [](Quantizer& q) {

@@ -14,7 +14,7 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge import _rows
-from narrowgauge._products import banded_gemm
+from narrowgauge._gemm import banded_gemm
 from narrowgauge.bench.timing import replay_of
 from narrowgauge.compat import deep_gemm, sglang
 from support.adapters import interleaved, pair

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import narrowgauge as ng
-from narrowgauge._products import banded_gemm
+from narrowgauge._gemm import banded_gemm
 from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import AnyCall, summary
 from narrowgauge.selftest.checks import Checker, exact_checks, product_checks, unwritten_check

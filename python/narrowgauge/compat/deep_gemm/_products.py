@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge._products import banded_gemm, gemm, masked_gemm
+from narrowgauge._gemm import banded_gemm, gemm, masked_gemm
 from narrowgauge.compat.deep_gemm import _upstream
 from narrowgauge.compat.deep_gemm._operands import BAND_ROWS, Pair, Recipe, blocks, lacking, wrap
 from narrowgauge.compat.deep_gemm._settings import options

@@ -7,7 +7,7 @@ from sglang.srt.layers.deep_gemm_wrapper import entrypoint
 from torch import Tensor
 
 from narrowgauge import QTensor, gemm, masked_gemm
-from narrowgauge._products import banded_gemm
+from narrowgauge._gemm import banded_gemm
 from narrowgauge._qtensor import Block
 from narrowgauge.compat.deep_gemm._operands import BAND_ROWS, Pair, Recipe, blocks, lacking, wrap
 from narrowgauge.plugins._hooks import Hook

@@ -18,7 +18,7 @@ struct Shape {
 
 struct Scheme {
   const char* name;
-  ng_format format;
+  ng_format dtype;
   int64_t block_rows, block_cols;
 };
 
@@ -40,8 +40,8 @@ double thread_seconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-ng_tensor matrix(void* data, ng_format format, int64_t rows, int64_t cols) {
-  return {sizeof(ng_tensor), data, format, 2, {rows, cols}, {cols, 1}};
+ng_tensor matrix(void* data, ng_format dtype, int64_t rows, int64_t cols) {
+  return {sizeof(ng_tensor), data, dtype, 2, {rows, cols}, {cols, 1}};
 }
 
 // The processor may lack a plan's instructions: then the answer is 0.
@@ -75,7 +75,7 @@ void print_row(const Shape& shape, const Scheme& scheme) {
   const ng_tensor out = matrix(results.data(), NG_BFLOAT16, shape.m, shape.n);
   const ng_tensor b{sizeof(ng_tensor),
                     codes.data(),
-                    scheme.format,
+                    scheme.dtype,
                     2,
                     {shape.n, shape.k},
                     {shape.k, 1},

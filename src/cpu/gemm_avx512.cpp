@@ -1,4 +1,4 @@
-// The product for AVX-512 (F and BW).
+// The GEMM for AVX-512 (F and BW).
 #ifdef __x86_64__
 
 // GCC 12 warns about the undefined operands inside its own AVX-512 intrinsics.
@@ -9,7 +9,7 @@
 #include <immintrin.h>
 
 #define NG_SIMD __attribute__((target("avx512f,avx512bw,avx2,fma,f16c")))
-#include "cpu/product_kernel.hpp"
+#include "cpu/gemm_kernel.hpp"
 
 namespace ng::cpu {
 namespace {
@@ -27,7 +27,7 @@ struct Avx512 {
     return _mm512_fmadd_ps(a, b, sum);
   }
 
-  // Through fp16, as product_avx2.cpp explains.
+  // Through fp16, as gemm_avx2.cpp explains.
   template <int Width>
   NG_SIMD_INLINE static void decode_e4m3(const uint8_t* codes, float scale, Vector* vectors) {
     const __m256i bytes =
@@ -42,8 +42,9 @@ struct Avx512 {
   }
 
   // Each lane moves its own nibble to the bottom of a word, where it indexes the sixteen scaled values.
-  NG_SIMD_INLINE static void decode_int4(const uint8_t* codes, float scale, Vector* vectors) {
-    const Vector values = Vector{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1} * scale;
+  template <Decoder Kind>
+  NG_SIMD_INLINE static void decode_nibbles(const uint8_t* codes, float scale, Vector* vectors) {
+    const Vector values = load(kValues<Kind, 16>.data()) * scale;
     const __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
     NG_UNROLL for (int part = 0; part < 2; ++part, codes += 8) {
       const __m512i low = _mm512_broadcastd_epi32(_mm_loadu_si32(codes));
@@ -70,7 +71,7 @@ struct Avx512 {
 
 }  // namespace
 
-void multiply_avx512(const Product& product) { multiply_with<Avx512>(product); }
+constinit const Kernels kAvx512Kernels = kernels_for<Avx512>();
 
 }  // namespace ng::cpu
 

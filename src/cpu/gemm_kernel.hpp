@@ -1,4 +1,4 @@
-// The product, written once for any vector type. The including file defines NG_SIMD, the attribute that
+// The GEMM, written once for any vector type. The including file defines NG_SIMD, the attribute that
 // enables its instructions. Compiler flags would do that too, but would leak them into shared inline
 // functions.
 //
@@ -8,14 +8,15 @@
 //
 // `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, multiply_add, add_totals,
 // decode_e4m3<N>(codes, scale * kE4m3Factor, vectors) for N = 16 and N = kDecodeWidth, and
-// decode_int4(codes, scale, vectors) for kDecodeWidth values.
+// decode_nibbles<Decoder>(codes, scale, vectors) for kDecodeWidth values.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "cpu/elements.hpp"
-#include "cpu/product.hpp"
+#include "cpu/kernels.hpp"
 
 #define NG_SIMD_INLINE NG_SIMD __attribute__((always_inline)) inline
 #define NG_UNROLL _Pragma("GCC unroll 16")
@@ -23,28 +24,34 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): a vector type loses its attributes inside std::array
 namespace ng::cpu {
 
-template <class Simd, ng_format Format>
-class ProductKernel {
+// The value of every code of a decoder.
+template <Decoder Kind, size_t Codes>
+inline constexpr auto kValues = []<size_t... Code>(std::index_sequence<Code...>) {
+  return std::array{decode(Kind, Code)...};
+}
+(std::make_index_sequence<Codes>());
+
+template <class Simd, WeightFormat Format>
+class GemmKernel {
  public:
-  NG_SIMD static void run(const Product& product) {
-    for (int m = 0; m < product.rows; ++m) {
-      std::fill_n(product.out + m * product.out_stride, round_up(product.cols, kTileCols), 0.0F);
+  NG_SIMD static void run(const GemmTask& task) {
+    for (int m = 0; m < task.rows; ++m) {
+      std::fill_n(task.out + m * task.out_stride, round_up(task.cols, kTileCols), 0.0F);
     }
-    const int64_t depth = product.weights->cols;
-    if (product.rows <= kTileRows) {
+    const int64_t depth = task.weights->cols;
+    if (task.rows <= kTileRows) {
       // Bound by memory: walk the weights in the order they are stored.
-      for (int n = 0; n < product.cols; n += kTileCols) {
-        for (int64_t k = 0; k < depth; k += kChunk)
-          add_rows<kTileRows>(product, Stored(product, n, k), 0, n, k);
+      for (int n = 0; n < task.cols; n += kTileCols) {
+        for (int64_t k = 0; k < depth; k += kChunk) add_rows<kTileRows>(task, Stored(task, n, k), 0, n, k);
       }
       return;
     }
     // Bound by arithmetic: keep one chunk of the input in L2 while the weights pass by.
     Panel panel;
     for (int64_t k = 0; k < depth; k += kChunk) {
-      for (int n = 0; n < product.cols; n += kTileCols) {
-        panel.fill(Stored(product, n, k));
-        for (int m = 0; m < product.rows; m += kTileRows) add_rows<kTileRows>(product, panel, m, n, k);
+      for (int n = 0; n < task.cols; n += kTileCols) {
+        panel.fill(Stored(task, n, k));
+        for (int m = 0; m < task.rows; m += kTileRows) add_rows<kTileRows>(task, panel, m, n, k);
       }
     }
   }
@@ -55,10 +62,12 @@ class ProductKernel {
   static constexpr int kTileRows = Simd::kTileRows;
   static constexpr int kTileCols = Simd::kTileCols;
   static constexpr int kDecodeWidth = Simd::kDecodeWidth;
-  static constexpr bool kInt4 = Format == NG_INT4;
-  static constexpr int kDepthMultiple = kInt4 ? kDecodeWidth : 16;
-  static constexpr int kScaleStep = kInt4 ? kScaleBlock / 2 : kScaleBlock;  // the narrowest block
-  static constexpr int kChunk = 4 * kScaleBlock;
+  static constexpr FormatInfo kFormat = info_of(Format);
+  static constexpr bool kNibbles = kFormat.bits == 4;
+  static constexpr int kDepthMultiple = is_group_scaled(Format) ? kDecodeWidth : 16;
+  static constexpr int kScaleStep = group_k_of(Format);
+  static constexpr int kChunk = 512;
+  static_assert(kScaleStep % kDecodeWidth == 0 && kChunk % kScaleStep == 0);
 
   // One chunk of a tile's weight rows, where the caller keeps them. A ragged tile repeats its last row.
   struct Stored {
@@ -67,16 +76,16 @@ class ProductKernel {
     int depth;
     float scales[kChunk / kScaleStep][kTileCols];
 
-    NG_SIMD_INLINE Stored(const Product& product, int n, int64_t k) {
-      const View& weights = *product.weights;
+    NG_SIMD_INLINE Stored(const GemmTask& task, int n, int64_t k) {
+      const View& weights = *task.weights;
       const Scales& layout = weights.scales;
-      const int64_t stride = bytes_of(Format, weights.row_stride);
-      const int last = product.cols - 1 - n;
+      const int64_t stride = weights.row_stride * kFormat.bits / 8;
+      const int last = task.cols - 1 - n;
       next_tile = kTileCols * stride;
       depth = static_cast<int>(std::min<int64_t>(kChunk, weights.cols - k));
-      const uint8_t* first_code = address_of<uint8_t>(weights, product.group, product.first_row + n, k);
+      const uint8_t* first_code = address_of<uint8_t>(weights, task.group, task.first_row + n, k);
       // A tile starts on a multiple of its height, so it straddles no block taller than one row.
-      const float* first_scale = &scale_of(weights, product.group, product.first_row + n, k);
+      const float* first_scale = &scale_of(weights, task.group, task.first_row + n, k);
       const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
       NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
         codes[row] = first_code + std::min(row, last) * stride;
@@ -85,20 +94,22 @@ class ProductKernel {
         const float* column =
             first_scale + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
         NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
-          scales[step][row] = column[std::min(row, last) * row_step] * (kInt4 ? 1.0F : Simd::kE4m3Factor);
+          scales[step][row] = column[std::min(row, last) * row_step] * (kNibbles ? 1.0F : Simd::kE4m3Factor);
         }
       }
     }
 
     template <int Width>
     NG_SIMD_INLINE void read(int row, int k, Vector* vectors) const {
-      const uint8_t* source = codes[row] + static_cast<unsigned>(k) / (kInt4 ? 2 : 1);
+      const uint8_t* source = codes[row] + static_cast<unsigned>(k) / (8 / kFormat.bits);
       const float scale = scales[static_cast<unsigned>(k) / kScaleStep][row];
       // Rows are too short and too many for the hardware to see them coming.
       __builtin_prefetch(source + next_tile, 0, 2);
-      if constexpr (kInt4) {
-        Simd::decode_int4(source, scale, vectors);
+      if constexpr (kNibbles) {
+        static_assert(Width == kDecodeWidth);
+        Simd::template decode_nibbles<kFormat.decoder>(source, scale, vectors);
       } else {
+        static_assert(kFormat.decoder == Decoder::kE4m3);
         Simd::template decode_e4m3<Width>(source, scale, vectors);
       }
     }
@@ -133,8 +144,8 @@ class ProductKernel {
     }
   };
 
-  template <int Rows, int Width, class Weights>
-  NG_SIMD_INLINE static void step(const float* const* input, const Weights& weights, int k,
+  template <int Rows, int Width, class Chunk>
+  NG_SIMD_INLINE static void step(const float* const* input, const Chunk& weights, int k,
                                   Vector (&sums)[Rows][kTileCols]) {
     constexpr int kParts = Width / kLanes;
     Vector inputs[Rows][kParts];
@@ -169,32 +180,30 @@ class ProductKernel {
   }
 
   // Adds one chunk's share to the tile of outputs at (m, n), which has at most `Rows` rows.
-  template <int Rows, class Weights>
-  NG_SIMD static void add_rows(const Product& product, const Weights& weights, int m, int n, int64_t k) {
+  template <int Rows, class Chunk>
+  NG_SIMD static void add_rows(const GemmTask& task, const Chunk& weights, int m, int n, int64_t k) {
     if constexpr (Rows > 1) {
-      if (product.rows - m < Rows) return add_rows<Rows - 1>(product, weights, m, n, k);
+      if (task.rows - m < Rows) return add_rows<Rows - 1>(task, weights, m, n, k);
     }
     const float* input[Rows];
     Vector sums[Rows][kTileCols];
     NG_UNROLL for (int row = 0; row < Rows; ++row) {
-      const int64_t source_row = product.input_rows == nullptr ? m + row : product.input_rows[m + row];
-      input[row] = product.input + source_row * product.weights->cols + k;
+      const int64_t source_row = task.input_rows == nullptr ? m + row : task.input_rows[m + row];
+      input[row] = task.input + source_row * task.weights->cols + k;
       NG_UNROLL for (int col = 0; col < kTileCols; ++col) sums[row][col] = Vector{};
     }
     sum_chunk<Rows>(input, weights, sums);
     NG_UNROLL for (int row = 0; row < Rows; ++row) {
-      Simd::add_totals(sums[row], product.out + (m + row) * product.out_stride + n);
+      Simd::add_totals(sums[row], task.out + (m + row) * task.out_stride + n);
     }
   }
 };
 
-template <class Simd>
-void multiply_with(const Product& product) {
-  if (product.weights->format == NG_INT4) {
-    ProductKernel<Simd, NG_INT4>::run(product);
-  } else {
-    ProductKernel<Simd, NG_E4M3>::run(product);
-  }
+template <class Simd, size_t Row = 0>
+constexpr Kernels kernels_for(Kernels kernels = {}) {
+  if constexpr (kFormats[Row].built) kernels[Row] = GemmKernel<Simd, kFormats[Row].format>::run;
+  if constexpr (Row + 1 < kFormats.size()) return kernels_for<Simd, Row + 1>(kernels);
+  return kernels;
 }
 
 }  // namespace ng::cpu

@@ -1,9 +1,9 @@
-// The CPU product on its own, in every instruction set that this processor runs.
+// The CPU's GEMM kernel on its own, in every instruction set that this processor runs.
 #include <cmath>
 #include <random>
 
-#include "api/tensor.hpp"
-#include "cpu/product.hpp"
+#include "api/reader.hpp"
+#include "cpu/kernels.hpp"
 #include "host_tensor.hpp"
 
 namespace ng::test {
@@ -19,9 +19,9 @@ std::vector<InstructionSet> usable_instruction_sets() {
 
 std::vector<float> multiply(InstructionSet set, const HostTensor& input, int rows,
                             const HostTensor& weights) {
-  const api::Tensor view = api::read_tensor(&weights, "weights", api::kScaledFormats, 2);
+  const api::Tensor view = api::Reader().tensor(&weights, "weights", api::kWeights, api::any_shape(2));
   std::vector<float> out(rows * view.rows, NAN);
-  cpu::multiply(set, {.input = static_cast<const float*>(input.data),
+  cpu::kernel_for(set, view.format)({.input = static_cast<const float*>(input.data),
                       .rows = rows,
                       .weights = &view,
                       .cols = static_cast<int>(view.rows),
@@ -30,7 +30,19 @@ std::vector<float> multiply(InstructionSet set, const HostTensor& input, int row
   return out;
 }
 
-TEST(CpuProduct, DecodesEveryE4m3CodeExactly) {
+TEST(CpuKernel, ExistsForJustTheFormatsThatAreBuilt) {
+  for (const InstructionSet set : usable_instruction_sets()) {
+    for (const FormatInfo& info : kFormats) {
+      if (info.built) {
+        EXPECT_NE(cpu::kernel_for(set, info.format), nullptr) << info.name;
+      } else {
+        EXPECT_THROW(cpu::kernel_for(set, info.format), Error) << info.name;
+      }
+    }
+  }
+}
+
+TEST(CpuKernel, DecodesEveryE4m3CodeExactly) {
   constexpr int64_t kDepth = 48;
   HostTensor weights(NG_E4M3, {256, kDepth});
   for (int code = 0; code < 256; ++code) weights.bytes[code * kDepth + code % kDepth] = code;
@@ -48,7 +60,7 @@ TEST(CpuProduct, DecodesEveryE4m3CodeExactly) {
   }
 }
 
-TEST(CpuProduct, DecodesEveryNibbleInEveryPlaceExactly) {
+TEST(CpuKernel, DecodesEveryNibbleInEveryPlaceExactly) {
   constexpr int kDepth = 64;
   HostTensor weights(kInt4By64, {16, kDepth});
   for (int i = 0; i < weights.count(); ++i) weights.set(i, (i / kDepth + i + i % kDepth / 16) % 16 - 8);
@@ -65,7 +77,7 @@ TEST(CpuProduct, DecodesEveryNibbleInEveryPlaceExactly) {
   }
 }
 
-TEST(CpuProduct, IsAccurateForEveryScaleLayoutAndSameForAnyHeight) {
+TEST(CpuKernel, IsAccurateForEveryScaleLayoutAndSameForAnyHeight) {
   constexpr int kRows = 8;
   constexpr int64_t kCols = 136;
   constexpr int64_t kDepth = 1168;

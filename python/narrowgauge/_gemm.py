@@ -1,15 +1,16 @@
-"""Matrix products, all a @ b.T. Each call has a function that flattens its arguments, which `plans` shares."""
+"""GEMMs, all a @ b.T."""
 
 import torch
 from torch import Tensor
 
 from narrowgauge._calls import Arguments, runner
 from narrowgauge._checks import require_optional_tensor, require_tensor, wrong_type
+from narrowgauge._formats import LAYOUTS
 from narrowgauge._library import ops
 from narrowgauge._options import Options, flatten_options
 from narrowgauge._qtensor import QTensor
 
-OUT_FORMATS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # ng_format
+OUT_DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # ng_format
 
 _run = runner("gemm")
 _linear = ops.linear.default
@@ -34,7 +35,9 @@ def gemm(
         out_dtype: the result's dtype, where there is no `out`.
         options: how the call may be computed.
     """
-    return _run(flatten_gemm(a, b, bias, out, out_dtype, options), out)
+    if bias is not None:
+        require_optional_tensor("bias", bias)
+    return _gemm(a, b, () if bias is None else (bias,), out, out_dtype, options)
 
 
 def linear(
@@ -55,8 +58,9 @@ def linear(
             PER_BLOCK weights, and PER_ROW beside others.
         options: how the call may be computed.
     """
-    result: Tensor = _linear(*flatten_linear(x, w, bias, input_scale, options))
-    return result
+    if not isinstance(w, QTensor):
+        raise wrong_type("w", w, "a QTensor")
+    return run_linear(x, (w.data, w.scale, LAYOUTS[w.block, w.format]), bias, input_scale, options)
 
 
 def grouped_gemm(
@@ -78,7 +82,9 @@ def grouped_gemm(
         bias: [N] float32, bfloat16 or float16, added to the rows of every group.
         out, out_dtype, options: as in `gemm`.
     """
-    return _run(flatten_grouped(a, b, offsets, bias, out, out_dtype, options), out)
+    require_tensor("offsets", offsets)
+    require_optional_tensor("bias", bias)
+    return _gemm(a, b, (bias, None, offsets), out, out_dtype, options)
 
 
 def masked_gemm(
@@ -98,7 +104,8 @@ def masked_gemm(
         counts: [G] int32 or int64, clamped to 0..C. Rows past a count are not written.
         out, out_dtype, options: as in `gemm`.
     """
-    return _run(flatten_masked(a, b, counts, out, out_dtype, options), out)
+    require_tensor("counts", counts)
+    return _gemm(a, b, (None, counts), out, out_dtype, options)
 
 
 def banded_gemm(
@@ -114,76 +121,25 @@ def banded_gemm(
 
     `band_groups` may have any stride. A band that names no group is not written.
     """
-    return _run(flatten_banded(a, b, band_groups, out, out_dtype, options), out)
-
-
-def flatten_gemm(
-    a: QTensor,
-    b: QTensor,
-    bias: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype,
-    options: Options | None,
-) -> Arguments:
-    if bias is None:
-        return _flatten(a, b, (), out, out_dtype, options)
-    require_optional_tensor("bias", bias)
-    return _flatten(a, b, (bias,), out, out_dtype, options)
-
-
-def flatten_masked(
-    a: QTensor,
-    b: QTensor,
-    counts: Tensor,
-    out: Tensor | None,
-    out_dtype: torch.dtype,
-    options: Options | None,
-) -> Arguments:
-    require_tensor("counts", counts)
-    return _flatten(a, b, (None, counts), out, out_dtype, options)
-
-
-def flatten_grouped(
-    a: QTensor,
-    b: QTensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype,
-    options: Options | None,
-) -> Arguments:
-    require_tensor("offsets", offsets)
-    require_optional_tensor("bias", bias)
-    return _flatten(a, b, (bias, None, offsets), out, out_dtype, options)
-
-
-def flatten_banded(
-    a: QTensor,
-    b: QTensor,
-    band_groups: Tensor,
-    out: Tensor | None,
-    out_dtype: torch.dtype,
-    options: Options | None,
-) -> Arguments:
     require_tensor("band_groups", band_groups)
-    return _flatten(a, b, (None, None, None, band_groups), out, out_dtype, options)
+    return _gemm(a, b, (None, None, None, band_groups), out, out_dtype, options)
 
 
-def _flatten(
+def _gemm(
     a: QTensor,
     b: QTensor,
     tail: Arguments,
     out: Tensor | None,
     out_dtype: torch.dtype,
     options: Options | None,
-) -> Arguments:
+) -> Tensor:
     """`tail` is the start of (bias, counts, offsets, band_groups)."""
     if not isinstance(a, QTensor):
         raise wrong_type("a", a, "a QTensor, such as quantize returns")
     if not isinstance(b, QTensor):
         raise wrong_type("b", b, "a QTensor")
     if out_dtype is not torch.bfloat16:
-        if not isinstance(out_dtype, torch.dtype) or out_dtype not in OUT_FORMATS:
+        if not isinstance(out_dtype, torch.dtype) or out_dtype not in OUT_DTYPES:
             raise ValueError(
                 f"out_dtype is {out_dtype!r}; it must be torch.float32, torch.bfloat16 or torch.float16"
             )
@@ -191,23 +147,18 @@ def _flatten(
             raise ValueError(f"out has dtype {out.dtype}; it must be out_dtype, which is {out_dtype}")
     if options is not None:
         tail += (None,) * (4 - len(tail)) + flatten_options(options)
-    return (a.data, a.scale, *a.block, b.data, b.scale, *b.block, OUT_FORMATS[out_dtype], *tail)
+    a_layout, b_layout = LAYOUTS[a.block, a.format], LAYOUTS[b.block, b.format]
+    return _run((a.data, a.scale, a_layout, b.data, b.scale, b_layout, OUT_DTYPES[out_dtype], *tail), out)
 
 
-def flatten_linear(
-    x: Tensor, w: QTensor, bias: Tensor | None, input_scale: Tensor | None, options: Options | None
-) -> Arguments:
-    if not isinstance(w, QTensor):
-        raise wrong_type("w", w, "a QTensor")
-    return flatten_linear_parts(x, (w.data, w.scale, *w.block), bias, input_scale, options)
-
-
-def flatten_linear_parts(
+def run_linear(
     x: Tensor, w: Arguments, bias: Tensor | None, input_scale: Tensor | None, options: Options | None
-) -> Arguments:
+) -> Tensor:
+    """`linear` for a module too, which has no QTensor at hand. `w` is the data, the scales and the layout."""
     require_tensor("x", x)
-    if bias is None and input_scale is None and options is None:
-        return (x, *w)
-    require_optional_tensor("bias", bias)
-    require_optional_tensor("input_scale", input_scale)
-    return (x, *w, bias, input_scale, *(() if options is None else flatten_options(options)))
+    if bias is not None or input_scale is not None or options is not None:
+        require_optional_tensor("bias", bias)
+        require_optional_tensor("input_scale", input_scale)
+        w += (bias, input_scale) if options is None else (bias, input_scale, *flatten_options(options))
+    result: Tensor = _linear(x, *w)
+    return result

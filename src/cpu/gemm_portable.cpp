@@ -1,25 +1,19 @@
-// The product for any processor, in the compiler's generic 128-bit vectors.
+// The GEMM for any processor, in the compiler's generic 128-bit vectors.
 #include <array>
 #include <cstring>
 
 #define NG_SIMD
-#include "cpu/product_kernel.hpp"
+#include "cpu/gemm_kernel.hpp"
 
 namespace ng::cpu {
 namespace {
 
-constexpr std::array<float, 256> kE4m3Values = [] {
-  std::array<float, 256> values{};
-  for (size_t code = 0; code < values.size(); ++code) values[code] = from_e4m3(static_cast<uint8_t>(code));
-  return values;
-}();
-
 // The two values of each byte.
-constexpr std::array<std::array<float, 2>, 256> kInt4Pairs = [] {
+template <Decoder Kind>
+constexpr auto kPairs = [] {
   std::array<std::array<float, 2>, 256> pairs{};
-  for (size_t code = 0; code < pairs.size(); ++code) {
-    pairs[code] = {from_int4(static_cast<uint8_t>(code)), from_int4(static_cast<uint8_t>(code >> 4))};
-  }
+  for (size_t code = 0; code < pairs.size(); ++code)
+    pairs[code] = {kValues<Kind, 16>[code % 16], kValues<Kind, 16>[code / 16]};
   return pairs;
 }();
 
@@ -42,15 +36,16 @@ struct Portable {
   template <int Width>
   static void decode_e4m3(const uint8_t* codes, float scale, Vector* vectors) {
     NG_UNROLL for (int part = 0; part < Width / kLanes; ++part, codes += kLanes) {
-      const auto& value = kE4m3Values;
+      const auto& value = kValues<Decoder::kE4m3, 256>;
       vectors[part] = Vector{value[codes[0]], value[codes[1]], value[codes[2]], value[codes[3]]} * scale;
     }
   }
 
-  static void decode_int4(const uint8_t* codes, float scale, Vector* vectors) {
+  template <Decoder Kind>
+  static void decode_nibbles(const uint8_t* codes, float scale, Vector* vectors) {
     NG_UNROLL for (int part = 0; part < kDecodeWidth / kLanes; ++part, codes += kLanes / 2) {
-      const auto& low = kInt4Pairs[codes[0]];
-      const auto& high = kInt4Pairs[codes[1]];
+      const auto& low = kPairs<Kind>[codes[0]];
+      const auto& high = kPairs<Kind>[codes[1]];
       vectors[part] = Vector{low[0], low[1], high[0], high[1]} * scale;
     }
   }
@@ -64,6 +59,6 @@ struct Portable {
 
 }  // namespace
 
-void multiply_portable(const Product& product) { multiply_with<Portable>(product); }
+constinit const Kernels kPortableKernels = kernels_for<Portable>();
 
 }  // namespace ng::cpu

@@ -1,10 +1,10 @@
-// The product for AVX2 with FMA and F16C.
+// The GEMM for AVX2 with FMA and F16C.
 #ifdef __x86_64__
 
 #include <immintrin.h>
 
 #define NG_SIMD __attribute__((target("avx2,fma,f16c")))
-#include "cpu/product_kernel.hpp"
+#include "cpu/gemm_kernel.hpp"
 
 namespace ng::cpu {
 namespace {
@@ -36,7 +36,9 @@ struct Avx2 {
   }
 
   // Each lane moves its own nibble to the top of a word, and back down with its sign.
-  NG_SIMD_INLINE static void decode_int4(const uint8_t* codes, float scale, Vector* vectors) {
+  template <Decoder Kind>
+  NG_SIMD_INLINE static void decode_nibbles(const uint8_t* codes, float scale, Vector* vectors) {
+    static_assert(Kind == Decoder::kInt4);
     const __m256i shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
     NG_UNROLL for (int part = 0; part < 2; ++part, codes += 4) {
       const __m256i word = _mm256_broadcastd_epi32(_mm_loadu_si32(codes));
@@ -53,7 +55,7 @@ struct Avx2 {
 
 }  // namespace
 
-void multiply_avx2(const Product& product) { multiply_with<Avx2>(product); }
+constinit const Kernels kAvx2Kernels = kernels_for<Avx2>();
 
 }  // namespace ng::cpu
 

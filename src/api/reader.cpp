@@ -1,0 +1,263 @@
+#include "api/reader.hpp"
+
+#include <limits>
+#include <string>
+
+#include "api/sized.hpp"
+
+namespace ng::api {
+namespace {
+
+// More than any address space holds, and small enough that sums of byte offsets cannot overflow.
+constexpr int64_t kMaxElements = int64_t{1} << 54;
+constexpr int kRowAlignment = 16;
+constexpr int64_t kDepthMultiple = 16;
+constexpr int64_t kMaxDepth = int64_t{1} << 20;  // keeps one token's workspace under 1 GB
+
+// Dtypes count from 1, with no gaps.
+constexpr int32_t kLastDtype = [] {
+  int32_t last = 0;
+  for (const FormatInfo& info : kFormats)
+    last = std::max<int32_t>(last, dtype_of(info.decoder).value_or(NG_INT64));
+  return last;
+}();
+
+bool holds(const FormatInfo& info, ng_format dtype) { return info.built && dtype_of(info.decoder) == dtype; }
+
+bool allows(const Kind& kind, ng_format dtype) {
+  return kind.dtypes.has(dtype) ||
+         std::ranges::any_of(kind.formats, [&](const FormatInfo& info) { return holds(info, dtype); });
+}
+
+ng_format read_dtype(int32_t number, const char* name, const Kind& kind) {
+  const bool known = number >= 1 && number <= kLastDtype;
+  if (known && allows(kind, static_cast<ng_format>(number))) return static_cast<ng_format>(number);
+  std::string choices;
+  for (int32_t choice = 1; choice <= kLastDtype; ++choice) {
+    const auto dtype = static_cast<ng_format>(choice);
+    if (allows(kind, dtype)) choices += concat(choices.empty() ? "" : " or ", info_of(dtype).name);
+  }
+  fail(NG_INVALID_ARGUMENT, name, " has dtype ",
+       known ? info_of(static_cast<ng_format>(number)).name : concat(number), "; it must be ", choices);
+}
+
+// The one place where a dtype and a block become a format.
+WeightFormat find_format(const Tensor& tensor, const Kind& kind) {
+  const auto [height, width] = tensor.block;
+  const auto lists = [](const auto& sides, int64_t side) {
+    return side != 0 && std::ranges::count(sides, side) > 0;
+  };
+  for (const FormatInfo& info : kind.formats) {
+    if (holds(info, tensor.dtype) && lists(info.block_n, height) && lists(info.block_k, width))
+      return info.format;
+  }
+  std::string choices;
+  for (const FormatInfo& info : kind.formats) {
+    if (!holds(info, tensor.dtype)) continue;
+    for (const int n : info.block_n) {
+      for (const int k : info.block_k) {
+        if (n != 0 && k != 0) choices += concat(choices.empty() ? "(" : " or (", n, ", ", k, ")");
+      }
+    }
+  }
+  fail(NG_INVALID_ARGUMENT, tensor.name, " has block (", height, ", ", width, "); its ",
+       info_of(tensor.dtype).name, " block must be ", choices);
+}
+
+std::string shape_text(const Axes& lengths, int rank) {
+  std::string text;
+  for (const int64_t length : std::span(lengths).last(rank)) text += concat(text.empty() ? "" : ", ", length);
+  return "[" + text + "]";
+}
+
+Axes read_lengths(const ng_tensor& given, const char* name) {
+  Axes shape{1, 1, 1};
+  std::copy_n(given.shape, given.rank, shape.end() - given.rank);
+  int64_t elements = 1;
+  for (const int64_t length : shape) {
+    require(length >= 0, name, " has an axis of length ", length, "; lengths must not be negative");
+    const bool overflow = __builtin_mul_overflow(elements, std::max<int64_t>(length, 1), &elements);
+    require(!overflow && elements <= kMaxElements, name, " has an axis of length ", length,
+            "; a tensor must have at most 2^54 elements");
+  }
+  return shape;
+}
+
+// A stride that is never stepped along may hold anything, so it is cleared rather than checked.
+Axes read_strides(const int64_t* given, int rank, const Axes& shape, const char* name, const char* field) {
+  Axes strides{};
+  if (shape[0] == 0 || shape[1] == 0 || shape[2] == 0) return strides;
+  for (int axis = NG_MAX_RANK - rank; axis < NG_MAX_RANK; ++axis) {
+    if (shape[axis] == 1) continue;
+    strides[axis] = given[axis - (NG_MAX_RANK - rank)];
+    int64_t reach = 0;
+    const bool overflow = __builtin_mul_overflow(strides[axis], shape[axis] - 1, &reach);
+    require(!overflow && reach <= kMaxElements && reach >= -kMaxElements, name, field, " holds ",
+            strides[axis], "; an axis must span at most 2^54 elements");
+  }
+  return strides;
+}
+
+void require_alignment(const void* pointer, int bytes, const char* name, const char* field) {
+  require((reinterpret_cast<uintptr_t>(pointer) & (bytes - 1)) == 0, name, field, " is at ", pointer,
+          "; it must be aligned to ", bytes, " bytes");
+}
+
+void read_scales(Tensor& tensor, const ng_tensor& given, const Kind& kind) {
+  tensor.block = std::to_array(given.block);
+  tensor.format = find_format(tensor, kind);
+  require(!is_group_scaled(tensor.format) || tensor.cols % given.block[1] == 0, tensor.name, " has ",
+          tensor.cols, " columns; they must be a multiple of its group size, ", given.block[1]);
+  require_alignment(given.scale, sizeof(float), tensor.name, ".scale");
+  const int64_t block_rows =
+      given.block[0] == NG_WHOLE_AXIS ? std::max<int64_t>(tensor.rows, 1) : given.block[0];
+  const int64_t block_cols =
+      given.block[1] == NG_WHOLE_AXIS ? std::max<int64_t>(tensor.cols, 1) : given.block[1];
+  const Axes blocks{tensor.groups, ceil_div(tensor.rows, block_rows), ceil_div(tensor.cols, block_cols)};
+  const Axes strides = read_strides(given.scale_strides, given.rank, blocks, tensor.name, ".scale_strides");
+  tensor.scales = {given.scale, strides[0], strides[1], strides[2], block_rows, block_cols};
+}
+
+ng_tensor bytes_at(const void* start, size_t bytes) {
+  return {sizeof(ng_tensor),
+          const_cast<void*>(start),
+          NG_E4M3,
+          1,
+          {static_cast<int64_t>(bytes)},
+          {1},
+          nullptr,
+          {},
+          {}};
+}
+
+}  // namespace
+
+Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind, const Shape& shape,
+                      Access access) {
+  ng_tensor& noted = arguments_.add(name, access, read_sized(given, name));
+  const ng_format dtype = read_dtype(noted.format, name, kind);
+  if (noted.rank < shape.min_rank || noted.rank > shape.max_rank) {
+    fail(NG_INVALID_ARGUMENT, name, " has rank ", noted.rank, "; it must have rank ", shape.min_rank,
+         shape.min_rank == shape.max_rank ? "" : concat(" or ", shape.max_rank));
+  }
+  const Axes lengths = read_lengths(noted, name);
+  const Axes strides = read_strides(noted.strides, noted.rank, lengths, name, ".strides");
+  const View view{noted.data, dtype, lengths[0], lengths[1], lengths[2], strides[0], strides[1], strides[2]};
+  Tensor result{{view}, name, noted.rank};
+  if (result.cols == 1 || result.empty()) result.col_stride = 1;
+  if (kind.dtypes.has(dtype)) {
+    noted.block[0] = 0;
+    require_alignment(result.data, info_of(dtype).bits / 8, name, "");
+  } else {
+    read_scales(result, noted, kind);
+  }
+  if (info_of(dtype).bits < 8) require_aligned_rows(result);
+  require_shape(result, shape);
+  return result;
+}
+
+const float* Reader::static_scale(const float* scale, const char* name) {
+  require_alignment(scale, sizeof(float), name, "");
+  if (scale != nullptr) arguments_.add(name, Access::kRead, bytes_at(scale, sizeof(float)));
+  return scale;
+}
+
+InputScaling Reader::input_scaling(const Tensor& activations, const Tensor& weights, const float* scale,
+                                   const char* name) {
+  require(scale == nullptr || !activations.has_scales(), name, " is set and ", activations.name, " is ",
+          info_of(activations.dtype).name, "; quantised activations bring their own scales");
+  return {.static_scale = static_scale(scale, name),
+          .per_group = weights.block[0] == kScaleBlock && weights.block[1] == kScaleBlock};
+}
+
+void Reader::check_memory(const Context& context) {
+  if (touches_nothing) return;
+  for (const auto& [name, access, tensor] : arguments_.all()) {
+    if (is_empty(tensor)) continue;
+    require(tensor.data != nullptr, name, ".data is NULL; only an empty tensor may have no data");
+    require(tensor.block[0] == 0 || tensor.scale != nullptr, name, ".scale is NULL; an ",
+            info_of(static_cast<ng_format>(tensor.format)).name, " tensor must have scales");
+  }
+  if (!ignores_workspace) {
+    require(context.workspace_bytes <= size_t{1} << 57, "workspace has ", context.workspace_bytes,
+            " bytes; it must have at most 2^57");
+    arguments_.add("workspace", Access::kWrite, bytes_at(context.workspace, context.workspace_bytes));
+  }
+  arguments_.require_apart();
+}
+
+void require_shape(const Tensor& tensor, const Shape& shape) {
+  const Axes actual{tensor.groups, tensor.rows, tensor.cols};
+  Axes wanted{};
+  std::ranges::transform(shape.lengths, actual, wanted.begin(),
+                         [](int64_t length, int64_t own) { return length == kAny ? own : length; });
+  if (actual != wanted) {
+    fail(NG_INVALID_ARGUMENT, tensor.name, " has shape ", shape_text(actual, tensor.rank), "; it must be ",
+         shape.meaning, " = ", shape_text(wanted, tensor.rank));
+  }
+}
+
+void require_contiguous_rows(const Tensor& tensor) {
+  require(tensor.col_stride == 1, "the last stride of ", tensor.name, " is ", tensor.col_stride,
+          "; its rows must be contiguous");
+}
+
+void require_aligned_rows(const Tensor& tensor) {
+  if (tensor.empty()) return;
+  require_contiguous_rows(tensor);
+  require_alignment(tensor.data, kRowAlignment, tensor.name, "");
+  const auto check = [&](const char* axis, int64_t stride) {
+    const int bits = info_of(tensor.dtype).bits;
+    const int unit_bits = std::min(bits, 8);
+    const int64_t step = stride * (bits / unit_bits);
+    const int multiple = kRowAlignment * 8 / unit_bits;
+    require(step >= 0 && step % multiple == 0, "the ", axis, " stride of ", tensor.name, " is ", step,
+            unit_bits == 4 ? " nibbles" : " bytes", "; it must be a non-negative multiple of ", multiple);
+  };
+  check("row", tensor.row_stride);
+  check("expert", tensor.group_stride);
+}
+
+void require_depth(const Tensor& tensor, int64_t depth, const char* meaning) {
+  require(depth > 0 && depth % kDepthMultiple == 0 && depth <= kMaxDepth, tensor.name, " has ", meaning,
+          " = ", depth, "; it must be a positive multiple of ", kDepthMultiple, ", at most ", kMaxDepth);
+}
+
+void require_group_count(const Tensor& weights, const char* noun) {
+  require(weights.groups >= 1 && weights.groups <= kMaxExperts, weights.name, " has ", weights.groups, " ",
+          noun, "; it must have 1 to ", kMaxExperts);
+}
+
+void require_countable_rows(const Tensor& tensor) {
+  const int64_t rows = tensor.groups * tensor.rows;
+  require(rows <= std::numeric_limits<int32_t>::max(), tensor.name, " has ", rows,
+          " rows in all; it must have fewer than 2^31");
+}
+
+Options read_options(const ng_options* options) {
+  if (options == nullptr) return {};
+  const ng_options given = read_sized(options, "options");
+  require(given.max_sms >= 0, "max_sms is ", given.max_sms, "; it must be positive, or 0 for all");
+  require(given.expected_rows >= 0, "expected_rows is ", given.expected_rows,
+          "; it must be positive, or 0 if unknown");
+  require(given.plan == nullptr || *given.plan != '\0', "plan is \"\"; it must be one of this call's plans");
+  return {.batch_invariant = given.batch_invariant != 0,
+          .fast_accumulate = given.fast_accumulate != 0,
+          .max_sms = given.max_sms,
+          .expected_rows = given.expected_rows,
+          .plan = given.plan == nullptr ? std::string_view() : std::string_view(given.plan)};
+}
+
+Activation read_activation(int32_t activation, float limit) {
+  require(activation >= NG_SILU && activation <= NG_GELU_TANH, "activation is ", activation,
+          "; it must be NG_SILU (0), NG_GELU (1) or NG_GELU_TANH (2)");
+  return {static_cast<ActivationKind>(activation),
+          read_limit(limit, "limit") > 0.0F ? limit : Activation().limit};
+}
+
+float read_limit(float limit, const char* name) {
+  require(limit >= 0.0F, name, " is ", limit, "; it must be positive, or 0 for none");
+  return limit;
+}
+
+}  // namespace ng::api
