@@ -58,7 +58,7 @@ def test_gemm_needs_no_padded_batch(device, compile_once):
         ("masked_moe", "group_int4g64"),
     ],
 )
-def test_products_and_the_masked_layer_into_out(device, compile_once, operation, pair):
+def test_gemms_and_the_masked_layer_into_out(device, compile_once, operation, pair):
     calls = [
         random_operation(device, operation, pair, [rows] * 7 if operation != "dense" else rows, 48, 384)
         for rows in (5, 8, 9, 200)
@@ -110,3 +110,35 @@ def test_a_whole_block_with_an_in_place_layer(device, compile_once):
 def test_inductor():
     torch.compiler.reset()
     assert_matches_eager(torch.compile(whole_block, fullgraph=True, dynamic=True), torch.device("cpu"))
+
+
+def test_a_hint_may_follow_the_batch(device, compile_once):
+    experts = unit_call(device).experts
+    layer = compile_once(lambda x, *routing: ng.moe(x, experts, *routing, options=ng.Options(expected_rows=x.shape[0])))
+    for tokens in BATCHES:
+        call = unit_call(device, repeat=tokens)
+        assert_rows_equal(layer(call.x, call.weights, call.ids), 1.5)
+
+
+def test_one_static_scale_for_a_stack_and_its_out(device, compile_once):
+    @compile_once
+    def quantize(x, scale, data):
+        ng.quantize(x, ng.PER_TENSOR, scale=scale, out=ng.QTensor(data, scale, ng.PER_TENSOR))
+
+    x, scale = torch.ones(3, 5, 16, device=device), torch.tensor(0.5, device=device)
+    data = torch.zeros_like(x, dtype=torch.float8_e4m3fn)
+    quantize(x, scale, data)
+    assert (data.float() == 2).all()
+    assert scale == 0.5
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_returns_a_qtensor(device, strict):
+    class Quantizer(torch.nn.Module):
+        def forward(self, x):
+            return ng.quantize(x, ng.PER_GROUP)
+
+    x = torch.randn(3, 256, device=device)
+    result, expected = torch.export.export(Quantizer(), (x,), strict=strict).module()(x), Quantizer()(x)
+    assert (result.block, result.format) == (ng.PER_GROUP, "e4m3")
+    assert_same_bits(result.dequantize(), expected.dequantize())
