@@ -5,10 +5,6 @@
 namespace ng::sm90 {
 namespace {
 
-// Whatever a group's count turns out to be, the variable-M kernel has a tile for it. This is a margin for
-// counts that differ from those expected, not a measurement.
-constexpr double kFixedTileMargin = 1.1;
-
 // The rows to expect, which steer speed and never a result.
 struct Load {
   double groups;   // that have rows
@@ -98,7 +94,7 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
     if (plan.split_k == kMaxCluster && busy > 0.5 && load.rows > kStepM) time += costs.crowded_clusters;
   }
   if (plan.split_k > 1) time += costs.split_k_part * plan.split_k + costs.split_k_output * area;
-  return is_counted(problem.grouping) && family != Family::kVariableM ? kFixedTileMargin * time : time;
+  return is_counted(problem.grouping) && family != Family::kVariableM ? costs.fixed_tile * time : time;
 }
 
 }  // namespace ng::sm90

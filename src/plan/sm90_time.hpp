@@ -42,6 +42,7 @@ struct Costs {
   double crowded_clusters = 0.6;   // the largest clusters crowd into some of the GPCs
   double split_k_part = 0.19;
   double split_k_output = 2.1;
+  double fixed_tile = 1.1;  // a factor where rows are counted on the device, and the tile cannot follow them
 };
 
 // From the plan's shape alone.

@@ -1,0 +1,209 @@
+// Fits the time model's constants to the tables that measure.py wrote. docs/kernels.md has the commands.
+//
+//   fit_time_model FOLDER          reports how well the library's constants choose, and fails if badly
+//   fit_time_model FOLDER HEADER   improves them, and rewrites their values in src/plan/sm90_time.hpp
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <regex>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "plan/sm90_time.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+constexpr Device kH100{132, 232448, 50 << 20, {0, 132, 66, 39, 30}};
+constexpr double kAcceptedMeanLoss = 1.015, kAcceptedWorstLoss = 1.25;
+
+using Values = std::array<double, sizeof(Costs) / sizeof(double)>;
+using Row = std::map<std::string, std::string>;
+
+struct Timing {
+  std::function<double(const Costs&)> estimate;
+  double us;
+};
+using Calls = std::map<std::string, std::vector<Timing>>;  // each call's plans
+
+std::vector<Row> read_table(const std::string& path) {
+  std::ifstream file(path);
+  require(file.good(), "cannot read ", path);
+  std::vector<std::string> names;
+  std::vector<Row> rows;
+  for (std::string line; std::getline(file, line);) {
+    std::istringstream cells(line);
+    if (names.empty()) {
+      for (std::string name; std::getline(cells, name, ',');) names.push_back(name);
+    } else {
+      Row& row = rows.emplace_back();
+      for (const std::string& name : names) std::getline(cells, row[name], ',');
+    }
+  }
+  return rows;
+}
+
+// A plan reads shapes alone. `scheme` is a label of `narrowgauge bench`.
+Weights weights_of(const std::string& scheme, int groups, int n, int k) {
+  const bool int4 = scheme.starts_with("int4"), block = scheme.ends_with("block");
+  const int block_rows = block ? kScaleBlock : scheme.ends_with("row") ? 1 : n;
+  return {{.dtype = int4 ? NG_INT4 : NG_E4M3,
+           .groups = groups,
+           .rows = n,
+           .cols = k,
+           .scales = {.block_rows = block_rows, .block_cols = int4 || block ? kScaleBlock : k}},
+          int4 ? WeightFormat::kInt4G128 : WeightFormat::kFp8};
+}
+
+Calls read_gemms(const std::string& folder) {
+  constexpr int kMaskedCapacity = 1024;
+  Calls calls;
+  for (const Row& row : read_table(folder + "/gemms.csv")) {
+    const std::string& scheme = row.at("scheme");
+    const int masked = std::stoi(row.at("masked_groups")), groups = std::max(masked, 1);
+    const int m = std::stoi(row.at("m")), n = std::stoi(row.at("n")), k = std::stoi(row.at("k"));
+    std::string text(GemmPlan::kName);
+    for (const char* field : {"tile_m", "tile_n", "split_k", "multicast", "promote"})
+      text += concat(' ', field, '=', row.at(field));
+    GemmProblem problem{.a = {.dtype = NG_E4M3,
+                              .groups = groups,
+                              .rows = masked > 0 ? kMaskedCapacity : m,
+                              .cols = k,
+                              .scales = {.block_cols = scheme.ends_with("block") ? kScaleBlock : k}},
+                        .b = weights_of(scheme, groups, n, k),
+                        .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
+                        .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
+    const GemmPlan plan = choose_plan(problem, kH100);
+    problem.options.plan = {};
+    calls[concat(scheme, ' ', masked, " x ", m, " x ", n, " x ", k)].push_back(
+        {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); }, std::stod(row.at("us"))});
+  }
+  return calls;
+}
+
+// The planner does not know the routing, so a call's two routings are two calls with one estimate.
+Calls read_layers(const std::string& folder) {
+  Calls calls;
+  for (const Row& row : read_table(folder + "/layers.csv")) {
+    const auto size = [&](const char* name) { return std::stoi(row.at(name)); };
+    MoeProblem problem;
+    problem.gate_up = weights_of(row.at("scheme"), size("experts"), 2 * size("intermediate"), size("hidden"));
+    problem.down = weights_of(row.at("scheme"), size("experts"), size("hidden"), size("intermediate"));
+    problem.x.rows = size("tokens");
+    problem.ids.cols = size("top_k");
+    const auto timing = [&](const auto& open, const char* column) {
+      const auto plan = complete(open, problem, kH100);
+      return Timing{[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
+                    std::stod(row.at(column))};
+    };
+    calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"), " I=", size("intermediate"),
+                 " T=", size("tokens"), ' ', row.at("routing"))] = {timing(PairPlan{}, "pairs_us"),
+                                                                    timing(TilePlan{}, "tiles_us")};
+  }
+  return calls;
+}
+
+double best_us(const std::vector<Timing>& plans) { return std::ranges::min(plans, {}, &Timing::us).us; }
+
+// Choosing well matters most, so this is the time lost by a planner that is unsure of its estimates to within
+// kDoubt. The error of the estimates counts a little, which keeps them microseconds.
+double badness(const Calls& calls, const Costs& costs) {
+  constexpr double kDoubt = 0.01, kErrorWeight = 0.5;
+  double total = 0;
+  std::vector<double> estimates;
+  for (const auto& [name, plans] : calls) {
+    estimates.clear();
+    for (const Timing& plan : plans) estimates.push_back(std::log(plan.estimate(costs)));
+    const double least_estimate = std::ranges::min(estimates), best = best_us(plans);
+    double odds = 0, lost = 0, error = 0, relevance = 0;
+    for (size_t i = 0; i < plans.size(); ++i) {
+      const double chance = std::exp((least_estimate - estimates[i]) / kDoubt), ratio = plans[i].us / best;
+      odds += chance;
+      lost += chance * (ratio * ratio - 1) / 2;
+      relevance += 1 / (ratio * ratio);
+      error += std::pow(estimates[i] - std::log(plans[i].us), 2) / (ratio * ratio);
+    }
+    total += lost / odds + kErrorWeight * error / relevance;
+  }
+  return total / static_cast<double>(calls.size());
+}
+
+// Coordinate descent by factors, so that every constant stays positive.
+Costs improve(const Calls& calls, const Costs& start) {
+  auto values = std::bit_cast<Values>(start);
+  double least_badness = badness(calls, start);
+  for (const double step : {1.1, 1.03, 1.01}) {
+    for (bool moved = true; std::exchange(moved, false);) {
+      for (double& value : values) {
+        for (const double factor : {step, 1 / step}) {
+          const double before = std::exchange(value, value * factor);
+          const double tried = badness(calls, std::bit_cast<Costs>(values));
+          const bool better = tried < least_badness - 1e-6;
+          if (better) least_badness = tried;
+          if (!better) value = before;
+          moved |= better;
+        }
+      }
+    }
+  }
+  return std::bit_cast<Costs>(values);
+}
+
+// Prints the chosen plans' time over the best measured. Returns whether that is acceptable.
+bool report(const char* title, const Calls& calls, const Costs& costs) {
+  std::vector<std::pair<double, std::string>> losses;
+  double sum = 0;
+  for (const auto& [name, plans] : calls) {
+    const Timing chosen = std::ranges::min(plans, {}, [&](const Timing& plan) { return plan.estimate(costs); });
+    sum += std::log(losses.emplace_back(chosen.us / best_us(plans), name).first);
+  }
+  std::ranges::sort(losses, std::greater());
+  const double mean = std::exp(sum / static_cast<double>(calls.size()));
+  std::printf("%zu %s: the chosen plan takes %.4f of the best one's time; at worst\n", calls.size(), title, mean);
+  for (size_t i = 0; i < 5; ++i) std::printf("  %.3f  %s\n", losses.at(i).first, losses.at(i).second.c_str());
+  return mean <= kAcceptedMeanLoss && losses.front().first <= kAcceptedWorstLoss;
+}
+
+// The header declares the constants in the order in which Costs holds them.
+void rewrite(const std::string& header, const Costs& costs) {
+  std::ostringstream text, result;
+  text << std::ifstream(header).rdbuf();
+  std::string rest = text.str();
+  const std::regex declaration(R"((\n  double \w+ = )[^;]+)");
+  result.precision(3);
+  for (const double value : std::bit_cast<Values>(costs)) {
+    std::smatch found;
+    require(std::regex_search(rest, found, declaration), header, " does not declare every constant of Costs");
+    result << found.prefix() << found[1] << value;
+    rest = found.suffix();
+  }
+  std::ofstream(header) << result.str() << rest;
+}
+
+bool run(const std::vector<std::string>& arguments) {
+  require(arguments.size() == 1 || arguments.size() == 2, "usage: fit_time_model FOLDER [HEADER]");
+  const Calls gemms = read_gemms(arguments[0]), layers = read_layers(arguments[0]);
+  Costs costs;
+  if (arguments.size() == 2) {
+    costs = improve(layers, improve(gemms, costs));
+    rewrite(arguments[1], costs);
+  }
+  const bool good_gemms = report("GEMMs", gemms, costs);
+  return report("layers", layers, costs) && good_gemms;
+}
+
+}  // namespace
+}  // namespace ng::sm90
+
+int main(int count, char** arguments) try {
+  return ng::sm90::run({arguments + 1, arguments + count}) ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 2;
+}
