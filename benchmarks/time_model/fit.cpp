@@ -71,18 +71,20 @@ Calls read_gemms(const std::string& folder) {
     std::string text(GemmPlan::kName);
     for (const char* field : {"tile_m", "tile_n", "split_k", "multicast", "promote"})
       text += concat(' ', field, '=', row.at(field));
-    GemmProblem problem{.a = {.dtype = NG_E4M3,
-                              .groups = groups,
-                              .rows = masked > 0 ? kMaskedCapacity : m,
-                              .cols = k,
-                              .scales = {.block_cols = scheme.ends_with("block") ? kScaleBlock : k}},
-                        .b = weights_of(scheme, groups, n, k),
-                        .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
-                        .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
+    GemmProblem problem{
+        .a = {.dtype = NG_E4M3,
+              .groups = groups,
+              .rows = masked > 0 ? kMaskedCapacity : m,
+              .cols = k,
+              .scales = {.block_cols = scheme.ends_with("block") ? kScaleBlock : k}},
+        .b = weights_of(scheme, groups, n, k),
+        .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
+        .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
     const GemmPlan plan = choose_plan(problem, kH100);
     problem.options.plan = {};
     calls[concat(scheme, ' ', masked, " x ", m, " x ", n, " x ", k)].push_back(
-        {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); }, std::stod(row.at("us"))});
+        {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
+         std::stod(row.at("us"))});
   }
   return calls;
 }
@@ -160,12 +162,14 @@ bool report(const char* title, const Calls& calls, const Costs& costs) {
   std::vector<std::pair<double, std::string>> losses;
   double sum = 0;
   for (const auto& [name, plans] : calls) {
-    const Timing chosen = std::ranges::min(plans, {}, [&](const Timing& plan) { return plan.estimate(costs); });
+    const Timing chosen =
+        std::ranges::min(plans, {}, [&](const Timing& plan) { return plan.estimate(costs); });
     sum += std::log(losses.emplace_back(chosen.us / best_us(plans), name).first);
   }
   std::ranges::sort(losses, std::greater());
   const double mean = std::exp(sum / static_cast<double>(calls.size()));
-  std::printf("%zu %s: the chosen plan takes %.4f of the best one's time; at worst\n", calls.size(), title, mean);
+  std::printf("%zu %s: the chosen plan takes %.4f of the best one's time; at worst\n", calls.size(), title,
+              mean);
   for (size_t i = 0; i < 5; ++i) std::printf("  %.3f  %s\n", losses.at(i).first, losses.at(i).second.c_str());
   return mean <= kAcceptedMeanLoss && losses.front().first <= kAcceptedWorstLoss;
 }

@@ -18,7 +18,9 @@ using AnyProblem = std::variant<const GemmProblem*, const MaskedMoeProblem*, con
                                 const SortProblem*, const ScatterProblem*, const GatherProblem*>;
 
 template <class Problem>
-concept Planned = requires(Problem problem) { problem.options.plan; };
+concept Planned = requires(Problem problem) {
+  problem.options.plan;
+};
 
 class Backend {
  public:
@@ -43,7 +45,8 @@ inline Context with_workspace(Context context, size_t needed) {
           needed);
   context.workspace = context.allocate(context.allocator, needed);
   context.workspace_bytes = needed;
-  if (context.workspace == nullptr) fail(NG_RUNTIME_ERROR, "out of memory for a workspace of ", needed, " bytes");
+  if (context.workspace == nullptr)
+    fail(NG_RUNTIME_ERROR, "out of memory for a workspace of ", needed, " bytes");
   require(reinterpret_cast<uintptr_t>(context.workspace) % 16 == 0, "allocate returned ", context.workspace,
           "; a workspace must be aligned to 16 bytes");
   return context;

@@ -65,7 +65,11 @@ enum class WeightFormat { kFp8, kInt4G128, kInt4G64, kInt4G32, kMxfp8, kMxfp4, k
 
 enum class Decoder { kE4m3, kInt4, kE2m1 };  // what a weight's bits mean
 enum class ScaleType { kFloat32, kBfloat16, kFloat16, kE8m0, kE4m3 };
-enum class MmaType { kE4m3, kBfloat16, kFloat16 };  // of the tensor cores' operands, and so of the activations
+enum class MmaType {
+  kE4m3,
+  kBfloat16,
+  kFloat16
+};  // of the tensor cores' operands, and so of the activations
 
 // value = (decode(bits) - zero point) x scale x global scale
 struct FormatInfo {

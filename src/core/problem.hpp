@@ -56,8 +56,7 @@ inline bool has_vector_rows(const View& view) {
 
 // Leaves the scales where they are.
 inline View from_row(View view, int64_t row) {
-  if (view.present())
-    view.data = static_cast<char*>(view.data) + bytes_of(view.dtype, row * view.row_stride);
+  if (view.present()) view.data = static_cast<char*>(view.data) + bytes_of(view.dtype, row * view.row_stride);
   return view;
 }
 
@@ -86,7 +85,14 @@ struct Context {
 };
 
 // The C ABI offers the first three; the others are only named.
-enum class ActivationKind { kSilu = NG_SILU, kGelu = NG_GELU, kGeluTanh = NG_GELU_TANH, kRelu2, kSwigluOai, kSitu };
+enum class ActivationKind {
+  kSilu = NG_SILU,
+  kGelu = NG_GELU,
+  kGeluTanh = NG_GELU_TANH,
+  kRelu2,
+  kSwigluOai,
+  kSitu
+};
 
 // act(min(gate, limit)) x clamp(up, -limit, limit)
 struct Activation {

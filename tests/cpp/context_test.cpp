@@ -99,7 +99,9 @@ TEST(OlderStructs, AreReadWithZerosForTheRest) {
 
 // A struct that grows leaves this list, and gets a test like the one above.
 TEST(OlderStructs, OthersStillHaveTheirFirstSize) {
-  const auto unchanged = [](auto... structs) { return ((api::first_size(structs) == sizeof(structs)) && ...); };
+  const auto unchanged = [](auto... structs) {
+    return ((api::first_size(structs) == sizeof(structs)) && ...);
+  };
   EXPECT_TRUE(unchanged(ng_tensor{}, ng_options{}, ng_gemm_args{}, ng_moe_args{}, ng_masked_moe_args{},
                         ng_quantize_args{}, ng_act_and_mul_args{}, ng_route_args{}, ng_sort_pairs_args{},
                         ng_scatter_rows_args{}, ng_gather_rows_args{}));

@@ -22,11 +22,11 @@ std::vector<float> multiply(InstructionSet set, const HostTensor& input, int row
   const api::Tensor view = api::Reader().tensor(&weights, "weights", api::kWeights, api::any_shape(2));
   std::vector<float> out(rows * view.rows, NAN);
   cpu::kernel_for(set, view.format)({.input = static_cast<const float*>(input.data),
-                      .rows = rows,
-                      .weights = &view,
-                      .cols = static_cast<int>(view.rows),
-                      .out = out.data(),
-                      .out_stride = view.rows});
+                                     .rows = rows,
+                                     .weights = &view,
+                                     .cols = static_cast<int>(view.rows),
+                                     .out = out.data(),
+                                     .out_stride = view.rows});
   return out;
 }
 

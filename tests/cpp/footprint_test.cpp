@@ -33,8 +33,8 @@ Sample random_sample(std::mt19937& random, uint8_t* memory) {
   tensor.data = memory + start;
   const auto [groups, rows, cols] = tensor.shape;
   for (int64_t i = 0; i < groups * rows * cols; ++i) {
-    const int64_t offset =
-        i / cols / rows * tensor.strides[0] + i / cols % rows * tensor.strides[1] + i % cols * tensor.strides[2];
+    const int64_t offset = i / cols / rows * tensor.strides[0] + i / cols % rows * tensor.strides[1] +
+                           i % cols * tensor.strides[2];
     for (int64_t byte = 0; byte < size; ++byte) sample.bytes.set(start + offset * size + byte);
   }
   return sample;

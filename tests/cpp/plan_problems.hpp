@@ -21,8 +21,7 @@ namespace ng::test {
 inline constexpr int64_t kTwoTo31 = int64_t{1} << 31;
 inline constexpr int kMost = kTwoTo31 - 1;
 inline constexpr int64_t kDeepest = 1 << 20;
-inline constexpr size_t kOwnWorkspace =
-    32'000'000;  // that a GEMM may need beside its quantised activations
+inline constexpr size_t kOwnWorkspace = 32'000'000;  // that a GEMM may need beside its quantised activations
 
 inline constexpr std::array kExpertEncodings{kPerBlock, kPerRow, kInt4By128, kInt4By64};
 inline constexpr Encoding kBf16{NG_BFLOAT16, 1, 1};
@@ -83,7 +82,7 @@ struct GemmShape {
 };
 
 inline GemmProblem gemm_of(const GemmShape& sizes, const Encoding& a = kPerGroup,
-                              const Encoding& b = kPerBlock, const Options& options = {}) {
+                           const Encoding& b = kPerBlock, const Options& options = {}) {
   const int64_t k = valid_depth(b, sizes.k);
   return {.a = view_of(a, sizes.grouping == Grouping::kCounts ? sizes.groups : 1, sizes.m, k),
           .b = weights_of(b, sizes.groups, sizes.n, k),
@@ -93,8 +92,8 @@ inline GemmProblem gemm_of(const GemmShape& sizes, const Encoding& a = kPerGroup
 }
 
 inline std::string describe(const View& view) {
-  return concat("dtype ", view.dtype, " [", view.groups, ", ", view.rows, ", ", view.cols,
-                "] in blocks of ", view.scales.block_rows, " x ", view.scales.block_cols);
+  return concat("dtype ", view.dtype, " [", view.groups, ", ", view.rows, ", ", view.cols, "] in blocks of ",
+                view.scales.block_rows, " x ", view.scales.block_cols);
 }
 
 inline std::string describe(const GemmProblem& problem) {
@@ -103,41 +102,40 @@ inline std::string describe(const GemmProblem& problem) {
 }
 
 // Empty, small and real GEMMs, then the largest whose operands a GPU could hold.
-inline constexpr auto kGemms =
-    std::to_array<GemmShape>({{0, 512, 512},
-                                 {512, 0, 512},
-                                 {0, 0, 16},
-                                 {1, 1, 16},
-                                 {1, 2112, 7168},
-                                 {16, 7168, 256},
-                                 {33, 24576, 1536},
-                                 {64, 576, 7168},
-                                 {129, 135, 400},
-                                 {256, 512, 16384},
-                                 {4096, 7168, 2048},
-                                 {1, 1, kDeepest},
-                                 {16384, 16384, kDeepest},
-                                 {kMost, 1, 16},
-                                 {kMost - 200, 16, 16},
-                                 {1, kMost, 16},
-                                 {16, kMost - 200, 16},
-                                 {1 << 18, 1 << 18, 128},
-                                 {0, 512, 512, Grouping::kOffsets, 8},
-                                 {3, 16, 16, Grouping::kOffsets, 1024},
-                                 {4096, 4096, 7168, Grouping::kOffsets, 32},
-                                 {1 << 18, 512, 4096, Grouping::kOffsets, 1024},
-                                 {kMost, 16, 16, Grouping::kOffsets, 1024},
-                                 {8, kMost, 16, Grouping::kOffsets, 2},
-                                 {0, 512, 512, Grouping::kBands, 8},
-                                 {70, 264, 1040, Grouping::kBands, 1024},
-                                 {1 << 18, 4096, 2048, Grouping::kBands, 1024},
-                                 {kMost, 16, 16, Grouping::kBands, 3},
-                                 {0, 512, 512, Grouping::kCounts, 8},
-                                 {64, 0, 512, Grouping::kCounts, 8},
-                                 {1, 16, kDeepest, Grouping::kCounts, 1024},
-                                 {1024, 4096, 7168, Grouping::kCounts, 32},
-                                 {kMost, 16, 16, Grouping::kCounts, 1},
-                                 {kMost / 1024, 16, 16, Grouping::kCounts, 1024}});
+inline constexpr auto kGemms = std::to_array<GemmShape>({{0, 512, 512},
+                                                         {512, 0, 512},
+                                                         {0, 0, 16},
+                                                         {1, 1, 16},
+                                                         {1, 2112, 7168},
+                                                         {16, 7168, 256},
+                                                         {33, 24576, 1536},
+                                                         {64, 576, 7168},
+                                                         {129, 135, 400},
+                                                         {256, 512, 16384},
+                                                         {4096, 7168, 2048},
+                                                         {1, 1, kDeepest},
+                                                         {16384, 16384, kDeepest},
+                                                         {kMost, 1, 16},
+                                                         {kMost - 200, 16, 16},
+                                                         {1, kMost, 16},
+                                                         {16, kMost - 200, 16},
+                                                         {1 << 18, 1 << 18, 128},
+                                                         {0, 512, 512, Grouping::kOffsets, 8},
+                                                         {3, 16, 16, Grouping::kOffsets, 1024},
+                                                         {4096, 4096, 7168, Grouping::kOffsets, 32},
+                                                         {1 << 18, 512, 4096, Grouping::kOffsets, 1024},
+                                                         {kMost, 16, 16, Grouping::kOffsets, 1024},
+                                                         {8, kMost, 16, Grouping::kOffsets, 2},
+                                                         {0, 512, 512, Grouping::kBands, 8},
+                                                         {70, 264, 1040, Grouping::kBands, 1024},
+                                                         {1 << 18, 4096, 2048, Grouping::kBands, 1024},
+                                                         {kMost, 16, 16, Grouping::kBands, 3},
+                                                         {0, 512, 512, Grouping::kCounts, 8},
+                                                         {64, 0, 512, Grouping::kCounts, 8},
+                                                         {1, 16, kDeepest, Grouping::kCounts, 1024},
+                                                         {1024, 4096, 7168, Grouping::kCounts, 32},
+                                                         {kMost, 16, 16, Grouping::kCounts, 1},
+                                                         {kMost / 1024, 16, 16, Grouping::kCounts, 1024}});
 
 struct MaskedSizes {
   int64_t experts, capacity, hidden, intermediate;

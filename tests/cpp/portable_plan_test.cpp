@@ -25,7 +25,6 @@ using namespace test;
 using plan::gpu_kind;
 using plan::GpuKind;
 
-
 struct Card : Device {
   const char* name;
   int capability;
@@ -103,7 +102,7 @@ GemmProblem random_gemm(std::mt19937& random) {
   const auto grouping = one_of(
       random, {Grouping::kNone, Grouping::kNone, Grouping::kOffsets, Grouping::kBands, Grouping::kCounts});
   const GemmShape sizes{random_rows(random), random_rows(random), random_depth(random), grouping,
-                           grouping == Grouping::kNone ? 1 : random_experts(random)};
+                        grouping == Grouping::kNone ? 1 : random_experts(random)};
   const Encoding a = any_of(random, kActivations), b = any_of(random, kWeights);
   GemmProblem problem = gemm_of(sizes, a, b, random_options(random));
   problem.a_scaling.static_scale = random_static_scale(random);
@@ -157,8 +156,7 @@ std::vector<Launch> launches(const GemmPlan& plan, const GemmProblem& problem) {
 }
 
 std::vector<Launch> launches(const LayerPlan& plan, const MaskedMoeProblem& layer) {
-  return {{plan.up(), plan::up_gemm(layer), true},
-          {plan.down(), plan::down_gemm(layer, nullptr), false}};
+  return {{plan.up(), plan::up_gemm(layer), true}, {plan.down(), plan::down_gemm(layer, nullptr), false}};
 }
 
 std::vector<Launch> launches(const MoePlan& plan, const MoeProblem& layer) {
@@ -187,7 +185,8 @@ size_t needed_parts_bytes(const std::vector<Launch>& gemms) {
   size_t bytes = 0;
   for (const auto& [plan, problem, gated] : gemms) {
     if (plan.split_k == 1 || is_empty(problem)) continue;
-    const size_t columns = size_t{kTileN} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).n_tiles.value;
+    const size_t columns =
+        size_t{kTileN} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).n_tiles.value;
     bytes = std::max(bytes, sizeof(float) * plan.split_k * problem.a.groups * problem.a.rows * columns);
   }
   return bytes;
@@ -297,7 +296,7 @@ TEST(PortablePlan, AnyForcedPlanIsRefusedOrKeepsItsFieldsAndTheLimits) {
     std::string text(Plan::kName);
     for (const auto& field : Plan::fields()) {
       const int value = field.name == "tile_m" ? one_of(random, {16, 32, 48, 64, 128})
-                                              : between(random, field.least, std::min(field.most, 32));
+                                               : between(random, field.least, std::min(field.most, 32));
       if (random() % 2 == 0) text += concat(' ', field.name, '=', value);
     }
     SCOPED_TRACE(text);
@@ -366,7 +365,8 @@ TEST(PortablePlan, FewRowsSplitKSoThatMostSmsHaveWork) {
     // One token has a M tile in each of its experts.
     const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
     for (const auto& [plan, problem, gated] : launches(choose_plan(decode, card), decode))
-      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).n_tiles.value * plan.split_k, card.sms / 2);
+      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).n_tiles.value * plan.split_k,
+                card.sms / 2);
 
     EXPECT_EQ(choose_plan(gemm_of({4096, 4096, 7168}), card).split_k, 1);
     EXPECT_EQ(choose_plan(gemm_of({1, 2112, 7168}, kBf16, kPerBlock, {.max_sms = 8}), card).split_k, 1);
@@ -471,8 +471,7 @@ TEST(PortablePlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   refused(gemm_of({4096, 4096, 1024}), "portable-gemm split_k=2", "must fit 12 MB");
 
   const Options invariant{.batch_invariant = true};
-  refused(gemm_of({1, 512, 1024}, kBf16, kPerBlock, invariant), "portable-gemm split_k=2",
-          "batch_invariant");
+  refused(gemm_of({1, 512, 1024}, kBf16, kPerBlock, invariant), "portable-gemm split_k=2", "batch_invariant");
   refused(masked_layer_of({4, 16, 1024, 512}, kBf16, kPerBlock, invariant), "portable-layer down_split_k=2",
           "batch_invariant");
   refused(layer_of(kDeepSeekTp8, 1, invariant), "portable-moe up_split_k=2", "batch_invariant");

@@ -39,8 +39,8 @@ void expect_fits_shared_memory(const GemmLayout& layout, const GemmPlan& plan, c
   EXPECT_GE(stages.first_stage,
             kGemmControlBytes + (plan.has_full_tiles() ? kConsumerWarps * kChunkBytes : 0));
   EXPECT_GE(stages.first_scales, stages.first_stage + plan.stages * stages.stage_bytes);
-  EXPECT_GE(layout.first_late_scales,
-            stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes + plan.tile_m * kScaleBatch * 4);
+  EXPECT_GE(layout.first_late_scales, stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes +
+                                          plan.tile_m * kScaleBatch * 4);
   EXPECT_GE(layout.group_table,
             layout.first_late_scales + (has_late_step(problem) ? kLateSlots * kLateBytes : 0));
   EXPECT_GE(layout.end, layout.group_table + 2 * (problem.b.groups + 1) * 4);
@@ -131,9 +131,8 @@ TEST(Sm90GemmPlan, EveryMaskedLayerHasPlansThatFitBothGemms) {
 // No memory holds these, but the queries take any valid shape.
 TEST(Sm90GemmPlan, LargestShapesStillGetAPlan) {
   for (const Encoding& weights : kExpertEncodings) {
-    for (const GemmShape& sizes :
-         {GemmShape{kMost, kMost, kDeepest},
-          GemmShape{kMost, kMost, kDeepest, Grouping::kOffsets, kMaxExperts}}) {
+    for (const GemmShape& sizes : {GemmShape{kMost, kMost, kDeepest},
+                                   GemmShape{kMost, kMost, kDeepest, Grouping::kOffsets, kMaxExperts}}) {
       const GemmProblem problem = gemm_of(sizes, kBf16, weights);
       EXPECT_GE(workspace_bytes(choose_plan(problem, kH100), problem), size_t{kMost} * kDeepest);
     }
@@ -208,7 +207,8 @@ TEST(Sm90GemmPlan, BadTextIsRefused) {
   const GemmProblem problem = gemm_of({256, 512, 1024});
   for (const char* text : {"fastest", "sm90-tiles", " sm90-gemm"}) expect_refusal(problem, text, "sm90-gemm");
   expect_refusal(problem, "sm90-gemm slab=2", "must be field=value");
-  for (const char* word : {"tile_m=160", "tile_n=32", "split_k=5", "multicast=3", "stages=2", "raster=0", "ctas=0"})
+  for (const char* word :
+       {"tile_m=160", "tile_n=32", "split_k=5", "multicast=3", "stages=2", "raster=0", "ctas=0"})
     expect_refusal(problem, concat("sm90-gemm ", word), concat(word, "; it must be from"));
 }
 
@@ -237,10 +237,10 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   const auto with = [&](const Options& options) { return gemm_of(kSizes, kPerRow, kPerRow, options); };
   refused(with({.max_sms = 1}), "tile_m=128 multicast=2", "SMs in use");
   refused(with({.batch_invariant = true}), "tile_m=128 split_k=2", "batch_invariant");
-  refused(with({.batch_invariant = true, .fast_accumulate = true}), "tile_m=128 promote=0", "batch_invariant");
+  refused(with({.batch_invariant = true, .fast_accumulate = true}), "tile_m=128 promote=0",
+          "batch_invariant");
   refused(with({.fast_accumulate = true}), "tile_m=128 tile_n=160 promote=0", "tile_n=192 promote=0");
-  refused(gemm_of(kSizes, kPerGroup, kPerRow, {.fast_accumulate = true}), "tile_m=128 promote=0",
-          "along K");
+  refused(gemm_of(kSizes, kPerGroup, kPerRow, {.fast_accumulate = true}), "tile_m=128 promote=0", "along K");
 
   const GemmProblem banded = gemm_of({256, 512, 1024, Grouping::kBands, 4});
   refused(banded, "tile_m=144", "within its band");

@@ -89,12 +89,12 @@ TEST(Sm90GemmSchedule, ListedPlansTakeEachTileAndEachKTileOnce) {
         random, {Grouping::kNone, Grouping::kNone, Grouping::kOffsets, Grouping::kBands, Grouping::kCounts});
     const GemmProblem problem =
         gemm_of({.m = between(random, 1, one_of(random, {20, 300, 5000})),
-                    .n = between(random, 1, one_of(random, {300, 3000})),
-                    .k = 16 * between(random, 1, one_of(random, {40, 1 << 16})),
-                    .grouping = grouping,
-                    .groups = grouping == Grouping::kNone ? 1 : one_of(random, {1, 3, 33})},
-                   kPerRow, one_of(random, {kPerBlock, kPerRow, kPerGroup, kInt4By64}),
-                   {.fast_accumulate = seed % 2 == 0, .max_sms = one_of(random, {0, 0, 1, 5, 64})});
+                 .n = between(random, 1, one_of(random, {300, 3000})),
+                 .k = 16 * between(random, 1, one_of(random, {40, 1 << 16})),
+                 .grouping = grouping,
+                 .groups = grouping == Grouping::kNone ? 1 : one_of(random, {1, 3, 33})},
+                kPerRow, one_of(random, {kPerBlock, kPerRow, kPerGroup, kInt4By64}),
+                {.fast_accumulate = seed % 2 == 0, .max_sms = one_of(random, {0, 0, 1, 5, 64})});
     const Device& device = kDevices[seed % kDevices.size()];
     for (const std::string& text : list_plans(problem, device))
       ASSERT_NO_FATAL_FAILURE(walk(problem, text, device, random)) << "seed " << seed;
@@ -108,8 +108,7 @@ TEST(Sm90GemmSchedule, EveryCountOfMTilesInEveryRaster) {
       const std::string text = concat("sm90-gemm tile_n=256 split_k=1 ctas=7 raster=", raster, ' ', tile);
       for (int tiles = 1; tiles <= 35; ++tiles) {
         for (const int more : {-127, 0, 16, 17})
-          ASSERT_NO_FATAL_FAILURE(
-              walk(gemm_of({tiles * kFullTileM + more, 700, 256}), text, kH100, random));
+          ASSERT_NO_FATAL_FAILURE(walk(gemm_of({tiles * kFullTileM + more, 700, 256}), text, kH100, random));
       }
     }
   }
@@ -119,7 +118,8 @@ TEST(Sm90GemmSchedule, EverySplitOfEveryKUpToTenThousand) {
   std::mt19937 random(3);
   for (int split = 2; split <= kMaxCluster; ++split) {
     for (int multicast = 1; multicast <= kMaxCluster / split; ++multicast) {
-      const std::string text = concat("sm90-gemm tile_m=128 tile_n=128 split_k=", split, " multicast=", multicast);
+      const std::string text =
+          concat("sm90-gemm tile_m=128 tile_n=128 split_k=", split, " multicast=", multicast);
       for (int k = (split - 1) * kScaleBlock + 16; k <= 10000; k += 16)
         ASSERT_NO_FATAL_FAILURE(walk(gemm_of({300, 300, k}), text, kH100, random));
     }
@@ -129,7 +129,7 @@ TEST(Sm90GemmSchedule, EverySplitOfEveryKUpToTenThousand) {
 // Too many tiles to walk, but an overflow would show at the far corner.
 TEST(Sm90GemmSchedule, LastTileOfAHugeGemmEndsAtItsCorner) {
   for (const GemmShape& sizes : {GemmShape{kMost, 1, 16}, GemmShape{kMost - 200, 300, 16},
-                                    GemmShape{1, kMost, 16}, GemmShape{1 << 18, 1 << 18, 16}}) {
+                                 GemmShape{1, kMost, 16}, GemmShape{1 << 18, 1 << 18, 16}}) {
     const GemmProblem problem = gemm_of(sizes);
     for (const std::string& text : list_plans(problem, kH100)) {
       const GemmPlan plan = forced(problem, text);

@@ -64,8 +64,9 @@ void expect_within_limits(const TilePlan& plan, const MoeProblem& problem, const
   // Tickets fit 31 bits even if each pair is a tile.
   const MoeSchedule schedule = schedule_for(plan, problem, plan.pass_tokens);
   const int64_t combines = int64_t{schedule.n_tile_combines.value} * schedule.slab_n_tiles.value;
-  EXPECT_LT(pairs * (schedule.up_n_tiles.value + schedule.down_n_tiles) + combines * schedule.slabs + device.sms,
-            kTwoTo31);
+  EXPECT_LT(
+      pairs * (schedule.up_n_tiles.value + schedule.down_n_tiles) + combines * schedule.slabs + device.sms,
+      kTwoTo31);
   if (schedule.combine_spread > 0) {
     EXPECT_LT((schedule.combine_spread + combines) * combines, kTwoTo31);
   }
@@ -162,8 +163,8 @@ TEST(Sm90Plan, BadTextIsRefused) {
   for (const char* word : {"colour=3", "tile_m", "=16", "strips=2", ""}) {
     expect_refusal(problem, concat("sm90-tiles ", word), "must be field=value");
   }
-  for (const char* word : {"tile_m=", "tile_m=wide", "tile_m=16x", "tile_m=160", "ring=0", "delay=-1", "stages=1",
-                           "slab=1.5", "pass=99999999999999999999"}) {
+  for (const char* word : {"tile_m=", "tile_m=wide", "tile_m=16x", "tile_m=160", "ring=0", "delay=-1",
+                           "stages=1", "slab=1.5", "pass=99999999999999999999"}) {
     expect_refusal(problem, concat("sm90-tiles ", word), concat(word, "; it must be from"));
   }
 }
@@ -181,8 +182,10 @@ TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   expect_refusal(decode, "sm90-pairs strips=3", "strips must be");
   expect_refusal(decode, "sm90-pairs down_stages=10", "shared memory", {132, 131072, 50 << 20});
   expect_refusal(decode, "sm90-tiles fetch=200", "128 or 256");
-  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles tile_m=144", "the tallest of its kernel");
-  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs", "no kernels for this weight format");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles tile_m=144",
+                 "the tallest of its kernel");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs",
+                 "no kernels for this weight format");
   expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
   expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
 }

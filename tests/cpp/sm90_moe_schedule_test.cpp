@@ -64,7 +64,8 @@ class Walk {
     }
     std::ranges::stable_sort(sorted_, {}, [&](int pair) { return ids[pair]; });
     for (int expert = 0; expert < problem.experts(); ++expert) {
-      tile_begin_[expert + 1] = tile_begin_[expert] + RowTiling::of(tile_m_).tiles_for(row_begin_[expert + 1]);
+      tile_begin_[expert + 1] =
+          tile_begin_[expert] + RowTiling::of(tile_m_).tiles_for(row_begin_[expert + 1]);
       row_begin_[expert + 1] += row_begin_[expert];
     }
     const TileWorkspace workspace = workspace_for(plan, problem);
@@ -184,7 +185,7 @@ class Walk {
   std::vector<std::vector<int>> hidden_;      // [up column][sorted row]
   std::vector<std::vector<int>> multiplied_;  // [down column][sorted row], how often
   std::vector<std::vector<int>> combined_;    // [down column][token], how often
-  std::vector<std::vector<Output>> ring_;    // [place][pair]
+  std::vector<std::vector<Output>> ring_;     // [place][pair]
   int up_tiles_ = 0, latest_slab_ = 0;
 };
 
@@ -233,8 +234,8 @@ TEST(Sm90Schedule, EveryRowCountOfOneExpert) {
   for (const int tile_m : {16, 32, 48, 64, 128, 144}) {
     const Encoding weights = tile_m == 128 ? test::kInt4By128 : test::kPerBlock;
     for (int rows = 1; rows <= 420; ++rows) {
-      ASSERT_NO_FATAL_FAILURE(walk({3, 1, 768, 256, rows, weights}, concat("sm90-tiles slab=2 tile_m=", tile_m),
-                                   Routing::kOneExpert, random));
+      ASSERT_NO_FATAL_FAILURE(walk({3, 1, 768, 256, rows, weights},
+                                   concat("sm90-tiles slab=2 tile_m=", tile_m), Routing::kOneExpert, random));
     }
   }
 }
@@ -242,7 +243,8 @@ TEST(Sm90Schedule, EveryRowCountOfOneExpert) {
 TEST(Sm90Schedule, ThousandsOfRowsOnAnExpertSpanSeveralRasterGroups) {
   std::mt19937 random(2);
   constexpr int kRowsInRaster = kRaster * kFullTileM;
-  for (const int tokens : {kRowsInRaster, kRowsInRaster + 16, kRowsInRaster + 17, 2 * kRowsInRaster + 1, 9001}) {
+  for (const int tokens :
+       {kRowsInRaster, kRowsInRaster + 16, kRowsInRaster + 17, 2 * kRowsInRaster + 1, 9001}) {
     for (int repeat = 0; repeat < 8; ++repeat) {
       const std::string text = random_plan(random);
       ASSERT_NO_FATAL_FAILURE(walk({5, 1, 1808, 400, tokens}, text, Routing::kOneExpert, random));

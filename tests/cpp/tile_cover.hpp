@@ -43,8 +43,8 @@ inline void check_grouped_tiles(const GemmSchedule& schedule, const std::vector<
                          schedule.row_tiling.tiles_for(row_begin[group + 1] - row_begin[group]));
   std::vector<std::vector<Span>> columns(schedule.n_tiles.value);
   for (int index = 0; index < tile_begin.back() * schedule.n_tiles.value; ++index) {
-    const TilePlace tile = schedule.row_tiling.locate(index, schedule.n_tiles,
-                                     {row_begin.data(), tile_begin.data()}, group_finder(tile_begin));
+    const TilePlace tile = schedule.row_tiling.locate(
+        index, schedule.n_tiles, {row_begin.data(), tile_begin.data()}, group_finder(tile_begin));
     ASSERT_LE(tile.rows, schedule.row_tiling.tile_m);
     ASSERT_GE(tile.first_row, row_begin.at(tile.group));
     ASSERT_LE(tile.first_row + tile.rows, row_begin.at(tile.group + 1));

@@ -31,7 +31,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
   return static_cast<uint64_t>(kSwizzle128 | 1024 / 16) << 32 | sixteenths;
 }
 
-// clang-dtype off
+// clang-format off
 #define NG_NAMES_8 "%0,%1,%2,%3"
 #define NG_NAMES_16 NG_NAMES_8 ",%4,%5,%6,%7"
 #define NG_NAMES_32 NG_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -94,6 +94,6 @@ NG_WGMMA_FROM_REGISTERS(32, "%16", "%17", "{%18,%19,%20,%21}")
 NG_WGMMA_FROM_REGISTERS(64, "%32", "%33", "{%34,%35,%36,%37}")
 NG_WGMMA_FROM_REGISTERS(96, "%48", "%49", "{%50,%51,%52,%53}")
 NG_WGMMA_FROM_REGISTERS(128, "%64", "%65", "{%66,%67,%68,%69}")
-// clang-dtype on
+// clang-format on
 
 }  // namespace ng::ptx

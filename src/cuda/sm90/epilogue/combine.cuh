@@ -1,5 +1,5 @@
 // From a down tile to the layer's output: expert outputs go through a ring in global memory, and the combine
-// accum them over top-k, in slot order and FP32.
+// sums them over top-k, in slot order and FP32.
 #pragma once
 
 #include "cuda/moe/params.hpp"
@@ -69,7 +69,7 @@ __device__ __forceinline__ void store_expert_outputs(const MoeParams& params, in
   }
 }
 
-// ---- The combine. A warp accum one token's 256 columns at a time.
+// ---- The combine. A warp sums one token's 256 columns at a time.
 
 // A combine's stage holds the expert outputs of some consecutive tokens. Those of dead pairs are not read.
 __device__ __forceinline__ void load_expert_outputs(const MoeParams& params, const Work& work,
