@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 #include <functional>
 #include <iostream>
@@ -13,6 +14,7 @@
 #include <regex>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "plan/sm90_time.hpp"
@@ -32,20 +34,24 @@ struct Timing {
 };
 using Calls = std::map<std::string, std::vector<Timing>>;  // each call's plans
 
-std::vector<Row> read_table(const std::string& path) {
-  std::ifstream file(path);
-  require(file.good(), "cannot read ", path);
-  std::vector<std::string> names;
+// The rows of every format's table of one kind.
+std::vector<Row> read_tables(const std::string& folder, std::string_view ending) {
   std::vector<Row> rows;
-  for (std::string line; std::getline(file, line);) {
-    std::istringstream cells(line);
-    if (names.empty()) {
-      for (std::string name; std::getline(cells, name, ',');) names.push_back(name);
-    } else {
-      Row& row = rows.emplace_back();
-      for (const std::string& name : names) std::getline(cells, row[name], ',');
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (!entry.path().string().ends_with(ending)) continue;
+    std::ifstream file(entry.path());
+    std::vector<std::string> names;
+    for (std::string line; std::getline(file, line);) {
+      std::istringstream cells(line);
+      if (names.empty()) {
+        for (std::string name; std::getline(cells, name, ',');) names.push_back(name);
+      } else {
+        Row& row = rows.emplace_back();
+        for (const std::string& name : names) std::getline(cells, row[name], ',');
+      }
     }
   }
+  require(!rows.empty(), folder, " has no table named *", ending);
   return rows;
 }
 
@@ -64,7 +70,7 @@ Weights weights_of(const std::string& scheme, int groups, int n, int k) {
 Calls read_gemms(const std::string& folder) {
   constexpr int kMaskedCapacity = 1024;
   Calls calls;
-  for (const Row& row : read_table(folder + "/gemms.csv")) {
+  for (const Row& row : read_tables(folder, "_gemms.csv")) {
     const std::string& scheme = row.at("scheme");
     const int masked = std::stoi(row.at("masked_groups")), groups = std::max(masked, 1);
     const int m = std::stoi(row.at("m")), n = std::stoi(row.at("n")), k = std::stoi(row.at("k"));
@@ -92,21 +98,19 @@ Calls read_gemms(const std::string& folder) {
 // The planner does not know the routing, so a call's two routings are two calls with one estimate.
 Calls read_layers(const std::string& folder) {
   Calls calls;
-  for (const Row& row : read_table(folder + "/layers.csv")) {
+  for (const Row& row : read_tables(folder, "_layers.csv")) {
     const auto size = [&](const char* name) { return std::stoi(row.at(name)); };
     MoeProblem problem;
     problem.gate_up = weights_of(row.at("scheme"), size("experts"), 2 * size("intermediate"), size("hidden"));
     problem.down = weights_of(row.at("scheme"), size("experts"), size("hidden"), size("intermediate"));
     problem.x.rows = size("tokens");
     problem.ids.cols = size("top_k");
-    const auto timing = [&](const auto& open, const char* column) {
-      const auto plan = complete(open, problem, kH100);
-      return Timing{[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
-                    std::stod(row.at(column))};
-    };
     calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"), " I=", size("intermediate"),
-                 " T=", size("tokens"), ' ', row.at("routing"))] = {timing(PairPlan{}, "pairs_us"),
-                                                                    timing(TilePlan{}, "tiles_us")};
+                 " T=", size("tokens"), ' ', row.at("routing"))] = {
+        {[=](const Costs& costs) { return estimate_pair_time(problem, kH100, costs); },
+         std::stod(row.at("pairs_us"))},
+        {[=](const Costs& costs) { return estimate_tile_time(problem, costs); },
+         std::stod(row.at("tiles_us"))}};
   }
   return calls;
 }
@@ -139,13 +143,20 @@ double badness(const Calls& calls, const Costs& costs) {
 // Coordinate descent by factors, so that every constant stays positive.
 Costs improve(const Calls& calls, const Costs& start) {
   auto values = std::bit_cast<Values>(start);
-  double least_badness = badness(calls, start);
+  // Few calls bear on some constants, so each has to earn a move from where it was.
+  const auto score = [&, first = values] {
+    constexpr double kPriceOfMoving = 0.003;
+    double moved = 0;
+    for (size_t i = 0; i < values.size(); ++i) moved += std::pow(std::log(values[i] / first[i]), 2);
+    return badness(calls, std::bit_cast<Costs>(values)) + kPriceOfMoving * moved;
+  };
+  double least_badness = score();
   for (const double step : {1.1, 1.03, 1.01}) {
     for (bool moved = true; std::exchange(moved, false);) {
       for (double& value : values) {
         for (const double factor : {step, 1 / step}) {
           const double before = std::exchange(value, value * factor);
-          const double tried = badness(calls, std::bit_cast<Costs>(values));
+          const double tried = score();
           const bool better = tried < least_badness - 1e-6;
           if (better) least_badness = tried;
           if (!better) value = before;

@@ -1,12 +1,9 @@
 #include "plan/sm90_moe_plan.hpp"
 
+#include "plan/sm90_time.hpp"
+
 namespace ng::sm90 {
 namespace {
-
-// A pair plan reads an expert once for each of its pairs: from memory the first time, and then from L2.
-bool few_repeats(const MoeProblem& problem) {
-  return 4 * (problem.tokens() - 1) * problem.top_k() <= problem.global_experts();
-}
 
 MoePlan plan_from(std::string_view text, const MoeProblem& problem, const Device& device) {
   const std::string_view name = plan::first_word(text);
@@ -30,7 +27,9 @@ MoePlan choose_plan(const MoeProblem& problem, const Device& device) {
   std::string_view text = problem.options.plan;
   if (text.empty()) {
     const PairPlan pairs = complete(PairPlan{}, problem, device);
-    if (obstacle(pairs, problem, device) == nullptr && few_repeats(problem)) return pairs;
+    if (obstacle(pairs, problem, device) == nullptr &&
+        estimate_pair_time(problem, device) <= estimate_tile_time(problem))
+      return pairs;
     text = TilePlan::kName;
   }
   const MoePlan plan = plan_from(text, problem, device);

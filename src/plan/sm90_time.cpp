@@ -57,7 +57,36 @@ double bytes_per_weight(WeightFormat format) {
   return info_of(format).bits / 8.0 + (is_group_scaled(format) ? 4.0 / group_k_of(format) : 0);
 }
 
+// What a layer in decode is expected to read.
+struct LayerLoad {
+  double pairs, experts;  // those of this rank
+  double expert_bytes;
+};
+
+LayerLoad expected_load(const MoeProblem& problem, const Costs& costs) {
+  const auto all = static_cast<double>(problem.global_experts());
+  const double chance = std::min(problem.top_k() / all, 1.0), tokens = static_cast<double>(problem.tokens());
+  const double draws = std::min(tokens, 1 + (tokens - 1) / costs.clumping);
+  return {tokens * chance * problem.experts(), (1 - std::pow(1 - chance, draws)) * problem.experts(),
+          3.0 * problem.hidden() * problem.intermediate() * bytes_per_weight(problem.down.format)};
+}
+
 }  // namespace
+
+double estimate_pair_time(const MoeProblem& problem, const Device& device, const Costs& costs) {
+  const auto [pairs, experts, bytes] = expected_load(problem, costs);
+  const double memory =
+      bytes * (experts / costs.layer_bytes_per_us + (pairs - experts) / costs.repeated_bytes_per_us);
+  // Every pair gets the same whole number of SMs.
+  const double sms = std::max(std::floor(device.ctas_for(problem.options) / std::max(pairs, 1.0)), 1.0);
+  return costs.pair_launch + overlapped(memory, bytes / sms / costs.pair_sm_bytes_per_us, 0);
+}
+
+double estimate_tile_time(const MoeProblem& problem, const Costs& costs) {
+  const LayerLoad load = expected_load(problem, costs);
+  return costs.tile_launch + overlapped(load.experts * load.expert_bytes / costs.layer_bytes_per_us,
+                                        costs.up_k_tile * problem.hidden() / kTileK, 0);
+}
 
 double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
                      const Costs& costs) {

@@ -22,3 +22,8 @@ if(NG_INSTALL)
                    -DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM} -DCOMPILER=${CMAKE_CXX_COMPILER} -DFLAGS=${CMAKE_CXX_FLAGS}
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/run_example.cmake)
 endif()
+
+add_executable(fit_time_model ${PROJECT_SOURCE_DIR}/benchmarks/time_model/fit.cpp)
+target_compile_options(fit_time_model PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(fit_time_model PRIVATE narrowgauge_host $<TARGET_NAME_IF_EXISTS:narrowgauge_cuda>)
+add_test(NAME TimeModel.ChoosesNearlyTheBestMeasuredPlan COMMAND fit_time_model ${PROJECT_SOURCE_DIR}/benchmarks/time_model)
