@@ -1,4 +1,4 @@
-/* narrowgauge: FP8 and int4 matrix products and Mixture-of-Experts layers. This is the whole C ABI.
+/* narrowgauge: 8-bit and 4-bit matrix products and Mixture-of-Experts layers. This is the whole C ABI.
  *
  * Every struct starts with its own size, so that later releases can add fields: zero the struct, then set
  * `size = sizeof(the struct)`. Zero is the default of every field. A call that does not return NG_OK for a
@@ -31,19 +31,35 @@ typedef enum ng_format {
   NG_E4M3 = 4,
   NG_INT32 = 5,
   NG_INT64 = 6,
-  NG_INT4 = 7 /* two's complement, two to a byte, the even column in the low nibble */
+  NG_INT4 = 7, /* two's complement, two to a byte, the even column in the low nibble */
+  NG_E2M1 = 8, /* the elements of MXFP4, in the same order */
+  NG_E8M0 = 9  /* only for scales: 2^(byte - 127), and 255 is NaN */
 } ng_format;
 
-typedef enum ng_activation { NG_SILU = 0, NG_GELU = 1, NG_GELU_TANH = 2 } ng_activation;
+/* What a gate g and its up value u become. */
+typedef enum ng_activation {
+  NG_SILU = 0, /* act(g) * u, for the first four */
+  NG_GELU = 1,
+  NG_GELU_TANH = 2,
+  NG_RELU2 = 3,
+  NG_SWIGLU_OAI = 4, /* g sigmoid(alpha g) * (u + beta); by default alpha is 1.702 and beta 1 */
+  NG_SITU = 5        /* alpha tanh(g / alpha) sigmoid(g) * beta tanh(u / beta); by default 4 and 25 */
+} ng_activation;
+
 typedef enum ng_scoring { NG_SOFTMAX = 0, NG_SIGMOID = 1 } ng_scoring;
 
 #define NG_CPU (-1)        /* the device number of the host; CUDA devices count from 0 */
 #define NG_WHOLE_AXIS (-1) /* in ng_tensor.block */
 #define NG_MAX_RANK 3
 
-/* A strided view of memory that the caller owns. Shapes and strides count elements, which for NG_INT4 are
- * nibbles. NG_E4M3 and NG_INT4 tensors also have scales: value = data * scale, and one scale covers
- * block[0] x block[1] elements of the last two axes. An NG_INT4 block is 1 x 128 or 1 x 64. */
+/* A strided view of memory that the caller owns. Shapes and strides count elements, which may be nibbles.
+ * NG_E4M3, NG_INT4 and NG_E2M1 tensors also have scales: value = data * scale, and one scale covers
+ * block[0] x block[1] elements of the last two axes. Weights are in one of these formats:
+ *   FP8    NG_E4M3  1, 128 or all rows by 128 or all columns  fp32, bf16, fp16 or e8m0 scales
+ *   MXFP8  NG_E4M3  1 x 32 or 32 x 32                         e8m0
+ *   int4   NG_INT4  1 x 32, 1 x 64 or 1 x 128                 fp32, bf16 or fp16
+ *   MXFP4  NG_E2M1  1 x 32                                    e8m0
+ * Activations are FP8 with fp32 scales. */
 typedef struct ng_tensor {
   size_t size;
   void* data;
@@ -54,6 +70,7 @@ typedef struct ng_tensor {
   float* scale; /* [..., ceil(rows / block[0]), ceil(columns / block[1])] */
   int64_t scale_strides[NG_MAX_RANK];
   int64_t block[2];
+  int64_t scale_format; /* the ng_format of what `scale` points to; 0: NG_FLOAT32 */
 } ng_tensor;
 
 /* Where a call runs. All its tensors and its workspace live on `device`. */
@@ -107,8 +124,8 @@ NG_API ng_status ng_describe_device(int32_t device, const char** text);
 typedef struct ng_gemm_args {
   size_t size;
   const ng_tensor* a;           /* e4m3, which is used as given, or bf16 or fp16 */
-  const ng_tensor* b;           /* e4m3 or int4 */
-  const ng_tensor* bias;        /* optional [N] fp32, bf16 or fp16 */
+  const ng_tensor* b;           /* in any format of weights */
+  const ng_tensor* bias;        /* optional [N], or [G, N] where b has groups; fp32, bf16 or fp16 */
   const ng_tensor* offsets;     /* optional [G + 1] int32 or int64 */
   const ng_tensor* counts;      /* optional [G] int32 or int64 */
   const ng_tensor* band_groups; /* optional [ceil(M / 128)] int32 or int64 */
@@ -121,23 +138,39 @@ NG_API ng_status ng_gemm_workspace(const ng_gemm_args* args, int32_t device, siz
 NG_API ng_status ng_gemm_plans(const ng_gemm_args* args, int32_t device, const char** text);
 NG_API ng_status ng_gemm(const ng_gemm_args* args, const ng_context* context);
 
+/* What some models' experts have besides their weights. */
+typedef struct ng_expert_extras {
+  size_t size;
+  const ng_tensor* gate_up_bias;  /* optional [E, 2I] fp32, bf16 or fp16, in the order of gate_up's rows */
+  const ng_tensor* down_bias;     /* optional [E, H], inside the router's weight */
+  const ng_tensor* token_scales;  /* optional [E] fp32: each expert's own token_scale */
+  const ng_tensor* hidden_scales; /* the same for hidden_scale */
+  const float* alpha;             /* optional parameters of the activation, on the host */
+  const float* beta;
+  int32_t limit_after;     /* min(act(gate), limit) takes the place of act(min(gate, limit)) */
+  int32_t interleaved;     /* gate_up's even rows are the gate, and its odd rows up */
+  int32_t ungated;         /* gate_up is [E, I, H], and an expert is down(act(gate_up(x))) */
+  int32_t weight_on_input; /* ng_moe: the router's weight multiplies the token, not the expert's output */
+} ng_expert_extras;
+
 /* out[t] = routed_scale * sum over j of weights[t, j] * expert[ids[t, j]](x[t]) + add[t] */
 typedef struct ng_moe_args {
   size_t size;
-  const ng_tensor* x;          /* [T, H] bf16 or fp16, or e4m3, which is used as given */
-  const ng_tensor* gate_up;    /* [E, 2I, H] e4m3 or int4, gate rows first */
-  const ng_tensor* down;       /* [E, H, I] in gate_up's format and block */
-  const ng_tensor* weights;    /* [T, top_k] fp32, bf16 or fp16 */
-  const ng_tensor* ids;        /* [T, top_k] int32 or int64; an id that names no expert adds nothing */
-  const ng_tensor* expert_map; /* optional [global experts] int32 or int64: the local id, or -1 */
-  const ng_tensor* add;        /* optional [T, H] in out's format */
-  const ng_tensor* out;        /* [T, H] in x's format (bf16 for e4m3); may be x or add */
-  const float* token_scale;    /* optional static scale of the tokens, one value on the device */
-  const float* hidden_scale;   /* the same for the hidden activations */
-  const float* routed_scale;   /* optional, on the host; NULL: 1 */
-  int32_t activation;          /* ng_activation */
-  float limit;                 /* act(min(gate, limit)) * clamp(up, -limit, limit); 0: no limit */
-  const ng_options* options;   /* optional */
+  const ng_tensor* x;             /* [T, H] bf16 or fp16, or e4m3, which is used as given */
+  const ng_tensor* gate_up;       /* [E, 2I, H] in any format of weights, gate rows first */
+  const ng_tensor* down;          /* [E, H, I] in gate_up's format and block */
+  const ng_tensor* weights;       /* [T, top_k] fp32, bf16 or fp16 */
+  const ng_tensor* ids;           /* [T, top_k] int32 or int64; an id that names no expert adds nothing */
+  const ng_tensor* expert_map;    /* optional [global experts] int32 or int64: the local id, or -1 */
+  const ng_tensor* add;           /* optional [T, H] in out's format */
+  const ng_tensor* out;           /* [T, H] in x's format (bf16 for e4m3); may be x or add */
+  const float* token_scale;       /* optional static scale of the tokens, one value on the device */
+  const float* hidden_scale;      /* the same for the hidden activations */
+  const float* routed_scale;      /* optional, on the host; NULL: 1 */
+  int32_t activation;             /* ng_activation */
+  float limit;                    /* act(min(gate, limit)) * clamp(up, -limit, limit); 0: no limit */
+  const ng_options* options;      /* optional */
+  const ng_expert_extras* extras; /* optional */
 } ng_moe_args;
 
 NG_API ng_status ng_moe_workspace(const ng_moe_args* args, int32_t device, size_t* bytes);
@@ -156,7 +189,8 @@ typedef struct ng_masked_moe_args {
   const float* hidden_scale;
   int32_t activation;
   float limit;
-  const ng_options* options; /* optional */
+  const ng_options* options;      /* optional */
+  const ng_expert_extras* extras; /* optional */
 } ng_masked_moe_args;
 
 NG_API ng_status ng_masked_moe_workspace(const ng_masked_moe_args* args, int32_t device, size_t* bytes);
@@ -164,11 +198,13 @@ NG_API ng_status ng_masked_moe_plans(const ng_masked_moe_args* args, int32_t dev
 NG_API ng_status ng_masked_moe(const ng_masked_moe_args* args, const ng_context* context);
 
 /* s = max(amax / 448, 2^-126) for each block of `out`, and out = e4m3(x * (1 / s)).
- * For int4, s = max(amax / 7, 2^-126), and x * (1 / s) is rounded to the nearest even of -8..7. */
+ * For int4, s = max(amax / 7, 2^-126), and x * (1 / s) is rounded to the nearest even of -8..7.
+ * For MXFP4, s is the least power of two from 2^-127 up with amax <= 6 s, and x / s is rounded to nearest
+ * even. */
 typedef struct ng_quantize_args {
   size_t size;
   const ng_tensor* x;      /* [R, C] or [G, R, C] fp32, bf16 or fp16 */
-  const ng_tensor* out;    /* e4m3 or int4, of x's shape */
+  const ng_tensor* out;    /* FP8 or int4 with fp32 scales, or MXFP4; of x's shape */
   const ng_tensor* counts; /* optional [G] int32 or int64: rows past a count are neither read nor written */
   int32_t static_scale;    /* read out's scales instead of writing them */
   int32_t pow2;            /* round each scale up to a power of two */
@@ -189,6 +225,9 @@ typedef struct ng_act_and_mul_args {
   int32_t activation;       /* ng_activation */
   float limit;              /* 0: none */
   int32_t pow2;             /* round each scale of an e4m3 result up to a power of two */
+  const float* alpha;       /* these three: as in ng_expert_extras */
+  const float* beta;
+  int64_t limit_after;
 } ng_act_and_mul_args;
 
 NG_API ng_status ng_act_and_mul_workspace(const ng_act_and_mul_args* args, int32_t device, size_t* bytes);

@@ -25,6 +25,13 @@ Tensor read_groups(const ng_gemm_args& args, Reader& read, int64_t rows, int64_t
                        shape("[ceil(M / 128)]", {ceil_div(rows, kBandRows)}));
 }
 
+Tensor read_bias(const ng_tensor* given, Reader& read, const Tensor& b) {
+  if (given == nullptr) return {};
+  const Tensor bias = read.tensor(given, "bias", kFloats, {"", 1, b.rank - 1});
+  require_shape(bias, bias.rank == 1 ? shape("[N]", {b.rows}) : shape("[G, N]", {b.groups, b.rows}));
+  return bias;
+}
+
 GemmProblem read_gemm(const ng_gemm_args& args, Reader& read) {
   const Grouping grouping = grouping_of(args);
   const bool masked = grouping == Grouping::kCounts;
@@ -46,11 +53,11 @@ GemmProblem read_gemm(const ng_gemm_args& args, Reader& read) {
   read.touches_nothing = out.empty();
   return {.a = a,
           .b = b,
-          .bias = read.optional(args.bias, "bias", kFloats, shape("[N]", {b.rows})),
+          .bias = read_bias(args.bias, read, b),
           .out = out,
           .grouping = grouping,
           .groups = read_groups(args, read, a.rows, b.groups),
-          .a_scaling = read.input_scaling(a, b, args.a_scale, "a_scale"),
+          .a_scaling = input_scaling(a, b, read.static_scale(args.a_scale, "a_scale"), "a_scale"),
           .options = read_options(args.options)};
 }
 

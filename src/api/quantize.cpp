@@ -25,6 +25,9 @@ QuantizeProblem read_quantize(const ng_quantize_args& args, Reader& read) {
   const Tensor out =
       read.tensor(args.out, "out", {SetOf<ng_format>(), kQuantizerFormats}, rows_of("x's shape", x, x.cols),
                   static_scale ? Access::kWriteData : Access::kWrite);
+  require(out.scales.dtype != NG_E8M0 || (!static_scale && args.pow2 == 0),
+          static_scale ? "static_scale" : "pow2",
+          " is set and out is MXFP4; its scales are always computed, and always powers of two");
   return {.x = x,
           .out = out,
           .counts = read_counts(args.counts, read, x, out),
@@ -45,7 +48,8 @@ ActivationProblem read_act_and_mul(const ng_act_and_mul_args& args, Reader& read
   return {.gate_up = gate_up,
           .out = out,
           .counts = read_counts(args.counts, read, gate_up, out),
-          .activation = read_activation(args.activation, args.limit),
+          .activation =
+              read_activation(args.activation, args.limit, args.limit_after != 0, args.alpha, args.beta),
           .pow2 = args.pow2 != 0};
 }
 

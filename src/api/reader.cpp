@@ -1,5 +1,6 @@
 #include "api/reader.hpp"
 
+#include <cmath>
 #include <limits>
 #include <string>
 
@@ -14,14 +15,6 @@ constexpr int kRowAlignment = 16;
 constexpr int64_t kDepthMultiple = 16;
 constexpr int64_t kMaxDepth = int64_t{1} << 20;  // keeps one token's workspace under 1 GB
 
-// Dtypes count from 1, with no gaps.
-constexpr int32_t kLastDtype = [] {
-  int32_t last = 0;
-  for (const FormatInfo& info : kFormats)
-    last = std::max<int32_t>(last, dtype_of(info.decoder).value_or(NG_INT64));
-  return last;
-}();
-
 bool holds(const FormatInfo& info, ng_format dtype) { return info.built && dtype_of(info.decoder) == dtype; }
 
 bool allows(const Kind& kind, ng_format dtype) {
@@ -29,7 +22,8 @@ bool allows(const Kind& kind, ng_format dtype) {
          std::ranges::any_of(kind.formats, [&](const FormatInfo& info) { return holds(info, dtype); });
 }
 
-ng_format read_dtype(int32_t number, const char* name, const Kind& kind) {
+// `subject` is what an error starts with, before "has dtype".
+ng_format read_dtype(int64_t number, const Kind& kind, const auto&... subject) {
   const bool known = number >= 1 && number <= kLastDtype;
   if (known && allows(kind, static_cast<ng_format>(number))) return static_cast<ng_format>(number);
   std::string choices;
@@ -37,19 +31,18 @@ ng_format read_dtype(int32_t number, const char* name, const Kind& kind) {
     const auto dtype = static_cast<ng_format>(choice);
     if (allows(kind, dtype)) choices += concat(choices.empty() ? "" : " or ", info_of(dtype).name);
   }
-  fail(NG_INVALID_ARGUMENT, name, " has dtype ",
+  fail(NG_INVALID_ARGUMENT, subject..., " has dtype ",
        known ? info_of(static_cast<ng_format>(number)).name : concat(number), "; it must be ", choices);
 }
 
 // The one place where a dtype and a block become a format.
-WeightFormat find_format(const Tensor& tensor, const Kind& kind) {
+const FormatInfo& find_format(const Tensor& tensor, const Kind& kind) {
   const auto [height, width] = tensor.block;
   const auto lists = [](const auto& sides, int64_t side) {
     return side != 0 && std::ranges::count(sides, side) > 0;
   };
   for (const FormatInfo& info : kind.formats) {
-    if (holds(info, tensor.dtype) && lists(info.block_n, height) && lists(info.block_k, width))
-      return info.format;
+    if (holds(info, tensor.dtype) && lists(info.block_n, height) && lists(info.block_k, width)) return info;
   }
   std::string choices;
   for (const FormatInfo& info : kind.formats) {
@@ -105,17 +98,20 @@ void require_alignment(const void* pointer, int bytes, const char* name, const c
 
 void read_scales(Tensor& tensor, const ng_tensor& given, const Kind& kind) {
   tensor.block = std::to_array(given.block);
-  tensor.format = find_format(tensor, kind);
+  const FormatInfo& info = find_format(tensor, kind);
+  tensor.format = info.format;
+  const ng_format dtype = read_dtype(given.scale_format == 0 ? int64_t{NG_FLOAT32} : given.scale_format,
+                                     {info.scale_dtypes}, tensor.name, " is ", info.name, " and its scale");
   require(!is_group_scaled(tensor.format) || tensor.cols % given.block[1] == 0, tensor.name, " has ",
           tensor.cols, " columns; they must be a multiple of its group size, ", given.block[1]);
-  require_alignment(given.scale, sizeof(float), tensor.name, ".scale");
+  require_alignment(given.scale, info_of(dtype).bits / 8, tensor.name, ".scale");
   const int64_t block_rows =
       given.block[0] == NG_WHOLE_AXIS ? std::max<int64_t>(tensor.rows, 1) : given.block[0];
   const int64_t block_cols =
       given.block[1] == NG_WHOLE_AXIS ? std::max<int64_t>(tensor.cols, 1) : given.block[1];
   const Axes blocks{tensor.groups, ceil_div(tensor.rows, block_rows), ceil_div(tensor.cols, block_cols)};
   const Axes strides = read_strides(given.scale_strides, given.rank, blocks, tensor.name, ".scale_strides");
-  tensor.scales = {given.scale, strides[0], strides[1], strides[2], block_rows, block_cols};
+  tensor.scales = {given.scale, strides[0], strides[1], strides[2], block_rows, block_cols, dtype};
 }
 
 ng_tensor bytes_at(const void* start, size_t bytes) {
@@ -127,7 +123,8 @@ ng_tensor bytes_at(const void* start, size_t bytes) {
           {1},
           nullptr,
           {},
-          {}};
+          {},
+          0};
 }
 
 }  // namespace
@@ -135,7 +132,7 @@ ng_tensor bytes_at(const void* start, size_t bytes) {
 Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind, const Shape& shape,
                       Access access) {
   ng_tensor& noted = arguments_.add(name, access, read_sized(given, name));
-  const ng_format dtype = read_dtype(noted.format, name, kind);
+  const ng_format dtype = read_dtype(noted.format, kind, name);
   if (noted.rank < shape.min_rank || noted.rank > shape.max_rank) {
     fail(NG_INVALID_ARGUMENT, name, " has rank ", noted.rank, "; it must have rank ", shape.min_rank,
          shape.min_rank == shape.max_rank ? "" : concat(" or ", shape.max_rank));
@@ -156,17 +153,17 @@ Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind
   return result;
 }
 
-const float* Reader::static_scale(const float* scale, const char* name) {
+StaticScale Reader::static_scale(const float* scale, const char* name) {
   require_alignment(scale, sizeof(float), name, "");
   if (scale != nullptr) arguments_.add(name, Access::kRead, bytes_at(scale, sizeof(float)));
-  return scale;
+  return {scale};
 }
 
-InputScaling Reader::input_scaling(const Tensor& activations, const Tensor& weights, const float* scale,
-                                   const char* name) {
-  require(scale == nullptr || !activations.has_scales(), name, " is set and ", activations.name, " is ",
+InputScaling input_scaling(const Tensor& activations, const Tensor& weights, StaticScale scale,
+                           const char* name) {
+  require(!scale.present() || !activations.has_scales(), name, " is set and ", activations.name, " is ",
           info_of(activations.dtype).name, "; quantised activations bring their own scales");
-  return {.static_scale = static_scale(scale, name),
+  return {.static_scale = scale,
           .per_group = weights.block[0] == kScaleBlock && weights.block[1] == kScaleBlock};
 }
 
@@ -248,11 +245,26 @@ Options read_options(const ng_options* options) {
           .plan = given.plan == nullptr ? std::string_view() : std::string_view(given.plan)};
 }
 
-Activation read_activation(int32_t activation, float limit) {
-  require(activation >= NG_SILU && activation <= NG_GELU_TANH, "activation is ", activation,
-          "; it must be NG_SILU (0), NG_GELU (1) or NG_GELU_TANH (2)");
-  return {static_cast<ActivationKind>(activation),
-          read_limit(limit, "limit") > 0.0F ? limit : Activation().limit};
+Activation read_activation(int32_t activation, float limit, bool limit_after, const float* alpha,
+                           const float* beta) {
+  require(activation >= NG_SILU && activation <= NG_SITU, "activation is ", activation,
+          "; it must be an ng_activation, 0 to ", static_cast<int>(NG_SITU));
+  require(read_limit(limit, "limit") > 0.0F || !limit_after,
+          "limit_after is set without a limit; it needs one");
+  const bool situ = activation == NG_SITU;
+  const auto parameter = [&](const float* given, const char* name, float usual) {
+    if (given == nullptr) return usual;
+    require(situ || activation == NG_SWIGLU_OAI, name, " is ", *given, " and activation is ", activation,
+            "; only swiglu_oai (4) and situ (5) have parameters");
+    require(situ ? std::isnormal(*given) && *given > 0.0F : std::isfinite(*given), name, " is ", *given,
+            "; it must be finite", situ ? " and positive" : "");
+    return *given;
+  };
+  return {.kind = static_cast<ActivationKind>(activation),
+          .limit = limit > 0.0F ? limit : Activation().limit,
+          .alpha = parameter(alpha, "alpha", situ ? 4.0F : 1.702F),
+          .beta = parameter(beta, "beta", situ ? 25.0F : 1.0F),
+          .limit_after = limit_after};
 }
 
 float read_limit(float limit, const char* name) {

@@ -57,11 +57,7 @@ class Reader {
                   Access access = Access::kRead) {
     return given == nullptr ? Tensor() : tensor(given, name, kind, shape, access);
   }
-  const float* static_scale(const float* scale, const char* name);
-
-  // Goes by the block that the weights declare: a whole axis of length 128 does not count as 128.
-  InputScaling input_scaling(const Tensor& activations, const Tensor& weights, const float* scale,
-                             const char* name);
+  StaticScale static_scale(const float* scale, const char* name);
 
   // Refuses missing data and overlaps.
   void check_memory(const Context& context);
@@ -88,8 +84,13 @@ void require_group_count(const Tensor& weights, const char* noun);
 // Rows are counted in 32 bits, over all groups.
 void require_countable_rows(const Tensor& tensor);
 
+// Goes by the block that the weights declare: a whole axis of length 128 does not count as 128.
+InputScaling input_scaling(const Tensor& activations, const Tensor& weights, StaticScale scale,
+                           const char* name);
+
 Options read_options(const ng_options* options);
-Activation read_activation(int32_t activation, float limit);
+Activation read_activation(int32_t activation, float limit, bool limit_after, const float* alpha,
+                           const float* beta);
 float read_limit(float limit, const char* name);
 
 }  // namespace ng::api

@@ -166,7 +166,7 @@ ng_tensor scales_of(const ng_tensor& quantized) {
   ng_tensor scales{};
   scales.size = sizeof scales;
   scales.data = quantized.scale;
-  scales.format = NG_FLOAT32;
+  scales.format = quantized.scale_format == 0 ? NG_FLOAT32 : static_cast<int32_t>(quantized.scale_format);
   scales.rank = quantized.rank;
   for (int axis = 0; axis < scales.rank; ++axis) {
     const int64_t side = axis < scales.rank - 2 ? 1 : quantized.block[axis + 2 - scales.rank];

@@ -20,6 +20,8 @@ struct DtypeInfo {
   int bits;
 };
 
+inline constexpr int kLastDtype = NG_E8M0;  // they count from 1, with no gaps
+
 // No bits for a number that names no dtype.
 constexpr DtypeInfo info_of(ng_format dtype) {
   switch (dtype) {
@@ -37,6 +39,10 @@ constexpr DtypeInfo info_of(ng_format dtype) {
       return {"int64", 64};
     case NG_INT4:
       return {"int4", 4};
+    case NG_E2M1:
+      return {"e2m1", 4};
+    case NG_E8M0:
+      return {"e8m0", 8};
   }
   return {"", 0};
 }
@@ -64,7 +70,6 @@ class SetOf {
 enum class WeightFormat { kFp8, kInt4G128, kInt4G64, kInt4G32, kMxfp8, kMxfp4, kNvfp4 };
 
 enum class Decoder { kE4m3, kInt4, kE2m1 };  // what a weight's bits mean
-enum class ScaleType { kFloat32, kBfloat16, kFloat16, kE8m0, kE4m3 };
 enum class MmaType {
   kE4m3,
   kBfloat16,
@@ -79,19 +84,17 @@ struct FormatInfo {
   int bits;
   // What one scale may cover along N and along K, the finest first. Unused places are 0.
   std::array<int, 3> block_n, block_k;
-  SetOf<ScaleType> scale_types;
+  SetOf<ng_format> scale_dtypes;
   SetOf<MmaType> mma_types;
   bool zero_point, global_scale;  // may have one
-  bool built;  // the C ABI takes it, with float32 scales and no zero point; the others are only described
+  bool built;                     // the C ABI takes it, without a zero point; the others are only described
 };
 
 inline constexpr auto kFormats = [] {
   using enum WeightFormat;
   constexpr int kAll = NG_WHOLE_AXIS;
-  constexpr SetOf<ScaleType> kFloats(ScaleType::kFloat32, ScaleType::kBfloat16, ScaleType::kFloat16);
-  constexpr SetOf<ScaleType> kFloatsOrE8m0(ScaleType::kFloat32, ScaleType::kBfloat16, ScaleType::kFloat16,
-                                           ScaleType::kE8m0);
-  constexpr SetOf<ScaleType> kE8m0(ScaleType::kE8m0), kE4m3(ScaleType::kE4m3);
+  constexpr SetOf<ng_format> kFloats(NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16), kE8m0(NG_E8M0), kE4m3(NG_E4M3);
+  constexpr SetOf<ng_format> kFloatsOrE8m0(NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16, NG_E8M0);
   constexpr SetOf<MmaType> kAny(MmaType::kE4m3, MmaType::kBfloat16, MmaType::kFloat16);
   constexpr SetOf<MmaType> k16Bit(MmaType::kBfloat16, MmaType::kFloat16);  // an e4m3 MMA is 32 deep
   // clang-format off
@@ -100,9 +103,9 @@ inline constexpr auto kFormats = [] {
       {kFp8,      "FP8",       Decoder::kE4m3, 8, {1, 128, kAll}, {128, kAll}, kFloatsOrE8m0, kAny,   false, false, true},
       {kInt4G128, "int4 g128", Decoder::kInt4, 4, {1},            {128},       kFloats,       kAny,   true,  false, true},
       {kInt4G64,  "int4 g64",  Decoder::kInt4, 4, {1},            {64},        kFloats,       kAny,   true,  false, true},
-      {kInt4G32,  "int4 g32",  Decoder::kInt4, 4, {1},            {32},        kFloats,       kAny,   true,  false, false},
-      {kMxfp8,    "MXFP8",     Decoder::kE4m3, 8, {1, 32},        {32},        kE8m0,         kAny,   false, false, false},
-      {kMxfp4,    "MXFP4",     Decoder::kE2m1, 4, {1},            {32},        kE8m0,         kAny,   false, false, false},
+      {kInt4G32,  "int4 g32",  Decoder::kInt4, 4, {1},            {32},        kFloats,       kAny,   true,  false, true},
+      {kMxfp8,    "MXFP8",     Decoder::kE4m3, 8, {1, 32},        {32},        kE8m0,         kAny,   false, false, true},
+      {kMxfp4,    "MXFP4",     Decoder::kE2m1, 4, {1},            {32},        kE8m0,         kAny,   false, false, true},
       {kNvfp4,    "NVFP4",     Decoder::kE2m1, 4, {1},            {16},        kE4m3,         k16Bit, false, true,  false},
   });
   // clang-format on
@@ -113,11 +116,9 @@ constexpr FormatInfo info_of(WeightFormat format) { return kFormats[static_cast<
 // The fewest weights along K that share a scale.
 constexpr int group_k_of(WeightFormat format) { return info_of(format).block_k[0]; }
 
-// Whether every layout of the format has a scale for each row and group of K. Kernels then treat a tensor of
-// one row, or of one group, like any other.
-constexpr bool is_group_scaled(WeightFormat format) {
-  return info_of(format).block_n[1] == 0 && info_of(format).block_k[1] == 0;
-}
+// Whether every layout of the format has a scale for each group of K. Kernels then give each row its own, and
+// treat a tensor of one row, or of one group, like any other.
+constexpr bool is_group_scaled(WeightFormat format) { return info_of(format).block_k[1] == 0; }
 
 static_assert([] {
   for (size_t row = 0; row < kFormats.size(); ++row) {

@@ -13,9 +13,12 @@ namespace ng {
 
 // The scales of a quantised view: element (g, r, c) has the scale at (g, r / block_rows, c / block_cols).
 struct Scales {
-  float* data = nullptr;
+  void* data = nullptr;
   int64_t group_stride = 0, row_stride = 0, col_stride = 0;
   int64_t block_rows = 1, block_cols = 1;  // positive: a whole-axis block holds the axis's length
+  ng_format dtype = NG_FLOAT32;            // only weights have others
+
+  [[nodiscard]] NG_HOST_DEVICE float* floats() const { return static_cast<float*>(data); }
 };
 
 // [groups, rows, cols] with strides in elements. Missing leading axes have length 1; an absent optional
@@ -84,26 +87,38 @@ struct Context {
   void* allocator = nullptr;
 };
 
-// The C ABI offers the first three; the others are only named.
 enum class ActivationKind {
   kSilu = NG_SILU,
   kGelu = NG_GELU,
   kGeluTanh = NG_GELU_TANH,
-  kRelu2,
-  kSwigluOai,
-  kSitu
+  kRelu2 = NG_RELU2,
+  kSwigluOai = NG_SWIGLU_OAI,
+  kSitu = NG_SITU,
 };
 
-// act(min(gate, limit)) x clamp(up, -limit, limit)
+// f(min(gate, limit)) x h(clamp(up, -limit, limit)), with the f and h of ng_activation.
 struct Activation {
   ActivationKind kind = ActivationKind::kSilu;
   float limit = std::numeric_limits<float>::infinity();
+  float alpha = 0.0F, beta = 0.0F;  // of kSwigluOai and kSitu
+  bool limit_after = false;         // the first factor is min(f(gate), limit)
+  bool gated = true;                // otherwise there is no second factor
+};
+
+// A static scale on the device: one value, or one for each expert.
+struct StaticScale {
+  const float* data = nullptr;
+  int64_t stride = 0;
+
+  [[nodiscard]] NG_HOST_DEVICE bool present() const { return data != nullptr; }
+  // Null if there is none.
+  [[nodiscard]] NG_HOST_DEVICE const float* of(int64_t expert) const { return data + expert * stride; }
 };
 
 // How activations that are not e4m3 yet get their scales.
 struct InputScaling {
-  const float* static_scale = nullptr;  // one value, on the device
-  bool per_group = true;                // otherwise: 1 x 128 groups, or whole rows
+  StaticScale static_scale;
+  bool per_group = true;  // without one: 1 x 128 groups, or whole rows
 };
 
 enum class Grouping { kNone, kOffsets, kBands, kCounts };  // see ng_gemm_args
@@ -119,7 +134,7 @@ inline constexpr int kBandRows = 128;
 // None of the three has a negative stride; bias, groups and all scales have any strides. N and the rows of a,
 // over all groups, are below 2^31; either may be 0. b has 1 to kMaxExperts groups. K is a positive multiple
 // of 16 and of a group of group-scaled weights, at most 2^20.
-// A scale of an e4m3 operand covers 1, 128 or all rows, and 128 or all columns.
+// A scale of `a` covers 1, 128 or all rows, and 128 or all columns. bias has one row, or one for each group.
 struct GemmProblem {
   View a;
   Weights b;
@@ -136,8 +151,14 @@ inline bool is_empty(const GemmProblem& problem) { return problem.a.rows == 0 ||
 struct Experts {
   Weights gate_up, down;
   InputScaling token_scaling;
-  const float* hidden_scale = nullptr;  // static; otherwise the hidden activations are in 1 x 128 groups
+  StaticScale hidden_scale;  // without one, the hidden activations are in 1 x 128 groups
   Activation activation{};
+  View gate_up_bias, down_bias;  // optional, with a row for each expert and any strides
+  bool interleaved = false;      // never with FP8 in 128 x 128 blocks
+
+  // Channel c has row c x channel_step() of gate_up as its gate, and the row up_offset() later as its up.
+  [[nodiscard]] int channel_step() const { return interleaved ? 2 : 1; }
+  [[nodiscard]] int up_offset() const { return !activation.gated ? 0 : interleaved ? 1 : intermediate(); }
 
   [[nodiscard]] int experts() const { return static_cast<int>(down.groups); }
   [[nodiscard]] int hidden() const { return static_cast<int>(down.rows); }
@@ -156,6 +177,13 @@ struct MoeProblem : Experts {
   View x, weights, ids, expert_map, add, out;
   float routed_scale = 1.0F;
   Options options;
+  // The router's weight multiplies the token's scales, or its values before a static scale quantises them.
+  bool weight_on_input = false;
+
+  // Whether a token's experts get different e4m3 values or scales.
+  [[nodiscard]] bool has_tokens_by_pair() const {
+    return weight_on_input || token_scaling.static_scale.stride != 0;
+  }
 
   [[nodiscard]] int64_t tokens() const { return x.rows; }
   [[nodiscard]] int top_k() const { return static_cast<int>(ids.cols); }
@@ -169,7 +197,8 @@ struct MoeProblem : Experts {
 };
 
 // x and out have contiguous rows, with any length and alignment. A block's side is 1, 128 or an axis.
-// An int4 out has whole blocks of 1 x 64 or 1 x 128, and rows that start on 16-byte boundaries.
+// A 4-bit out has whole groups, and rows that start on 16-byte boundaries. Only MXFP4 has scales that are not
+// FP32; they are dynamic, and it takes no pow2.
 struct QuantizeProblem {
   View x, out, counts;
   bool static_scale = false;

@@ -10,13 +10,14 @@ int64_t data_bytes(const View& rows) { return rows.groups * rows.rows * round_up
 
 // Kernels read group scales four at a time.
 int64_t row_scales(const View& rows, const InputScaling& scaling) {
-  if (scaling.static_scale != nullptr) return 0;
+  if (scaling.static_scale.present()) return 0;
   return scaling.per_group ? round_up(ceil_div(rows.cols, kScaleBlock), 4) : 1;
 }
 
-Scales static_scales(const View& rows, const float* scale) {
+Scales static_scales(const View& rows, StaticScale scale) {
   // Nothing writes through a static scale.
-  return {.data = const_cast<float*>(scale),
+  return {.data = const_cast<float*>(scale.data),
+          .group_stride = scale.stride,
           .block_rows = std::max<int64_t>(rows.rows, 1),
           .block_cols = rows.cols};
 }
@@ -35,8 +36,7 @@ View quantized_view(const View& rows, const InputScaling& scaling, void* memory)
                                      .row_stride = scales,
                                      .col_stride = scales > 1 ? 1 : 0,
                                      .block_cols = scaling.per_group ? kScaleBlock : rows.cols};
-  if (scales > 0 && memory != nullptr)
-    view.scales.data = reinterpret_cast<float*>(static_cast<uint8_t*>(memory) + data_bytes(rows));
+  if (scales > 0 && memory != nullptr) view.scales.data = static_cast<uint8_t*>(memory) + data_bytes(rows);
   return view;
 }
 
@@ -74,6 +74,7 @@ GemmProblem up_gemm(const MaskedMoeProblem& layer) {
   GemmProblem gemm;
   gemm.a = layer.x;
   gemm.b = layer.gate_up;
+  gemm.bias = layer.gate_up_bias;
   gemm.grouping = Grouping::kCounts;
   gemm.groups = layer.counts;
   gemm.a_scaling = layer.token_scaling;
@@ -84,8 +85,9 @@ GemmProblem up_gemm(const MaskedMoeProblem& layer) {
 GemmProblem down_gemm(const MaskedMoeProblem& layer, void* hidden) {
   GemmProblem gemm = up_gemm(layer);
   gemm.a = hidden_view(layer, hidden);
-  if (layer.hidden_scale != nullptr) gemm.a.scales = static_scales(gemm.a, layer.hidden_scale);
+  if (layer.hidden_scale.present()) gemm.a.scales = static_scales(gemm.a, layer.hidden_scale);
   gemm.b = layer.down;
+  gemm.bias = layer.down_bias;
   gemm.out = layer.out;
   return gemm;
 }

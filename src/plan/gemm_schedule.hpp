@@ -35,11 +35,12 @@ struct GemmSchedule {
   int padded_m_tiles;  // a multiple of `multicast`
   Divisor raster, raster_area, last_raster;
 
-  // All but `wave`, which depends on the device. `gated`: a tile has a half of gate and a half of up.
-  static GemmSchedule of(const GemmProblem& problem, const Tiling& tiling, bool gated) {
+  // All but `wave`, which depends on the device. `channels` is I if a tile has a half of gate and a half of
+  // up, and otherwise 0.
+  static GemmSchedule of(const GemmProblem& problem, const Tiling& tiling, int channels) {
     const auto rows = static_cast<int>(problem.a.rows);
-    const auto n_tiles = static_cast<int>(gated ? ceil_div(problem.b.rows / 2, kHalfN)
-                                                : ceil_div(problem.b.rows, tiling.tile_n));
+    const auto n_tiles =
+        static_cast<int>(channels > 0 ? ceil_div(channels, kHalfN) : ceil_div(problem.b.rows, tiling.tile_n));
     const RowTiling row_tiling = RowTiling::of(tiling.tile_m);
     const int m_tiles = row_tiling.tiles_for(rows);
     const int padded_m_tiles = round_up(m_tiles, tiling.multicast);

@@ -21,17 +21,9 @@ static_assert(kTileK == kScaleBlock && kHalfN == kScaleBlock,
 constexpr int row_bytes_of(WeightFormat format) { return kTileK * info_of(format).bits / 8; }
 constexpr int scales_in_k_tile(WeightFormat format) { return kTileK / group_k_of(format); }
 
-// Whether the weights pass through registers on their way to the tensor cores.
-constexpr bool needs_decoding(WeightFormat format) {
-  switch (info_of(format).decoder) {
-    case Decoder::kE4m3:
-      return false;
-    case Decoder::kInt4:
-    case Decoder::kE2m1:
-      break;
-  }
-  return true;
-}
+// Whether the weights pass through registers on their way to Hopper's tensor cores. MXFP8's need not, but it
+// shares the main loop of the other formats that have groups.
+constexpr bool needs_decoding(WeightFormat format) { return is_group_scaled(format); }
 
 // Where each group's rows and M tiles begin; both have groups + 1 entries.
 struct GroupTable {

@@ -13,50 +13,56 @@ __device__ __forceinline__ float logistic2(float x) {
   return x;
 }
 
-// `limit` is infinite where there is none.
-template <ActivationKind kActivation>
-__device__ __forceinline__ float gated(float gate, float up, float limit) {
-  constexpr float kLog2E = 1.4426950408889634F;
-  gate = min_nan(gate, limit);
-  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(limit));
-  if constexpr (kActivation == ActivationKind::kSilu) {
-    return gate * logistic2(-kLog2E * gate) * up;
-  } else if constexpr (kActivation == ActivationKind::kGeluTanh) {
-    constexpr float kLinear = -2 * 0.7978845608028654F * kLog2E;
-    return gate * logistic2(gate * fmaf(kLinear * 0.044715F * gate, gate, kLinear)) * up;
-  } else {
-    return gate * 0.5F * erfcf(gate * -0.7071067811865476F) * up;
+template <Formula kFormula>
+__device__ __forceinline__ float gated(float gate, float up, const Gate& by) {
+  gate = min_nan(gate, by.limit_before);
+  if constexpr (kFormula == Formula::kSwiglu) {
+    asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(by.up_most));
+    return gate * logistic2(-Gate::kLog2E * gate) * up;
   }
+  up = max_nan(min_nan(up, by.up_most), by.up_least);
+  if constexpr (kFormula == Formula::kRamp) {
+    const float smooth = logistic2(gate * fmaf(by.cubic * gate, gate, by.linear));
+    gate *= by.rectifies ? max_nan(gate, 0.0F) : smooth;
+    up += by.up_shift;
+  } else if constexpr (kFormula == Formula::kErf) {
+    gate = gate * 0.5F * erfcf(gate * -0.7071067811865476F);
+  } else {
+    gate = by.gate_bound * tanhf(gate * by.inverse_gate_bound) * logistic2(-Gate::kLog2E * gate);
+    up = by.up_bound * tanhf(up * by.inverse_up_bound);
+  }
+  return min_nan(gate, by.limit_after) * up;
 }
 
-inline __device__ __noinline__ float gated_gelu(float gate, float up, float limit) {
-  return gated<ActivationKind::kGelu>(gate, up, limit);
+template <Formula kFormula>
+__device__ __noinline__ float gated_out_of_line(float gate, float up, const Gate& by) {
+  return gated<kFormula>(gate, up, by);
 }
 
-// With erfc out of line: unrolled, it takes registers and code from every other activation.
-template <ActivationKind kActivation>
-__device__ __forceinline__ float gated_compactly(float gate, float up, float limit) {
-  return kActivation == ActivationKind::kGelu ? gated_gelu(gate, up, limit)
-                                              : gated<kActivation>(gate, up, limit);
+// Unrolled, erfc and tanh take registers and code from every other activation. `by` must be a kernel's
+// __grid_constant__ parameter, or the call copies it to local memory.
+template <Formula kFormula>
+__device__ __forceinline__ float gated_compactly(float gate, float up, const Gate& by) {
+  if constexpr (kFormula == Formula::kErf || kFormula == Formula::kSitu)
+    return gated_out_of_line<kFormula>(gate, up, by);
+  return gated<kFormula>(gate, up, by);
 }
 
-template <ActivationKind kKind>
-using KindOf = std::integral_constant<ActivationKind, kKind>;
+template <Formula kFormula>
+using FormulaOf = std::integral_constant<Formula, kFormula>;
 
-// Calls body(kind) with the kind as a compile-time constant.
+// Calls body(formula) with the formula as a compile-time constant.
 template <class Body>
-__device__ __forceinline__ void with_activation(ActivationKind kind, Body body) {
-  switch (kind) {
-    case ActivationKind::kSilu:
-      return body(KindOf<ActivationKind::kSilu>{});
-    case ActivationKind::kGeluTanh:
-      return body(KindOf<ActivationKind::kGeluTanh>{});
-    case ActivationKind::kGelu:
-      return body(KindOf<ActivationKind::kGelu>{});
-    case ActivationKind::kRelu2:
-    case ActivationKind::kSwigluOai:
-    case ActivationKind::kSitu:
-      break;  // the C ABI has no number for these
+__device__ __forceinline__ void with_formula(const Gate& gate, Body body) {
+  switch (gate.formula) {
+    case Formula::kSwiglu:
+      return body(FormulaOf<Formula::kSwiglu>{});
+    case Formula::kRamp:
+      return body(FormulaOf<Formula::kRamp>{});
+    case Formula::kErf:
+      return body(FormulaOf<Formula::kErf>{});
+    case Formula::kSitu:
+      return body(FormulaOf<Formula::kSitu>{});
   }
   __builtin_unreachable();
 }

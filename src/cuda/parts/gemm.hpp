@@ -1,6 +1,7 @@
 // How every kernel is told of a GEMM, whether it stands alone or is half of a layer.
 #pragma once
 
+#include "cuda/parts/gate.hpp"
 #include "cuda/parts/scale_table.hpp"
 
 namespace ng::gpu {
@@ -16,21 +17,22 @@ struct GroupRows {
       : data(static_cast<uint8_t*>(view.data)), row_bytes(static_cast<int>(view.row_stride)), scales(view) {}
 
   [[nodiscard]] NG_HOST_DEVICE float& scale(int row, int group) const {
-    return scales.data[row * scales.row_stride + group];
+    return static_cast<float*>(scales.data)[row * scales.row_stride + group];
   }
 };
 
 // What follows the last K tile: the late scales, the bias, and in a gated GEMM the activation and its
 // quantiser.
 struct Epilogue {
-  int channels = 0;  // I, if the weights are gate and up
+  int channels = 0;                     // I, if the weights are gate and up
+  int channel_step = 1, up_offset = 0;  // see Experts
   // Scales that do not vary along K may wait until now. The main loop then promotes with ones.
   bool late_token_scales = false, late_weight_scales = false;
-  Activation activation;
-  const float* hidden_scale = nullptr;  // static, or null
-  GroupRows hidden;                     // where the activations go
+  Gate gate;
+  StaticScale hidden_scale;
+  GroupRows hidden;  // where the activations go
   const void* bias = nullptr;
-  int64_t bias_stride = 0;
+  int64_t bias_stride = 0, bias_group_stride = 0;
   ng_format bias_dtype = NG_FLOAT32;
 
   [[nodiscard]] NG_HOST_DEVICE bool gated() const { return channels != 0; }
@@ -49,13 +51,16 @@ struct Gemm {
         token_scales(tokens) {
     epilogue.bias = bias.present() ? bias.data : nullptr;
     epilogue.bias_stride = bias.col_stride;
+    epilogue.bias_group_stride = bias.row_stride;
     epilogue.bias_dtype = bias.dtype;
   }
 
   // Makes it the first GEMM of a layer.
   void gate(const Experts& experts, const View& hidden) {
     epilogue.channels = experts.intermediate();
-    epilogue.activation = experts.activation;
+    epilogue.channel_step = experts.channel_step();
+    epilogue.up_offset = experts.up_offset();
+    epilogue.gate = Gate(experts.activation);
     epilogue.hidden_scale = experts.hidden_scale;
     epilogue.hidden = GroupRows(hidden);
   }

@@ -77,9 +77,21 @@ __device__ __forceinline__ float load_float(const View& view, int64_t offset) {
   return load_float(view.data, view.dtype, offset);
 }
 
-__device__ __forceinline__ float load_bias(const Epilogue& epilogue, int n) {
+// Byte 0 is a subnormal, and the last step turns byte 255 from infinity into NaN.
+__device__ __forceinline__ float decode_e8m0(uint32_t byte) {
+  const float value = __uint_as_float(max(byte << 23, 1U << 22));
+  return fmaf(value, 0.0F, value);
+}
+
+// A scale of any dtype, in global or shared memory.
+__device__ __forceinline__ float load_scale(const uint8_t* address, ng_format dtype) {
+  return dtype == NG_E8M0 ? decode_e8m0(*address) : load_float(address, dtype, 0);
+}
+
+__device__ __forceinline__ float load_bias(const Epilogue& epilogue, int group, int n) {
   return epilogue.bias == nullptr ? 0.0F
-                                  : load_float(epilogue.bias, epilogue.bias_dtype, n * epilogue.bias_stride);
+                                  : load_float(epilogue.bias, epilogue.bias_dtype,
+                                               group * epilogue.bias_group_stride + n * epilogue.bias_stride);
 }
 
 // Neighbours in an fp32, bf16 or fp16 array, aligned to their size or to 16 bytes.
