@@ -40,6 +40,8 @@ View quantized_view(const View& rows, const InputScaling& scaling, void* memory)
   return view;
 }
 
+size_t padded_bytes(const View& rows) { return round_up(data_bytes(rows), kAlignment); }
+
 size_t quantized_bytes(const View& rows, const InputScaling& scaling) {
   return round_up(data_bytes(rows) + rows.groups * rows.rows * row_scales(rows, scaling) * 4, kAlignment);
 }

@@ -12,6 +12,9 @@ View quantized_view(const View& rows, const InputScaling& scaling, void* memory)
 // The same for new rows with a scale for each group of 128.
 View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory);
 
+// What the padded rows take, without scales.
+size_t padded_bytes(const View& rows);
+
 // What that view takes, rounded up so that another may follow it.
 size_t quantized_bytes(const View& rows, const InputScaling& scaling);
 

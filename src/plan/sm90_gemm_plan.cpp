@@ -38,7 +38,7 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   if (request.gated() && !kernel.has(kGated)) return "a masked layer needs a tile whose kernel can be gated";
   if (promotes_by_row(problem.b) && !kernel.has(kRowScales))
     return "this tile's kernel takes no weights in 1 x 128 groups";
-  if (problem.grouping == Grouping::kBands && plan.tile_m > kBandRows)
+  if (problem.grouping == Grouping::kBands && kBandRows % plan.tile_m != 0)
     return "a tile must stay within its band";
   if (plan.multicast > 1 && !(kernel.has(kMulticast) && request.dense()))
     return "multicast=2 needs a dense GEMM, and a tile whose kernel has it";
@@ -232,7 +232,9 @@ std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Devic
 size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem) {
   if (is_empty(problem)) return 0;
   const size_t tickets = plan.lookahead > 0 ? kTicketBytes : 0;
-  return tickets + plan::input_bytes(problem.a, problem.a_scaling);
+  // Tokens that the call quantises are reordered where they are.
+  const bool copies = folds_scales(problem.b.format) && problem.a.dtype == NG_E4M3;
+  return tickets + (copies ? plan::padded_bytes(problem.a) : plan::input_bytes(problem.a, problem.a_scaling));
 }
 
 size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem) {
@@ -252,11 +254,11 @@ int k_shift_for(const GemmPlan& plan, const GemmProblem& problem) {
 }
 
 GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
-                          bool gated) {
+                          int channels) {
   GemmSchedule schedule = GemmSchedule::of(
       problem,
       {plan.tile_m, plan.tile_n, plan.split_k, plan.multicast, plan.raster, k_shift_for(plan, problem)},
-      gated);
+      channels);
   schedule.wave =
       std::min(max_wave(plan, problem, device), plan.ctas / (plan.split_k * plan.multicast) * plan.multicast);
   if (problem.grouping == Grouping::kNone) schedule.wave = std::min(schedule.wave, schedule.dense_tiles());

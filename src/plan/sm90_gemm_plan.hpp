@@ -67,8 +67,9 @@ size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem);
 // The parts of a split K start at multiples of 1 << this many K tiles.
 int k_shift_for(const GemmPlan& plan, const GemmProblem& problem);
 
-// `gated`: the weights are gate and up, and a tile takes a half from each.
-GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated);
+// `channels` is I where the weights are gate and up, and a tile takes a half from each; otherwise 0.
+GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
+                          int channels);
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated);
 
 // The most tiles that can run at once.

@@ -26,6 +26,8 @@ enum Feature : unsigned {
   kGated = 4,
   kRowScales = 8,    // takes a weight scale for each row and K tile
   kUnpromoted = 16,  // leaves the accumulators in the tensor core for all of K
+  kEveryLoop =
+      32,  // spends build time on a main loop for every 16 rows, and on ones for constant token scales
 };
 
 struct Kernel {
@@ -33,7 +35,7 @@ struct Kernel {
   MmaType mma;
   Family family;
   int tile_n;
-  std::array<int, 5> tile_m;  // what a plan may ask for, rising; unused places are 0
+  std::array<int, 5> tile_m;  // what a plan may ask for, rising, or a pair kernel's most tokens; then 0
   unsigned features;
   int stages;  // the most that pay
 
@@ -60,18 +62,39 @@ inline constexpr auto kKernels = [] {
       {kFp8,      kE4m3, kLargeM,    256, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
       {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},     kGated,                             8},
       {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144}, kGated,                             4},
-      {kFp8,      kE4m3, kPairUp,    16,  {},                    kGated | kRowScales,                4},
-      {kFp8,      kE4m3, kPairDown,  16,  {},                    kRowScales,                         8},
+      {kFp8,      kE4m3, kPairUp,    16,  {16},                  kGated | kRowScales,                4},
+      {kFp8,      kE4m3, kPairDown,  16,  {16},                  kRowScales,                         8},
 
-      {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               12},
-      {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales,                12},
-      {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales,                8},
-      {kInt4G128, kE4m3, kPairUp,    16,  {},                    kGated | kRowScales,                8},
-      {kInt4G128, kE4m3, kPairDown,  16,  {},                    kRowScales,                         16},
+      {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G128, kE4m3, kVariableM, 128, {128},                 kSplitK | kRowScales,               8},
+      {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G128, kE4m3, kPairUp,    16,  {16},                  kGated | kRowScales,                8},
+      {kInt4G128, kE4m3, kPairDown,  16,  {16},                  kRowScales,                         16},
 
       {kInt4G64,  kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               12},
       {kInt4G64,  kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales,                12},
       {kInt4G64,  kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales,                8},
+      {kInt4G64,  kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
+      {kInt4G64,  kE4m3, kPairDown,  16,  {8},                   kRowScales,                         14},
+
+      {kInt4G32,  kE4m3, kSmallM,    128, {16, 32},              kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G32,  kE4m3, kVariableM, 256, {16, 32, 64, 96},      kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G32,  kE4m3, kMoe,       256, {16, 32, 48, 64, 96},  kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G32,  kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
+      {kInt4G32,  kE4m3, kPairDown,  16,  {8},                   kRowScales,                         12},
+
+      {kMxfp8,    kE4m3, kSmallM,    128, {16, 32},              kSplitK | kRowScales,               8},
+      {kMxfp8,    kE4m3, kVariableM, 256, {16, 32, 64, 96},      kGated | kRowScales,                8},
+      {kMxfp8,    kE4m3, kMoe,       256, {16, 32, 48, 64, 96},  kGated | kRowScales,                4},
+      {kMxfp8,    kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                4},
+      {kMxfp8,    kE4m3, kPairDown,  16,  {8},                   kRowScales,                         7},
+
+      {kMxfp4,    kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales | kEveryLoop,  12},
+      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales | kEveryLoop,   12},
+      {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales | kEveryLoop,   8},
+      {kMxfp4,    kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
+      {kMxfp4,    kE4m3, kPairDown,  16,  {8},                   kRowScales,                         12},
   });
   // clang-format on
 }();

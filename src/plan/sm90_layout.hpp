@@ -29,15 +29,27 @@ constexpr bool promotes_by_row(const Weights& weights) {
   return !weights.has_late_scales() && weights.has_row_scales();
 }
 
-// A stage is one K tile: weights, then tokens. A batch of scales has four floats for each unit of weight
-// rows, last unit first, then for each token; with several scales in a K tile, the units come that many
-// times. Offsets are from the start of shared memory.
+// The bytes of a group-scaled row's scales that are copied at once: a batch's, or two where that is so
+// little.
+NG_HOST_DEVICE constexpr int scale_span(int bytes_in_k_tile) {
+  return kScaleBatch * bytes_in_k_tile < 16 ? 16 : kScaleBatch * bytes_in_k_tile;
+}
+
+// The bytes that a unit of weight rows has in a batch. Group scales have room for a skew.
+constexpr int scale_pitch(const Weights& weights) {
+  if (!is_group_scaled(weights.format)) return kScaleBatch * 4;
+  return scale_span(static_cast<int>(bytes_of(weights.scales.dtype, scales_in_k_tile(weights.format)))) + 16;
+}
+
+// A stage is one K tile: weights, then tokens. A batch of scales has those of each unit of weight rows, last
+// unit first, then four floats for each token. Offsets are from the start of shared memory.
 struct StageLayout {
   int stages;
   int first_stage, stage_bytes;
   int first_scales, batch_bytes;
   int first_token_scale;
   int unit_shift;  // log2 of the rows in a unit
+  int scale_pitch;
   int end;
 };
 
@@ -52,12 +64,13 @@ constexpr StageLayout stage_layout(int start, int stages, const Weights& weights
   layout.stage_bytes = round_up(std::max(bytes, borrowed), kSwizzleBytes);
   layout.first_scales = layout.first_stage + stages * layout.stage_bytes;
   layout.unit_shift = promotes_by_row(weights) ? 0 : 4;
-  const int units = (tile_n >> layout.unit_shift) * scales_in_k_tile(weights.format);
-  layout.first_token_scale = layout.first_scales + units * kScaleBatch * 4;
+  layout.scale_pitch = scale_pitch(weights);
+  const int weight_bytes = (tile_n >> layout.unit_shift) * layout.scale_pitch;
+  layout.first_token_scale = layout.first_scales + weight_bytes;
   // The loop for decoded weights reads the scales of all the rows that its registers hold.
   const int tokens =
       needs_decoding(weights.format) && tile_m > kStepM ? std::max(tile_m, kSmallTileM) : tile_m;
-  layout.batch_bytes = (tokens + units) * kScaleBatch * 4;
+  layout.batch_bytes = weight_bytes + tokens * kScaleBatch * 4;
   layout.end = layout.first_scales + kScaleSlots * layout.batch_bytes;
   return layout;
 }
@@ -85,9 +98,10 @@ struct GemmLayout {
   int end;
 };
 
-// ---- The MoE kernel. Shared memory: the control block, the pipeline, then the expert table.
+// ---- The MoE kernel. Shared memory: the control block, the pipeline, the expert table, then any biases.
 
 inline constexpr int kMoeControlBytes = 11264;
+inline constexpr int kMoeJobs = 6;  // that a CTA knows of at once
 inline constexpr int kMaxCombineStages = 4;
 inline constexpr int kExpertOutputBytes = kMaxTileN * 2;  // one pair's bf16 share of a down tile
 inline constexpr int kMaxStagePairs = 64;                 // in a stage of the combine
@@ -99,27 +113,26 @@ inline constexpr int kMaxDecodePairs = 128;
 inline constexpr int kMaxDecodeKTiles = 128;  // in a token
 inline constexpr int kMaxDownStrips = 4;      // across a down CTA's share of N
 inline constexpr int kStripRows = 16;
-inline constexpr int kStripScaleBytes = kConsumerWarps * kStripRows * 4;  // of a stage
 inline constexpr int kMinStripStages = 3;
 inline constexpr int kMaxStripStages = 16;
 inline constexpr int kStripControlBytes = 3072;
 inline constexpr int kDownVectorBytes = 2 * 32 * kTokenBytes;
 
+// A row has its weights, a word for each of its scales, and a byte for their skew.
 constexpr int strip_stage_bytes(WeightFormat format) {
-  return kConsumerWarps * kStripRows * row_bytes_of(format);
+  return kConsumerWarps * kStripRows * (row_bytes_of(format) + 4 * scales_in_k_tile(format) + 1);
 }
 
 constexpr int pair_up_shared_bytes(WeightFormat format, int hidden, int stages) {
   return kStripControlBytes + round_up(hidden, kConsumerWarps * kTokenBytes) +
-         stages * (strip_stage_bytes(format) + kStripScaleBytes);
+         stages * strip_stage_bytes(format);
 }
 
 // The warps' sums meet in the stages, which are never smaller than kDownSumBytes.
 inline constexpr int kDownSumBytes = 36864;
 
 constexpr int pair_down_shared_bytes(WeightFormat format, int stages) {
-  return kStripControlBytes + kDownVectorBytes +
-         std::max(stages * (strip_stage_bytes(format) + kStripScaleBytes), kDownSumBytes);
+  return kStripControlBytes + kDownVectorBytes + std::max(stages * strip_stage_bytes(format), kDownSumBytes);
 }
 
 }  // namespace ng::sm90

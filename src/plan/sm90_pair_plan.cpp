@@ -24,7 +24,13 @@ const char* obstacle(const PairPlan& plan, const MoeProblem& problem, const Devi
   const int ctas = device.ctas_for(problem.options);
   if (problem.options.batch_invariant) return "it cannot be batch_invariant";
   if (plan.up == nullptr || plan.down == nullptr) return "it has no kernels for this weight format";
-  if (problem.tokens() > kMaxDecodeTokens) return "it takes at most 16 tokens";
+  for (const Weights& weights : {problem.gate_up, problem.down}) {
+    if (scales_in_k_tile(weights.format) > 1 && scales_vary_along_k(weights) &&
+        weights.scales.col_stride != 1)
+      return "it needs a row's scales to be contiguous";
+  }
+  if (problem.tokens() > plan.down->max_tile_m())
+    return "it takes at most 16 tokens, or 8 beside groups under 128";
   if (problem.tokens() * problem.top_k() > std::min(ctas, kMaxDecodePairs)) {
     return "tokens x top-k must be at most 128, and at most the SMs in use";
   }

@@ -118,7 +118,8 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
 const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
   if (std::ranges::count(plan.kernel->tile_m, plan.tile_m) == 0)
     return "tile_m must be 16, 32, 48, 64, or the tallest of its kernel";
-  if (plan.fetch % 128 != 0) return "fetch must be 128 or 256";
+  if (!std::has_single_bit(static_cast<unsigned>(plan.fetch))) return "fetch must be 64, 128 or 256";
+  if (plan.burst == 3 || plan.burst > plan.stages) return "burst must be 1, 2 or 4, and at most the stages";
   if (shared_bytes(plan, problem) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
   }
@@ -126,11 +127,18 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
 }
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem) {
-  return stage_layout(kMoeControlBytes, plan.stages, problem.down, plan.tile_m, kMaxTileN, true);
+  const Weights& wider =
+      scale_pitch(problem.gate_up) > scale_pitch(problem.down) ? problem.gate_up : problem.down;
+  return stage_layout(kMoeControlBytes, plan.stages, wider, plan.tile_m, kMaxTileN, true);
+}
+
+int first_bias(const TilePlan& plan, const MoeProblem& problem) {
+  return stages_for(plan, problem).end + 2 * (problem.experts() + 1) * 4;
 }
 
 int shared_bytes(const TilePlan& plan, const MoeProblem& problem) {
-  return stages_for(plan, problem).end + 2 * (problem.experts() + 1) * 4;
+  const bool biased = problem.gate_up_bias.present() || problem.down_bias.present();
+  return first_bias(plan, problem) + (biased ? kMoeJobs * kMaxTileN * 4 : 0);
 }
 
 MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens) {
@@ -172,7 +180,7 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   const auto take_rows = [&take](int64_t rows, int cols) {
     return take(static_cast<int64_t>(plan::quantized_bytes(plan::grouped_rows(1, rows, cols, nullptr), {})));
   };
-  workspace.tokens = take_rows(tokens, problem.hidden());
+  workspace.tokens = take_rows(problem.has_tokens_by_pair() ? pairs : tokens, problem.hidden());
   workspace.hidden = take_rows(pairs, problem.intermediate());
   workspace.expert_outputs =
       take(std::min(plan.ring * plan.slab, schedule.down_n_tiles) * pairs * kExpertOutputBytes);

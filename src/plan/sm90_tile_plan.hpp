@@ -43,8 +43,8 @@ struct TilePlan {
                       Field{"spread", &TilePlan::spread, 0, kMany},
                       Field{"combine", &TilePlan::combine_stages, 1, kMaxCombineStages},
                       Field{"lookahead", &TilePlan::lookahead, 0, 16},
-                      Field{"fetch", &TilePlan::fetch, 128, 256},
-                      Field{"burst", &TilePlan::burst, 1, 2},
+                      Field{"fetch", &TilePlan::fetch, 64, 256},
+                      Field{"burst", &TilePlan::burst, 1, 4},
                       Field{"in_l2", &TilePlan::in_l2, 0, 1},
                       Field{"sorters", &TilePlan::sort_ctas, 1, 256}};
   }
@@ -65,6 +65,7 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
 const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device);
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem);
+int first_bias(const TilePlan& plan, const MoeProblem& problem);
 int shared_bytes(const TilePlan& plan, const MoeProblem& problem);
 MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens);
 TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem);

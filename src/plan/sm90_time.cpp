@@ -34,14 +34,16 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
 // Of one K tile on one SM. `busy` is the share of the SMs at work.
 double k_tile_time(const GemmPlan& plan, const Weights& weights, double rows, double busy,
                    const Costs& costs) {
-  const double height = rows / kSmallTileM;
+  const int promotions = folds_scales(weights.format) ? 1 : scales_in_k_tile(weights.format);
+  const double height = rows / kSmallTileM * (1 + costs.further_promotion * (promotions - 1));
   if (plan.kernel->family == Family::kSmallM) {
     if (needs_decoding(weights.format)) return costs.small_decoded + costs.small_decoded_m * height;
     if (rows <= 2 * kStepM || promotes_by_row(weights))
       return costs.small_swap_ab + costs.small_swap_ab_m * height;
     return busy > 0.5 && plan.split_k <= 2 ? costs.small_direct_sharing : costs.small_direct;
   }
-  if (needs_decoding(weights.format)) return costs.decoded + costs.decoded_m * height;
+  if (needs_decoding(weights.format))
+    return (costs.decoded + costs.decoded_m * height) * (plan.tile_n == kMaxTileN ? 1 : costs.decoded_half);
   if (rows <= kSmallTileM) return costs.swap_ab + costs.swap_ab_m * height;
   return (costs.direct + costs.direct_n * plan.tile_n / kMaxTileN) * (plan.tile_n == 160 ? costs.n160 : 1) *
          (1 + costs.clock_drop * busy) * (plan.promote != 0 ? 1 : costs.unpromoted);
@@ -52,9 +54,10 @@ double overlapped(double a, double b, double c) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
 }
 
-// With its share of an FP32 scale.
-double bytes_per_weight(WeightFormat format) {
-  return info_of(format).bits / 8.0 + (is_group_scaled(format) ? 4.0 / group_k_of(format) : 0);
+// With its share of a scale.
+double bytes_per_weight(const Weights& weights) {
+  const double scale_bits = is_group_scaled(weights.format) ? info_of(weights.scales.dtype).bits : 0;
+  return (info_of(weights.format).bits + scale_bits / group_k_of(weights.format)) / 8;
 }
 
 // What a layer in decode is expected to read.
@@ -68,7 +71,7 @@ LayerLoad expected_load(const MoeProblem& problem, const Costs& costs) {
   const double chance = std::min(problem.top_k() / all, 1.0), tokens = static_cast<double>(problem.tokens());
   const double draws = std::min(tokens, 1 + (tokens - 1) / costs.clumping);
   return {tokens * chance * problem.experts(), (1 - std::pow(1 - chance, draws)) * problem.experts(),
-          3.0 * problem.hidden() * problem.intermediate() * bytes_per_weight(problem.down.format)};
+          3.0 * problem.hidden() * problem.intermediate() * bytes_per_weight(problem.down)};
 }
 
 }  // namespace
@@ -92,7 +95,7 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
                      const Costs& costs) {
   const Family family = plan.kernel->family;
   const auto n = static_cast<double>(problem.b.rows), k = static_cast<double>(problem.b.cols);
-  const double weight_bytes = bytes_per_weight(problem.b.format);
+  const double weight_bytes = bytes_per_weight(problem.b);
   const Load load = expected_load(plan, problem);
   const double live_rows = std::min<double>(load.rows, std::min(plan.tile_m, kFullTileM));
   const bool full = family == Family::kLargeM || (plan.has_full_tiles() && live_rows > kSmallTileM);

@@ -22,6 +22,8 @@ struct Costs {
   double swap_ab_m = 0.365;
   double decoded = 0.47;
   double decoded_m = 0.21;
+  double decoded_half = 0.55;       // a factor for a tile of 128 weight rows
+  double further_promotion = 0.55;  // adds this share to the time for the rows
   double direct = 0.055;
   double direct_n = 0.478;
 

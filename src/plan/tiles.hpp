@@ -25,6 +25,10 @@ constexpr int scales_in_k_tile(WeightFormat format) { return kTileK / group_k_of
 // shares the main loop of the other formats that have groups.
 constexpr bool needs_decoding(WeightFormat format) { return is_group_scaled(format); }
 
+// Whether Hopper's tiles fold the scales into the weights' exponents. Their tokens are then in fragment
+// order.
+constexpr bool folds_scales(WeightFormat format) { return format == WeightFormat::kMxfp4; }
+
 // Where each group's rows and M tiles begin; both have groups + 1 entries.
 struct GroupTable {
   const int* row_begin;

@@ -19,6 +19,10 @@ __device__ __forceinline__ int expert_of(const Inputs& inputs, int64_t id) {
   return id >= 0 && id < inputs.experts ? static_cast<int>(id) : -1;
 }
 
+__device__ __forceinline__ float router_weight(const Inputs& inputs, const Divisor& top_k, int pair) {
+  return load_float(inputs.weights, pair_offset(top_k, inputs.weights, pair));
+}
+
 // One lane's sixteen values of a token, as stored. Loading is a step apart, so that loads can overlap.
 struct TokenLane {
   uint4 raw[2] = {};
@@ -40,13 +44,15 @@ struct TokenLane {
       return static_cast<unsigned>(index) / static_cast<unsigned>(block);
     };
     given_scale =
-        x.scales.data[block_of(inputs.first_token + token, x.scales.block_rows) * x.scales.row_stride +
-                      block_of(column, x.scales.block_cols) * x.scales.col_stride];
+        x.scales.floats()[block_of(inputs.first_token + token, x.scales.block_rows) * x.scales.row_stride +
+                          block_of(column, x.scales.block_cols) * x.scales.col_stride];
   }
 
-  // The whole warp must call this together. The group's first lane has its scale.
-  __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs, FixedScale fixed) const {
-    if (inputs.x.dtype == NG_E4M3) return {raw[0], given_scale};
+  // The whole warp must call this together. The group's first lane has its scale. `factor` multiplies the
+  // token.
+  __device__ __forceinline__ QuantizedLane quantize(const Inputs& inputs, FixedScale fixed,
+                                                    float factor) const {
+    if (inputs.x.dtype == NG_E4M3) return {raw[0], given_scale * factor};
     float values[kLaneValues];
     const auto unpack = [&](ng_format dtype) {
 #pragma unroll
@@ -57,7 +63,13 @@ struct TokenLane {
       }
     };
     inputs.x.dtype == NG_FLOAT16 ? unpack(NG_FLOAT16) : unpack(NG_BFLOAT16);
-    return quantize_group(values, fixed);
+    if (inputs.weight_on_input && inputs.token_scale.present()) {
+#pragma unroll
+      for (float& value : values) value *= factor;
+      factor = 1.0F;
+    }
+    const QuantizedLane quantized = quantize_group(values, fixed);
+    return {quantized.bytes, quantized.scale * factor};
   }
 
   // Of 16-bit values. Magnitudes order as their bits do, with NaN above infinity.

@@ -12,9 +12,10 @@ namespace ng::gpu {
 // One pass's share of the call's inputs.
 struct Inputs {
   View x, weights, ids, expert_map;
-  const float* token_scale;  // static
-  bool row_scales;           // otherwise, whether a token's groups share the scale of its largest value
-  int first_token;           // of this pass; x, weights and ids start there, but not the scales of x
+  StaticScale token_scale;
+  bool row_scales;  // otherwise, whether a token's groups share the scale of its largest value
+  bool weight_on_input;
+  int first_token;  // of this pass; x, weights and ids start there, but not the scales of x
   int experts;
 };
 
@@ -37,7 +38,8 @@ struct MoeParams : Layer {
 
   // Written by the first kernel.
   GroupRows tokens;
-  int* expert_table;  // row_begin, then tile_begin
+  Divisor pairs_in_token_row;  // top-k, or 1 where each pair has a row of its own
+  int* expert_table;           // row_begin, then tile_begin
   int* sorted_pairs;
   uint32_t* pair_weights;
   int* counters;
@@ -46,9 +48,11 @@ struct MoeParams : Layer {
   uint8_t* expert_outputs;  // [place in the ring][pair][kExpertOutputBytes]
 
   sm90::StageLayout stages;
-  int lookahead;  // stages still to load when a CTA draws its next ticket
+  int first_bias;  // in shared memory
+  int burst;       // stages that are loaded together
+  int lookahead;   // stages still to load when a CTA draws its next ticket
   bool outputs_in_l2;
-  bool burst;                                          // stages are loaded two at a time
+  bool has_late_step;                                  // late scales, or a bias
   bool constant_token_scales, constant_hidden_scales;  // along K
 };
 
@@ -56,6 +60,7 @@ struct PrepareParams {
   MoeParams moe;
   Inputs inputs;
   int sort_ctas;
+  bool by_pair, in_fragment_order;  // the rows of moe.tokens
 
   // Filled in by launch_prepare.
   int sort_share;  // pairs that a sorting CTA places

@@ -5,6 +5,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/moe/inputs.cuh"
+#include "cuda/parts/fragment_order.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -140,13 +141,16 @@ __device__ __forceinline__ void copy_weights_and_zero_counters(const PreparePara
   const int index = cta * kThreads + static_cast<int>(threadIdx.x);
   const bool live = real && index < moe.schedule.tokens * moe.top_k.value;
   const int64_t id = live ? load_integer(inputs.ids, pair_offset(moe.top_k, inputs.ids, index)) : -1;
-  const float weight =
-      live ? load_float(inputs.weights, pair_offset(moe.top_k, inputs.weights, index)) : 0.0F;
+  const float weight = live && !inputs.weight_on_input ? router_weight(inputs, moe.top_k, index) : 1.0F;
 #pragma unroll 1
   for (int i = index; real && i < moe.schedule.counter_count(); i += params.weight_ctas * kThreads)
     moe.counters[i] = 0;
   const uint32_t word = expert_of(inputs, id) < 0 ? kNoExpert : min(__float_as_uint(weight), kNoExpert - 1);
   if (live) moe.pair_weights[index] = word;
+}
+
+__device__ __forceinline__ int token_of(const PrepareParams& params, int row) {
+  return params.by_pair ? params.moe.top_k.quotient(row) : row;
 }
 
 // Reads the whole of every token that the CTA has a group of, and notes its largest magnitude.
@@ -163,7 +167,7 @@ __device__ __forceinline__ void measure_rows(const PrepareParams& params, int ct
     const unsigned group = start + threadIdx.x / kGroupLanes, token = group / row_groups;
     TokenLane lane;
     if (token < end)
-      lane.load(params.inputs, token,
+      lane.load(params.inputs, token_of(params, token),
                 group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
     const float magnitude = max_over_lanes(static_cast<float>(lane.largest_magnitude()), kGroupLanes);
     if (token < end && threadIdx.x % kGroupLanes == 0)
@@ -177,29 +181,42 @@ __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int
   const GroupRows& out = params.moe.tokens;
   const unsigned row_groups = params.moe.schedule.up_k_tiles;
   __shared__ uint32_t largest[kGroupsPerCta];
-  const int first_token = static_cast<int>(cta * kGroupsPerCta / row_groups);
-  int token[kGroupsPerThread], column[kGroupsPerThread];
+  const int first_row = static_cast<int>(cta * kGroupsPerCta / row_groups);
+  int row[kGroupsPerThread], k_tile[kGroupsPerThread];
   for (int i = 0; i < kGroupsPerThread; ++i) {
     const unsigned group = cta * kGroupsPerCta + (i * kThreads + threadIdx.x) / kGroupLanes;
-    token[i] = static_cast<int>(group / row_groups);
-    column[i] = static_cast<int>(group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
+    row[i] = static_cast<int>(group / row_groups);
+    k_tile[i] = static_cast<int>(group % row_groups);
   }
   rehearse_and_run(params, [&](bool real) {
-    const int tokens = real ? params.moe.schedule.tokens : 0;
+    const Inputs& inputs = params.inputs;
+    const Divisor& top_k = params.moe.top_k;
+    const int rows = real ? params.moe.schedule.tokens * (params.by_pair ? top_k.value : 1) : 0;
     TokenLane lanes[kGroupsPerThread];
 #pragma unroll
     for (int i = 0; i < kGroupsPerThread; ++i) {
-      if (token[i] < tokens) lanes[i].load(params.inputs, token[i], column[i]);
+      if (row[i] < rows)
+        lanes[i].load(inputs, token_of(params, row[i]),
+                      k_tile[i] * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
     }
-    if (params.inputs.row_scales) measure_rows(params, cta, tokens, largest);
+    if (inputs.row_scales) measure_rows(params, cta, rows, largest);
 #pragma unroll
     for (int i = 0; i < kGroupsPerThread; ++i) {
-      const QuantizedLane result = lanes[i].quantize(
-          params.inputs, params.inputs.row_scales ? row_scale(params.inputs, largest[token[i] - first_token])
-                                                  : FixedScale(real ? params.inputs.token_scale : nullptr));
-      if (token[i] >= tokens) continue;
-      *reinterpret_cast<uint4*>(out.data + token[i] * out.row_bytes + column[i]) = result.bytes;
-      if (threadIdx.x % kGroupLanes == 0) out.scale(token[i], column[i] / kScaleBlock) = result.scale;
+      const bool live = row[i] < rows;
+      int expert = 0;
+      float factor = 1.0F;
+      if (params.by_pair && live) {
+        expert = max(expert_of(inputs, load_integer(inputs.ids, pair_offset(top_k, inputs.ids, row[i]))), 0);
+        if (inputs.weight_on_input) factor = router_weight(inputs, top_k, row[i]);
+      }
+      const QuantizedLane result =
+          lanes[i].quantize(inputs,
+                            inputs.row_scales ? row_scale(inputs, largest[row[i] - first_row])
+                                              : FixedScale(real ? inputs.token_scale.of(expert) : nullptr),
+                            factor);
+      store_k_tile(out.data + row[i] * out.row_bytes + k_tile[i] * kScaleBlock, result.bytes, live,
+                   params.in_fragment_order);
+      if (live && threadIdx.x % kGroupLanes == 0) out.scale(row[i], k_tile[i]) = result.scale;
     }
   });
 }
@@ -231,8 +248,8 @@ void launch_prepare(PrepareParams& params, const Placement& placement) {
   const int pairs = schedule.tokens * params.moe.top_k.value;
   params.sort_share = ceil_div(pairs, params.sort_ctas);
   params.weight_ctas = ceil_div(pairs, kThreads);
-  params.ctas =
-      params.sort_ctas + params.weight_ctas + ceil_div(schedule.tokens * schedule.up_k_tiles, kGroupsPerCta);
+  params.ctas = params.sort_ctas + params.weight_ctas +
+                ceil_div((params.by_pair ? pairs : schedule.tokens) * schedule.up_k_tiles, kGroupsPerCta);
   params.rehearse = placement.whole_device && params.ctas <= kCtasOnSm * placement.sms;
   const int ctas = placement.whole_device ? params.ctas : std::min(params.ctas, placement.sms);
   launch(prepare_kernel, placement.grid(ctas, kThreads), placement.stream, params);

@@ -36,6 +36,10 @@ struct Epilogue {
   ng_format bias_dtype = NG_FLOAT32;
 
   [[nodiscard]] NG_HOST_DEVICE bool gated() const { return channels != 0; }
+  // The first row of a tile's high half that belongs to the next block of 128 x 128.
+  [[nodiscard]] NG_HOST_DEVICE int block_end() const {
+    return kScaleBlock - (channel_step == 1 ? up_offset % kScaleBlock : 0);
+  }
 };
 
 struct Gemm {

@@ -41,6 +41,12 @@ __device__ __forceinline__ uint32_t pack_e4m3(const float* four, float inverse) 
                                                                << 16;
 }
 
+// The low two bytes.
+__device__ __forceinline__ float2 unpack_e4m3(uint32_t pair) {
+  return __half22float2(
+      __half2(__nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(pair), __NV_E4M3)));
+}
+
 __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
 }
@@ -86,6 +92,17 @@ __device__ __forceinline__ float decode_e8m0(uint32_t byte) {
 // A scale of any dtype, in global or shared memory.
 __device__ __forceinline__ float load_scale(const uint8_t* address, ng_format dtype) {
   return dtype == NG_E8M0 ? decode_e8m0(*address) : load_float(address, dtype, 0);
+}
+
+// Calls body(dtype) in one branch for each size of scale that the format can have, so that it is compiled
+// with that knowledge.
+template <WeightFormat kFormat, class Body>
+__device__ __forceinline__ auto with_scale_dtype(ng_format dtype, Body body) {
+  constexpr bool kFloats = info_of(kFormat).scale_dtypes.has(NG_FLOAT32),
+                 kE8m0 = info_of(kFormat).scale_dtypes.has(NG_E8M0);
+  if (kFloats && dtype == NG_FLOAT32) return body(NG_FLOAT32);
+  if (!kFloats || (kE8m0 && dtype == NG_E8M0)) return body(NG_E8M0);
+  return body(dtype == NG_FLOAT16 ? NG_FLOAT16 : NG_BFLOAT16);
 }
 
 __device__ __forceinline__ float load_bias(const Epilogue& epilogue, int group, int n) {

@@ -14,6 +14,7 @@ struct ScaleTable {
   int64_t group_stride = 0, row_stride = 0;
   int64_t k_stride = 0;  // from one scale along K to the next
   int row_shift = 0;
+  bool varies_along_k = false;
   int vector = 1;  // FP32 neighbours along K that can be loaded at once: 1, 2 or 4
 
   ScaleTable() = default;
@@ -27,13 +28,17 @@ struct ScaleTable {
         k_stride(view.scales.block_cols < view.cols ? view.scales.col_stride : 0),
         row_shift(view.scales.block_rows == 1    ? 0
                   : view.scales.block_rows == 32 ? 5
-                                                 : 7) {
+                                                 : 7),
+        varies_along_k(scales_vary_along_k(view)) {
     // A lone row has no stride to show that its last vector lies within it.
     const int64_t strides = row_stride | group_stride;
     const uint64_t offsets = (strides != 0 ? strides : ceil_div(view.cols, view.scales.block_cols)) |
                              reinterpret_cast<uintptr_t>(data) / sizeof(float);
     if (k_stride == 1) vector = offsets % 4 == 0 ? 4 : offsets % 2 == 0 ? 2 : 1;
   }
+
+  // A stride of 0 may also repeat one scale along K, so it does not say that there is only one.
+  [[nodiscard]] NG_HOST_DEVICE bool has_contiguous_rows() const { return k_stride == 1 || !varies_along_k; }
 
   [[nodiscard]] NG_HOST_DEVICE int64_t offset(int group, int row, int k = 0) const {
     return group * group_stride + k * k_stride + (row >> row_shift) * row_stride;

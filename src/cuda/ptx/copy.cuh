@@ -107,6 +107,13 @@ __device__ __forceinline__ void cp_async_4(uint32_t destination, const void* sou
                : "memory");
 }
 
+// The same, but L2 fetches no more than it must. A long row's further bytes would be evicted before their
+// turn.
+__device__ __forceinline__ void cp_async_16_alone(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One arrival, made when this thread's cp.async copies have landed.

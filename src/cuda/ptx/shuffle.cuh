@@ -25,7 +25,14 @@ __device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
   return pair;
 }
 
-// Lane 8m + g gives the shared address of row g of matrix m.
+// In these two, lane 8m + g gives the shared address of row g of matrix m.
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&four)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(row)
+               : "memory");
+}
+
 __device__ __forceinline__ void stmatrix_x4(uint32_t row, const uint32_t* four) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(four[0]),
                "r"(four[1]), "r"(four[2]), "r"(four[3])

@@ -37,8 +37,10 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_NAMES_32 NG_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NG_NAMES_48 NG_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NG_NAMES_64 NG_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define NG_NAMES_96 NG_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define NG_NAMES_128 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NG_NAMES_80 NG_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NG_NAMES_96 NG_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NG_NAMES_112 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NG_NAMES_128 NG_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define NG_NAMES_160 NG_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define NG_NAMES_192 NG_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define NG_NAMES_256                                                                 \
@@ -53,7 +55,9 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_SUMS_32 NG_SUMS_16, NG_8(8)
 #define NG_SUMS_48 NG_SUMS_32, NG_8(16)
 #define NG_SUMS_64 NG_32(0)
-#define NG_SUMS_96 NG_SUMS_64, NG_8(32), NG_8(40)
+#define NG_SUMS_80 NG_SUMS_64, NG_8(32)
+#define NG_SUMS_96 NG_SUMS_80, NG_8(40)
+#define NG_SUMS_112 NG_SUMS_96, NG_8(48)
 #define NG_SUMS_128 NG_SUMS_64, NG_32(32)
 #define NG_SUMS_160 NG_SUMS_128, NG_8(64), NG_8(72)
 #define NG_SUMS_192 NG_SUMS_128, NG_32(64)
@@ -91,8 +95,11 @@ NG_WGMMA(256, "%128", "%129", "%130")
 NG_WGMMA_FROM_REGISTERS(8, "%4", "%5", "{%6,%7,%8,%9}")
 NG_WGMMA_FROM_REGISTERS(16, "%8", "%9", "{%10,%11,%12,%13}")
 NG_WGMMA_FROM_REGISTERS(32, "%16", "%17", "{%18,%19,%20,%21}")
+NG_WGMMA_FROM_REGISTERS(48, "%24", "%25", "{%26,%27,%28,%29}")
 NG_WGMMA_FROM_REGISTERS(64, "%32", "%33", "{%34,%35,%36,%37}")
+NG_WGMMA_FROM_REGISTERS(80, "%40", "%41", "{%42,%43,%44,%45}")
 NG_WGMMA_FROM_REGISTERS(96, "%48", "%49", "{%50,%51,%52,%53}")
+NG_WGMMA_FROM_REGISTERS(112, "%56", "%57", "{%58,%59,%60,%61}")
 NG_WGMMA_FROM_REGISTERS(128, "%64", "%65", "{%66,%67,%68,%69}")
 // clang-format on
 

@@ -9,11 +9,11 @@ namespace ng::gpu {
 
 // Boxes of `box_rows` by 128 bytes, or 128 elements if they are smaller, of one group, swizzled, and zero
 // past every edge. Coordinates: byte in the row, row, group. `fetch`: the bytes of a row that L2 fetches on a
-// miss, 128 or 256.
-CUtensorMap tensor_map(const View& view, int box_rows, int fetch = 256);
+// miss, 64, 128 or 256. A box takes every `row_step`th row.
+CUtensorMap tensor_map(const View& view, int box_rows, int fetch = 256, int row_step = 1);
 
-// The same, but a box has `box_rows` gate rows and then the matching up rows.
+// The same, but a box has `box_rows` gate rows and then the matching up rows, or zeros.
 // Coordinates: column, channel, 0, expert.
-CUtensorMap gate_up_tensor_map(const View& gate_up, int box_rows);
+CUtensorMap gate_up_tensor_map(const Experts& experts, int box_rows);
 
 }  // namespace ng::gpu

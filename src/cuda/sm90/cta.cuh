@@ -19,11 +19,11 @@ using gpu::uniform;
 inline constexpr int kConsumerThreads = kConsumerWarps * 32;
 
 // A row of kKernels, as a kernel's template argument.
-template <WeightFormat kWeights, Family kOwnFamily, int kN, unsigned kFeatures>
+template <WeightFormat kWeights, Family kOwnFamily, int kM, int kN, unsigned kFeatures>
 struct Config : gpu::Sizes<kWeights> {
   using Traits = gpu::Traits<kWeights>;
   static constexpr Family kFamily = kOwnFamily;
-  static constexpr int kTileN = kN;
+  static constexpr int kMostRows = kM, kTileN = kN;
   static constexpr bool has(Feature feature) { return (kFeatures & feature) != 0; }
 };
 

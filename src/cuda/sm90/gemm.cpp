@@ -6,6 +6,7 @@
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/gemm_params.hpp"
 #include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/prelude.hpp"
 #include "cuda/sm90/run.hpp"
 #include "plan/activations.hpp"
 
@@ -13,34 +14,42 @@ namespace ng::sm90 {
 namespace {
 
 template <int kCount>
-void add_box(Boxes<kCount>& boxes, std::span<CUtensorMap> maps, const View& operand, int64_t rows) {
+void add_box(Boxes<kCount>& boxes, std::span<CUtensorMap> maps, const View& operand, int64_t rows,
+             int row_step = 1) {
   if (rows <= (boxes.count > 0 ? boxes.rows.at(boxes.count - 1) : 0)) return;
   boxes.rows.at(boxes.count) = static_cast<int>(rows);
-  maps[boxes.count++] = gpu::tensor_map(operand, static_cast<int>(rows));
+  maps[boxes.count++] = gpu::tensor_map(operand, static_cast<int>(rows), 256, row_step);
 }
 
 // In rising order. Only where the rows are counted on the device are they not known exactly.
 std::array<int, 5> tile_heights(const GemmProblem& problem, const GemmSchedule& schedule) {
+  if (is_counted(problem.grouping) && needs_decoding(problem.b.format))
+    return {kStepM, 2 * kStepM, kSmallTileM, 6 * kStepM, kFullTileM};
   if (is_counted(problem.grouping)) return {kStepM, 2 * kStepM, kSmallTileM, kFullTileM, kMaxTileM};
   const int first = schedule.dense_tile(0).rows;
   const int last = schedule.rows - (schedule.m_tiles - 1) * schedule.row_tiling.step.value;
   return {std::min(first, last), std::max(first, last)};
 }
 
-// All but where the result goes. problem.a is e4m3.
-GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device, bool gated) {
+// All but where the result goes. problem.a is e4m3. `layer`: the GEMM is the first of this masked layer.
+GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
+                      const Experts* layer) {
+  const bool gated = layer != nullptr;
   const Weights& weights = problem.b;
   GemmParams params{};
-  params.schedule = schedule_for(plan, problem, device, gated);
+  params.schedule = schedule_for(plan, problem, device, gated ? layer->intermediate() : 0);
   params.layout = layout_for(plan, problem, gated);
   if (gated || plan.multicast > 1) {
-    add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n / 2);
+    add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n / 2,
+            gated ? layer->channel_step() : 1);
   } else {
     add_box(params.weight_boxes, params.weight_maps, weights, (weights.rows - 1) % plan.tile_n + 1);
     add_box(params.weight_boxes, params.weight_maps, weights, std::min<int64_t>(weights.rows, plan.tile_n));
   }
+  View tokens = problem.a;
+  if (folds_scales(weights.format)) tokens.cols = round_up(tokens.cols, kTileK);
   for (const int rows : tile_heights(problem, params.schedule))
-    add_box(params.token_boxes, params.token_maps, problem.a,
+    add_box(params.token_boxes, params.token_maps, tokens,
             std::min<int64_t>({rows, plan.tile_m, problem.a.rows}));
   params.grouping = problem.grouping;
   params.groups = problem.groups;
@@ -51,7 +60,8 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   params.weight_row_bytes = bytes_of(weights.dtype, weights.row_stride);
   params.loads_scales = plan.kernel->family != Family::kLargeM || params.layout.stages.batch_bytes != 0;
   params.block_scaled = scales_vary_along_k(problem.a) && problem.a.scales.block_rows == 1 &&
-                        !weights.has_late_scales() && !weights.has_row_scales();
+                        !weights.has_late_scales() && !weights.has_row_scales() &&
+                        weights.scales.dtype == NG_FLOAT32;
   params.has_late_step = has_late_step(problem);
   params.late_by_token =
       !problem.bias.present() && (!weights.has_late_scales() || weights.scales.block_rows >= weights.rows);
@@ -70,7 +80,7 @@ void launch(const GemmPlan& plan, const GemmParams& params, const gpu::Placement
 void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, const Device& device,
               const gpu::Placement& placement) {
   const View& out = problem.out;
-  GemmParams params = params_for(plan, problem, device, false);
+  GemmParams params = params_for(plan, problem, device, nullptr);
   params.tickets = tickets;
   params.out = out;
   params.out_is_aligned =
@@ -85,13 +95,31 @@ void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, co
   launch(plan, params, placement);
 }
 
-// Takes two zeroed counters from the front of the workspace, if the plan draws tickets.
-int* take_tickets(const GemmPlan& plan, const gpu::Placement& placement, void*& workspace) {
-  if (plan.lookahead == 0) return nullptr;
-  int* counters = static_cast<int*>(workspace);
-  workspace = static_cast<uint8_t*>(workspace) + kTicketBytes;
-  gpu::launch(zero_tickets_function(), placement.grid(1, 2), placement.stream, &counters);
-  return counters;
+// A GEMM whose tokens are as the kernel takes them, and two zeroed counters if the plan draws tickets.
+struct Prepared {
+  GemmProblem problem;
+  int* tickets;
+};
+
+Prepared prepare(const GemmPlan& plan, const GemmProblem& given, void* workspace,
+                 const gpu::Placement& placement) {
+  Prelude prelude;
+  if (plan.lookahead > 0) {
+    prelude.tickets = static_cast<int*>(workspace);
+    workspace = static_cast<uint8_t*>(workspace) + kTicketBytes;
+  }
+  if (!folds_scales(given.b.format)) {
+    launch_prelude(prelude, placement);
+    return {gpu::with_quantized_a(given, workspace, placement), prelude.tickets};
+  }
+  GemmProblem problem = gpu::with_quantized_a(given, workspace, placement);
+  prelude.tokens = problem.a;
+  if (problem.grouping == Grouping::kCounts) prelude.counts = problem.groups;
+  prelude.reordered = plan::quantized_view(problem.a, {}, workspace);
+  prelude.reordered.scales = problem.a.scales;
+  launch_prelude(prelude, placement);
+  problem.a = prelude.reordered;
+  return {problem, prelude.tickets};
 }
 
 }  // namespace
@@ -99,9 +127,8 @@ int* take_tickets(const GemmPlan& plan, const gpu::Placement& placement, void*& 
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
   if (is_empty(problem)) return;
   const gpu::Placement placement(context.stream, problem.options, device.sms);
-  void* workspace = context.workspace;
-  int* tickets = take_tickets(plan, placement, workspace);
-  multiply(plan, gpu::with_quantized_a(problem, workspace, placement), tickets, device, placement);
+  const auto [prepared, tickets] = prepare(plan, problem, context.workspace, placement);
+  multiply(plan, prepared, tickets, device, placement);
 }
 
 void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& device,
@@ -109,11 +136,10 @@ void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& de
   if (problem.x.rows == 0) return;
   const gpu::Placement placement(context.stream, problem.options, device.sms);
   const GemmProblem up = plan::up_gemm(problem);
-  void* workspace = context.workspace;
-  uint8_t* hidden = static_cast<uint8_t*>(workspace) + workspace_bytes(plan, up);
-  int* tickets = take_tickets(plan, placement, workspace);
+  uint8_t* hidden = static_cast<uint8_t*>(context.workspace) + workspace_bytes(plan, up);
+  const auto [prepared, tickets] = prepare(plan, up, context.workspace, placement);
 
-  GemmParams params = params_for(plan, gpu::with_quantized_a(up, workspace, placement), device, true);
+  GemmParams params = params_for(plan, prepared, device, &problem);
   params.tickets = tickets;
   params.gemm.gate(problem, plan::hidden_view(problem, hidden));
   launch(plan, params, placement);

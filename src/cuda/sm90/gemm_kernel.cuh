@@ -117,7 +117,7 @@ __device__ __forceinline__ void prefetch_weights(const GemmParams& params) {
 #pragma unroll 1
   for (int row = first_row + threadIdx.x / kLanesInRow; row < min(first_row + Config::kTileN, params.gemm.n);
        row += kHalfN) {
-    ptx::prefetch_l2(params.gemm.weight_scales.at(0, row, range.first * Config::kScalesInKTile));
+    ptx::prefetch_l2(params.gemm.weight_scales.address(0, row, range.first * Config::kScalesInKTile));
     const uint8_t* start =
         params.weight_data + row * params.weight_row_bytes + range.first * Config::kRowBytes;
 #pragma unroll 1
@@ -304,7 +304,8 @@ __device__ __forceinline__ void produce_scales(const GemmParams& params) {
                          range.first, params.schedule.k_tiles};
     if (!kHasBlockCopier || !params.block_scaled) {
       const auto source_row = [&](int row) { return job.first_row + row; };
-      copy_scales(params, jobs, any_scale_copier<Config>(gemm, span, source_row), batch, range.count);
+      copy_scales(params, jobs, AnyScaleCopier<Config, decltype(source_row)>(gemm, span, source_row), batch,
+                  range.count);
     } else if (gemm.token_scales.vector == 4 && range.first % 4 == 0) {
       copy_scales(params, jobs, BlockScaleCopier<4, kRows>(gemm, span, job.first_row), batch, range.count);
     } else {
@@ -336,14 +337,16 @@ struct Consumer {
 
   __device__ __forceinline__ void run(int warp) {
     const gpu::Epilogue& epilogue = params.gemm.epilogue;
-    const int k_tiles = params.schedule.k_range(blockIdx.x).count;
+    const KRange range = params.schedule.k_range(blockIdx.x);
 #pragma unroll 1
     for (; at.wait(); at.release()) {
       const TileShape shape{
           .rows = uniform(at.job().rows),
-          .k_tiles = k_tiles,
+          .k_tiles = range.count,
           .token_scales = epilogue.late_token_scales ? TokenScaling::kOnes : TokenScaling::kByKTile,
-          .block_end = kScaleBlock - epilogue.channels % kScaleBlock};
+          .block_end = epilogue.block_end(),
+          .row_scales = RowScales::of<Config>(params.gemm, at.job().group, at.job().n_tile, range.first,
+                                              stage.layout, warp)};
       run_tile<Config>(shape, warp, stage, *this);
       if (params.has_late_step) {
         control().late_scales.release(late_slot);
@@ -378,7 +381,8 @@ struct Consumer {
     if constexpr (Config::has(kGated)) {
       if (gated) {
         const int first_row = job.token_group * params.schedule.rows + job.first_row;
-        store_hidden({epilogue, first_row, job.rows, job.n_tile}, tile, stage);
+        store_hidden({epilogue, job.group, first_row, job.rows, job.n_tile, folds_scales(Config::kFormat)},
+                     tile, stage);
         if (borrows_stage) leave_stage(tile, stage);
         return;
       }

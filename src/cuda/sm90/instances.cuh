@@ -28,7 +28,9 @@ const void* search(size_t row) {
   if constexpr (kRow < kKernels.size()) {
     constexpr Kernel kKernel = kKernels[kRow];
     if constexpr (kKernel.format == kFormat && kKernel.family == kFamily) {
-      if (row == kRow) return function_for<Config<kFormat, kFamily, kKernel.tile_n, kKernel.features>>();
+      if (row == kRow)
+        return function_for<
+            Config<kFormat, kFamily, kKernel.max_tile_m(), kKernel.tile_n, kKernel.features>>();
     }
     return search<kFormat, kFamily, kRow + 1>(row);
   } else {

@@ -14,7 +14,4 @@ const void* compiled(size_t row);
 
 const void* function_of(const Kernel& kernel);
 
-// Each of its threads zeroes one counter of tickets.
-const void* zero_tickets_function();
-
 }  // namespace ng::sm90

@@ -3,6 +3,7 @@
 
 #include "cuda/moe/prepare.hpp"
 #include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/prelude.hpp"
 #include "cuda/sm90/run.hpp"
 
 namespace ng::sm90 {
@@ -18,7 +19,7 @@ const void* function_of(const Kernel& kernel) {
 void load_kernels(Device& device) {
   for (const Kernel& kernel : kKernels) gpu::load_kernel(function_of(kernel), device.shared_bytes);
   gpu::load_prepare_kernel();
-  gpu::load_kernel(zero_tickets_function(), 1);  // with any shared memory, it can share an SM with a GEMM
+  load_prelude_kernels();
 
   const void* large = function_of(*find_kernel(WeightFormat::kFp8, Family::kLargeM));
   device.clusters = {0, device.sms};

@@ -15,7 +15,8 @@ gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
           .ids = from_row(problem.ids, first_token),
           .expert_map = problem.expert_map,
           .token_scale = scaling.static_scale,
-          .row_scales = problem.x.dtype != NG_E4M3 && scaling.static_scale == nullptr && !scaling.per_group,
+          .row_scales = problem.x.dtype != NG_E4M3 && !scaling.static_scale.present() && !scaling.per_group,
+          .weight_on_input = problem.weight_on_input,
           .first_token = static_cast<int>(first_token),
           .experts = problem.experts()};
 }
@@ -25,9 +26,9 @@ gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
 void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& tokens, const View& hidden) {
   layer.top_k = Divisor::of(problem.top_k());
   layer.routed_scale = problem.routed_scale;
-  layer.up = gpu::Gemm(tokens, problem.gate_up);
+  layer.up = gpu::Gemm(tokens, problem.gate_up, problem.gate_up_bias);
   layer.up.gate(problem, hidden);
-  layer.down = gpu::Gemm(hidden, problem.down);
+  layer.down = gpu::Gemm(hidden, problem.down, problem.down_bias);
   layer.add = problem.add;
   layer.out = problem.out;
 }
@@ -36,7 +37,7 @@ void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placem
               void* workspace) {
   gpu::PairParams params{};
   describe_layer(params, problem, {}, {});
-  params.gate_up_map = gpu::gate_up_tensor_map(problem.gate_up, kStripRows / 2);
+  params.gate_up_map = gpu::gate_up_tensor_map(problem, kStripRows / 2);
   params.down_map = gpu::tensor_map(problem.down, kStripRows);
   params.inputs = inputs_from(problem, 0);
   params.hidden = static_cast<float*>(workspace);
@@ -60,17 +61,22 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   const TileWorkspace layout = workspace_for(plan, problem);
   const auto address = reinterpret_cast<uintptr_t>(workspace);
   uint8_t* base = static_cast<uint8_t*>(workspace) + (round_up(address, TileWorkspace::kAlignment) - address);
-  const View tokens = plan::grouped_rows(1, plan.pass_tokens, problem.hidden(), base + layout.tokens);
+  const int token_rows = problem.has_tokens_by_pair() ? problem.top_k() : 1;
+  const View tokens =
+      plan::grouped_rows(1, plan.pass_tokens * token_rows, problem.hidden(), base + layout.tokens);
   const View hidden =
       plan::grouped_rows(1, plan.pass_tokens * problem.top_k(), problem.intermediate(), base + layout.hidden);
 
   gpu::PrepareParams prepare{};
   prepare.sort_ctas = plan.sort_ctas;
+  prepare.by_pair = problem.has_tokens_by_pair();
+  prepare.in_fragment_order = folds_scales(problem.down.format);
   gpu::MoeParams& params = prepare.moe;
   describe_layer(params, problem, tokens, hidden);
-  params.gate_up_map = gpu::tensor_map(problem.gate_up, kHalfN, plan.fetch);
+  params.gate_up_map = gpu::tensor_map(problem.gate_up, kHalfN, plan.fetch, problem.channel_step());
   params.down_map = gpu::tensor_map(problem.down, kHalfN, plan.fetch);
   params.tokens = gpu::GroupRows(tokens);
+  params.pairs_in_token_row = Divisor::of(problem.top_k() / token_rows);
   params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
   params.sorted_pairs = reinterpret_cast<int*>(base + layout.sorted_pairs);
   params.pair_weights = reinterpret_cast<uint32_t*>(base + layout.pair_weights);
@@ -80,12 +86,15 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   // A stage has no room for a scale of each FP8 row. One for a whole expert costs nothing there.
   params.up.epilogue.late_weight_scales = params.down.epilogue.late_weight_scales =
       problem.down.has_late_scales() && (problem.gate_up.has_row_scales() || problem.down.has_row_scales());
-  params.burst = plan.burst == 2;
+  params.has_late_step =
+      params.up.epilogue.late_weight_scales || problem.gate_up_bias.present() || problem.down_bias.present();
+  params.first_bias = first_bias(plan, problem);
+  params.burst = plan.burst;
   const InputScaling& scaling = problem.token_scaling;
   params.constant_token_scales = problem.x.dtype == NG_E4M3
                                      ? !scales_vary_along_k(problem.x)
-                                     : scaling.static_scale != nullptr || !scaling.per_group;
-  params.constant_hidden_scales = problem.hidden_scale != nullptr;
+                                     : scaling.static_scale.present() || !scaling.per_group;
+  params.constant_hidden_scales = problem.hidden_scale.present();
   params.lookahead = plan.lookahead;
   params.outputs_in_l2 = plan.in_l2 != 0;
 

@@ -40,12 +40,10 @@ struct Job {
   __device__ __forceinline__ bool is_stop() const { return kind() == WorkKind::kStop; }
 };
 
-inline constexpr int kJobs = 6;
-
 // In shared memory, after the pipeline's barriers.
 struct Control {
-  JobRing<Job, kJobs> jobs;
-  uint64_t job_done[kJobs];  // the consumers have issued all of the job's stores
+  JobRing<Job, kMoeJobs> jobs;
+  uint64_t job_done[kMoeJobs];  // the consumers have issued all of the job's stores
   GatheredTokens::Offsets row_offsets;
 };
 static_assert(kPipelineBytes + sizeof(Control) <= kMoeControlBytes);
@@ -62,6 +60,11 @@ __device__ __forceinline__ const gpu::Gemm& gemm_of(const MoeParams& params, con
   return work.kind == WorkKind::kDown ? params.down : params.up;
 }
 
+// Of the job in a slot of the ring.
+__device__ __forceinline__ float* bias_of(const MoeParams& params, int slot) {
+  return reinterpret_cast<float*>(shared_memory + params.first_bias) + slot * kMaxTileN;
+}
+
 // A down tile reads consecutive rows of the hidden activations; an up tile gathers its pairs' tokens.
 struct SourceRow {
   const MoeParams& params;
@@ -69,7 +72,7 @@ struct SourceRow {
 
   __device__ __forceinline__ int operator()(int row) const {
     return job.work.kind == WorkKind::kDown ? job.work.first_row + row
-                                            : params.top_k.quotient(job.pairs[row]);
+                                            : params.pairs_in_token_row.quotient(job.pairs[row]);
   }
 };
 
@@ -85,11 +88,11 @@ __device__ __forceinline__ void copy_words(const void* to, const void* from, int
 __device__ __forceinline__ void set_up(const MoeParams& params, int warp) {
   if (ptx::elect_sync()) {
     pipeline().stages_loaded = 0;
-    control().jobs.barriers.init(warp, gpu::kLanes + 1,
-                                 3);  // the signal warp releases a job for the consumers too
+    // The signal warp releases a job for the consumers too.
+    control().jobs.barriers.init(warp, gpu::kLanes + 1, 3);
     pipeline().stages.init(warp, GatheredTokens::kStageArrivals, kConsumerWarps);
     pipeline().scales.init(warp, gpu::kLanes, kConsumerWarps);
-    if (warp < kJobs) ptx::mbarrier_init(&control().job_done[warp], kConsumerWarps);
+    if (warp < kMoeJobs) ptx::mbarrier_init(&control().job_done[warp], kConsumerWarps);
     ptx::fence_proxy_async();
   }
   if (warp == kOperandWarp && ptx::elect_sync()) {
@@ -121,10 +124,12 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
     if (work.kind == WorkKind::kCombine) {
       copy_words(job.router_weights, params.pair_weights + work.first_row * params.top_k.value,
                  work.rows * params.top_k.value);
-    } else if (!Config::kGroupScaled && params.up.epilogue.late_weight_scales &&
-               work.kind != WorkKind::kStop) {
+    } else if (params.has_late_step && work.kind != WorkKind::kStop) {
       const gpu::Gemm& gemm = gemm_of(params, work);
-      job.late_scales.load<Config>(gemm, WeightRows::of<Config>(gemm, work.expert, work.n_tile));
+      const auto rows = WeightRows::of<Config>(gemm, work.expert, work.n_tile);
+      if (!Config::kGroupScaled && gemm.epilogue.late_weight_scales) job.late_scales.load<Config>(gemm, rows);
+      if (gemm.epilogue.bias != nullptr)
+        copy_bias<kMaxTileN, 4>(bias_of(params, at.slot), gemm.epilogue, rows);
     }
     ptx::cp_async_mbarrier_arrive(at.full());
     at.publish();
@@ -210,7 +215,7 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
     const gpu::Gemm& gemm = gemm_of(params, work);
     const int k_tiles = uniform(work.stages);
     const ScaleSpan span{WeightRows::of<Config>(gemm, work.expert, work.n_tile), 0, work.rows, 0, k_tiles};
-    load_scales(params.stages, batch, k_tiles, any_scale_copier<Config>(gemm, span, SourceRow{params, job}));
+    load_scales(params.stages, batch, k_tiles, AnyScaleCopier<Config, SourceRow>(gemm, span, {params, job}));
   }
   ptx::cp_async_wait_all();
 }
@@ -231,7 +236,9 @@ struct Consumer {
     const TileShape shape{.rows = rows,
                           .k_tiles = uniform(job.work.stages),
                           .token_scales = constant_scales ? TokenScaling::kConstant : TokenScaling::kByKTile,
-                          .block_end = kScaleBlock - (up ? params.up.epilogue.channels % kScaleBlock : 0)};
+                          .block_end = up ? params.up.epilogue.block_end() : kScaleBlock,
+                          .row_scales = RowScales::of<Config>(up ? params.up : params.down, job.work.expert,
+                                                              job.work.n_tile, 0, stage.layout, warp)};
     run_tile<Config>(shape, warp, stage, *this);
   }
 
@@ -242,7 +249,14 @@ struct Consumer {
     const bool borrows_stage = up && hidden_needs_stage(tile);
     if (!borrows_stage) leave_stage(tile, stage);
     if (!Config::kGroupScaled && epilogue.late_weight_scales) job.late_scales.apply(tile);
-    if (up) store_hidden({epilogue, job.work.first_row, rows, job.work.n_tile}, tile, stage);
+    if ((up ? epilogue.bias : params.down.epilogue.bias) != nullptr) {
+      const float* bias = bias_of(params, static_cast<int>(&job - control().jobs.jobs));
+      transform(tile, [&](float sum, int n, int) { return sum + bias[n]; });
+    }
+    if (up)
+      store_hidden({epilogue, job.work.expert, job.work.first_row, rows, job.work.n_tile,
+                    folds_scales(Config::kFormat)},
+                   tile, stage);
     if (borrows_stage) leave_stage(tile, stage);
     if (!up) store_expert_outputs(params, job.work.place, job.pairs, rows, tile);
   }

@@ -36,8 +36,7 @@ __device__ __forceinline__ int sort_pairs(const PairParams& params, Control& sha
   int expert = -1;
   float weight = 0.0F;
   if (pair < params.pairs) {
-    weight =
-        gpu::load_float(params.inputs.weights, gpu::pair_offset(params.top_k, params.inputs.weights, pair));
+    weight = params.inputs.weight_on_input ? 1.0F : gpu::router_weight(params.inputs, params.top_k, pair);
     expert = gpu::expert_of(
         params.inputs,
         gpu::load_integer(params.inputs.ids, gpu::pair_offset(params.top_k, params.inputs.ids, pair)));
@@ -64,10 +63,9 @@ __device__ __forceinline__ void produce(const PairParams& params, Control& share
                                         int producer, int vectors, int first_column, int n_strips) {
   const Divisor k_tiles = params.down_k_tiles;
   const gpu::ScaleTable& scales = params.down.weight_scales;
-  const float* own_row = scales.at(0, first_column + lane_index() % kStripRows);
   const bool second_strip = lane_index() >= kStripRows;
-  // A CTA's columns lie in one scale block.
-  const int64_t strip_step = (kStripRows >> scales.row_shift) * scales.row_stride;
+  const int own_row = first_column + lane_index() % kStripRows;
+  const int64_t row_bytes = scales.row_stride << scales.shift;
 #pragma unroll 1
   for (int first = 0; first < vectors; first += kConsumerWarps) {
     const int own = first + producer * kStripsPerProducer;
@@ -81,11 +79,13 @@ __device__ __forceinline__ void produce(const PairParams& params, Control& share
       read_again[i] = shared.sorted[sorted + 1].expert == expert[i];
       k_tile[i] = vector - sorted * k_tiles.value;
     }
-    const float* scale = own_row + (second_strip ? expert[1] : expert[0]) * scales.group_stride +
-                         (second_strip ? k_tile[1] : k_tile[0]) * scales.k_stride;
+    const int own_k_tile = second_strip ? k_tile[1] : k_tile[0];
+    const uint8_t* column =
+        scales.address(second_strip ? expert[1] : expert[0], 0, own_k_tile * Config::kScalesInKTile);
 #pragma unroll 1
-    for (int strip = 0; strip < n_strips; ++strip, scale += strip_step) {
-      strips.load(producer, vectors - own, scale, [&](int i, uint32_t to, uint64_t* full) {
+    for (int strip = 0; strip < n_strips; ++strip) {
+      const uint8_t* scale = column + ((own_row + strip * kStripRows) >> scales.row_shift) * row_bytes;
+      strips.load(producer, vectors - own, scale, own_k_tile, [&](int i, uint32_t to, uint64_t* full) {
         ptx::cp_async_bulk_tensor(to, &params.down_map, k_tile[i] * strips.kRowBytes,
                                   first_column + strip * kStripRows, expert[i], full,
                                   read_again[i] ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst);
@@ -99,7 +99,8 @@ __device__ __forceinline__ void produce(const PairParams& params, Control& share
 struct HiddenLane {
   float values[gpu::kLaneValues];
   float weight;
-  int token;
+  int token;  // -1 past the last vector
+  int expert;
 
   __device__ __forceinline__ void load(const PairParams& params, const Control& shared, int first,
                                        int vectors) {
@@ -108,10 +109,11 @@ struct HiddenLane {
     const int index = k_tiles.quotient(vector);
     const int channel = static_cast<int>((vector - index * k_tiles.value) * kTileK +
                                          threadIdx.x % gpu::kGroupLanes * gpu::kLaneValues);
-    *this = {{}, 0.0F, -1};
+    *this = {{}, 0.0F, -1, 0};
     if (vector >= vectors) return;
     const SortedPair sorted = shared.sorted[index];
     weight = sorted.weight;
+    expert = sorted.expert;
     token = params.top_k.quotient(sorted.pair);
     if (channel >= params.down.k) return;
     const auto* source =
@@ -139,18 +141,46 @@ struct OwnOutputs {
   }
 };
 
-using Sums = float2[kMaxDownStrips][kMaxDecodeTokens / 4];  // lane t of a quad has tokens t, t + 4 ...
+template <int kOwnTokens>
+using Sums = float2[kMaxDownStrips][kOwnTokens];  // lane t of a quad has tokens t, t + 4 ...
+
+template <int kOwnTokens>
+__device__ __forceinline__ void add_to_token(float2 (&sums)[kOwnTokens], int token, float2 value) {
+#pragma unroll
+  for (int i = 0; i < kOwnTokens; ++i) {
+    if (token == 4 * i + lane_index() % 4) sums[i] = {sums[i].x + value.x, sums[i].y + value.y};
+  }
+}
+
+// The warps share out the pairs.
+template <int kOwnTokens>
+__device__ __forceinline__ void add_biases(const PairParams& params, const Control& shared, int warp,
+                                           int pairs, int first_column, int n_strips,
+                                           Sums<kOwnTokens>& sums) {
+#pragma unroll 1
+  for (int index = warp; index < pairs; index += kConsumerWarps) {
+    const SortedPair sorted = shared.sorted[index];
+    const int token = params.top_k.quotient(sorted.pair);
+#pragma unroll
+    for (int strip = 0; strip < kMaxDownStrips; ++strip) {
+      const int column = first_column + min(strip, n_strips - 1) * kStripRows + lane_index() / 4;
+      const float2 bias{gpu::load_bias(params.down.epilogue, sorted.expert, column),
+                        gpu::load_bias(params.down.epilogue, sorted.expert, column + 8)};
+      add_to_token(sums[strip], token, {sorted.weight * bias.x, sorted.weight * bias.y});
+    }
+  }
+}
 
 // Quantises the hidden activations a round of vectors at a time, and multiplies each by its strips.
-template <class Config>
+template <class Config, int kOwnTokens>
 __device__ __forceinline__ void consume(const PairParams& params, Control& shared, Strips<Config> strips,
-                                        int warp, int vectors, int n_strips, Sums& sums) {
+                                        int warp, int vectors, int n_strips, Sums<kOwnTokens>& sums) {
   HiddenLane hidden;
   hidden.load(params, shared, 0, vectors);
   for (int round = 0; round * kVectorsAtOnce < vectors; ++round) {
     uint8_t* bytes = shared_memory + kStripControlBytes + round % 2 * kDownVectorBytes / 2;
-    const gpu::QuantizedLane quantized =
-        gpu::quantize_group(hidden.values, gpu::FixedScale(params.up.epilogue.hidden_scale));
+    const gpu::QuantizedLane quantized = gpu::quantize_group(
+        hidden.values, gpu::FixedScale(params.up.epilogue.hidden_scale.of(hidden.expert)));
     store_vector(bytes, threadIdx.x / gpu::kGroupLanes, quantized.bytes);
     shared.vectors[round % 2][threadIdx.x / gpu::kGroupLanes] = {quantized.scale * hidden.weight,
                                                                  hidden.token};
@@ -166,12 +196,8 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 #pragma unroll
       for (int strip = 0; strip < kMaxDownStrips; ++strip) {
         if (strip >= n_strips) break;
-        const float2 result = strips.multiply(bytes + first * kTokenBytes, warp, vector.scale);
-#pragma unroll
-        for (int i = 0; i < kMaxDecodeTokens / 4; ++i) {
-          if (vector.token == 4 * i + lane_index() % 4)
-            sums[strip][i] = {sums[strip][i].x + result.x, sums[strip][i].y + result.y};
-        }
+        add_to_token(sums[strip], vector.token,
+                     strips.multiply(bytes + first * kTokenBytes, warp, vector.scale));
       }
     }
     if (Config::kNeedsDecoding) hidden.load(params, shared, (round + 1) * kVectorsAtOnce, vectors);
@@ -179,8 +205,9 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 }
 
 // The warps' sums meet in the stages.
+template <int kOwnTokens>
 __device__ __forceinline__ void add_up_and_store(const PairParams& params, const OwnOutputs& own,
-                                                 const Sums& sums, int warp, int first_column,
+                                                 const Sums<kOwnTokens>& sums, int warp, int first_column,
                                                  uint8_t* stages) {
   const uint2 added = own.adds ? *own.in(params.add) : uint2{};
   using WarpSums = float[kConsumerWarps][kMaxDecodeTokens][kMaxDownStrips * kStripRows + 8];
@@ -188,7 +215,7 @@ __device__ __forceinline__ void add_up_and_store(const PairParams& params, const
   auto& warp_sums = *reinterpret_cast<WarpSums*>(stages);
   sync_consumers();
 #pragma unroll
-  for (int i = 0; i < kMaxDecodeTokens / 4; ++i) {
+  for (int i = 0; i < kOwnTokens; ++i) {
     if (4 * i >= params.out.rows) break;
 #pragma unroll
     for (int strip = 0; strip < kMaxDownStrips; ++strip) {
@@ -212,19 +239,21 @@ __global__ void __maxnreg__(kDownRegisters) kernel(const __grid_constant__ PairP
   ptx::griddepcontrol_launch_dependents();
   auto& shared = *reinterpret_cast<Control*>(shared_memory);
   uint8_t* stages = shared_memory + kStripControlBytes + kDownVectorBytes;
-  Strips<Config> strips(shared.ring, stages, params.stages);
+  Strips<Config> strips(shared.ring, params.down, stages, params.stages);
   const int warp = gpu::warp_index();
   if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.down_map);
   init(shared.ring, warp);
-  const int vectors = sort_pairs(params, shared) * params.down_k_tiles.value;
+  const int pairs = sort_pairs(params, shared), vectors = pairs * params.down_k_tiles.value;
   const int first_column = static_cast<int>(blockIdx.x) * params.strips * kStripRows;
   const int n_strips = min(params.strips, (params.down.n - first_column) / kStripRows);
   if (warp >= kConsumerWarps)
     return produce(params, shared, strips, warp - kConsumerWarps, vectors, first_column, n_strips);
 
   if (const OwnOutputs own(params, first_column, n_strips); own.adds) ptx::prefetch_l2(own.in(params.add));
+  Sums<Config::kMostRows / 4> sums = {};
+  if (params.down.epilogue.bias != nullptr)
+    add_biases(params, shared, warp, pairs, first_column, n_strips, sums);
   ptx::griddepcontrol_wait();
-  Sums sums = {};
   consume(params, shared, strips, warp, vectors, n_strips, sums);
   add_up_and_store(params, OwnOutputs(params, first_column, n_strips), sums, warp, first_column, stages);
 }

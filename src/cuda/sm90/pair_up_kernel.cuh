@@ -75,21 +75,28 @@ __device__ __forceinline__ Share find_share(const PairParams& params) {
   return share;
 }
 
+// Of each sixteen lanes, eight have the gates of the channels from `channel` on, and eight their ups.
+__device__ __forceinline__ int own_weight_row(const gpu::Epilogue& epilogue, int channel) {
+  return (channel + lane_index() % 8) * epilogue.channel_step + lane_index() / 8 % 2 * epilogue.up_offset;
+}
+
 template <class Config>
 __device__ __forceinline__ void produce(const PairParams& params, const Share& share, Strips<Config> strips,
                                         int producer) {
   const int k_tiles = ceil_div(params.up.k, kTileK);
   const auto policy = share.shares_expert ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
   const gpu::ScaleTable& scales = params.up.weight_scales;
-  const int own_row = lane_index() % 8 + lane_index() / 8 % 2 * params.up.epilogue.channels;
+  const gpu::Epilogue& epilogue = params.up.epilogue;
+  const int64_t k_tile_bytes = scales.k_stride * Config::kScalesInKTile << scales.shift;
   const int own_strip = lane_index() / kStripRows;
   int left = (share.end - share.begin) / 8 * ceil_div(k_tiles, kConsumerWarps);
   for (int channel = share.begin; channel < share.end; channel += 8) {
-    const float* row_scales = scales.at(share.expert, channel + own_row, own_strip);
+    const uint8_t* row_scales =
+        scales.address(share.expert, own_weight_row(epilogue, channel), own_strip * Config::kScalesInKTile);
 #pragma unroll 1
     for (int first = 0; first < k_tiles; first += kConsumerWarps) {
       const int own = first + producer * kStripsPerProducer;
-      strips.load(producer, k_tiles - own, row_scales + own * scales.k_stride,
+      strips.load(producer, k_tiles - own, row_scales + own * k_tile_bytes, own + own_strip,
                   [&](int i, uint32_t to, uint64_t* full) {
                     ptx::cp_async_bulk_tensor(to, &params.gate_up_map, (own + i) * strips.kRowBytes, channel,
                                               0, share.expert, full, policy);
@@ -119,11 +126,15 @@ __device__ __forceinline__ gpu::FixedScale measure_token(const PairParams& param
 }
 
 // Each CTA quantises its own token into `vectors`, one for each K tile.
-__device__ __forceinline__ void quantize_token(const PairParams& params, Control& shared, int token, int warp,
-                                               uint8_t* vectors) {
+__device__ __forceinline__ void quantize_token(const PairParams& params, Control& shared, const Share& share,
+                                               int warp, uint8_t* vectors) {
+  const int token = params.top_k.quotient(share.pair);
+  const float factor =
+      params.inputs.weight_on_input ? gpu::router_weight(params.inputs, params.top_k, share.pair) : 1.0F;
   const int k_tiles = ceil_div(params.up.k, kTileK);
-  const gpu::FixedScale fixed = params.inputs.row_scales ? measure_token(params, shared, token, warp)
-                                                         : gpu::FixedScale(params.inputs.token_scale);
+  const gpu::FixedScale fixed = params.inputs.row_scales
+                                    ? measure_token(params, shared, token, warp)
+                                    : gpu::FixedScale(params.inputs.token_scale.of(share.expert));
   for (int first = 0; first < k_tiles; first += 2 * kVectorsAtOnce) {
     gpu::TokenLane lanes[2];
     const int vector = first + static_cast<int>(threadIdx.x) / gpu::kGroupLanes;
@@ -132,7 +143,7 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
     for (int i = 0; i < 2; ++i) lanes[i].load(params.inputs, token, column + i * kVectorsAtOnce * kTileK);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const gpu::QuantizedLane quantized = lanes[i].quantize(params.inputs, fixed);
+      const gpu::QuantizedLane quantized = lanes[i].quantize(params.inputs, fixed, factor);
       if (vector + i * kVectorsAtOnce >= k_tiles) continue;
       store_vector(vectors, vector + i * kVectorsAtOnce, quantized.bytes);
       if (threadIdx.x % gpu::kGroupLanes == 0)
@@ -147,8 +158,12 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
 template <class Config>
 __device__ __forceinline__ void consume(const PairParams& params, Control& shared, const Share& share,
                                         Strips<Config> strips, int warp, const uint8_t* vectors) {
+  const gpu::Epilogue& epilogue = params.up.epilogue;
   const int k_tiles = ceil_div(params.up.k, kTileK);
   for (int channel = share.begin; channel < share.end; channel += 8) {
+    const bool activates = warp == channel / 8 % kConsumerWarps, biased = epilogue.bias != nullptr;
+    float bias = 0.0F;
+    if (biased && activates) bias = gpu::load_bias(epilogue, share.expert, own_weight_row(epilogue, channel));
     float2 gate_up{};
 #pragma unroll 1
     for (int first = 0; first < k_tiles; first += kConsumerWarps) {
@@ -159,17 +174,19 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
     auto& warp_sums = shared.warp_sums[channel / 8 % 2];
     warp_sums[warp][lane_index() / 4] = gate_up;
     sync_consumers();
-    if (warp != channel / 8 % kConsumerWarps) continue;
+    if (!activates) continue;
     float gate = 0.0F, up = 0.0F;
     for (const auto& sums : warp_sums) {
       gate += sums[lane_index() % 8].x;
       up += sums[lane_index() % 8].y;
     }
-    gpu::with_activation(params.up.epilogue.activation.kind, [&](auto activation) {
-      gate = gpu::gated<activation()>(gate, up, params.up.epilogue.activation.limit);
-    });
-    if (lane_index() < 8)
-      params.hidden[share.pair * params.up.epilogue.channels + channel + lane_index()] = gate;
+    if (biased) {
+      gate += bias;
+      up += __shfl_down_sync(kWholeWarp, bias, 8);
+    }
+    gpu::with_formula(epilogue.gate,
+                      [&](auto formula) NG_INLINE { gate = gpu::gated<formula()>(gate, up, epilogue.gate); });
+    if (lane_index() < 8) params.hidden[share.pair * epilogue.channels + channel + lane_index()] = gate;
   }
 }
 
@@ -179,7 +196,7 @@ __global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ PairPar
   auto& shared = *reinterpret_cast<Control*>(shared_memory);
   const int k_tiles = ceil_div(params.up.k, kTileK);
   uint8_t* vectors = shared_memory + kStripControlBytes;
-  Strips<Config> strips(shared.ring, vectors + round_up(k_tiles, kConsumerWarps) * kTokenBytes,
+  Strips<Config> strips(shared.ring, params.up, vectors + round_up(k_tiles, kConsumerWarps) * kTokenBytes,
                         params.stages);
   const int warp = gpu::warp_index();
   init(shared.ring, warp);
@@ -188,7 +205,7 @@ __global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ PairPar
   const Share share = find_share(params);
   if (share.begin == share.end) return;
   if (warp >= kConsumerWarps) return produce(params, share, strips, warp - kConsumerWarps);
-  quantize_token(params, shared, params.top_k.quotient(share.pair), warp, vectors);
+  quantize_token(params, shared, share, warp, vectors);
   consume(params, shared, share, strips, warp, vectors);
 }
 

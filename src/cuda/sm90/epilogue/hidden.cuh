@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/parts/activation.cuh"
+#include "cuda/parts/fragment_order.cuh"
 #include "cuda/parts/gemm.hpp"
-#include "cuda/parts/group_quantizer.cuh"
 #include "cuda/sm90/mainloop/accumulators.cuh"
 #include "cuda/sm90/pipeline/stages.cuh"
 
@@ -12,8 +12,12 @@ namespace ng::sm90 {
 // The activations that a tile makes.
 struct HiddenTile {
   const gpu::Epilogue& epilogue;
-  int first_row, rows, n_tile;
+  int expert, first_row, rows, n_tile;
+  bool in_fragment_order;
 
+  __device__ __forceinline__ gpu::FixedScale fixed_scale() const {
+    return gpu::FixedScale(epilogue.hidden_scale.of(expert));
+  }
   __device__ __forceinline__ uint8_t* row_of(int token) const {
     return epilogue.hidden.data + int64_t{first_row + token} * epilogue.hidden.row_bytes + n_tile * kHalfN;
   }
@@ -38,9 +42,9 @@ inline constexpr int kWarpPitch = gpu::kLaneValues + 4;
 inline constexpr int kTokenPitch = kConsumerWarps * kWarpPitch + 4;
 static_assert(kRoundTokens * kTokenPitch * 4 == kRoundBytes);
 
-template <ActivationKind kActivation, int kTileM, int kFirst>
+template <gpu::Formula kFormula, int kTileM, int kFirst>
 __device__ __forceinline__ void activate_round(const SwapAbTile<kTileM, 2, kFirst>& tile, int first, int rows,
-                                               float limit, float* to) {
+                                               const gpu::Gate& gate, float* to) {
 #pragma unroll
   for (int step = 0; step < kRoundTokens; step += kStepM) {
     if (first + step >= kTileM || (step > 0 && kFirst + first + step >= rows)) break;
@@ -48,7 +52,7 @@ __device__ __forceinline__ void activate_round(const SwapAbTile<kTileM, 2, kFirs
     for (int i = 0; i < kStepM / 2; ++i) {
       const int sum = (first + step) / 2 + i;
       to[(step + i / 4 * 8 + i % 2) * kTokenPitch + i / 2 % 2 * 8] =
-          gpu::gated<kActivation>(tile.accum[sum], tile.accum[tile.kHalfSize + sum], limit);
+          gpu::gated<kFormula>(tile.accum[sum], tile.accum[tile.kHalfSize + sum], gate);
     }
   }
 }
@@ -66,10 +70,9 @@ __device__ __forceinline__ void quantize_round(const HiddenTile& out, int first,
           *reinterpret_cast<const float4*>(buffer + token * kTokenPitch + part * kWarpPitch + i);
     }
   }
-  const gpu::QuantizedLane result = gpu::quantize_group(values, gpu::FixedScale(out.epilogue.hidden_scale));
-  if (!live) return;
-  *reinterpret_cast<uint4*>(out.row_of(first + token) + channel) = result.bytes;
-  if (part == 0) out.scale_of(first + token) = result.scale;
+  const gpu::QuantizedLane result = gpu::quantize_group(values, out.fixed_scale());
+  gpu::store_k_tile(out.row_of(first + token), result.bytes, live, out.in_fragment_order);
+  if (live && part == 0) out.scale_of(first + token) = result.scale;
 }
 
 // `stage` is the tile's last, borrowed for one buffer, or for two if it has room.
@@ -85,8 +88,8 @@ __device__ __forceinline__ void store_hidden(const HiddenTile& out, const SwapAb
         reinterpret_cast<float*>(stage.memory() + (two_buffers ? first / kRoundTokens % 2 * kRoundBytes : 0));
     float* own = buffer + (tile.own_m() - kFirst) * kTokenPitch + gpu::thread_index() / 32 * kWarpPitch +
                  lane_index() / 4;
-    gpu::with_activation(out.epilogue.activation.kind, [&](auto activation) {
-      activate_round<activation()>(tile, first, out.rows, out.epilogue.activation.limit, own);
+    gpu::with_formula(out.epilogue.gate, [&](auto formula) NG_INLINE {
+      activate_round<formula()>(tile, first, out.rows, out.epilogue.gate, own);
     });
     sync_consumers();
     quantize_round(out, kFirst + first, buffer);
@@ -101,10 +104,10 @@ __device__ __forceinline__ void store_hidden(const HiddenTile& out, DirectTile<k
                                              const Stage& /*released*/) {
   constexpr int kValues = kHalfN / 2;
   float* values = tile.accum;
-  gpu::with_activation(out.epilogue.activation.kind, [&](auto activation) {
+  gpu::with_formula(out.epilogue.gate, [&](auto formula) NG_INLINE {
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
-      values[i] = gpu::gated<activation()>(values[i], tile.accum[kValues + i], out.epilogue.activation.limit);
+      values[i] = gpu::gated<formula()>(values[i], tile.accum[kValues + i], out.epilogue.gate);
   });
 
   if (const int channels = uniform(out.channels()); channels < kHalfN) {
@@ -124,7 +127,7 @@ __device__ __forceinline__ void store_hidden(const HiddenTile& out, DirectTile<k
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    scale[r] = gpu::FixedScale(out.epilogue.hidden_scale).or_from(scale[r]);
+    scale[r] = out.fixed_scale().or_from(scale[r]);
     inverse[r] = gpu::inverse_of(scale[r]);
   }
 

@@ -9,13 +9,25 @@
 
 namespace ng::sm90 {
 
-// Asynchronously; or a one, for an operand whose scales promotion has applied.
-__device__ __forceinline__ void copy_late_scale(float& to, bool late, const float* scale) {
-  if (late) return ptx::cp_async_4(ptx::shared_address(&to), scale);
-  to = 1.0F;
+// FP32 comes asynchronously. An operand whose scales promotion has applied gets a one.
+__device__ __forceinline__ void copy_late_scale(float& to, bool late, const gpu::ScaleTable& table, int group,
+                                                int row) {
+  if (!late) {
+    to = 1.0F;
+  } else if (table.dtype == NG_FLOAT32) {
+    ptx::cp_async_4(ptx::shared_address(&to), table.at(group, row));
+  } else {
+    to = gpu::load_scale(table.address(group, row), table.dtype);
+  }
 }
 
-// All that the MoE kernel needs.
+template <int kTileN, int kInFlight>
+__device__ __forceinline__ void copy_bias(float* to, const gpu::Epilogue& epilogue, const WeightRows& rows) {
+#pragma unroll kInFlight
+  for (int n = lane_index(); n < kTileN; n += gpu::kLanes)
+    to[n] = gpu::load_bias(epilogue, rows.group, rows.at(n));
+}
+
 struct LateWeightScales {
   float weights[kMaxTileN];
 
@@ -23,8 +35,8 @@ struct LateWeightScales {
   __device__ __forceinline__ void load(const gpu::Gemm& gemm, const WeightRows& rows) {
 #pragma unroll 1
     for (int n = lane_index(); n < Config::kTileN; n += gpu::kLanes)
-      copy_late_scale(weights[n], gemm.epilogue.late_weight_scales,
-                      gemm.weight_scales.at(rows.group, rows.at(n)));
+      copy_late_scale(weights[n], !Config::kGroupScaled && gemm.epilogue.late_weight_scales,
+                      gemm.weight_scales, rows.group, rows.at(n));
   }
 
   template <class Tile>
@@ -42,11 +54,9 @@ struct alignas(16) LateScales : LateWeightScales {
     LateWeightScales::load<Config>(gemm, rows);
 #pragma unroll 1
     for (int m = lane_index(); m < tile.rows; m += gpu::kLanes)
-      copy_late_scale(tokens[m], epilogue.late_token_scales,
-                      gemm.token_scales.at(tile.token_group, tile.first_row + m));
-#pragma unroll 2
-    for (int n = lane_index(); n < Config::kTileN; n += gpu::kLanes)
-      bias[n] = gpu::load_bias(epilogue, rows.at(n));
+      copy_late_scale(tokens[m], epilogue.late_token_scales, gemm.token_scales, tile.token_group,
+                      tile.first_row + m);
+    copy_bias<Config::kTileN, 2>(bias, epilogue, rows);
   }
 
   // `by_token`: there is no bias, and every weight row has the same scale.

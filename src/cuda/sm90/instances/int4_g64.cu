@@ -4,3 +4,5 @@
 NG_COMPILE(kInt4G64, kSmallM);
 NG_COMPILE(kInt4G64, kVariableM);
 NG_COMPILE(kInt4G64, kMoe);
+NG_COMPILE(kInt4G64, kPairUp);
+NG_COMPILE(kInt4G64, kPairDown);

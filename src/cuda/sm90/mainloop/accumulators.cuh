@@ -47,6 +47,14 @@ struct SwapAbTile {
     }
     pin<kMmaSize>(own);
   }
+
+  // The first kCount accumulators of a half.
+  template <int kCount>
+  __device__ __forceinline__ void scale_rows(int half, float2 row_scales) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      accum[half * kHalfSize + i] *= i / 2 % 2 == 0 ? row_scales.x : row_scales.y;
+  }
 };
 
 // Tokens are wgmma's A operand, so a thread needs only two token scales for each K tile. A warpgroup has 64

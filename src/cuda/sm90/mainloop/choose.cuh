@@ -2,8 +2,9 @@
 // consumer.finish(accumulators): twice, if the rows took two sets.
 #pragma once
 
-#include "cuda/sm90/mainloop/decoded.cuh"
 #include "cuda/sm90/mainloop/direct.cuh"
+#include "cuda/sm90/mainloop/folded.cuh"
+#include "cuda/sm90/mainloop/grouped.cuh"
 #include "cuda/sm90/mainloop/swap_ab.cuh"
 
 namespace ng::sm90 {
@@ -67,25 +68,41 @@ __device__ __forceinline__ void run_variable_m(const TileShape& shape, int warp,
   }
 }
 
-// Up to 64 rows by 128, or up to 128 by 256.
-template <class Config, class Consumer>
+// Runs the smallest loop from kTokens up that holds the rows.
+template <class Config, int kTokens, int kTileM, int kHalves>
+__device__ __forceinline__ void multiply_decoded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
+                                                 int warp, Stage& stage) {
+  if constexpr (kTokens < kTileM) {
+    constexpr int kNext = Config::has(kEveryLoop) ? kTokens + kStepM : least(2 * kTokens, kTileM);
+    if (shape.rows > kTokens) return multiply_decoded<Config, kNext>(tile, shape, warp, stage);
+  }
+  const auto multiply = [&](auto token_scales) NG_INLINE {
+    if constexpr (folds_scales(Config::kFormat)) {
+      multiply_folded<kTokens, token_scales()>(tile, shape, warp, stage);
+    } else {
+      multiply_grouped<typename Config::Traits, kTokens, token_scales()>(tile, shape, warp, stage);
+    }
+  };
+  // With one group, a K tile's token scales double the cost of promotion.
+  if constexpr (Config::has(kEveryLoop) || Config::kScalesInKTile == 1) {
+    if (shape.token_scales != TokenScaling::kByKTile) return multiply(std::false_type{});
+  }
+  multiply(std::true_type{});
+}
+
+// Each size of accumulators has an epilogue of its own, so there are few.
+template <class Config, int kFewest = kStepM, int kTileM = kStepM, class Consumer>
 __device__ __forceinline__ void run_decoded(const TileShape& shape, int warp, Stage& stage,
                                             Consumer& consumer) {
-  using Traits = typename Config::Traits;
-  constexpr int kHalves = Config::kTileN / kHalfN;
-  if (shape.rows <= kStepM) {
-    SwapAbTile<kStepM, kHalves> tile;
-    multiply_decoded<Traits, kStepM, kStepM>(tile, shape, warp, stage);
-    consumer.finish(tile);
-  } else if (kHalves == 1 || shape.rows <= kSmallTileM) {
-    SwapAbTile<kSmallTileM, kHalves> tile;
-    multiply_decoded<Traits, 2 * kStepM, kSmallTileM>(tile, shape, warp, stage);
-    consumer.finish(tile);
-  } else if constexpr (kHalves == 2) {
-    SwapAbTile<kFullTileM, kHalves> tile;
-    multiply_decoded<Traits, 6 * kStepM, kFullTileM>(tile, shape, warp, stage);
-    consumer.finish(tile);
+  if constexpr (kTileM < Config::kMostRows) {
+    constexpr int kNext = least(kTileM == kStepM ? kSmallTileM : kFullTileM, Config::kMostRows);
+    if (shape.rows > kTileM)
+      return run_decoded<Config, kTileM + (Config::has(kEveryLoop) || kTileM == kStepM ? 1 : 2) * kStepM,
+                         kNext>(shape, warp, stage, consumer);
   }
+  SwapAbTile<kTileM, Config::kTileN / kHalfN> tile;
+  multiply_decoded<Config, kFewest>(tile, shape, warp, stage);
+  consumer.finish(tile);
 }
 
 template <class Config, class AnyStage, class Consumer>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/mainloop/accumulators.cuh"
-#include "cuda/sm90/pipeline/stages.cuh"
+#include "cuda/sm90/pipeline/group_scales.cuh"
 
 namespace ng::sm90 {
 
@@ -14,31 +14,8 @@ enum class TokenScaling { kByKTile, kConstant, kOnes };
 struct TileShape {
   int rows, k_tiles;
   TokenScaling token_scales;
-  int block_end;  // the first row of the high half that belongs to the next scale block
-};
-
-// The scales of one K tile.
-struct KTileScales {
-  const float* own;  // the first token's
-  int k_tile;        // in the batch
-
-  __device__ __forceinline__ float token(int index) const { return own[kScaleBatch * index]; }
-  __device__ __forceinline__ float weights(int unit) const { return token(-1 - unit); }
-
-  // Of one of the K tile's kGroups groups.
-  template <int kGroups>
-  __device__ __forceinline__ float weights(int unit, int units, int group) const {
-    if (kGroups == 1) return weights(unit);
-    constexpr int kInFour = kScaleBatch / kGroups;  // K tiles whose scales lie together
-    return own[k_tile % kInFour * kGroups + group - k_tile -
-               kScaleBatch * (1 + k_tile / kInFour * units + unit)];
-  }
-
-  // Of a swap-AB warp's sixteen weight rows in one half, where they share it.
-  __device__ __forceinline__ float2 warp_rows(int half, int warp) const {
-    const float scale = weights(half * kConsumerWarps + warp);
-    return {scale, scale};
-  }
+  int block_end;         // the first row of the high half that belongs to the next scale block
+  RowScales row_scales;  // the thread's own, of group-scaled weights
 };
 
 // A swap-AB thread's share of the scales of kTokens tokens; without kLoad, ones.
@@ -54,6 +31,14 @@ struct TokenScales {
 
   __device__ __forceinline__ float operator()(int i) const { return values[i]; }
 };
+
+// After a loop that left them out.
+template <class Tile>
+__device__ __forceinline__ void apply_constant_token_scales(Tile& tile, const TileShape& shape,
+                                                            const KTileScales& last) {
+  if (shape.token_scales == TokenScaling::kConstant)
+    transform(tile, [&](float sum, int, int m) { return sum * last.token(m); });
+}
 
 // Whatever a warp does between one MMA's end and the next one's start leaves the tensor cores to the other
 // warpgroup alone, so the bookkeeping happens in flight:
@@ -74,13 +59,11 @@ class KWalk {
 
   // Once for each K tile. They last until the next call.
   __device__ __forceinline__ KTileScales scales() {
-    const int k_tile = started_ % kScaleBatch;
-    if (k_tile == 0) {
+    if (started_ % kScaleBatch == 0) {
       if (started_ != 0) stage_.leave_scales();
       stage_.wait_for_scales();
     }
-    ++started_;
-    return {stage_.scales() + k_tile, k_tile};
+    return {stage_.scales(), started_++};
   }
 
   __device__ __forceinline__ void look_ahead() {

@@ -2,6 +2,7 @@
 // promote its accumulators: they scale them and add them to a tile's own, in FP32.
 #pragma once
 
+#include "cuda/ptx/shuffle.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/cta.cuh"
 
@@ -28,46 +29,68 @@ struct Fragment {
   uint32_t steps[kGroupK / kMmaK][4];
 };
 
-// Decodes such fragments from 4-bit weights in shared memory, where they lie in the 64-byte swizzle.
+// Or the compiler would put the decoding off until the MMA needs it.
+template <int kGroupK>
+__device__ __forceinline__ void pin(Fragment<kGroupK>& fragment) {
+#pragma unroll
+  for (auto& step : fragment.steps)
+    asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));
+}
+
+// Decodes such fragments from weights in shared memory, where they lie in the swizzle of their row's length.
 template <class Traits>
 struct FragmentReader {
-  static constexpr int kRowBytes = Traits::kRowBytes;
-  static_assert(kRowBytes == 64);
+  static constexpr int kRowBytes = Traits::kRowBytes, kStepBytes = kRowBytes * kMmaK / kTileK;
+  static constexpr bool kNibbles = kRowBytes < kTileK;
   Traits traits;
   int offset;  // of the thread's first weights
 
   __device__ __forceinline__ FragmentReader() {
     const int lane = lane_index();
-    offset = lane / 4 * kRowBytes + lane / 8 * 16 + lane % 4 * 2;
+    offset = kNibbles ? lane / 4 * kRowBytes + lane / 8 * 16 + lane % 4 * 2
+                      : lane % 16 * kRowBytes + (lane / 16 ^ lane % 8) * 16;
   }
 
   __device__ __forceinline__ void read(Fragment<Traits::kGroupK>& fragment, const uint8_t* first_row,
-                                       int group = 0) const {
+                                       int group) const {
     constexpr int kSteps = Traits::kGroupK / kMmaK;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint8_t* stored = first_row + (offset ^ (group * kSteps + step) * 16);
+      const uint8_t* stored = first_row + (offset ^ (group * kSteps + step) * kStepBytes);
+      if constexpr (kNibbles) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        fragment.steps[step][i] =
-            traits.decode4(*reinterpret_cast<const uint16_t*>(stored + i % 2 * 8 * kRowBytes + i / 2 * 8));
+        for (int i = 0; i < 4; ++i)
+          fragment.steps[step][i] =
+              traits.decode4(*reinterpret_cast<const uint16_t*>(stored + i % 2 * 8 * kRowBytes + i / 2 * 8));
+      } else {
+        ptx::ldmatrix_x4(fragment.steps[step], ptx::shared_address(stored));
+      }
     }
-    // Or the compiler would put the decoding off until the MMA needs it.
-#pragma unroll
-    for (auto& step : fragment.steps)
-      asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));
+    pin(fragment);
   }
 };
+
+// Between a fence and a commit.
+template <int kSize, int kGroupK>
+__device__ __forceinline__ void issue_mma(float (&mma_accum)[kSize], const Fragment<kGroupK>& a, uint32_t b,
+                                          int accumulate = 0) {
+#pragma unroll
+  for (int k = 0; k < kGroupK; k += kMmaK)
+    ptx::wgmma_e4m3(mma_accum, a.steps[k / kMmaK], ptx::wgmma_descriptor(b + k / 16),
+                    k == 0 ? accumulate : 1);
+}
 
 template <int kSize, int kGroupK>
 __device__ __forceinline__ void start_mma(float (&mma_accum)[kSize], const Fragment<kGroupK>& a, uint32_t b,
                                           int accumulate = 0) {
   ptx::wgmma_fence();
-#pragma unroll
-  for (int k = 0; k < kGroupK; k += kMmaK)
-    ptx::wgmma_e4m3(mma_accum, a.steps[k / kMmaK], ptx::wgmma_descriptor(b + k / 16),
-                    k == 0 ? accumulate : 1);
+  issue_mma(mma_accum, a, b, accumulate);
   ptx::wgmma_commit_group();
+}
+
+// The two values that one lane of each quad has.
+__device__ __forceinline__ float2 from_quad_lane(float2 own, int lane) {
+  return {__shfl_sync(gpu::kWholeWarp, own.x, lane, 4), __shfl_sync(gpu::kWholeWarp, own.y, lane, 4)};
 }
 
 // A zero that the compiler cannot see through. As an MMA's `accumulate`, it keeps that MMA in the very

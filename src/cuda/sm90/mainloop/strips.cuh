@@ -28,36 +28,49 @@ __device__ __forceinline__ void init(StripBarriers& barriers, int warp) {
   ptx::fence_proxy_async();
 }
 
-// One role's place in the ring. Every stage's weights come first, then every stage's scales, one for each
-// row.
+// One role's place in the ring. Every stage's weights come first, then every stage's scales: for each row the
+// aligned words that hold them as they are stored, and then for each row the byte of those at which they
+// start.
 template <class Config>
 struct Strips : Cursor {
-  static constexpr int kRowBytes = Config::kRowBytes;
-  static_assert(Config::kScalesInKTile == 1);
-  static constexpr int kStripBytes = kStripRows * kRowBytes;
+  static constexpr int kRowBytes = Config::kRowBytes, kGroups = Config::kScalesInKTile;
+  static constexpr int kStripBytes = kStripRows * kRowBytes, kStageRows = kConsumerWarps * kStripRows;
+  static constexpr int kScaleBytes = 4 * kGroups;  // of a row
 
   StripBarriers& barriers;
+  const gpu::Gemm& gemm;
   uint8_t* memory;
   int stages;
 
-  __device__ __forceinline__ Strips(StripBarriers& ring, uint8_t* start, int count)
-      : barriers(ring), memory(start), stages(count) {}
+  __device__ __forceinline__ Strips(StripBarriers& ring, const gpu::Gemm& of, uint8_t* start, int count)
+      : barriers(ring), gemm(of), memory(start), stages(count) {}
 
   __device__ __forceinline__ uint8_t* weights(int strip) const {
     return memory + (slot * kConsumerWarps + strip) * kStripBytes;
   }
-  __device__ __forceinline__ float* scales(int strip) const {
-    return reinterpret_cast<float*>(memory + stages * kConsumerWarps * kStripBytes) +
-           (slot * kConsumerWarps + strip) * kStripRows;
+  __device__ __forceinline__ uint8_t* scales() const {
+    return memory + stages * kConsumerWarps * kStripBytes + slot * kStageRows * (kScaleBytes + 1);
+  }
+  __device__ __forceinline__ uint8_t& skew(int row) const { return scales()[kStageRows * kScaleBytes + row]; }
+  __device__ __forceinline__ bool has_floats() const {
+    return info_of(Config::kFormat).scale_dtypes.has(NG_FLOAT32) && gemm.weight_scales.dtype == NG_FLOAT32;
   }
 
   // A producer warp's share of a stage, the first `strips` of its own. For each, copy(i, destination,
-  // barrier) starts the weights. Lane 16i + r brings the `scale` of strip i's row r.
+  // barrier) starts the weights. Lane 16i + r brings the scales of strip i's row r, which are at `scale` and
+  // belong to `k_tile`.
   template <class Copy>
-  __device__ __forceinline__ void load(int producer, int strips, const float* scale, Copy copy) {
-    const int first = producer * kStripsPerProducer;
+  __device__ __forceinline__ void load(int producer, int strips, const uint8_t* scale, int k_tile,
+                                       Copy copy) {
+    const int first = producer * kStripsPerProducer, lane = threadIdx.x % gpu::kLanes,
+              row = first * kStripRows + lane;
+    const auto own_skew = static_cast<int>(reinterpret_cast<uintptr_t>(scale) % 4);
     uint64_t* full = &barriers.full[slot];
     barriers.wait_empty(*this);
+    if (!has_floats()) {
+      skew(row) = own_skew;
+      __syncwarp();
+    }
     if (ptx::elect_sync()) {
       ptx::mbarrier_arrive_expect_tx(full, max(0, min(strips, kStripsPerProducer)) * kStripBytes);
 #pragma unroll
@@ -65,35 +78,80 @@ struct Strips : Cursor {
         if (i < strips) copy(i, ptx::shared_address(weights(first + i)), full);
       }
     }
-    if (threadIdx.x % gpu::kLanes / kStripRows < max(strips, 0))
-      ptx::cp_async_4(ptx::shared_address(scales(first) + threadIdx.x % gpu::kLanes), scale);
+    if (lane / kStripRows < strips) {
+      // Zeros follow a row's last scale.
+      const int shift = gemm.weight_scales.shift;
+      const int live = kGroups == 1 ? 1 : min(gemm.k / Config::kGroupK - k_tile * kGroups, kGroups);
+#pragma unroll
+      for (int at = 0; at < kScaleBytes; at += 4) {
+        if (at == 0 || at < own_skew + (kGroups << shift))
+          ptx::cp_async_4(ptx::shared_address(scales() + row * kScaleBytes + at), scale + (at - own_skew),
+                          __vimin_s32_relu(own_skew + (live << shift) - at, 4));
+      }
+    }
     ptx::cp_async_mbarrier_arrive(full);
     advance(stages);
+  }
+
+  // Of `row` and the eighth after it, for the group that the thread's place in its quad names.
+  __device__ __forceinline__ float2 own_scales(int row) const {
+    const uint8_t* words = scales() + row * kScaleBytes;
+    const int group = threadIdx.x % kGroups;
+    const auto load = [&](ng_format dtype) {
+      const auto of = [&](int next) {
+        const int start = dtype == NG_FLOAT32 ? 0 : skew(row + next);
+        return gpu::load_scale(words + next * kScaleBytes + start +
+                                   group * (dtype == NG_FLOAT32 ? 4
+                                            : dtype == NG_E8M0  ? 1
+                                                                : 2),
+                               dtype);
+      };
+      return float2{of(0), of(8)};
+    };
+    return gpu::with_scale_dtype<Config::kFormat>(gemm.weight_scales.dtype, load);
   }
 
   // With g = lane / 4, returns the scaled results of the strip's rows g and g + 8. Frees the stage.
   __device__ __forceinline__ float2 multiply(const uint8_t* vectors, int warp, float vector_scale) {
     const int lane = threadIdx.x % gpu::kLanes;
-    float mma_accum[4];
+    float mma_accum[kGroups][4];
     if constexpr (Config::kNeedsDecoding) {
-      Fragment<kTileK> rows;
+      Fragment<Config::kGroupK> rows[kGroups];
       const FragmentReader<typename Config::Traits> reader;
       barriers.wait_full(*this);
-      reader.read(rows, weights(warp));
-      start_mma(mma_accum, rows, ptx::shared_address(vectors) / 16);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) reader.read(rows[group], weights(warp), group);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        issue_mma(mma_accum[group], rows[group],
+                  (ptx::shared_address(vectors) + group * Config::kGroupK) / 16);
+      ptx::wgmma_commit_group();
     } else {
       barriers.wait_full(*this);
-      start_mma(mma_accum, ptx::shared_address(weights(warp / 4 * 4)) / 16,
+      start_mma(mma_accum[0], ptx::shared_address(weights(warp / 4 * 4)) / 16,
                 ptx::shared_address(vectors) / 16);
     }
-    const float upper_scale = scales(warp)[lane / 4] * vector_scale;
-    const float lower_scale = scales(warp)[lane / 4 + 8] * vector_scale;
-    ptx::wgmma_wait_group<0>(mma_accum);
+    const int row = warp * kStripRows + lane / 4;
+    float2 own = own_scales(row);
+    own = {own.x * vector_scale, own.y * vector_scale};
+    float2 group_scales[kGroups];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group)
+      group_scales[group] = kGroups == 1 ? own : from_quad_lane(own, group);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) ptx::wgmma_wait_group<0>(mma_accum[group]);
     barriers.release(*this);
     advance(stages);
-    const int holder = (lane & ~3) | warp / 2;
-    return {__shfl_sync(gpu::kWholeWarp, warp % 2 == 0 ? mma_accum[0] : mma_accum[1], holder) * upper_scale,
-            __shfl_sync(gpu::kWholeWarp, warp % 2 == 0 ? mma_accum[2] : mma_accum[3], holder) * lower_scale};
+
+    float2 sums{-0.0F, -0.0F};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float* four = mma_accum[group];
+      sums = {fmaf(warp % 2 == 0 ? four[0] : four[1], group_scales[group].x, sums.x),
+              fmaf(warp % 2 == 0 ? four[2] : four[3], group_scales[group].y, sums.y)};
+    }
+    return from_quad_lane(sums, warp / 2);
   }
 };
 static_assert(kStripsPerProducer * kStripRows == gpu::kLanes);

@@ -13,19 +13,20 @@ namespace ng::sm90 {
 struct WeightRows {
   int group;
   int first[2];
-  int run;   // rows in each
-  int last;  // of the group
+  int run, step;  // rows in each, and from one to the next
+  int last;       // of the group
 
   template <class Config>
   __device__ __forceinline__ static WeightRows of(const gpu::Gemm& gemm, int group, int n_tile) {
     constexpr int kRun = Config::kTileN / 2;
     const bool gated = Config::has(kGated) && gemm.epilogue.gated();
-    const int first = n_tile * (gated ? kHalfN : Config::kTileN);
-    return {group, {first, first + (gated ? gemm.epilogue.channels : kRun)}, kRun, gemm.n - 1};
+    const int step = Config::has(kGated) ? gemm.epilogue.channel_step : 1;
+    const int first = n_tile * (gated ? kHalfN * step : Config::kTileN);
+    return {group, {first, first + (gated ? gemm.epilogue.up_offset : kRun)}, kRun, step, gemm.n - 1};
   }
 
   __device__ __forceinline__ int at(int row) const {
-    return min(row < run ? first[0] + row : first[1] + (row - run), last);
+    return min(row < run ? first[0] + row * step : first[1] + (row - run) * step, last);
   }
 };
 
@@ -135,9 +136,9 @@ class GatheredTokens {
 // When a tile's K tiles are loaded.
 struct Pace {
   int first, end;
-  bool burst = false;  // two stages at a time, so that L2 need not keep the rest of a fetch
-  bool with_pdl =
-      false;  // the first load makes the dependency wait, and K tile `trigger` lets the next kernel start
+  int burst = 1;  // stages at a time, so that L2 need not keep the rest of a fetch
+  // Whether the first load makes the dependency wait, and K tile `trigger` lets the next kernel start.
+  bool with_pdl = false;
   int trigger = 0;
 };
 
@@ -147,10 +148,10 @@ __device__ __forceinline__ void fill_stages(ProducerStage& stage, const WeightLo
 #pragma unroll 1
   for (int k_tile = pace.first; k_tile < pace.end; ++k_tile, stage.advance()) {
     if (pace.with_pdl && k_tile == pace.trigger) ptx::griddepcontrol_launch_dependents();
-    if (pace.burst && k_tile % 2 == 0 && k_tile + 1 < pace.end) {
-      Stage next = stage;
-      next.advance();
-      next.wait_empty();
+    if (pace.burst > 1 && (k_tile & (pace.burst - 1)) == 0) {
+      Stage last = stage;
+      last.advance_within_lap(min(pace.burst, pace.end - k_tile) - 1);
+      last.wait_empty();
     }
     stage.wait_empty();
     if (!Tokens::kWholeWarp || ptx::elect_sync()) {

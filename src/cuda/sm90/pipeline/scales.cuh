@@ -2,7 +2,7 @@
 // the weights: they come in small pieces, and the slowest of those is very late.
 #pragma once
 
-#include "cuda/sm90/pipeline/operands.cuh"
+#include "cuda/sm90/pipeline/group_scales.cuh"
 
 namespace ng::sm90 {
 
@@ -15,18 +15,17 @@ __device__ __forceinline__ void fill_scales_with_ones(const StageLayout& layout)
     *reinterpret_cast<float4*>(shared_memory + at) = {1.0F, 1.0F, 1.0F, 1.0F};
 }
 
-// One operand's scales for a tile, batch after batch. This warp's instructions delay the consumers', so all
-// that can be is worked out once.
+// One operand's FP32 scales for a tile, batch after batch. This warp's instructions delay the consumers', so
+// all that can be is worked out once.
 class ScaleCopier {
  public:
-  // From the scale `first` along K, of the `count` that exist. Zeros follow those, for as far as `reach`.
-  __device__ __forceinline__ ScaleCopier(const gpu::ScaleTable& table, int group, int first, int count,
-                                         int reach)
+  // From the scale `first` along K, of the `count` that exist.
+  __device__ __forceinline__ ScaleCopier(const gpu::ScaleTable& table, int group, int first, int count)
       : table_(table),
         vector_(first % 4 == 0   ? table.vector
                 : first % 2 == 0 ? min(table.vector, 2)
                                  : 1) {
-    lane_shift_ = reach - first <= vector_ ? 0 : vector_ == 1 ? 2 : vector_ == 2 ? 1 : 0;
+    lane_shift_ = count - first <= vector_ ? 0 : vector_ == 1 ? 2 : vector_ == 2 ? 1 : 0;
     const int own = first + own_scale();
     left_ = count - own;
     column_ = table.at(group, 0, left_ > 0 ? own : 0);
@@ -66,44 +65,61 @@ class ScaleCopier {
   const float* column_;
 };
 
-// The scales that one tile needs.
-struct ScaleSpan {
-  WeightRows weight_rows;
-  int token_group, rows;
-  int first_k_tile, k_tiles;  // where the CTA starts, and how many the GEMM has
-};
-
-// Both operands' scales, in any layout.
-template <class Config, class SourceRow>
-struct AnyScaleCopier {
-  const gpu::Epilogue& epilogue;
-  const ScaleSpan& span;
-  SourceRow source_row;
-  ScaleCopier tokens, weights;
+// The scales of FP8 weights, which reach shared memory as FP32.
+template <class Config>
+class Fp8ScaleCopier {
+ public:
+  __device__ __forceinline__ Fp8ScaleCopier(const gpu::Gemm& gemm, const ScaleSpan& span)
+      : table_(gemm.weight_scales),
+        span_(span),
+        floats_(table_, span.weight_rows.group, span.first_k_tile, span.k_tiles),
+        k_tile_(span.first_k_tile) {}
 
   __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
     const int units = Config::kTileN >> layout.unit_shift;
-    const auto unit_row = [&](int unit) { return span.weight_rows.at(unit << layout.unit_shift); };
-    if (Config::kGroupScaled || !epilogue.late_weight_scales) {
+    const auto unit_row = [&](int unit) { return span_.weight_rows.at(unit << layout.unit_shift); };
+    if (table_.dtype == NG_FLOAT32) return floats_.copy_batch<-16>(to - 16, units, unit_row);
+    const int k_tile = min(k_tile_ + lane_index() % kScaleBatch, span_.k_tiles - 1);
 #pragma unroll 1
-      for (int part = 0; part < Config::kScalesInKTile; ++part)
-        weights.copy_batch<-16>(to - 16 * (1 + part * units), units, unit_row);
+    for (int unit = lane_index() / kScaleBatch; unit < units; unit += gpu::kLanes / kScaleBatch) {
+      static_cast<float*>(__cvta_shared_to_generic(to - 16 * (1 + unit)))[lane_index() % kScaleBatch] =
+          gpu::load_scale(table_.address(span_.weight_rows.group, unit_row(unit), k_tile), table_.dtype);
     }
-    if (!epilogue.late_token_scales) tokens.copy_batch<16>(to, span.rows, source_row);
+    __threadfence_block();  // the batch's arrival covers only cp.async
+    k_tile_ += kScaleBatch;
   }
+
+ private:
+  const gpu::ScaleTable& table_;
+  const ScaleSpan& span_;
+  ScaleCopier floats_;
+  int k_tile_;
 };
 
-// source_row(row) is a tile row's place among the tokens.
+// Both operands' scales, in any layout. source_row(row) is a tile row's place among the tokens.
 template <class Config, class SourceRow>
-__device__ __forceinline__ AnyScaleCopier<Config, SourceRow> any_scale_copier(const gpu::Gemm& gemm,
-                                                                              const ScaleSpan& span,
-                                                                              SourceRow source_row) {
-  constexpr int kGroups = Config::kScalesInKTile;
-  return {gemm.epilogue, span, source_row,
-          ScaleCopier(gemm.token_scales, span.token_group, span.first_k_tile, span.k_tiles, span.k_tiles),
-          ScaleCopier(gemm.weight_scales, span.weight_rows.group, span.first_k_tile * kGroups,
-                      kGroups == 1 ? span.k_tiles : gemm.k / Config::kGroupK, span.k_tiles * kGroups)};
-}
+class AnyScaleCopier {
+ public:
+  __device__ __forceinline__ AnyScaleCopier(const gpu::Gemm& gemm, const ScaleSpan& span,
+                                            SourceRow source_row)
+      : epilogue_(gemm.epilogue),
+        rows_(span.rows),
+        source_row_(source_row),
+        tokens_(gemm.token_scales, span.token_group, span.first_k_tile, span.k_tiles),
+        weights_(gemm, span) {}
+
+  __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
+    if (Config::kGroupScaled || !epilogue_.late_weight_scales) weights_.copy_batch(to, layout);
+    if (!epilogue_.late_token_scales) tokens_.copy_batch<16>(to, rows_, source_row_);
+  }
+
+ private:
+  const gpu::Epilogue& epilogue_;
+  const int& rows_;
+  SourceRow source_row_;
+  ScaleCopier tokens_;
+  std::conditional_t<Config::kGroupScaled, GroupScaleCopier<Config>, Fp8ScaleCopier<Config>> weights_;
+};
 
 // The same for the usual FP8 scheme, in a third of the instructions: weights in blocks, and up to kRows
 // consecutive tokens with scales of their own, of which a lane copies kVector at once.

@@ -51,6 +51,12 @@ struct Stage : Cursor {
   __device__ __forceinline__ void release(Cursor at) const { barriers().stages.release(at); }
   __device__ __forceinline__ void release() const { release(*this); }
   __device__ __forceinline__ void advance() { Cursor::advance(layout.stages); }
+  __device__ __forceinline__ void advance_within_lap(int stages) {
+    slot += stages;
+    if (slot < layout.stages) return;
+    slot -= layout.stages;
+    lap ^= 1;
+  }
   __device__ __forceinline__ void skip(int stages) {
     const int laps = uniform((slot + stages) / layout.stages);
     slot += stages - laps * layout.stages;

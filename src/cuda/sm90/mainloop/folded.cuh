@@ -1,0 +1,73 @@
+// The main loop for MXFP4. A group's scale is a power of two, and goes into the table that decodes its
+// weights, which is exact. Thread t of a quad decodes all of group t with one table, so the tokens must be in
+// fragment order (parts/fragment_order.cuh). Each row sums in a unit of its own, and promotion needs no
+// weight scale.
+#pragma once
+
+#include "cuda/sm90/mainloop/windows.cuh"
+
+namespace ng::sm90 {
+
+// A step is one half of the tile, or both if the registers hold their accumulators twice.
+template <int kTokens, bool kTokenScales, int kTileM, int kHalves>
+__device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
+                                                int warp, Stage& stage) {
+  constexpr int kSize = kTokens / 2, kAtOnce = kTokens <= kSmallTileM ? kHalves : 1;
+  // Whether there are registers for the token scales while an MMA runs.
+  constexpr bool kRoomy = kTokens <= (kHalves == 2 ? 6 : 2) * kStepM;
+  const int own_offset = OwnGroups::offset(warp);
+  KWalk walk(shape, stage);
+  KTileScales scales = walk.scales();
+  Windows windows[kHalves];
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) windows[half].open(shape.row_scales, half, scales);
+
+#pragma unroll 1
+  while (true) {
+#pragma unroll
+    for (int first = 0; first < kHalves; first += kAtOnce) {
+      const bool last = first + kAtOnce == kHalves;
+      OwnGroups groups[kAtOnce];
+      bool fit = true;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        groups[i].load(stage.memory() + own_offset, shape.row_scales, first + i, scales, windows[first + i]);
+        fit &= groups[i].fit();
+      }
+      if (__builtin_expect(!__all_sync(gpu::kWholeWarp, fit), false)) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          refit<kSize, kTokenScales>(tile, first + i, groups[i], windows[first + i], shape, scales,
+                                     stage.memory());
+      }
+
+      Fragment<kTileK> weights[kAtOnce];
+      float mma_accum[kAtOnce][kSize];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) groups[i].decode(weights[i]);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        issue_mma(mma_accum[i], weights[i], walk.address() + kHalves * OwnGroups::kHalfBytes / 16);
+      ptx::wgmma_commit_group();
+
+      TokenScales<kTokens, kTokenScales> token_scales;
+      if (kRoomy) token_scales = {scales, tile.own_m()};
+      if (last) walk.look_ahead();
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(mma_accum[i]);
+      if (last) walk.move_on();
+      if (!kRoomy) token_scales = {scales, tile.own_m()};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) tile.promote(mma_accum[i], first + i, {1.0F, 1.0F}, token_scales);
+    }
+    if (!walk.more()) break;
+    scales = walk.scales();
+  }
+
+  if (!kTokenScales) apply_constant_token_scales(tile, shape, scales);
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) tile.template scale_rows<kSize>(half, windows[half].units());
+}
+
+}  // namespace ng::sm90
