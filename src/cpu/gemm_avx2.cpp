@@ -35,14 +35,22 @@ struct Avx2 {
     vectors[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale;
   }
 
-  // Each lane moves its own nibble to the top of a word, and back down with its sign.
+  // Each lane moves its own nibble to the top of a word. An int4 goes back down with its sign; an e2m1 leaves
+  // its sign there, and its other three bits index the scaled magnitudes.
   template <Decoder Kind>
   NG_SIMD_INLINE static void decode_nibbles(const uint8_t* codes, float scale, Vector* vectors) {
-    static_assert(Kind == Decoder::kInt4);
     const __m256i shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
     NG_UNROLL for (int part = 0; part < 2; ++part, codes += 4) {
-      const __m256i word = _mm256_broadcastd_epi32(_mm_loadu_si32(codes));
-      vectors[part] = _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_sllv_epi32(word, shifts), 28)) * scale;
+      const __m256i top = _mm256_sllv_epi32(_mm256_broadcastd_epi32(_mm_loadu_si32(codes)), shifts);
+      const __m256i nibbles = _mm256_srai_epi32(top, 28);
+      if constexpr (Kind == Decoder::kInt4) {
+        vectors[part] = _mm256_cvtepi32_ps(nibbles) * scale;
+      } else {
+        static_assert(Kind == Decoder::kE2m1);
+        const Vector magnitudes = _mm256_permutevar8x32_ps(load(kValues<Kind, 8>.data()) * scale, nibbles);
+        vectors[part] =
+            _mm256_xor_ps(magnitudes, _mm256_and_ps(_mm256_castsi256_ps(top), _mm256_set1_ps(-0.0F)));
+      }
     }
   }
 

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <utility>
 
 #include "cpu/elements.hpp"
@@ -39,15 +40,23 @@ class GemmKernel {
       std::fill_n(task.out + m * task.out_stride, round_up(task.cols, kTileCols), 0.0F);
     }
     const int64_t depth = task.weights->cols;
+    Panel panel;
     if (task.rows <= kTileRows) {
       // Bound by memory: walk the weights in the order they are stored.
       for (int n = 0; n < task.cols; n += kTileCols) {
-        for (int64_t k = 0; k < depth; k += kChunk) add_rows<kTileRows>(task, Stored(task, n, k), 0, n, k);
+        for (int64_t k = 0; k < depth; k += kChunk) {
+          const Stored stored(task, n, k);
+          if (stored.lacks_factor) [[unlikely]] {
+            panel.fill(stored);
+            add_rows<kTileRows>(task, panel, 0, n, k);
+          } else {
+            add_rows<kTileRows>(task, stored, 0, n, k);
+          }
+        }
       }
       return;
     }
     // Bound by arithmetic: keep one chunk of the input in L2 while the weights pass by.
-    Panel panel;
     for (int64_t k = 0; k < depth; k += kChunk) {
       for (int n = 0; n < task.cols; n += kTileCols) {
         panel.fill(Stored(task, n, k));
@@ -67,6 +76,7 @@ class GemmKernel {
   static constexpr int kDepthMultiple = is_group_scaled(Format) ? kDecodeWidth : 16;
   static constexpr int kScaleStep = group_k_of(Format);
   static constexpr int kChunk = 512;
+  static constexpr float kFactor = kNibbles ? 1.0F : Simd::kE4m3Factor;
   static_assert(kScaleStep % kDecodeWidth == 0 && kChunk % kScaleStep == 0);
 
   // One chunk of a tile's weight rows, where the caller keeps them. A ragged tile repeats its last row.
@@ -74,35 +84,56 @@ class GemmKernel {
     const uint8_t* codes[kTileCols];
     int64_t next_tile;  // in bytes
     int depth;
-    float scales[kChunk / kScaleStep][kTileCols];
+    float scales[kChunk / kScaleStep * kTileCols];  // step after step
+    bool lacks_factor = false;  // kFactor would overflow a scale, so it is left to the panel
 
     NG_SIMD_INLINE Stored(const GemmTask& task, int n, int64_t k) {
       const View& weights = *task.weights;
-      const Scales& layout = weights.scales;
       const int64_t stride = weights.row_stride * kFormat.bits / 8;
       const int last = task.cols - 1 - n;
       next_tile = kTileCols * stride;
       depth = static_cast<int>(std::min<int64_t>(kChunk, weights.cols - k));
       const uint8_t* first_code = address_of<uint8_t>(weights, task.group, task.first_row + n, k);
-      // A tile starts on a multiple of its height, so it straddles no block taller than one row.
-      const float* first_scale = &scale_of(weights, task.group, task.first_row + n, k);
-      const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
       NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
         codes[row] = first_code + std::min(row, last) * stride;
       }
-      for (int step = 0; step * kScaleStep < depth; ++step) {
-        const float* column =
-            first_scale + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
+      with_codec(weights.scales.dtype, [&]<class Codec>(Codec) NG_SIMD {
+        if constexpr (kFormat.scale_dtypes.has(Codec::kDtype)) read_scales<Codec>(task, n, k);
+      });
+    }
+
+    template <class Codec>
+    NG_SIMD_INLINE void read_scales(const GemmTask& task, int n, int64_t k) {
+      using Code = typename Codec::Code;
+      const Scales& layout = task.weights->scales;
+      const int last = task.cols - 1 - n;
+      const int steps = ceil_div(depth, kScaleStep);
+      // A tile starts on a multiple of its height, so it straddles no block taller than one row.
+      const Code* first = scale_address<Code>(*task.weights, task.group, task.first_row + n, k);
+      const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
+      Code stored[kChunk / kScaleStep * kTileCols];
+      for (int step = 0; step < steps; ++step) {
+        const Code* column =
+            first + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
         NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
-          scales[step][row] = column[std::min(row, last) * row_step] * (kNibbles ? 1.0F : Simd::kE4m3Factor);
+          stored[step * kTileCols + row] = column[std::min(row, last) * row_step];
         }
       }
+      // These loops are apart from the gather so that they vectorise.
+      if constexpr (kFactor != 1.0F) {
+        int32_t largest = 0;
+        for (int i = 0; i < steps * kTileCols; ++i)
+          largest = std::max(largest, magnitude_bits(Codec::decode(stored[i])));
+        lacks_factor = largest > magnitude_bits(std::numeric_limits<float>::max() / kFactor);
+      }
+      const float factor = lacks_factor ? 1.0F : kFactor;
+      for (int i = 0; i < steps * kTileCols; ++i) scales[i] = Codec::decode(stored[i]) * factor;
     }
 
     template <int Width>
     NG_SIMD_INLINE void read(int row, int k, Vector* vectors) const {
       const uint8_t* source = codes[row] + static_cast<unsigned>(k) / (8 / kFormat.bits);
-      const float scale = scales[static_cast<unsigned>(k) / kScaleStep][row];
+      const float scale = scales[static_cast<unsigned>(k) / kScaleStep * kTileCols + row];
       // Rows are too short and too many for the hardware to see them coming.
       __builtin_prefetch(source + next_tile, 0, 2);
       if constexpr (kNibbles) {
@@ -125,6 +156,10 @@ class GemmKernel {
       int k = 0;
       for (; k + kDecodeWidth <= depth; k += kDecodeWidth) fill_step<kDecodeWidth>(stored, k);
       if (k < depth) fill_step<kDepthMultiple>(stored, k);
+      if (!stored.lacks_factor) return;
+      for (int part = 0; part < depth / kLanes; ++part) {
+        for (Vector& vector : values[part]) vector *= kFactor;
+      }
     }
 
     template <int Width>

@@ -35,15 +35,19 @@ class Pass {
     const int row_threads =
         threads_for(static_cast<double>(token_count_ * hidden) * problem_.top_k(), max_threads);
 
+    // Tokens that differ by pair borrow the rows of the experts' outputs, which the first GEMM does not need.
+    const bool by_pair = problem_.has_tokens_by_pair();
     parallel_for(row_threads, token_count_, [&](int64_t token) {
-      load_row(problem_.x, 0, first_token_ + token, problem_.token_scaling, tokens_ + token * hidden);
+      if (by_pair) return load_pairs(token);
+      load_row(problem_.x, {0, first_token_ + token}, problem_.token_scaling, tokens_ + token * hidden);
     });
     runs_.for_each_tile(intermediate, hidden, max_threads, [&](const Tile& tile) {
-      compute_hidden(kernel_, problem_, tile, tokens_, token_of_row_, hidden_);
+      compute_hidden(kernel_, problem_, tile, by_pair ? expert_out_ : tokens_,
+                     by_pair ? nullptr : token_of_row_, hidden_);
     });
     runs_.for_each_tile(hidden, intermediate, max_threads, [&](const Tile& tile) {
-      kernel_(task_of(tile, hidden_, problem_.down, expert_out_ + tile.first_row * hidden + tile.first_col,
-                      hidden));
+      compute_sums(kernel_, tile, hidden_, problem_.down, problem_.down_bias,
+                   expert_out_ + tile.first_row * hidden + tile.first_col, hidden);
     });
     parallel_for(row_threads, token_count_, [&](int64_t token) { combine(token); });
   }
@@ -72,6 +76,17 @@ class Pass {
     }
   }
 
+  void load_pairs(int64_t token) const {
+    for (int choice = 0; choice < problem_.top_k(); ++choice) {
+      const int64_t row = row_of_slot_[token * problem_.top_k() + choice];
+      if (row == kNoId) continue;
+      const float weight =
+          problem_.weight_on_input ? float_at(problem_.weights, first_token_ + token, choice) : 1.0F;
+      load_row(problem_.x, {runs_.origin_of(row).group, first_token_ + token}, problem_.token_scaling,
+               expert_out_ + row * problem_.hidden(), weight);
+    }
+  }
+
   void combine(int64_t token) const {
     constexpr int64_t kStep = 512;
     const int64_t hidden = problem_.hidden();
@@ -85,7 +100,7 @@ class Pass {
       for (int choice = 0; choice < problem_.top_k(); ++choice) {
         if (rows[choice] == kNoId) continue;
         add_scaled(sums, expert_out_ + rows[choice] * hidden + col,
-                   float_at(problem_.weights, out_row, choice));
+                   problem_.weight_on_input ? 1.0F : float_at(problem_.weights, out_row, choice));
       }
       scale_floats(sums, problem_.routed_scale);
       if (problem_.add.present()) {
@@ -129,7 +144,7 @@ void run(const MaskedMoeProblem& problem, const plan::CpuPlan& plan, void* works
       compute_hidden(kernel, problem, tile, tokens, nullptr, hidden);
     });
     runs.for_each_tile(problem.hidden(), problem.intermediate(), max_threads, [&](const Tile& tile) {
-      compute_output(kernel, tile, hidden, problem.down, View(), problem.out);
+      compute_output(kernel, tile, hidden, problem.down, problem.down_bias, problem.out);
     });
   };
   for_each_pass(problem.x, Grouping::kCounts, problem.counts, problem.experts(), plan.pass_tokens, pass);

@@ -73,6 +73,27 @@ constexpr uint8_t to_int4(float value) {
   return static_cast<uint8_t>(is_nan(value) ? 0U : code);
 }
 
+inline constexpr float kE2m1Max = 6.0F;
+
+// Reads the low nibble.
+constexpr float from_e2m1(uint8_t code) {
+  return float_of(detail::decode_magnitude<1, 1>(code & 7U) | ((code & 8U) << 28));
+}
+
+// To nearest even, saturating. There is no code for NaN, which gives 0.
+constexpr uint8_t to_e2m1(float value) {
+  const uint32_t code = detail::encode_magnitude<1, 1>(at_most(float_of(magnitude_bits(value)), kE2m1Max));
+  return static_cast<uint8_t>(is_nan(value) ? 0U : code | ((bits_of(value) & kSignBit) >> 28));
+}
+
+// FP32's own exponent field, but for both ends: 2^-127 is subnormal, and 255 is NaN.
+constexpr float from_e8m0(uint8_t code) {
+  return float_of((uint32_t{code} << 23) | (code == 0 || code == 0xFF ? 1U << 22 : 0U));
+}
+
+// Of a power of two from 2^-127 up, or NaN.
+constexpr uint8_t to_e8m0(float value) { return static_cast<uint8_t>(bits_of(value) >> 23); }
+
 constexpr float from_float16(uint16_t code) {
   const uint32_t magnitude = code & 0x7FFFU;
   const uint32_t special = kInfinityBits | (magnitude << 13);
@@ -100,6 +121,7 @@ constexpr float as_is(float value) { return value; }
 template <ng_format Dtype, auto Decode, auto Encode>
 struct CodecOf {
   using Code = decltype(Encode(0.0F));
+  static constexpr ng_format kDtype = Dtype;
   static constexpr int kBits = info_of(Dtype).bits;
   static constexpr float kLargest =
       Decode(Encode(std::numeric_limits<float>::max()));  // where Encode saturates
@@ -121,6 +143,10 @@ constexpr auto with_codec(ng_format dtype, const Use& use) {
       return use(CodecOf<NG_E4M3, from_e4m3, to_e4m3>());
     case NG_INT4:
       return use(CodecOf<NG_INT4, from_int4, to_int4>());
+    case NG_E2M1:
+      return use(CodecOf<NG_E2M1, from_e2m1, to_e2m1>());
+    case NG_E8M0:
+      return use(CodecOf<NG_E8M0, from_e8m0, to_e8m0>());
     case NG_INT32:
     case NG_INT64:
       break;
@@ -136,7 +162,7 @@ consteval float decode(Decoder decoder, unsigned code) {
     case Decoder::kInt4:
       return from_int4(static_cast<uint8_t>(code));
     case Decoder::kE2m1:
-      break;
+      return from_e2m1(static_cast<uint8_t>(code));
   }
   __builtin_unreachable();
 }

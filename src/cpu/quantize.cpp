@@ -64,8 +64,9 @@ class Quantizer {
 
   [[nodiscard]] float scale_from(float amax) const {
     amax = at_least(amax, problem_.amax_floor);
-    const float scale =
-        scale_for(problem_.amax_limit > 0.0F ? at_most(amax, problem_.amax_limit) : amax, out_.dtype);
+    if (problem_.amax_limit > 0.0F) amax = at_most(amax, problem_.amax_limit);
+    if (scales_.dtype == NG_E8M0) return mxfp4_scale_for(amax);
+    const float scale = scale_for(amax, out_.dtype);
     return problem_.pow2 ? round_up_to_power_of_two(scale) : scale;
   }
 
@@ -83,7 +84,7 @@ class Quantizer {
         amax = largest_magnitude(values, amax);
       });
     }
-    scale_of(out_, group, first_row, first_col) = scale_from(amax);
+    set_scale(out_, group, first_row, first_col, scale_from(amax));
   }
 
   void find_all_scales() const {
@@ -98,11 +99,13 @@ class Quantizer {
 
   void encode_block_row(int64_t group, int64_t row, int64_t first_col, bool with_scale) const {
     const bool one_piece = scales_.block_cols <= kPieceValues;  // then the source is read only once
-    float& scale = scale_of(out_, group, row, first_col);
     if (with_scale && !one_piece) find_scale(group, row, first_col);
     visit_block_row(group, row, first_col, [&](std::span<const float> values, int64_t col) {
-      if (with_scale && one_piece) scale = scale_from(largest_magnitude(values));
-      store_floats(values, out_.dtype, address_of(out_, group, row, col), inverse_of(scale));
+      if (with_scale && one_piece) set_scale(out_, group, row, col, scale_from(largest_magnitude(values)));
+      const float scale = scale_of(out_, group, row, col);
+      // An e8m0 scale may be below the floor of the others.
+      const float inverse = scales_.dtype == NG_E8M0 ? 1.0F / scale : inverse_of(scale);
+      store_floats(values, out_.dtype, address_of(out_, group, row, col), inverse);
     });
   }
 

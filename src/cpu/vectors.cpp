@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numbers>
 
 // The compiler vectorises these loops once for each instruction set, and the loader picks.
@@ -42,11 +43,25 @@ inline float gelu_tanh(float x) {
   return x / (1.0F + exponential(-kTwiceRootTwoOverPi * (x + 0.044715F * x * x * x)));
 }
 
+inline float relu2(float x) { return at_least(x, 0.0F) * at_least(x, 0.0F); }
+
+inline float soft_clamp(float x, float bound) { return bound * std::tanh(x / bound); }
+
+// of_gate and of_up make the two factors.
+inline void gate_with(std::span<float> gate, const float* up, const Activation& activation, auto of_gate,
+                      auto of_up) {
+  const float limit = activation.limit;
+  const float before = activation.limit_after ? Activation().limit : limit;
+  const float after = activation.limit_after ? limit : Activation().limit;
+  for (float& value : gate) value = at_most(of_gate(at_most(value, before)), after);
+  if (!activation.gated) return;
+  for (size_t i = 0; i < gate.size(); ++i) gate[i] *= of_up(at_most(at_least(up[i], -limit), limit));
+}
+
 template <float (*Function)(float)>
-inline void gate_with(std::span<float> gate, const float* up, float limit) {
-  for (size_t i = 0; i < gate.size(); ++i) {
-    gate[i] = Function(at_most(gate[i], limit)) * at_most(at_least(up[i], -limit), limit);
-  }
+inline void gate_with(std::span<float> gate, const float* up, const Activation& activation) {
+  gate_with(
+      gate, up, activation, [](float g) { return Function(g); }, std::identity());
 }
 
 }  // namespace
@@ -78,18 +93,27 @@ NG_VECTORIZED void add_scaled(std::span<float> sums, const float* terms, float f
   for (size_t i = 0; i < sums.size(); ++i) sums[i] += factor * terms[i];
 }
 
-NG_VECTORIZED void activate_and_multiply(std::span<float> gate, const float* up, Activation activation) {
+NG_VECTORIZED void activate_and_multiply(std::span<float> gate, const float* up,
+                                         const Activation& activation) {
+  const float alpha = activation.alpha;
+  const float beta = activation.beta;
   switch (activation.kind) {
     case ActivationKind::kSilu:
-      return gate_with<silu>(gate, up, activation.limit);
+      return gate_with<silu>(gate, up, activation);
     case ActivationKind::kGelu:
-      return gate_with<gelu>(gate, up, activation.limit);
+      return gate_with<gelu>(gate, up, activation);
     case ActivationKind::kGeluTanh:
-      return gate_with<gelu_tanh>(gate, up, activation.limit);
+      return gate_with<gelu_tanh>(gate, up, activation);
     case ActivationKind::kRelu2:
+      return gate_with<relu2>(gate, up, activation);
     case ActivationKind::kSwigluOai:
+      return gate_with(
+          gate, up, activation, [=](float g) { return g / (1.0F + exponential(-alpha * g)); },
+          [=](float u) { return u + beta; });
     case ActivationKind::kSitu:
-      __builtin_trap();  // src/api offers none of these
+      return gate_with(
+          gate, up, activation, [=](float g) { return soft_clamp(g, alpha) / (1.0F + exponential(-g)); },
+          [=](float u) { return soft_clamp(u, beta); });
   }
 }
 
@@ -99,9 +123,10 @@ NG_VECTORIZED float largest_magnitude(std::span<const float> values, float so_fa
   return float_of(largest);
 }
 
-NG_VECTORIZED void round_to_e4m3(std::span<float> values, float scale) {
+NG_VECTORIZED void round_to_e4m3(std::span<float> values, float scale, float weight) {
   const float inverse = inverse_of(scale);
-  for (float& value : values) value = from_e4m3(to_e4m3(value * inverse)) * scale;
+  const float weighted = scale * weight;
+  for (float& value : values) value = from_e4m3(to_e4m3(value * inverse)) * weighted;
 }
 
 }  // namespace ng::cpu

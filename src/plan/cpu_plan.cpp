@@ -94,7 +94,8 @@ CpuPlan choose_cpu_plan(const MaskedMoeProblem& problem, InstructionSet best) {
 
 CpuPlan choose_cpu_plan(const MoeProblem& problem, InstructionSet best) {
   const int64_t top_k = problem.top_k();
-  const TokenWords words{problem.hidden(), top_k * problem.intermediate(), top_k * problem.hidden(), top_k};
+  const TokenWords words{problem.has_tokens_by_pair() ? 0 : problem.hidden(), top_k * problem.intermediate(),
+                         top_k * problem.hidden(), top_k};
   const int64_t ample = ceil_div(kAmpleRowsPerExpert * problem.experts(), top_k);
   return make_plan(problem.options, best, words, std::min(problem.tokens(), ample),
                    problem.workspace_limit());

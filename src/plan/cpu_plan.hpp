@@ -20,7 +20,7 @@ const char* name_of(InstructionSet instructions);
 struct CpuLayout {
   static constexpr size_t kAlignment = 64;
 
-  size_t tokens = 0;        // float [tokens, H or K]
+  size_t tokens = 0;        // float [tokens, H or K]; tokens that differ by pair are in expert_out instead
   size_t hidden = 0;        // float [rows, I]
   size_t expert_out = 0;    // float [rows, H]
   size_t token_of_row = 0;  // int32 [rows]
