@@ -90,7 +90,7 @@ __device__ __forceinline__ Block locate(const Params& params, int64_t index) {
           .cols = clamp_length(x.cols - col, blocks.cols),
           .x_offset = group * x.group_stride + row * x.row_stride + col,
           .out_offset = group * out.group_stride + row * out.row_stride + col,
-          .scale = scales.data + group * scales.group_stride + down * scales.row_stride +
+          .scale = scales.floats() + group * scales.group_stride + down * scales.row_stride +
                    across * scales.col_stride};
 }
 

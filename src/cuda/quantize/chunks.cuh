@@ -99,11 +99,11 @@ struct Gated : Floats<Input::kWidth> {
   __device__ void finish(const Source& source) {
     const auto gates = gate.floats(source);
     const auto ups = up.floats(source);
-    with_activation(source.activation.kind, [&](auto activation) {
+    with_formula(source.gate, [&](auto formula) {
 #pragma unroll
       for (int i = 0; i < Input::kWidth; ++i) {
-        this->values[i] = gated_compactly<decltype(activation)::value>(gates.values[i], ups.values[i],
-                                                                       source.activation.limit);
+        this->values[i] =
+            gated_compactly<decltype(formula)::value>(gates.values[i], ups.values[i], source.gate);
       }
     });
   }

@@ -9,6 +9,7 @@
 namespace ng::gpu {
 
 inline constexpr float kLargestInt4 = 7.0F;
+inline constexpr float kLargestE2m1 = 6.0F;
 
 // Magnitudes order as their bits do, with NaN above infinity. Every thread of the CTA must call this.
 __device__ __forceinline__ float amax_over_cta(float amax) {
@@ -22,13 +23,29 @@ __device__ __forceinline__ float amax_over_cta(float amax) {
   return __uint_as_float(__reduce_max_sync(kWholeWarp, other));
 }
 
+__device__ __forceinline__ float bounded(const ScaleRule& rule, float amax) {
+  return min_nan(max_nan(amax, rule.amax_floor), rule.amax_limit);
+}
+
 template <ng_format kDtype = NG_E4M3>
 __device__ __forceinline__ float dynamic_scale(const ScaleRule& rule, float amax) {
-  amax = min_nan(max_nan(amax, rule.amax_floor), rule.amax_limit);
+  amax = bounded(rule, amax);
   const float scale = kDtype == NG_INT4 ? max_nan(__fdiv_rn(amax, kLargestInt4), kMinScale) : scale_for(amax);
   constexpr uint32_t kMantissa = 0x007FFFFFU;  // any bit set here carries into the exponent
   const float rounded = __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
   return rule.pow2 && !isnan(scale) ? rounded : scale;
+}
+
+// As e8m0: the least power of two with amax <= 6 s, or NaN unless amax is finite.
+__device__ __forceinline__ uint8_t mxfp4_scale(const ScaleRule& rule, float amax) {
+  const uint32_t bits = __float_as_uint(bounded(rule, amax)) & 0x7FFFFFFFU;
+  // 6 is 1.5 x 2^2, and a mantissa above 1.5 carries into the exponent.
+  return static_cast<uint8_t>(bits >= 0x7F800000U ? 0xFFU : max((bits + 0x3FFFFFU) >> 23, 2U) - 2);
+}
+
+// Of such a scale, which is never 2^127.
+__device__ __forceinline__ float inverse_of_e8m0(uint32_t byte) {
+  return __uint_as_float(byte == 0xFFU ? 0x7FFFFFFFU : (254 - byte) << 23);
 }
 
 __device__ __forceinline__ void store_e4m3(void* out, int64_t offset, const Floats<kVectorWidth>& chunk,
@@ -41,15 +58,27 @@ __device__ __forceinline__ void store_e4m3(void* out, int64_t offset, const Floa
   static_cast<uint8_t*>(out)[offset] = static_cast<uint8_t>(pack_e4m3(chunk.values[0] * inverse, 0.0F));
 }
 
-// A NaN becomes zero; it stays visible in a dynamic scale.
-__device__ __forceinline__ void store_int4(void* out, int64_t offset, const Floats<kVectorWidth>& chunk,
-                                           float inverse) {
+// To nearest even, saturating. A NaN becomes zero; it stays visible in a dynamic scale.
+template <ng_format kDtype>
+__device__ __forceinline__ uint32_t nibble_of(float value) {
+  if constexpr (kDtype == NG_INT4) {
+    return static_cast<uint32_t>(max(-8, min(__float2int_rn(value), 7))) & 0xFU;
+  } else {
+    // Adding a power of two whose last place is e2m1's does the rounding. Below 1 that place stays 1/2.
+    const float magnitude = fminf(fabsf(value), kLargestE2m1);
+    const uint32_t exponent = max(__float_as_uint(magnitude) >> 23, 127U);
+    const uint32_t rounder = (exponent + 22) << 23;
+    const uint32_t steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(rounder))) - rounder;
+    return isnan(value) ? 0 : (2 * (exponent - 127) + steps) | (__float_as_uint(value) >> 31 << 3);
+  }
+}
+
+template <ng_format kDtype>
+__device__ __forceinline__ void store_nibbles(void* out, int64_t offset, const Floats<kVectorWidth>& chunk,
+                                              float inverse) {
   uint32_t nibbles = 0;
 #pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) {
-    const int value = max(-8, min(__float2int_rn(chunk.values[i] * inverse), 7));
-    nibbles |= (static_cast<uint32_t>(value) & 0xFU) << (4 * i);
-  }
+  for (int i = 0; i < kVectorWidth; ++i) nibbles |= nibble_of<kDtype>(chunk.values[i] * inverse) << (4 * i);
   static_cast<uint32_t*>(out)[static_cast<uint64_t>(offset) / kVectorWidth] = nibbles;
 }
 

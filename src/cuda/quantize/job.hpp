@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/problem.hpp"
+#include "cuda/parts/gate.hpp"
 #include "cuda/runtime/launch.hpp"
 
 namespace ng::gpu {
@@ -15,8 +16,8 @@ inline constexpr int kVectorWidth = 8;  // elements
 struct Source {
   const void* data;
   ng_format dtype;
-  Activation activation{};
   int64_t up_offset = 0;  // 0: not gated
+  Gate gate{};
 };
 
 struct ScaleRule {
@@ -49,7 +50,7 @@ struct Job {
   [[nodiscard]] Grid grid(int64_t ctas, int threads) const { return limited_grid(ctas, threads, max_ctas); }
 };
 
-// The lean kernel, for jobs in which no row needs another. It takes every int4 and float output.
+// The lean kernel, for jobs in which no row needs another. It takes every 4-bit and float output.
 void load_segment_kernels();
 bool segments_can_run(const Job& job);
 void run_segments(const Job& job, const Context& context);

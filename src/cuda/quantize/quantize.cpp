@@ -35,8 +35,8 @@ Job job_of(const ActivationProblem& problem) {
           .counts = problem.counts,
           .source = {.data = gate.data,
                      .dtype = gate.dtype,
-                     .activation = problem.activation,
-                     .up_offset = gate.cols},
+                     .up_offset = gate.cols,
+                     .gate = Gate(problem.activation)},
           .rule = {.amax_floor = 0.0F, .amax_limit = kInfinity, .pow2 = problem.pow2}};
 }
 
@@ -86,7 +86,7 @@ GemmProblem with_quantized_a(GemmProblem problem, void* memory, const Placement&
   const QuantizeProblem quantize{.x = problem.a,
                                  .out = plan::quantized_view(problem.a, problem.a_scaling, memory),
                                  .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},
-                                 .static_scale = problem.a_scaling.static_scale != nullptr};
+                                 .static_scale = problem.a_scaling.static_scale.present()};
   run(quantize, placement,
       static_cast<uint8_t*>(memory) + plan::quantized_bytes(problem.a, problem.a_scaling));
   problem.a = quantize.out;

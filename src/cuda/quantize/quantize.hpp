@@ -16,7 +16,8 @@ size_t workspace_bytes(const ActivationProblem& problem);
 void run(const QuantizeProblem& problem, const Placement& placement, void* workspace);
 void run(const ActivationProblem& problem, const Placement& placement, void* workspace);
 
-// Returns the GEMM with an e4m3 `a`, for which `memory` has plan::input_bytes.
+// Returns the GEMM with an e4m3 `a`, for which `memory` has plan::input_bytes. A static scale with a stride
+// steps along the groups of `a` itself, so it suits masked rows only.
 GemmProblem with_quantized_a(GemmProblem problem, void* memory, const Placement& placement);
 
 }  // namespace ng::gpu

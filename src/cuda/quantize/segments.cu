@@ -23,12 +23,16 @@ constexpr int64_t kMostTeams = int64_t{1} << 30;  // in one launch, so that indi
 // to start on the same SMs.
 constexpr int64_t kLargestSmallJob = int64_t{1} << 20;
 
-enum class Output { kGroups, kRows, kStatic, kInt4, kFloat };
+enum class Output { kGroups, kRows, kStatic, kInt4, kMxfp4, kFloat };
 
 template <class ChunkType, Output kOutputKind, bool kIsSmall = false>
 struct Variant {
   using Chunk = ChunkType;
   static constexpr Output kOutput = kOutputKind;
+  // Of a result that has scales.
+  static constexpr ng_format kDtype = kOutput == Output::kInt4    ? NG_INT4
+                                      : kOutput == Output::kMxfp4 ? NG_E2M1
+                                                                  : NG_E4M3;
   static constexpr bool kSmall = kIsSmall;
   static constexpr bool kWholeRows = kOutput == Output::kRows;
   static constexpr int kHeld = kSmall && !kWholeRows ? 1 : std::clamp(16 / Chunk::kRegisters, 2, 4);
@@ -45,9 +49,8 @@ struct Strides {
 
 // Compact, because each line of it is a miss in the constant cache.
 struct Params {
-  Source source;
   void* out;
-  float* scales;
+  void* scales;
   Strides x_strides, out_strides, scale_strides;
   int64_t scale_col_stride;
   int64_t cols;
@@ -55,6 +58,7 @@ struct Params {
   int scale_row_shift, scale_col_shift;  // from an element's index to its scale's
   ScaleRule rule;
   bool static_scale, masked;
+  Source source;  // late, since most jobs never read its gate
   View counts;
 };
 
@@ -67,7 +71,7 @@ class RunScales {
     const int shift = V::kOutput == Output::kGroups ? kGroupShift : params.scale_col_shift;
     const int64_t run_col = col + (own_slot() * kLanes - place_in_run()) * kVectorWidth;
     live_ = run_col < params.cols;
-    address_ = params.scales + row_offset + (run_col >> shift) * params.scale_col_stride;
+    address_ = static_cast<Scale*>(params.scales) + row_offset + (run_col >> shift) * params.scale_col_stride;
   }
 
   __device__ void load() {
@@ -82,10 +86,10 @@ class RunScales {
         const float amax = max_over_lanes(held[slot].amax(params_.source), lanes());
         if (slot == own_slot()) own = amax;
       }
-      if (live_) scale_ = dynamic_scale<kDtype>(params_.rule, own);
+      if (live_) scale_ = scale_from(own);
       if (live_ && place_in_run() < V::kHeld) *address_ = scale_;
     }
-    const float inverse = inverse_of(scale_);
+    const float inverse = kE8m0 ? inverse_of_e8m0(scale_) : inverse_of(scale_);
 #pragma unroll
     for (int slot = 0; slot < V::kHeld; ++slot) {
       inverses[slot] = V::kHeld == 1 ? inverse : __shfl_sync(kWholeWarp, inverse, slot, V::kHeld);
@@ -94,20 +98,28 @@ class RunScales {
 
  private:
   static constexpr int kGroupShift = std::countr_zero(unsigned{kScaleBlock});
-  static constexpr ng_format kDtype = V::kOutput == Output::kInt4 ? NG_INT4 : NG_E4M3;
+  static constexpr bool kE8m0 = V::kOutput == Output::kMxfp4;
+  using Scale = std::conditional_t<kE8m0, uint8_t, float>;
 
+  __device__ Scale scale_from(float amax) const {
+    if constexpr (kE8m0) {
+      return mxfp4_scale(params_.rule, amax);
+    } else {
+      return dynamic_scale<V::kDtype>(params_.rule, amax);
+    }
+  }
   __device__ bool given() const {
-    return kDtype == NG_INT4 ? params_.static_scale : V::kOutput == Output::kStatic;
+    return V::kOutput == Output::kInt4 ? params_.static_scale : V::kOutput == Output::kStatic;
   }
   __device__ int lanes() const {
-    return (kDtype == NG_INT4 ? 1 << params_.scale_col_shift : kScaleBlock) / kVectorWidth;
+    return (V::kDtype == NG_E4M3 ? kScaleBlock : 1 << params_.scale_col_shift) / kVectorWidth;
   }
   __device__ int place_in_run() const { return static_cast<int>(threadIdx.x) & (lanes() - 1); }
   __device__ static int own_slot() { return static_cast<int>(threadIdx.x % V::kHeld); }
 
   const Params& params_;
-  float* address_;
-  float scale_ = 1.0F;
+  Scale* address_;
+  Scale scale_ = 1;
   bool live_;
 };
 
@@ -116,7 +128,7 @@ template <class V>
 class RowScale {
  public:
   __device__ RowScale(const Params& params, int64_t row_offset, int64_t /*col*/)
-      : params_(params), address_(params.scales + row_offset) {}
+      : params_(params), address_(static_cast<float*>(params.scales) + row_offset) {}
 
   __device__ void load() {}
 
@@ -173,8 +185,8 @@ __device__ __forceinline__ void convert_segment(const Params& params, uint32_t g
     const auto values = held[slot].floats(source);
     if constexpr (!kScaled) {
       store_floats(params.out, offset, values.values, source.dtype);
-    } else if constexpr (V::kOutput == Output::kInt4) {
-      store_int4(params.out, offset, values, inverses[slot]);
+    } else if constexpr (V::kDtype != NG_E4M3) {
+      store_nibbles<V::kDtype>(params.out, offset, values, inverses[slot]);
     } else {
       store_e4m3(params.out, offset, values, inverses[slot]);
     }
@@ -254,8 +266,7 @@ void launch_segments(const Job& job, const Context& context) {
     grid.ctas.x = std::min(grid.ctas.x, most / grid.ctas.y);
   }
   launch(segment_kernel<V>, grid, context.stream,
-         Params{.source = job.source,
-                .out = job.out.data,
+         Params{.out = job.out.data,
                 .scales = scales.data,
                 .x_strides = {x.group_stride, x.row_stride},
                 .out_strides = {job.out.group_stride, job.out.row_stride},
@@ -270,6 +281,7 @@ void launch_segments(const Job& job, const Context& context) {
                 .rule = job.rule,
                 .static_scale = job.static_scale,
                 .masked = masked,
+                .source = job.source,
                 .counts = job.counts});
 }
 
@@ -291,6 +303,7 @@ bool suits(const Job& job) {
   if (job.gated() != requires { V::Chunk::gate; } || !reads<typename V::Chunk>(job)) return false;
   if (V::kSmall && (job.counts.present() || x.groups * x.rows * x.cols > kLargestSmallJob)) return false;
   if (job.out.dtype == NG_INT4) return V::kOutput == Output::kInt4;
+  if (job.out.dtype == NG_E2M1) return V::kOutput == Output::kMxfp4;
   if (job.out.dtype != NG_E4M3) return V::kOutput == Output::kFloat;
   if (x.groups * x.rows * ceil_div(x.cols, V::kWarpCols) > kMostTeams) return false;
   if (job.static_scale) return V::kOutput == Output::kStatic;
@@ -321,7 +334,8 @@ using Kernels =
          Variant<HalfChunk, Output::kRows>, Variant<HalfChunk, Output::kStatic>,
          Variant<FloatChunk, Output::kGroups>, Variant<FloatChunk, Output::kRows>,
          Variant<FloatChunk, Output::kStatic>, Variant<HalfChunk, Output::kInt4>,
-         Variant<LooseChunk<kVectorWidth>, Output::kInt4>, Variant<Gated<HalfChunk>, Output::kGroups>,
+         Variant<LooseChunk<kVectorWidth>, Output::kInt4>, Variant<HalfChunk, Output::kMxfp4>,
+         Variant<LooseChunk<kVectorWidth>, Output::kMxfp4>, Variant<Gated<HalfChunk>, Output::kGroups>,
          Variant<Gated<HalfChunk>, Output::kRows>, Variant<Gated<HalfChunk>, Output::kFloat>,
          Variant<Gated<FloatChunk>, Output::kGroups>, Variant<Gated<FloatChunk>, Output::kRows>,
          Variant<Gated<FloatChunk>, Output::kFloat>, Variant<Gated<ScalarChunk>, Output::kFloat>>;

@@ -96,7 +96,7 @@ void run_whole(const Job& job, const Context& context) {
   const auto amax_slots = static_cast<int64_t>(blocks_workspace(job) / sizeof(float));
   const Grid grid = job.grid(
       std::min<int64_t>({ceil_div(vectors, kRound), amax_slots, kCtasOnSm * job.sms, kThreads}), kThreads);
-  const Params params{job.source, static_cast<uint2*>(job.out.data),     job.out.scales.data, job.rule,
+  const Params params{job.source, static_cast<uint2*>(job.out.data),     job.out.scales.floats(), job.rule,
                       vectors,    static_cast<float*>(context.workspace)};
   launch(measure_kernel, grid, context.stream, params);
   launch(apply_kernel, grid, context.stream, params);
