@@ -9,7 +9,8 @@
 namespace ng::portable {
 
 // The table of portable kernels: one for each of these formats, with every feature.
-inline constexpr std::array kKernels{WeightFormat::kFp8, WeightFormat::kInt4G128, WeightFormat::kInt4G64};
+inline constexpr std::array kKernels{WeightFormat::kFp8,     WeightFormat::kInt4G128, WeightFormat::kInt4G64,
+                                     WeightFormat::kInt4G32, WeightFormat::kMxfp8,    WeightFormat::kMxfp4};
 
 inline constexpr int kConsumerThreads = 256;
 inline constexpr int kProducerThreads = 128;
@@ -21,7 +22,7 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxSplitK = 32;
 
 // Shared memory: the control block, the stages, then the group table. A stage is one K tile: weight
-// scales (a set for each group of K), token scales, weights, then tokens.
+// scales as FP32 (a set for each group of K), token scales, weights, then tokens.
 inline constexpr int kControlBytes = 1664;
 inline constexpr int kScaleSetBytes = kTileN * 4;
 

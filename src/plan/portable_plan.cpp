@@ -28,15 +28,15 @@ double rows_to_hold(const GemmProblem& problem) {
 }
 
 // Splits K until every SM has a part. That changes a result, so no hint steers it.
-int split_for(const GemmProblem& problem, bool gated, const Device& device) {
+int split_for(const GemmProblem& problem, int channels, const Device& device) {
   if (problem.options.batch_invariant || is_empty(problem)) return 1;
-  int64_t m_tiles = problem.a.groups * ceil_div(problem.a.rows, gated ? kMaxGatedTileM : kMaxTileM);
+  int64_t m_tiles = problem.a.groups * ceil_div(problem.a.rows, channels > 0 ? kMaxGatedTileM : kMaxTileM);
   if (problem.grouping == Grouping::kOffsets)
     m_tiles = std::max(m_tiles, std::min(problem.b.groups, problem.a.rows));
-  const int64_t tiles = m_tiles * ceil_div(problem.b.rows, gated ? 2 * kTileN : kTileN);
+  const int64_t tiles = m_tiles * ceil_div(channels > 0 ? channels : problem.b.rows, kTileN);
   auto split_k = static_cast<int>(std::min<int64_t>(
       {problem.options.sms_of(device.sms) / tiles, problem.b.cols / (kShortestPart * kTileK), kMaxSplitK}));
-  while (split_k > 1 && parts_bytes(problem, gated, split_k) > kMaxPartsBytes) --split_k;
+  while (split_k > 1 && parts_bytes(problem, channels, split_k) > kMaxPartsBytes) --split_k;
   return std::max(split_k, 1);
 }
 
@@ -49,12 +49,12 @@ GemmPlan complete(GemmPlan plan, const GemmProblem& problem, const Device& devic
            layout_for(problem, plan.tile_m, plan.stages).end > device.shared_bytes)
       --plan.stages;
   }
-  choose(plan.split_k, split_for(problem, false, device));
+  choose(plan.split_k, split_for(problem, 0, device));
   return plan;
 }
 
 // The rule that keeps a complete plan from serving a GEMM, or null.
-const char* obstacle(const GemmPlan& plan, const GemmProblem& problem, bool gated, const Device& device) {
+const char* obstacle(const GemmPlan& plan, const GemmProblem& problem, int channels, const Device& device) {
   if (std::ranges::count(kKernels, problem.b.format) == 0)
     return "no portable kernel takes this weight format";
   if (!std::has_single_bit(static_cast<unsigned>(plan.tile_m))) return "tile_m must be 16, 32, 64 or 128";
@@ -63,8 +63,9 @@ const char* obstacle(const GemmPlan& plan, const GemmProblem& problem, bool gate
   if (plan.split_k == 1) return nullptr;
   if (problem.options.batch_invariant) return "split-K cannot be batch_invariant";
   if (plan.split_k > ceil_div(problem.b.cols, kTileK)) return "split-K needs a K tile for each part";
-  return parts_bytes(problem, gated, plan.split_k) > kMaxPartsBytes ? "the parts of a split K must fit 12 MB"
-                                                                    : nullptr;
+  return parts_bytes(problem, channels, plan.split_k) > kMaxPartsBytes
+             ? "the parts of a split K must fit 12 MB"
+             : nullptr;
 }
 
 template <class Plan>
@@ -75,15 +76,16 @@ struct Choice {
 
 Choice<GemmPlan> settle(const GemmPlan& forced, const GemmProblem& problem, const Device& device) {
   const GemmPlan plan = complete(forced, problem, device);
-  return {plan, obstacle(plan, problem, false, device)};
+  return {plan, obstacle(plan, problem, 0, device)};
 }
 
 Choice<LayerPlan> settle(const LayerPlan& forced, const PassGemms& gemms, const Device& device) {
   const GemmPlan down = complete(forced.down(), gemms.down, device);
+  const auto channels = static_cast<int>(gemms.down.b.cols);
   LayerPlan plan{down.tile_m, down.stages, forced.up_split_k, down.split_k};
-  choose(plan.up_split_k, split_for(gemms.up, true, device));
-  const char* rule = obstacle(down, gemms.down, false, device);
-  return {plan, rule != nullptr ? rule : obstacle(plan.up(), gemms.up, true, device)};
+  choose(plan.up_split_k, split_for(gemms.up, channels, device));
+  const char* rule = obstacle(down, gemms.down, 0, device);
+  return {plan, rule != nullptr ? rule : obstacle(plan.up(), gemms.up, channels, device)};
 }
 
 Choice<LayerPlan> settle(const LayerPlan& forced, const MaskedMoeProblem& problem, const Device& device) {

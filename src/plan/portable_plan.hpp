@@ -76,9 +76,10 @@ std::vector<std::string> list_plans(const GemmProblem& problem, const Device& de
 std::vector<std::string> list_plans(const MaskedMoeProblem& problem, const Device& device);
 std::vector<std::string> list_plans(const MoeProblem& problem, const Device& device);
 
-// `gated`: the weights are gate and up. A tile then has 128 channels, and takes them in two halves.
-inline GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
-  return GemmSchedule::of(problem, {.tile_m = plan.tile_m, .tile_n = kTileN, .split_k = plan.split_k}, gated);
+// `channels` is I in a layer's first GEMM, whose tiles take 128 of them in two halves, and otherwise 0.
+inline GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, int channels) {
+  return GemmSchedule::of(problem, {.tile_m = plan.tile_m, .tile_n = kTileN, .split_k = plan.split_k},
+                          channels);
 }
 
 }  // namespace ng::portable

@@ -19,8 +19,8 @@ size_t take(Workspace& workspace, Bytes bytes) {
 Workspace layer_workspace(const LayerPlan& plan, const GemmProblem& up, const GemmProblem& down,
                           const View& tokens) {
   Workspace workspace;
-  workspace.parts = take(workspace, std::max(parts_bytes(up, true, plan.up_split_k),
-                                             parts_bytes(down, false, plan.down_split_k)));
+  workspace.parts = take(workspace, std::max(parts_bytes(up, static_cast<int>(down.b.cols), plan.up_split_k),
+                                             parts_bytes(down, 0, plan.down_split_k)));
   workspace.tokens = take(workspace, plan::input_bytes(tokens, up.a_scaling));
   workspace.hidden = take(workspace, plan::quantized_bytes(down.a, {}));
   return workspace;
@@ -28,19 +28,19 @@ Workspace layer_workspace(const LayerPlan& plan, const GemmProblem& up, const Ge
 
 }  // namespace
 
-int64_t part_columns(const GemmProblem& problem, bool gated) {
-  return round_up(problem.b.rows, gated ? 2 * kTileN : kTileN);
+int64_t part_columns(const GemmProblem& problem, int channels) {
+  return channels > 0 ? 2 * round_up(int64_t{channels}, kTileN) : round_up(problem.b.rows, kTileN);
 }
 
-size_t parts_bytes(const GemmProblem& problem, bool gated, int split_k) {
+size_t parts_bytes(const GemmProblem& problem, int channels, int split_k) {
   if (split_k == 1) return 0;
-  return sizeof(float) * split_k * problem.a.groups * problem.a.rows * part_columns(problem, gated);
+  return sizeof(float) * split_k * problem.a.groups * problem.a.rows * part_columns(problem, channels);
 }
 
 Workspace workspace_for(const GemmPlan& plan, const GemmProblem& problem) {
   Workspace workspace;
   if (is_empty(problem)) return workspace;
-  workspace.parts = take(workspace, parts_bytes(problem, false, plan.split_k));
+  workspace.parts = take(workspace, parts_bytes(problem, 0, plan.split_k));
   workspace.tokens = take(workspace, plan::input_bytes(problem.a, problem.a_scaling));
   return workspace;
 }
@@ -60,7 +60,10 @@ Workspace workspace_for(const MoePlan& plan, const MoeProblem& problem) {
   workspace.offsets = take(workspace, (problem.experts() + 1) * 4);
   workspace.pair_rows = take(workspace, pairs * 4);
   workspace.row_tokens = take(workspace, pairs * 4);
-  workspace.expert_outputs = take(workspace, bytes_of(NG_BFLOAT16, pairs * problem.hidden()));
+  // Tokens that differ by pair lie here first. Only the padding of short rows makes them the larger.
+  const size_t pair_tokens = problem.has_tokens_by_pair() ? plan::quantized_bytes(up.a, {}) : 0;
+  workspace.expert_outputs =
+      take(workspace, std::max<size_t>(bytes_of(NG_BFLOAT16, pairs * problem.hidden()), pair_tokens));
   return workspace;
 }
 
@@ -69,6 +72,7 @@ PassGemms pass_gemms(const MoeProblem& problem, int64_t tokens) {
   GemmProblem up;
   up.a = {.dtype = NG_E4M3, .rows = pairs, .cols = problem.hidden()};
   up.b = problem.gate_up;
+  up.bias = problem.gate_up_bias;
   up.grouping = Grouping::kOffsets;
   up.a_scaling = problem.token_scaling;
   up.options = problem.options;
@@ -76,6 +80,7 @@ PassGemms pass_gemms(const MoeProblem& problem, int64_t tokens) {
   GemmProblem down = up;
   down.a = plan::grouped_rows(1, pairs, problem.intermediate(), nullptr);
   down.b = problem.down;
+  down.bias = problem.down_bias;
   down.out = {.dtype = NG_BFLOAT16, .rows = pairs, .cols = problem.hidden(), .row_stride = problem.hidden()};
   return {up, down};
 }

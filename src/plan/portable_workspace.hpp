@@ -6,9 +6,9 @@
 namespace ng::portable {
 
 // The FP32 accumulators that the parts of split-K leave: [part][row of any group][weight row, padded to
-// tiles].
-int64_t part_columns(const GemmProblem& problem, bool gated);
-size_t parts_bytes(const GemmProblem& problem, bool gated, int split_k);
+// tiles]. For `channels`, see schedule_for.
+int64_t part_columns(const GemmProblem& problem, int channels);
+size_t parts_bytes(const GemmProblem& problem, int channels, int split_k);
 
 // Byte offsets. A call leaves out what it does not need.
 struct Workspace {

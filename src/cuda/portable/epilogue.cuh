@@ -49,7 +49,8 @@ __device__ __forceinline__ void store_output(const Params& params, const Tile& t
   float bias[4] = {};
   if (params.gemm.epilogue.bias != nullptr) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bias[i] = gpu::load_bias(params.gemm.epilogue, column + min(i, columns - 1));
+    for (int i = 0; i < 4; ++i)
+      bias[i] = gpu::load_bias(params.gemm.epilogue, tile.group, column + min(i, columns - 1));
   }
   const int64_t first = out.offset(tile.token_group(params), tile.first_row, column);
   const auto store_each = [&](auto store) {
@@ -77,14 +78,22 @@ __device__ __forceinline__ void store_output(const Params& params, const Tile& t
 template <int kTileM>
 __device__ __forceinline__ void activate(const Params& params, const Tile& tile,
                                          Accumulators<kTileM>& accum) {
-  const bool inside = tile.n_tile * kTileN + own_n() < params.gemm.epilogue.channels;
-  gpu::with_activation(params.gemm.epilogue.activation.kind, [&](auto activation) {
+  const gpu::Epilogue& epilogue = params.gemm.epilogue;
+  if (epilogue.bias != nullptr) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float bias = gpu::load_bias(epilogue, tile.group, tile.weight_row(params, own_n() + i));
+#pragma unroll
+      for (float(&own)[4] : accum.values) own[i] += bias;
+    }
+  }
+  const bool inside = tile.n_tile * kTileN + own_n() < epilogue.channels;
+  gpu::with_formula(epilogue.gate, [&](auto formula) {
 #pragma unroll
     for (float(&own)[4] : accum.values) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const float value = gpu::gated_compactly<decltype(activation)::value>(
-            own[i], own[2 + i], params.gemm.epilogue.activation.limit);
+        const float value = gpu::gated_compactly<decltype(formula)::value>(own[i], own[2 + i], epilogue.gate);
         own[2 + i] = inside ? value : 0.0F;
       }
     }
@@ -106,7 +115,7 @@ __device__ __forceinline__ void store_hidden(const Params& params, const Tile& t
       amax = gpu::max_nan(amax, __shfl_xor_sync(gpu::kWholeWarp, amax, distance));
     if (channel % 32 == 0) (&warp_amax[token].x)[channel / 32] = amax;
   });
-  ptx::bar_sync(1, kConsumerThreads);
+  ptx::bar_sync(kConsumerBarrier, kConsumerThreads);
 
   // One thread for each token does the divisions.
   const gpu::GroupRows& hidden = params.gemm.epilogue.hidden;
@@ -114,12 +123,12 @@ __device__ __forceinline__ void store_hidden(const Params& params, const Tile& t
   if (const auto token = static_cast<int>(gpu::thread_index()); token < tile.rows) {
     const float4 amax = warp_amax[token];
     const float scale =
-        gpu::FixedScale(params.gemm.epilogue.hidden_scale)
+        gpu::FixedScale(params.gemm.epilogue.hidden_scale.of(tile.group))
             .or_from(gpu::max_nan(gpu::max_nan(amax.x, amax.y), gpu::max_nan(amax.z, amax.w)));
     hidden.scale(first_row + token, tile.n_tile) = scale;
     control().inverse_scales[token] = gpu::inverse_of(scale);
   }
-  ptx::bar_sync(1, kConsumerThreads);
+  ptx::bar_sync(kConsumerBarrier, kConsumerThreads);
 
   uint8_t* first = hidden.data + int64_t{first_row} * hidden.row_bytes + tile.n_tile * kTileN + channel;
   channels.for_each_token([&](int index, int token) {

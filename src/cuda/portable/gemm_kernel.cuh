@@ -1,4 +1,4 @@
-// One kernel for each weight dtype serves every GEMM. Eight warps consume and four produce. CTAs never
+// One kernel for each weight format serves every GEMM. Eight warps consume and four produce. CTAs never
 // wait for each other.
 #pragma once
 

@@ -2,10 +2,37 @@
 // accumulators are scaled and added to the tile's in FP32.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/portable/stage.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace ng::portable {
+
+// The neighbours along K that a lane loads at once, as e4m3: enough for two MMAs, unless those would have
+// different scales.
+template <class Traits>
+using Piece = std::conditional_t<Traits::kGroupK == 32, uint2, uint4>;
+
+template <class Traits>
+__device__ __forceinline__ Piece<Traits> read_piece(const Traits& reader, const uint8_t* stored) {
+  if constexpr (sizeof(Piece<Traits>) == 16) {
+    return reader.read16(stored);
+  } else if constexpr (Traits::kRowBytes == kTileK) {
+    return *reinterpret_cast<const uint2*>(stored);
+  } else {
+    return reader.decode8(*reinterpret_cast<const uint32_t*>(stored));
+  }
+}
+
+__device__ __forceinline__ void mma_pieces(float (&accum)[4], uint2 upper, uint2 lower, uint2 b) {
+  ptx::mma_e4m3(accum, upper, lower, b);
+}
+
+__device__ __forceinline__ void mma_pieces(float (&accum)[4], uint4 upper, uint4 lower, uint4 b) {
+  ptx::mma_e4m3(accum, {upper.x, upper.y}, {lower.x, lower.y}, {b.x, b.y});
+  ptx::mma_e4m3(accum, {upper.z, upper.w}, {lower.z, lower.w}, {b.z, b.w});
+}
 
 // Takes kRows of the thread's four weight rows, from `first` on, through the part of the K tile that one set
 // of weight scales covers.
@@ -14,20 +41,22 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
                                               const uint8_t* stage, int rows, int first, int set) {
   constexpr StageOffsets kOffsets = offsets_of<Traits>();
   constexpr int kRowBytes = Traits::kRowBytes;
-  constexpr int kHalves = 2 / Traits::kScalesInKTile;  // of the K tile
+  constexpr int kPieceK = sizeof(Piece<Traits>);
+  constexpr int kPieces = Traits::kGroupK / (4 * kPieceK);  // four lanes share a row
   const int thread = static_cast<int>(threadIdx.x), g = thread % 32 / 4, t = thread % 4;
   const int first_token = thread / 128 * 8;
 
-  uint4 weights[kHalves][kRows];
-  const uint8_t* tokens[kHalves];
+  Piece<Traits> weights[kPieces][kRows];
+  const uint8_t* tokens[kPieces];
 #pragma unroll
-  for (int h = 0; h < kHalves; ++h) {
-    const int eighth = 4 * (set + h) + t;
+  for (int h = 0; h < kPieces; ++h) {
+    const int piece = 4 * (set * kPieces + h) + t;
     const uint8_t* own =
-        stage + kOffsets.weights + swizzled<kRowBytes>(thread % 128 / 32 * 32 + g, eighth * kRowBytes / 8);
+        stage + kOffsets.weights +
+        swizzled<kRowBytes>(thread % 128 / 32 * 32 + g, piece * (kPieceK * kRowBytes / kTileK));
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) weights[h][i] = reader.read16(own + (first + i) * 8 * kRowBytes);
-    tokens[h] = stage + kOffsets.tokens + swizzled<kTokenBytes>(first_token + g, eighth * 16);
+    for (int i = 0; i < kRows; ++i) weights[h][i] = read_piece(reader, own + (first + i) * 8 * kRowBytes);
+    tokens[h] = stage + kOffsets.tokens + swizzled<kTokenBytes>(first_token + g, piece * kPieceK);
   }
   const float4 four = reinterpret_cast<const float4*>(stage + set * kScaleSetBytes)[thread % 128 / 4];
   const float row_scales[] = {four.x, four.y, four.z, four.w};
@@ -40,14 +69,11 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
     if (kTileM >= kMaxGatedTileM && step > 0 && step * kRows % 4 == 0 && step * kStepM >= rows) break;
     float mma_accum[kRows / 2][4] = {};
 #pragma unroll
-    for (int h = 0; h < kHalves; ++h) {
-      const uint4 b = *reinterpret_cast<const uint4*>(tokens[h] + step * kStepM * kTokenBytes);
+    for (int h = 0; h < kPieces; ++h) {
+      const auto b = *reinterpret_cast<const Piece<Traits>*>(tokens[h] + step * kStepM * kTokenBytes);
 #pragma unroll
-      for (int pair = 0; pair < kRows / 2; ++pair) {
-        const uint4 upper = weights[h][2 * pair], lower = weights[h][2 * pair + 1];
-        ptx::mma_e4m3(mma_accum[pair], {upper.x, upper.y}, {lower.x, lower.y}, {b.x, b.y});
-        ptx::mma_e4m3(mma_accum[pair], {upper.z, upper.w}, {lower.z, lower.w}, {b.z, b.w});
-      }
+      for (int pair = 0; pair < kRows / 2; ++pair)
+        mma_pieces(mma_accum[pair], weights[h][2 * pair], weights[h][2 * pair + 1], b);
     }
     const float2 two = *reinterpret_cast<const float2*>(token_scales + step * kStepM);
 #pragma unroll
@@ -61,12 +87,18 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
   }
 }
 
-// Hopper widens the operands to fp16, and beside the tallest tile's accumulators only two rows then fit in
-// registers.
+// From this tile_m up, only two rows of a whole K tile fit in registers beside the accumulators. Hopper
+// widens the operands to fp16, so there the same holds beside both halves of a gated tile.
+#if __CUDA_ARCH__ == 900
+inline constexpr int kCrowdedTileM = kMaxGatedTileM;
+#else
+inline constexpr int kCrowdedTileM = kMaxTileM;
+#endif
+
 template <int kTileM, class Traits>
 __device__ __forceinline__ void multiply(Accumulators<kTileM>& accum, const Traits& reader,
                                          const uint8_t* stage, int rows) {
-  constexpr int kRows = kTileM == kMaxTileM && Traits::kScalesInKTile == 1 ? 2 : 4;
+  constexpr int kRows = kTileM >= kCrowdedTileM && Traits::kScalesInKTile == 1 ? 2 : 4;
   asm volatile("" : "+r"(rows));  // so that no branch on it is dropped
 #pragma unroll
   for (int set = 0; set < Traits::kScalesInKTile; ++set) {

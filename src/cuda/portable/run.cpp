@@ -1,6 +1,7 @@
 #include "cuda/portable/run.hpp"
 
 #include "cuda/portable/kernels.hpp"
+#include "cuda/portable/pair_tokens.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/rows.hpp"
 #include "plan/activations.hpp"
@@ -35,9 +36,9 @@ Operand operand_of(const View& view) {
 }
 
 // problem.a is e4m3.
-Params params_for(const GemmPlan& plan, const GemmProblem& problem, bool gated, const Call& call) {
+Params params_for(const GemmPlan& plan, const GemmProblem& problem, int channels, const Call& call) {
   Params params{};
-  params.schedule = schedule_for(plan, problem, gated);
+  params.schedule = schedule_for(plan, problem, channels);
   params.layout = layout_for(problem, plan.tile_m, plan.stages);
   params.grouping = problem.grouping;
   params.groups = problem.groups;
@@ -47,7 +48,7 @@ Params params_for(const GemmPlan& plan, const GemmProblem& problem, bool gated, 
   params.out = problem.out;
   params.out_is_aligned = has_vector_rows(problem.out);
   if (plan.split_k > 1) params.parts = reinterpret_cast<float*>(call.memory + call.workspace.parts);
-  params.part_row_stride = part_columns(problem, gated);
+  params.part_row_stride = part_columns(problem, channels);
   params.part_stride = problem.a.groups * problem.a.rows * params.part_row_stride;
   return params;
 }
@@ -82,7 +83,7 @@ void launch_layer(const LayerPlan& plan, Params up_params, GemmProblem down, con
   down.a = plan::grouped_rows(down.a.groups, down.a.rows, down.a.cols, hidden);
   up_params.gemm.gate(experts, down.a);
   launch(up_params, experts.gate_up, call.placement);
-  launch(params_for(plan.down(), down, false, call), experts.down, call.placement);
+  launch(params_for(plan.down(), down, 0, call), experts.down, call.placement);
 }
 
 View rows_of(const View& view, int64_t first, int64_t count) {
@@ -110,20 +111,40 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
 
   // Tokens that are e4m3 already are read in place, since their scales may span passes.
   const bool in_place = problem.x.dtype == NG_E4M3;
+  const int first_token = in_place ? static_cast<int>(first) : 0;
+  const View weights = rows_of(problem.weights, first, tokens);
+  const StaticScale static_scale = problem.token_scaling.static_scale;
   GemmProblem source = up;
   source.a = in_place ? problem.x : rows_of(problem.x, first, tokens);
-  Params up_params = params_for(plan.up(), up, true, call);
-  const View quantized = call.with_quantized_a(source).a;
-  up_params.tokens = operand_of(quantized);
-  up_params.gemm.token_scales = gpu::ScaleTable(quantized);
-  up_params.row_tokens = static_cast<const int*>(sort.row_tokens.data);
-  up_params.first_token = in_place ? static_cast<int>(first) : 0;
   down.out.data = call.memory + workspace.expert_outputs;
+  Params up_params = params_for(plan.up(), up, problem.intermediate(), call);
+  View rows;
+  if (problem.has_tokens_by_pair()) {
+    // They borrow the experts' outputs, which the first GEMM does not need.
+    rows = plan::grouped_rows(1, up.a.rows, up.a.cols, down.out.data);
+    const View x = static_scale.present() ? source.a : call.with_quantized_a(source).a;
+    write_pair_tokens({.x = x,
+                       .first_token = first_token,
+                       .x_scales = gpu::ScaleTable(x),
+                       .static_scale = static_scale,
+                       .rows = sort.rows,
+                       .ids = sort.ids,
+                       .expert_map = problem.expert_map,
+                       .weights = problem.weight_on_input ? weights : View{},
+                       .out = gpu::GroupRows(rows)},
+                      placement);
+  } else {
+    rows = call.with_quantized_a(source).a;
+    up_params.row_tokens = static_cast<const int*>(sort.row_tokens.data);
+    up_params.first_token = first_token;
+  }
+  up_params.tokens = operand_of(rows);
+  up_params.gemm.token_scales = gpu::ScaleTable(rows);
   launch_layer(plan, up_params, down, problem, call);
 
   gpu::gather_rows({{.x = down.out,
                      .rows = sort.rows,
-                     .weights = rows_of(problem.weights, first, tokens),
+                     .weights = problem.weight_on_input ? View{} : weights,
                      .out = rows_of(problem.out, first, tokens)},
                     problem.routed_scale,
                     rows_of(problem.add, first, tokens)},
@@ -135,20 +156,23 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
 void load_kernels(const Device& device) {
   for (const WeightFormat format : kKernels) gpu::load_kernel(kernel_for(format), device.shared_bytes);
   gpu::load_kernel(join_kernel(), device.shared_bytes);
+  load_pair_tokens_kernel();
 }
 
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
   if (is_empty(problem)) return;
   const Call call(plan, problem, device, context);
-  launch(params_for(plan, call.with_quantized_a(problem), false, call), problem.b, call.placement);
+  launch(params_for(plan, call.with_quantized_a(problem), 0, call), problem.b, call.placement);
 }
 
 void run(const LayerPlan& plan, const MaskedMoeProblem& problem, const Device& device,
          const Context& context) {
   if (problem.x.rows == 0) return;
   const Call call(plan, problem, device, context);
-  launch_layer(plan, params_for(plan.up(), call.with_quantized_a(plan::up_gemm(problem)), true, call),
-               plan::down_gemm(problem, nullptr), problem, call);
+  launch_layer(
+      plan,
+      params_for(plan.up(), call.with_quantized_a(plan::up_gemm(problem)), problem.intermediate(), call),
+      plan::down_gemm(problem, nullptr), problem, call);
 }
 
 void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {

@@ -1,6 +1,6 @@
 // The ring of stages, and how operands lie in one. A sum does not depend on the order of its terms, so a lane
 // takes sixteen neighbours along K from each half of a K tile, in one load, and both operands feed them in
-// the same order.
+// the same order. Where a scale covers only one MMA, the lane takes eight from each quarter.
 #pragma once
 
 #include "cuda/formats/traits.cuh"

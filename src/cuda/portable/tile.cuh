@@ -8,6 +8,8 @@ namespace ng::portable {
 
 extern __shared__ __align__(128) uint8_t shared_memory[];
 
+inline constexpr int kConsumerBarrier = 1, kProducerBarrier = 2;
+
 struct alignas(16) Tile {
   int group;
   int first_row, rows;  // no rows: the CTA's work has ended
@@ -26,12 +28,14 @@ struct alignas(16) Tile {
   }
 
   // Half h of a gated tile holds, in each four rows, the gate and then the up of channels 2h and 2h + 1 of a
-  // four. Rows past the edge repeat the last one, and are never stored.
+  // four. Ungated experts have the gate's row in both places. Rows past the edge repeat the last one, and are
+  // never stored.
   __device__ __forceinline__ int weight_row(const Params& params, int row) const {
-    if (!params.gemm.epilogue.gated()) return min(n_tile * kTileN + row, params.gemm.n - 1);
+    const gpu::Epilogue& epilogue = params.gemm.epilogue;
+    if (!epilogue.gated()) return min(n_tile * kTileN + row, params.gemm.n - 1);
     const int channel = n_tile * kTileN + (row & ~3) + 2 * half + (row & 1);
-    return min(channel, params.gemm.epilogue.channels - 1) +
-           ((row & 2) != 0 ? params.gemm.epilogue.channels : 0);
+    return min(channel, epilogue.channels - 1) * epilogue.channel_step +
+           ((row & 2) != 0 ? epilogue.up_offset : 0);
   }
 };
 

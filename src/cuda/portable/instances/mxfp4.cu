@@ -1,0 +1,4 @@
+#include "cuda/formats/mxfp4.cuh"
+#include "cuda/portable/gemm_kernel.cuh"
+
+template ng::portable::Kernel ng::portable::compiled<ng::WeightFormat::kMxfp4>();
