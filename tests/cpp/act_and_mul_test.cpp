@@ -21,20 +21,28 @@ struct Activation {
 
 TEST(ActAndMul, MatchesFloat64) {
   constexpr int64_t kWidth = 2051;
+  const float alpha = 1.25F, beta = 0.5F;
   std::mt19937 random(0);
   for (const auto& [format, rounding] :
        {std::pair{NG_FLOAT32, 0.0}, {NG_BFLOAT16, 0x1p-8}, {NG_FLOAT16, 0x1p-11}}) {
     Activation call(format, 3, kWidth);
     call.gate_up.randomize(random, 1);
-    for (const int32_t activation : {NG_SILU, NG_GELU, NG_GELU_TANH}) {
-      for (const float limit : {0.0F, 0.75F}) {
+    for (const int32_t activation : {NG_SILU, NG_GELU, NG_GELU_TANH, NG_RELU2, NG_SWIGLU_OAI, NG_SITU}) {
+      for (const auto& [limit, after] : {std::pair{0.0F, 0}, {0.75F, 0}, {0.75F, 1}}) {
+        const bool own_parameters = activation >= NG_SWIGLU_OAI && after == 1;
+        const ng_expert_extras extras{.alpha = own_parameters ? &alpha : nullptr,
+                                      .beta = own_parameters ? &beta : nullptr,
+                                      .limit_after = after};
+        call.args.alpha = extras.alpha;
+        call.args.beta = extras.beta;
+        call.args.limit_after = after;
         call.args.activation = activation;
         call.args.limit = limit;
         ASSERT_TRUE(succeeded(call.run()));
         for (int64_t i = 0; i < call.out.count(); ++i) {
           const int64_t gate = i + i / kWidth * kWidth;
           const double exact =
-              gated(activation, limit, call.gate_up.get(gate), call.gate_up.get(gate + kWidth));
+              gated(activation, limit, call.gate_up.get(gate), call.gate_up.get(gate + kWidth), extras);
           ASSERT_NEAR(call.out.get(i), exact, (rounding + 1e-6) * std::abs(exact) + 1e-7);
         }
       }
@@ -83,8 +91,13 @@ TEST(ActAndMul, TheLimitKeepsANan) {
   Activation call(NG_FLOAT32, 1, 1);
   call.gate_up.assign({NAN, 1, 1, NAN});
   call.args.limit = 0.5F;
-  ASSERT_TRUE(succeeded(call.run()));
-  EXPECT_TRUE(std::isnan(call.out.get(0)) && std::isnan(call.out.get(1)));
+  for (call.args.activation = NG_SILU; call.args.activation <= NG_SITU; ++call.args.activation) {
+    for (const int64_t after : {0, 1}) {
+      call.args.limit_after = after;
+      ASSERT_TRUE(succeeded(call.run()));
+      EXPECT_TRUE(std::isnan(call.out.get(0)) && std::isnan(call.out.get(1))) << call.args.activation;
+    }
+  }
 }
 
 TEST(ActAndMul, EmptyTensorsAreANoOp) {
@@ -101,6 +114,9 @@ TEST(ActAndMul, RefusalsSayWhyAndWriteNothing) {
       {"the last stride of gate_up is 2", [](auto& c) { c.gate_up.strides[2] = 2; }},
       {"pow2 is set and out has dtype float32", [](auto& c) { c.args.pow2 = 1; }},
       {"activation is -1", [](auto& c) { c.args.activation = -1; }},
+      {"limit_after is set without a limit", [](auto& c) { c.args.limit_after = 1; }},
+      {"beta is 7 and activation is 0", [](auto& c) { c.args.beta = static_cast<float*>(c.out.data); }},
+      {"out has dtype e2m1; it must be float32 or e4m3", [](auto& c) { c.out.format = NG_E2M1; }},
       {"limit is -1", [](auto& c) { c.args.limit = -1; }},
       {"out overlaps gate_up", [](auto& c) { c.out.data = c.gate_up.data; }},
   });

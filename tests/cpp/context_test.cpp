@@ -1,4 +1,4 @@
-// ng_context: its allocator, and the smaller struct of the first release.
+// ng_context's allocator, and the smaller structs of the first release.
 #include <cstring>
 
 #include "api/sized.hpp"
@@ -97,14 +97,41 @@ TEST(OlderStructs, AreReadWithZerosForTheRest) {
   EXPECT_TRUE(refused(ng_gemm(&gemm.args, &context), "context.size is 32"));
 }
 
-// A struct that grows leaves this list, and gets a test like the one above.
+// Gives a struct its first size, and poisons the fields that it has gained since.
+template <class Struct>
+void make_older(Struct& given) {
+  given.size = api::first_size(given);
+  std::memset(shifted(&given, static_cast<int64_t>(given.size)), 0xA5, sizeof(Struct) - given.size);
+}
+
+TEST(OlderStructs, HaveFloat32ScalesAndNoExtras) {
+  Layer layer;
+  make_older(layer.args);
+  make_older<ng_tensor>(layer.gate_up);
+  ASSERT_TRUE(succeeded(layer.run()));
+  EXPECT_EQ(layer.out.values(), std::vector<double>(256, 1.5));
+
+  MaskedLayer masked;
+  make_older(masked.args);
+  ASSERT_TRUE(succeeded(masked.run()));
+  EXPECT_EQ(masked.out.row(3, 1), std::vector<double>(128, 4));
+
+  HostTensor gate_up(NG_FLOAT32, {1, 2});
+  const HostTensor out(NG_FLOAT32, {1, 1});
+  gate_up.assign({32, 2});
+  ng_act_and_mul_args args{.gate_up = &gate_up, .out = &out};
+  make_older(args);
+  ASSERT_TRUE(succeeded(run_guarded(args, ng_act_and_mul_workspace, ng_act_and_mul)));
+  EXPECT_EQ(out.get(0), 64);
+}
+
+// A struct that grows leaves this list, and joins the test above.
 TEST(OlderStructs, OthersStillHaveTheirFirstSize) {
   const auto unchanged = [](auto... structs) {
     return ((api::first_size(structs) == sizeof(structs)) && ...);
   };
-  EXPECT_TRUE(unchanged(ng_tensor{}, ng_options{}, ng_gemm_args{}, ng_moe_args{}, ng_masked_moe_args{},
-                        ng_quantize_args{}, ng_act_and_mul_args{}, ng_route_args{}, ng_sort_pairs_args{},
-                        ng_scatter_rows_args{}, ng_gather_rows_args{}));
+  EXPECT_TRUE(unchanged(ng_options{}, ng_gemm_args{}, ng_expert_extras{}, ng_quantize_args{}, ng_route_args{},
+                        ng_sort_pairs_args{}, ng_scatter_rows_args{}, ng_gather_rows_args{}));
 }
 
 }  // namespace

@@ -62,16 +62,40 @@ TEST(CpuKernel, DecodesEveryE4m3CodeExactly) {
 
 TEST(CpuKernel, DecodesEveryNibbleInEveryPlaceExactly) {
   constexpr int kDepth = 64;
-  HostTensor weights(kInt4By64, {16, kDepth});
-  for (int i = 0; i < weights.count(); ++i) weights.set(i, (i / kDepth + i + i % kDepth / 16) % 16 - 8);
-  HostTensor input(NG_FLOAT32, {5, kDepth});
-  for (int k = 0; k < kDepth; ++k) {
-    input.fill(0);
-    input.set(k, 1);
+  for (const Encoding& encoding : {kInt4By64, kInt4By32, kMxfp4}) {
+    HostTensor weights(encoding, {16, kDepth});
+    for (int i = 0; i < weights.count(); ++i)
+      weights.bytes[i / 2] |= (i / kDepth + i + i % kDepth / 16) % 16 << (i % 2 * 4);
+    HostTensor input(NG_FLOAT32, {5, kDepth});
+    for (int k = 0; k < kDepth; ++k) {
+      input.fill(0);
+      input.set(k, 1);
+      for (const InstructionSet set : usable_instruction_sets()) {
+        for (const int rows : {1, 5}) {
+          const std::vector<float> out = multiply(set, input, rows, weights);
+          for (int n = 0; n < 16; ++n) ASSERT_EQ(out[n], weights.get(n * kDepth + k)) << name_of(set);
+        }
+      }
+    }
+  }
+}
+
+TEST(CpuKernel, UsesEveryE8m0ScaleExactly) {
+  constexpr int kDepth = 128;
+  for (const Encoding& encoding : {kMxfp4, kMxfp8, Encoding{NG_E4M3, 1, 128, NG_E8M0}}) {
+    HostTensor weights(encoding, {256, kDepth});
+    for (int code = 0; code < 256; ++code) {
+      weights.set(code * kDepth + kDepth - 1, -1.5);
+      weights.narrow_scales[(code + 1) * weights.scale_strides[0] - 1] = code;
+    }
+    HostTensor ones(NG_FLOAT32, {5, kDepth});
+    ones.fill(1);
     for (const InstructionSet set : usable_instruction_sets()) {
       for (const int rows : {1, 5}) {
-        const std::vector<float> out = multiply(set, input, rows, weights);
-        for (int n = 0; n < 16; ++n) ASSERT_EQ(out[n], weights.get(n * kDepth + k)) << name_of(set);
+        const std::vector<float> out = multiply(set, ones, rows, weights);
+        for (int code = 0; code < 255; ++code)
+          ASSERT_EQ(out[code], std::ldexp(-1.5, code - 127)) << name_of(set);
+        EXPECT_TRUE(std::isnan(out[255])) << name_of(set);
       }
     }
   }

@@ -15,6 +15,10 @@ struct Int4 : Gemm {
   Int4() : Gemm({.a = {NG_BFLOAT16}, .b = kInt4By128}) {}
 };
 
+struct Mxfp4 : Gemm {
+  Mxfp4() : Gemm({.b = kMxfp4}) {}
+};
+
 TEST(GemmArguments, DenseRefusals) {
   expect_refusals<Gemm>({
       {"args.size is 8", [](auto& g) { g.args.size = 8; }},
@@ -22,7 +26,7 @@ TEST(GemmArguments, DenseRefusals) {
       {"a.scale is NULL", [](auto& g) { g.a.scale = nullptr; }},
       {"out.data is NULL", [](auto& g) { g.out.data = nullptr; }},
       {"a has dtype int4; it must be bfloat16 or float16 or e4m3", [](auto& g) { g.a.format = NG_INT4; }},
-      {"b has dtype bfloat16; it must be e4m3 or int4", [](auto& g) { g.b.format = NG_BFLOAT16; }},
+      {"b has dtype bfloat16; it must be e4m3 or int4 or e2m1", [](auto& g) { g.b.format = NG_BFLOAT16; }},
       {"out has dtype e4m3", [](auto& g) { g.out.format = NG_E4M3; }},
       {"bias has dtype int32", [](auto& g) { g.args.bias = &g.groups; }},
       {"bias has shape [2]; it must be [N] = [128]",
@@ -55,7 +59,10 @@ TEST(GemmArguments, DenseRefusals) {
 
 TEST(GemmArguments, Int4Refusals) {
   expect_refusals<Int4>({
-      {"b has block (1, 32); its int4 block must be (1, 128) or (1, 64)", [](auto& g) { g.b.block[1] = 32; }},
+      {"b has block (1, 16); its int4 block must be (1, 128) or (1, 64) or (1, 32)",
+       [](auto& g) { g.b.block[1] = 16; }},
+      {"b is int4 g128 and its scale has dtype e8m0; it must be float32 or bfloat16 or float16",
+       [](auto& g) { g.b.scale_format = NG_E8M0; }},
       {"b has block (1, -1)", [](auto& g) { g.b.block[1] = NG_WHOLE_AXIS; }},
       {"b has block (128, 128)", [](auto& g) { g.b.block[0] = 128; }},
       {"b has 64 columns; they must be a multiple of its group size, 128",
@@ -70,11 +77,53 @@ TEST(GemmArguments, Int4Refusals) {
   });
 }
 
+TEST(GemmArguments, MxAndScaleDtypeRefusals) {
+  expect_refusals<Mxfp4>({
+      {"b is MXFP4 and its scale has dtype float32; it must be e8m0", [](auto& g) { g.b.scale_format = 0; }},
+      {"b is MXFP4 and its scale has dtype 4294967305; it must be e8m0",
+       [](auto& g) { g.b.scale_format += int64_t{1} << 32; }},
+      {"b has block (1, 16); its e2m1 block must be (1, 32)", [](auto& g) { g.b.block[1] = 16; }},
+      {"b has 48 columns; they must be a multiple of its group size, 32",
+       [](auto& g) { g.a.shape[1] = g.b.shape[1] = 48; }},
+      {"b has dtype e8m0; it must be e4m3 or int4 or e2m1", [](auto& g) { g.b.format = NG_E8M0; }},
+      {"out overlaps b.scale", [](auto& g) { g.b.scale = static_cast<float*>(shifted(g.out.data, 511)); }},
+  });
+  expect_refusals<Gemm>({
+      {"b is MXFP8 and its scale has dtype float32; it must be e8m0",
+       [](auto& g) { g.b.block[0] = g.b.block[1] = 32; }},
+      {"b has block (128, 32); its e4m3 block must be", [](auto& g) { g.b.block[1] = 32; }},
+      {"a has block (1, 32); its e4m3 block must be", [](auto& g) { g.a.block[1] = 32; }},
+      {"a is FP8 and its scale has dtype bfloat16; it must be float32",
+       [](auto& g) { g.a.scale_format = NG_BFLOAT16; }},
+      {"it must be aligned to 2 bytes",
+       [](auto& g) {
+         g.b.scale_format = NG_FLOAT16;
+         g.b.scale = static_cast<float*>(shifted(g.b.scale, 1));
+       }},
+      {"bias has rank 2; it must have rank 1", [](auto& g) { g.args.bias = &g.out; }},
+  });
+}
+
+TEST(GemmArguments, OutMayStartRightAfterTheLastNarrowScale) {
+  Mxfp4 gemm;
+  HostTensor buffer(NG_BFLOAT16, {512});
+  std::ranges::copy(gemm.b.narrow_scales, buffer.bytes.begin());
+  gemm.b.scale = static_cast<float*>(buffer.data);
+  gemm.out.data = shifted(buffer.data, 512);
+  ASSERT_TRUE(succeeded(gemm.run()));
+  EXPECT_EQ(gemm.out.values(), std::vector<double>(256, 128));
+}
+
 TEST(GemmArguments, GroupedRefusals) {
   expect_refusals<Grouped<Grouping::kOffsets>>({
       {"offsets and counts are both set", [](auto& g) { g.args.counts = &g.groups; }},
       {"offsets and band_groups are both set", [](auto& g) { g.args.band_groups = &g.groups; }},
       {"b has rank 2; it must have rank 3", [](auto& g) { g.b.rank = 2; }},
+      {"bias has shape [1, 128]; it must be [G, N] = [2, 128]",
+       [](auto& g) {
+         g.groups = HostTensor(NG_FLOAT32, {1, 128});
+         g.args.bias = &g.groups;
+       }},
       {"b has 0 groups", [](auto& g) { g.b.shape[0] = 0; }},
       {"b has 1025 groups", [](auto& g) { g.b.shape[0] = 1025; }},
       {"offsets has shape [2]; it must be [G + 1] = [3]", [](auto& g) { g.groups.shape[0] = 2; }},

@@ -14,8 +14,21 @@ constexpr Encoding kColumnGroups{NG_E4M3, NG_WHOLE_AXIS, 128};
 constexpr std::array kActivations{
     kPerBlock,           kPerGroup, kPerRow, kPerTensor, kTallRows, kColumnGroups, Encoding{NG_BFLOAT16},
     Encoding{NG_FLOAT16}};
-constexpr std::array kWeights{kPerBlock, kPerGroup,     kPerRow,    kPerTensor,
-                              kTallRows, kColumnGroups, kInt4By128, kInt4By64};
+constexpr std::array kWeights{kPerBlock,
+                              kPerGroup,
+                              kPerRow,
+                              kPerTensor,
+                              kTallRows,
+                              kColumnGroups,
+                              kInt4By128,
+                              kInt4By64,
+                              kInt4By32,
+                              kMxfp4,
+                              kMxfp8,
+                              kMxfp8Squares,
+                              Encoding{NG_INT4, 1, 128, NG_FLOAT16},
+                              Encoding{NG_E4M3, 128, 128, NG_E8M0},
+                              Encoding{NG_E4M3, 1, NG_WHOLE_AXIS, NG_BFLOAT16}};
 
 // The group whose weights a row uses, or -1. Rows are numbered group after group.
 int64_t group_of(const Gemm& gemm, int64_t row) {
@@ -44,7 +57,9 @@ void expect_accurate(Gemm& gemm, const HostTensor* bias = nullptr) {
     if (group < 0) continue;
     const auto input = quantized_input(gemm.a, row / shape.m, row % shape.m, gemm.b, gemm.args.a_scale);
     for (int64_t col = 0; col < shape.n; ++col) {
-      model[row * shape.n + col] = dot(gemm.b, group, col, input) + (bias == nullptr ? 0 : bias->get(col));
+      model[row * shape.n + col] =
+          dot(gemm.b, group, col, input) +
+          (bias == nullptr ? 0 : bias->get((bias->rank == 2 ? group * shape.n : 0) + col));
     }
   }
   const double rounding = shape.out == NG_BFLOAT16 ? 0x1p-8 : shape.out == NG_FLOAT16 ? 0x1p-11 : 0x1p-24;
@@ -67,7 +82,7 @@ TEST(RandomGemm, AnyScaleLayoutGoesWithAnyOther) {
   for (const Encoding& a : kActivations) {
     for (const Encoding& b : kWeights) {
       SCOPED_TRACE(++seed);
-      const int64_t k = b.format == NG_INT4 ? 512 + b.block_cols : 560;
+      const int64_t k = has_whole_groups(b) ? 512 + b.block_cols : 560;
       for (const auto& [m, n] : {std::pair{131, 5}, {2, 139}}) {
         Gemm gemm({.m = m, .n = n, .k = k, .a = a, .b = b, .out = NG_FLOAT32});
         gemm.randomize(seed);
@@ -79,13 +94,13 @@ TEST(RandomGemm, AnyScaleLayoutGoesWithAnyOther) {
 
 TEST(RandomGemm, MatchesFloat64OverShapesGroupsAndOptions) {
   const float saturating_scale = 0.005F;
-  for (unsigned seed = 0; seed < 96; ++seed) {
+  for (unsigned seed = 0; seed < 160; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto up_to = [&](int64_t most) { return static_cast<int64_t>(1 + random() % most); };
     const auto any_float = [&] { return std::array{NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16}[random() % 3]; };
     const Encoding b = kWeights[random() % kWeights.size()];
-    const int64_t k = b.format == NG_INT4 ? b.block_cols * up_to(3) : 16 * up_to(20);
+    const int64_t k = has_whole_groups(b) ? b.block_cols * up_to(3) : 16 * up_to(20);
     const bool tall = up_to(2) == 1;
     Gemm gemm({up_to(tall ? 300 : 20), up_to(tall ? 20 : 300), k,
                kActivations[random() % kActivations.size()], b, any_float(), kGroupings[seed % 4], up_to(4)});
@@ -101,7 +116,9 @@ TEST(RandomGemm, MatchesFloat64OverShapesGroupsAndOptions) {
     for (int64_t i = 0; i < std::ssize(entries); ++i) gemm.groups.set(i, entries[i]);
 
     if (gemm.a.format != NG_E4M3 && up_to(2) == 1) gemm.args.a_scale = &saturating_scale;
-    HostTensor bias(any_float(), {gemm.shape.n});
+    const bool each_group = gemm.b.rank == 3 && up_to(2) == 1;
+    HostTensor bias = each_group ? HostTensor(any_float(), {gemm.shape.groups, gemm.shape.n})
+                                 : HostTensor(any_float(), {gemm.shape.n});
     bias.randomize(random, 1);
     expect_accurate(gemm, up_to(2) == 1 ? &bias : nullptr);
   }
@@ -159,8 +176,33 @@ TEST(RandomGemm, StridesAreHonoured) {
   }
 }
 
+TEST(RandomGemm, NarrowScalesMayHaveAnyStridesAndOnlyTheirOwnAlignment) {
+  constexpr int64_t kCols = 13;
+  constexpr int64_t kGroups = 9;
+  for (const Encoding& encoding : {kInt4By32, kMxfp4, kMxfp8}) {
+    Gemm gemm({.m = 5, .n = kCols, .k = 32 * kGroups, .b = encoding});
+    gemm.randomize(4);
+    ASSERT_TRUE(succeeded(gemm.run()));
+    const Bytes expected = gemm.out.bytes;
+
+    // Column-major, with the rows backwards, after one NaN.
+    const int64_t size = bytes_of(encoding.scale_format, 1);
+    Bytes moved(gemm.b.narrow_scales.size() + size, 0xFF);
+    for (int64_t i = 0; i < kCols * kGroups; ++i) {
+      std::copy_n(&gemm.b.narrow_scales[i * size], size,
+                  &moved[(i % kGroups * kCols + kCols - i / kGroups) * size]);
+    }
+    gemm.b.scale = reinterpret_cast<float*>(&moved[kCols * size]);
+    gemm.b.scale_strides[0] = -1;
+    gemm.b.scale_strides[1] = kCols;
+    gemm.out.fill(NAN);
+    ASSERT_TRUE(succeeded(gemm.run()));
+    EXPECT_EQ(gemm.out.bytes, expected);
+  }
+}
+
 TEST(RandomGemm, BitsDoNotDependOnTheBatch) {
-  for (const Encoding& b : {kPerBlock, kInt4By128}) {
+  for (const Encoding& b : {kPerBlock, kInt4By128, kMxfp4, kMxfp8}) {
     Gemm gemm({.m = 200, .n = 29, .k = 4096, .a = {NG_BFLOAT16}, .b = b, .out = NG_FLOAT32});
     gemm.randomize(2);
     for (const std::string& plan : gemm.plans()) {

@@ -10,7 +10,7 @@
 namespace ng::test {
 
 HostTensor::HostTensor(ng_format element_format, std::initializer_list<int64_t> lengths, int64_t block_rows,
-                       int64_t block_cols)
+                       int64_t block_cols, ng_format scale_dtype)
     : ng_tensor{
           .size = sizeof(ng_tensor), .format = element_format, .rank = static_cast<int32_t>(lengths.size())} {
   int64_t elements = 1;
@@ -25,12 +25,28 @@ HostTensor::HostTensor(ng_format element_format, std::initializer_list<int64_t> 
   }
   bytes.resize(bytes_of(element_format, elements));
   data = bytes.data();
-  if (format == NG_E4M3 || format == NG_INT4) {
+  if (format == NG_E4M3 || format == NG_INT4 || format == NG_E2M1) {
     scales.assign(blocks, 1.0F);
     scale = scales.data();
     block[0] = block_rows;
     block[1] = block_cols;
+    if (scale_dtype == NG_FLOAT32) return;
+    scale_format = scale_dtype;
+    narrow_scales.resize(bytes_of(scale_dtype, blocks));
+    scale = reinterpret_cast<float*>(narrow_scales.data());
+    store_scales();
   }
+}
+
+void HostTensor::store_scales() {
+  if (narrow_scales.empty()) return;
+  cpu::with_codec(static_cast<ng_format>(scale_format), [&]<class Codec>(Codec) {
+    auto* codes = reinterpret_cast<typename Codec::Code*>(narrow_scales.data());
+    for (size_t i = 0; i < scales.size(); ++i) {
+      codes[i] = Codec::encode(scales[i]);
+      scales[i] = Codec::decode(codes[i]);
+    }
+  });
 }
 
 int64_t HostTensor::count() const {
@@ -51,6 +67,8 @@ double HostTensor::get(int64_t index) const {
       const int nibble = (bytes[index / 2] >> (index % 2 * 4)) & 15;
       return nibble < 8 ? nibble : nibble - 16;
     }
+    case NG_E2M1:
+      return cpu::from_e2m1(bytes[index / 2] >> (index % 2 * 4));
     case NG_INT32:
       return static_cast<const int32_t*>(data)[index];
     default:
@@ -73,8 +91,11 @@ void HostTensor::set(int64_t index, double value) {
     case NG_E4M3:
       bytes[index] = cpu::to_e4m3(single);
       break;
-    case NG_INT4: {
-      const int nibble = static_cast<int>(std::clamp(std::nearbyint(value), -8.0, 7.0)) & 15;
+    case NG_INT4:
+    case NG_E2M1: {
+      const int nibble = format == NG_E2M1
+                             ? cpu::to_e2m1(single)
+                             : static_cast<int>(std::clamp(std::nearbyint(value), -8.0, 7.0)) & 15;
       uint8_t& byte = bytes[index / 2];
       byte = index % 2 == 0 ? (byte & 0xF0) | nibble : (byte & 0x0F) | (nibble << 4);
       break;
@@ -110,9 +131,10 @@ std::vector<double> HostTensor::values() const {
 void HostTensor::randomize(std::mt19937& random, double deviation) {
   std::normal_distribution<double> normal;
   std::uniform_real_distribution<double> factor(0.5, 2.0);
-  const double spread = format == NG_E4M3 ? 100 : format == NG_INT4 ? 4 : deviation;
+  const double spread = format == NG_E4M3 ? 100 : format == NG_INT4 ? 4 : format == NG_E2M1 ? 2 : deviation;
   fill_with([&] { return spread * normal(random); });
   for (float& value : scales) value = static_cast<float>(factor(random) * deviation / spread);
+  store_scales();
 }
 
 double HostTensor::dequantized(int64_t group, int64_t row, int64_t col) const {

@@ -22,6 +22,7 @@ using Bytes = std::vector<uint8_t>;
 struct Encoding {
   ng_format format = NG_E4M3;
   int64_t block_rows = 128, block_cols = 128;
+  ng_format scale_format = NG_FLOAT32;
 };
 
 inline constexpr Encoding kPerBlock{NG_E4M3, 128, 128};
@@ -30,14 +31,24 @@ inline constexpr Encoding kPerRow{NG_E4M3, 1, NG_WHOLE_AXIS};
 inline constexpr Encoding kPerTensor{NG_E4M3, NG_WHOLE_AXIS, NG_WHOLE_AXIS};
 inline constexpr Encoding kInt4By128{NG_INT4, 1, 128};
 inline constexpr Encoding kInt4By64{NG_INT4, 1, 64};
+inline constexpr Encoding kInt4By32{NG_INT4, 1, 32, NG_BFLOAT16};
+inline constexpr Encoding kMxfp4{NG_E2M1, 1, 32, NG_E8M0};
+inline constexpr Encoding kMxfp8{NG_E4M3, 1, 32, NG_E8M0};
+inline constexpr Encoding kMxfp8Squares{NG_E4M3, 32, 32, NG_E8M0};
+
+// Whether K must be a multiple of block_cols.
+constexpr bool has_whole_groups(const Encoding& encoding) {
+  return encoding.format != NG_E4M3 || encoding.block_cols == 32;
+}
 
 class HostTensor : public ng_tensor {
  public:
-  // Contiguous zeros. An e4m3 or int4 tensor gets scales of 1.
+  // Contiguous zeros. An e4m3 or 4-bit tensor gets scales of 1.
   HostTensor(ng_format element_format, std::initializer_list<int64_t> lengths, int64_t block_rows = 128,
-             int64_t block_cols = 128);
+             int64_t block_cols = 128, ng_format scale_dtype = NG_FLOAT32);
   HostTensor(const Encoding& encoding, std::initializer_list<int64_t> lengths)
-      : HostTensor(encoding.format, lengths, encoding.block_rows, encoding.block_cols) {}
+      : HostTensor(encoding.format, lengths, encoding.block_rows, encoding.block_cols,
+                   encoding.scale_format) {}
   HostTensor(HostTensor&&) = default;
   HostTensor& operator=(HostTensor&&) = default;
 
@@ -53,12 +64,16 @@ class HostTensor : public ng_tensor {
   // Values of about the given size, under uneven scales if there are any.
   void randomize(std::mt19937& random, double deviation);
 
+  // Rounds `scales` to their dtype, and puts them where a call reads them.
+  void store_scales();
+
   // Of the contiguous tensor, scale included.
   [[nodiscard]] double dequantized(int64_t group, int64_t row, int64_t col) const;
   [[nodiscard]] std::vector<double> row(int64_t group, int64_t index) const;
 
   Bytes bytes;
   std::vector<float> scales;
+  Bytes narrow_scales;  // what `scale` points to, unless its dtype is FP32
 };
 
 inline void* shifted(void* pointer, int64_t bytes) { return static_cast<uint8_t*>(pointer) + bytes; }

@@ -12,6 +12,7 @@ struct LayerShape {
   int64_t tokens = 2, top_k = 2, experts = 4, hidden = 128, intermediate = 128;
   ng_format format = NG_BFLOAT16;
   Encoding gate_up = kPerBlock, down = gate_up;
+  bool ungated = false;
 };
 
 struct Layer {
@@ -34,6 +35,7 @@ struct Layer {
   LayerShape shape;
   HostTensor x, gate_up, down, weights, ids, out;
   ng_options options{.size = sizeof(ng_options)};
+  ng_expert_extras extras;
   ng_moe_args args;
 };
 

@@ -37,8 +37,9 @@ TEST(MaskedMoe, UnitExpertsReturnTheirNumber) {
 
 TEST(MaskedMoe, AgreesWithMoeInEverySchemeWhateverLiesPastTheCounts) {
   const float static_scale = 0.01F;
-  for (const Encoding& weights : {kPerBlock, kPerRow, kPerTensor, kInt4By128, kInt4By64}) {
-    const int64_t unit = weights.format == NG_INT4 ? weights.block_cols : 48;
+  for (const Encoding& weights :
+       {kPerBlock, kPerRow, kPerTensor, kInt4By128, kInt4By64, kInt4By32, kMxfp4, kMxfp8}) {
+    const int64_t unit = has_whole_groups(weights) ? weights.block_cols : 48;
     MaskedLayer layer({.tokens = 100,
                        .hidden = 3 * unit,
                        .intermediate = 3 * unit,
@@ -54,6 +55,32 @@ TEST(MaskedMoe, AgreesWithMoeInEverySchemeWhateverLiesPastTheCounts) {
     layer.args.activation = layer.flat.args.activation = NG_GELU_TANH;
     layer.args.limit = layer.flat.args.limit = 0.75F;
     layer.counts.assign({0, 0, 7, 1});
+    expect_same_as_flat(layer);
+  }
+}
+
+TEST(MaskedMoe, AgreesWithMoeUnderTheSameExtras) {
+  for (const bool ungated : {false, true}) {
+    MaskedLayer layer(
+        {.tokens = 5, .hidden = 96, .intermediate = 160, .gate_up = kMxfp4, .ungated = ungated});
+    layer.randomize(4);
+    layer.counts.assign({2, 0, 5, 1});
+    std::mt19937 random(4);
+    HostTensor up_bias(NG_FLOAT16, {4, layer.flat.gate_up.shape[1]}), down_bias(NG_BFLOAT16, {4, 96});
+    up_bias.randomize(random, 1);
+    down_bias.randomize(random, 1);
+    HostTensor scales(NG_FLOAT32, {4});
+    scales.assign({0.003, 0.011, 0.07, 0.02});
+    layer.flat.extras = {.size = sizeof(ng_expert_extras),
+                         .gate_up_bias = &up_bias,
+                         .down_bias = &down_bias,
+                         .token_scales = &scales,
+                         .hidden_scales = &scales,
+                         .limit_after = 1,
+                         .interleaved = ungated ? 0 : 1,
+                         .ungated = ungated ? 1 : 0};
+    layer.args.activation = layer.flat.args.activation = ungated ? NG_RELU2 : NG_SWIGLU_OAI;
+    layer.args.limit = layer.flat.args.limit = 2;
     expect_same_as_flat(layer);
   }
 }
@@ -109,7 +136,9 @@ TEST(MaskedMoe, RefusalsSayWhyAndWriteNothing) {
          l.x.data = l.out.data;
          l.x.strides[0] = 0;
        }},
-      {"activation is 3", [](auto& l) { l.args.activation = 3; }},
+      {"activation is 6", [](auto& l) { l.args.activation = 6; }},
+      {"weight_on_input is set; a masked layer has no router weights",
+       [](auto& l) { l.flat.extras.weight_on_input = 1; }},
       {"plan is \"sm90\"", [](auto& l) { l.flat.options.plan = "sm90"; }},
   });
 }

@@ -14,10 +14,23 @@ double nearest_e4m3(double value) {
   return std::nearbyint(value / step) * step;
 }
 
-double activate(int32_t activation, double x) {
-  if (activation == NG_SILU) return x / (1 + std::exp(-x));
-  if (activation == NG_GELU) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double activate(int32_t activation, double x, double alpha) {
+  switch (activation) {
+    case NG_SILU:
+      return x * sigmoid(x);
+    case NG_GELU:
+      return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+    case NG_GELU_TANH:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+    case NG_RELU2:
+      return x > 0 ? x * x : 0;
+    case NG_SWIGLU_OAI:
+      return x * sigmoid(alpha * x);
+    default:
+      return alpha * std::tanh(x / alpha) * sigmoid(x);
+  }
 }
 
 }  // namespace
@@ -49,9 +62,16 @@ double dot(const HostTensor& matrix, int64_t group, int64_t row, const std::vect
   return sum;
 }
 
-double gated(int32_t activation, double limit, double gate, double up) {
+double gated(int32_t activation, double limit, double gate, double up, const ng_expert_extras& extras) {
   if (limit == 0) limit = INFINITY;
-  return activate(activation, std::min(gate, limit)) * std::clamp(up, -limit, limit);
+  const bool situ = activation == NG_SITU;
+  const double alpha = extras.alpha != nullptr ? *extras.alpha : situ ? 4 : 1.702;
+  const double beta = extras.beta != nullptr ? *extras.beta : situ ? 25 : 1;
+  gate = extras.limit_after != 0 ? std::min(activate(activation, gate, alpha), limit)
+                                 : activate(activation, std::min(gate, limit), alpha);
+  if (extras.ungated != 0) return gate;
+  up = std::clamp(up, -limit, limit);
+  return gate * (situ ? beta * std::tanh(up / beta) : activation == NG_SWIGLU_OAI ? up + beta : up);
 }
 
 double relative_error(const std::vector<double>& actual, const std::vector<double>& expected) {

@@ -16,8 +16,8 @@ std::vector<double> quantized_input(const HostTensor& input, int64_t group, int6
 
 double dot(const HostTensor& matrix, int64_t group, int64_t row, const std::vector<double>& input);
 
-// A limit of 0 is none.
-double gated(int32_t activation, double limit, double gate, double up);
+// A limit of 0 is none. Of the extras, only those of the activation count.
+double gated(int32_t activation, double limit, double gate, double up, const ng_expert_extras& extras = {});
 
 // In L2.
 double relative_error(const std::vector<double>& actual, const std::vector<double>& expected);

@@ -78,7 +78,7 @@ const std::initializer_list<Refusal<Layer>> kRefusals{
     {"out overlaps ids", [](Layer& l) { l.ids.data = shifted(l.out.data, 508); }},
     {"out overlaps down.scale", [](Layer& l) { l.down.scale = static_cast<float*>(l.out.data); }},
     {"out overlaps hidden_scale", [](Layer& l) { l.args.hidden_scale = static_cast<float*>(l.out.data); }},
-    {"activation is 3", [](Layer& l) { l.args.activation = 3; }},
+    {"activation is 6; it must be an ng_activation, 0 to 5", [](Layer& l) { l.args.activation = 6; }},
     {"limit is -1", [](Layer& l) { l.args.limit = -1; }},
     {"limit is nan", [](Layer& l) { l.args.limit = NAN; }},
     {"max_sms is -1", [](Layer& l) { l.options.max_sms = -1; }},
@@ -88,6 +88,94 @@ const std::initializer_list<Refusal<Layer>> kRefusals{
 };
 
 TEST(MoeArguments, RefusalsSayWhyAndWriteNothing) { expect_refusals(kRefusals); }
+
+// With tensors that suit the extras, which do not point to them yet.
+struct WithExtras : Layer {
+  HostTensor up_bias{NG_BFLOAT16, {4, 256}}, down_bias{NG_BFLOAT16, {4, 128}}, scales{NG_FLOAT32, {4}};
+  float parameter = 2;
+};
+
+TEST(MoeArguments, BadExtrasAreRefused) {
+  expect_refusals<WithExtras>({
+      {"extras.size is 0; it must be the size of the struct", [](auto& l) { l.extras.size = 0; }},
+      {"gate_up_bias has shape [4, 128]; it must be [E, 2I] = [4, 256]",
+       [](auto& l) { l.extras.gate_up_bias = &l.down_bias; }},
+      {"down_bias has shape [4, 256]; it must be [E, H] = [4, 128]",
+       [](auto& l) { l.extras.down_bias = &l.up_bias; }},
+      {"down_bias has dtype int32; it must be float32 or bfloat16 or float16",
+       [](auto& l) { l.extras.down_bias = &l.ids; }},
+      {"out overlaps down_bias",
+       [](auto& l) {
+         l.extras.down_bias = &l.down_bias;
+         l.down_bias.data = l.out.data;
+       }},
+      {"token_scales has dtype bfloat16; it must be float32",
+       [](auto& l) { l.extras.token_scales = &l.up_bias; }},
+      {"hidden_scales has shape [3]; it must be [E] = [4]",
+       [](auto& l) {
+         l.extras.hidden_scales = &l.scales;
+         l.scales.shape[0] = 3;
+       }},
+      {"hidden_scales.data is NULL",
+       [](auto& l) {
+         l.extras.hidden_scales = &l.scales;
+         l.scales.data = nullptr;
+       }},
+      {"token_scale and token_scales are both set; at most one may be",
+       [](auto& l) {
+         l.extras.token_scales = &l.scales;
+         l.args.token_scale = &l.parameter;
+       }},
+      {"hidden_scale and hidden_scales are both set; at most one may be",
+       [](auto& l) {
+         l.extras.hidden_scales = &l.scales;
+         l.args.hidden_scale = &l.parameter;
+       }},
+      {"token_scales is set and x is e4m3; quantised activations bring their own",
+       [](auto& l) {
+         l.extras.token_scales = &l.scales;
+         l.x = HostTensor(NG_E4M3, {2, 128});
+       }},
+      {"alpha is 2 and activation is 0; only swiglu_oai (4) and situ (5) have parameters",
+       [](auto& l) { l.extras.alpha = &l.parameter; }},
+      {"beta is inf; it must be finite",
+       [](auto& l) {
+         l.args.activation = NG_SWIGLU_OAI;
+         l.extras.beta = &(l.parameter = INFINITY);
+       }},
+      {"alpha is 0; it must be finite and positive",
+       [](auto& l) {
+         l.args.activation = NG_SITU;
+         l.extras.alpha = &(l.parameter = 0);
+       }},
+      {"limit_after is set without a limit; it needs one", [](auto& l) { l.extras.limit_after = 1; }},
+      {"gate_up has shape [4, 256, 128]; it must be [E, I, H] = [4, 128, 128]",
+       [](auto& l) { l.extras.ungated = 1; }},
+      {"ungated and activation is 5; swiglu_oai (4) and situ (5) need a gate",
+       [](auto& l) {
+         l.extras.ungated = 1;
+         l.args.activation = NG_SITU;
+       }},
+      {"ungated and interleaved; only gate and up rows can alternate",
+       [](auto& l) { l.extras.ungated = l.extras.interleaved = 1; }},
+      {"gate_up is interleaved and has block (128, 128); interleaved rows must not",
+       [](auto& l) { l.extras.interleaved = 1; }},
+      {"down has block (1, 32) and gate_up has block (128, 128); they must be the same",
+       [](auto& l) {
+         l.down = HostTensor(kMxfp8, {4, 128, 128});
+       }},
+  });
+}
+
+TEST(MoeArguments, AQueryWithoutTheDataOfScalesPlansForThem) {
+  WithExtras layer;
+  layer.extras.token_scales = &layer.scales;
+  size_t with_data = 0, without = 0;
+  ASSERT_TRUE(succeeded(ng_moe_workspace(&layer.args, NG_CPU, &with_data)));
+  layer.scales.data = nullptr;
+  ASSERT_TRUE(succeeded(ng_moe_workspace(&layer.args, NG_CPU, &without)));
+  EXPECT_EQ(without, with_data);
+}
 
 TEST(MoeArguments, BadContextsAreRefused) {
   Layer layer;

@@ -63,13 +63,81 @@ TEST(RandomMoe, MatchesFloat64InEveryScheme) {
                                       {kPerTensor, kPerRow},
                                       {kPerTensor, kPerTensor},
                                       {kInt4By128, kInt4By128},
-                                      {kInt4By64, kInt4By64}}) {
-    const int64_t unit = gate_up.format == NG_INT4 ? gate_up.block_cols : 48;
+                                      {kInt4By64, kInt4By64},
+                                      {kInt4By32, kInt4By32},
+                                      {kMxfp4, kMxfp4},
+                                      {kMxfp8, kMxfp8Squares},
+                                      {Encoding{NG_E4M3, 128, 128, NG_E8M0}, kPerBlock}}) {
+    const int64_t unit = has_whole_groups(gate_up) ? gate_up.block_cols : 48;
     Layer layer(
         {.tokens = 12, .hidden = 5 * unit, .intermediate = 3 * unit, .gate_up = gate_up, .down = down});
     layer.randomize(7);
     expect_accurate(layer);
     layer.args.token_scale = layer.args.hidden_scale = &static_scale;
+    expect_accurate(layer);
+  }
+}
+
+TEST(RandomMoe, MatchesFloat64WithAnyMixOfExtras) {
+  constexpr std::array kEncodings{kPerBlock, kPerRow, kInt4By32, kMxfp4, kMxfp8Squares};
+  constexpr int64_t kExperts = 3, kHidden = 160, kIntermediate = 288;
+  const float alpha = 1.25F, beta = 0.5F;
+  for (unsigned seed = 0; seed < 90; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto sometimes = [&] { return random() % 3 == 0; };
+    const auto activation = static_cast<int32_t>(seed % 6);
+    const Encoding& encoding = kEncodings[seed % kEncodings.size()];
+    const bool ungated = activation <= NG_RELU2 && sometimes();
+    Layer layer({.tokens = 9,
+                 .top_k = 3,
+                 .experts = kExperts,
+                 .hidden = kHidden,
+                 .intermediate = kIntermediate,
+                 .gate_up = encoding,
+                 .ungated = ungated});
+    layer.randomize(seed);
+    HostTensor up_bias(NG_BFLOAT16, {kExperts, layer.gate_up.shape[1]}),
+        down_bias(NG_FLOAT32, {kExperts, kHidden});
+    up_bias.randomize(random, 1);
+    down_bias.randomize(random, 1);
+    down_bias.strides[0] = 1;
+    down_bias.strides[1] = kExperts;
+    HostTensor scales(NG_FLOAT32, {2 * kExperts});
+    scales.assign({0.003, NAN, 0.011, NAN, 0.07, NAN});
+    scales.shape[0] = kExperts;
+    scales.strides[0] = 2;
+
+    ng_expert_extras& extras = layer.extras;
+    layer.args.activation = activation;
+    if (activation >= NG_SWIGLU_OAI && sometimes()) extras.alpha = &alpha;
+    if (activation >= NG_SWIGLU_OAI && sometimes()) extras.beta = &beta;
+    if (!sometimes()) layer.args.limit = 0.75F;
+    extras.limit_after = layer.args.limit > 0 && sometimes() ? 1 : 0;
+    extras.interleaved = !ungated && encoding.block_rows != 128 && !sometimes() ? 1 : 0;
+    extras.weight_on_input = sometimes() ? 1 : 0;
+    if (sometimes()) extras.gate_up_bias = &up_bias;
+    if (sometimes()) extras.down_bias = &down_bias;
+    if (sometimes()) extras.token_scales = &scales;
+    if (sometimes()) extras.hidden_scales = &scales;
+    expect_accurate(layer);
+  }
+}
+
+TEST(RandomMoe, WeightOnInputIsIgnoredBesideAnIdThatNamesNoExpert) {
+  const float static_scale = 0.004F;
+  for (const auto& [format, scale] : {std::pair<ng_format, const float*>{NG_BFLOAT16, nullptr},
+                                      {NG_BFLOAT16, &static_scale},
+                                      {NG_E4M3, nullptr}}) {
+    Layer layer({.tokens = 20, .hidden = 144});
+    layer.x = HostTensor(format, {20, 144}, 1, 128);
+    layer.randomize(8);
+    layer.extras.weight_on_input = 1;
+    layer.args.token_scale = scale;
+    for (int64_t slot = 0; slot < layer.ids.count(); slot += 3) {
+      layer.ids.set(slot, -1);
+      layer.weights.set(slot, NAN);
+    }
     expect_accurate(layer);
   }
 }

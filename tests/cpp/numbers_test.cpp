@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -71,6 +72,33 @@ TEST(Numbers, Int4RoundsToNearestEvenAndSaturates) {
   EXPECT_EQ(to_int4(INFINITY), 7);
   EXPECT_EQ(to_int4(-INFINITY), 8);
   EXPECT_EQ(to_int4(float_of(0x7FFFFFFFU)), 0);
+}
+
+TEST(Numbers, E2m1RoundsToNearestEvenAndSaturates) {
+  constexpr std::array kValues{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F, 8.0F};
+  for (const auto& [sign, direction] : {std::pair{0U, 1.0F}, {8U, -1.0F}}) {
+    for (unsigned code = 0; code < 8; ++code) {
+      const float value = direction * kValues[code];
+      const float middle = (value + direction * kValues[code + 1]) / 2;
+      const unsigned next = std::min(code + 1, 7U);
+      EXPECT_EQ(bits_of(from_e2m1(sign | code)), bits_of(value));
+      EXPECT_EQ(to_e2m1(value), sign | code);
+      EXPECT_EQ(to_e2m1(std::nextafter(middle, 0.0F)), sign | code);
+      EXPECT_EQ(to_e2m1(middle), sign | (code % 2 == 0 ? code : next));
+      EXPECT_EQ(to_e2m1(std::nextafter(middle, direction * INFINITY)), sign | next);
+    }
+    EXPECT_EQ(to_e2m1(direction * INFINITY), sign | 7);
+  }
+  EXPECT_EQ(to_e2m1(-NAN), 0);
+}
+
+TEST(Numbers, E8m0IsAPowerOfTwoOrNan) {
+  for (int code = 0; code < 255; ++code) {
+    EXPECT_EQ(from_e8m0(code), std::ldexp(1.0, code - 127));
+    EXPECT_EQ(to_e8m0(from_e8m0(code)), code);
+  }
+  EXPECT_TRUE(std::isnan(from_e8m0(255)));
+  EXPECT_EQ(to_e8m0(NAN), 255);
 }
 
 TEST(Numbers, VectorLoopsAgreeWithTheScalarConversions) {

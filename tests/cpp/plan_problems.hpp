@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "api/kinds.hpp"
 #include "core/error.hpp"
 #include "core/problem.hpp"
 #include "host_tensor.hpp"
@@ -23,9 +24,11 @@ inline constexpr int kMost = kTwoTo31 - 1;
 inline constexpr int64_t kDeepest = 1 << 20;
 inline constexpr size_t kOwnWorkspace = 32'000'000;  // that a GEMM may need beside its quantised activations
 
-inline constexpr std::array kExpertEncodings{kPerBlock, kPerRow, kInt4By128, kInt4By64};
+inline constexpr std::array kExpertEncodings{kPerBlock, kPerRow, kInt4By128, kInt4By64,
+                                             kInt4By32, kMxfp4,  kMxfp8};
 inline constexpr Encoding kBf16{NG_BFLOAT16, 1, 1};
-inline constexpr std::array kWeights{kPerBlock, kPerGroup, kPerRow, kPerTensor, kInt4By128, kInt4By64};
+inline constexpr std::array kWeights{kPerBlock, kPerGroup, kPerRow, kPerTensor, kInt4By128,
+                                     kInt4By64, kInt4By32, kMxfp4,  kMxfp8,     kMxfp8Squares};
 inline constexpr std::array kActivations{kPerGroup, kPerBlock, kPerRow, kPerTensor, kBf16};
 
 inline View view_of(const Encoding& encoding, int64_t groups, int64_t rows, int64_t cols) {
@@ -37,17 +40,21 @@ inline View view_of(const Encoding& encoding, int64_t groups, int64_t rows, int6
           .rows = rows,
           .cols = cols,
           .scales = {.block_rows = side(encoding.block_rows, rows),
-                     .block_cols = side(encoding.block_cols, cols)}};
+                     .block_cols = side(encoding.block_cols, cols),
+                     .dtype = encoding.scale_format}};
 }
 
 inline Weights weights_of(const Encoding& encoding, int64_t groups, int64_t rows, int64_t cols) {
-  const WeightFormat int4 = encoding.block_cols == 64 ? WeightFormat::kInt4G64 : WeightFormat::kInt4G128;
-  return {view_of(encoding, groups, rows, cols), encoding.format == NG_INT4 ? int4 : WeightFormat::kFp8};
+  const auto* info = std::ranges::find_if(kFormats, [&](const FormatInfo& row) {
+    return api::dtype_of(row.decoder) == encoding.format &&
+           std::ranges::count(row.block_k, encoding.block_cols) > 0;
+  });
+  return {view_of(encoding, groups, rows, cols), info->format};
 }
 
 // The next K that weights of this encoding may have.
 inline int64_t valid_depth(const Encoding& weights, int64_t k) {
-  return weights.format == NG_INT4 ? round_up(k, weights.block_cols) : k;
+  return has_whole_groups(weights) ? round_up(k, weights.block_cols) : k;
 }
 
 inline InputScaling scaling_for(const Encoding& weights) {

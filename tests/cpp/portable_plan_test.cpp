@@ -93,9 +93,16 @@ Options random_options(std::mt19937& random) {
           .expected_rows = one_of(random, {0, 0, 1, 20, 100, kMost})};
 }
 
-const float* random_static_scale(std::mt19937& random) {
+StaticScale random_static_scale(std::mt19937& random, bool per_expert = false) {
   static constexpr float kScale = 1.0F;
-  return random() % 4 == 0 ? &kScale : nullptr;
+  return random() % 4 == 0 ? StaticScale{&kScale, per_expert ? 1 : 0} : StaticScale{};
+}
+
+void add_random_features(Experts& experts, std::mt19937& random) {
+  experts.token_scaling.static_scale = random_static_scale(random, random() % 2 == 0);
+  experts.hidden_scale = random_static_scale(random, random() % 2 == 0);
+  experts.activation.gated = random() % 4 != 0;
+  if (!experts.activation.gated) experts.gate_up.rows /= 2;
 }
 
 GemmProblem random_gemm(std::mt19937& random) {
@@ -114,8 +121,7 @@ MaskedMoeProblem random_masked_layer(std::mt19937& random) {
                           random_depth(random)};
   const Encoding x = any_of(random, kActivations), weights = any_of(random, kWeights);
   MaskedMoeProblem layer = masked_layer_of(sizes, x, weights, random_options(random));
-  layer.token_scaling.static_scale = random_static_scale(random);
-  layer.hidden_scale = random_static_scale(random);
+  add_random_features(layer, random);
   return layer;
 }
 
@@ -125,8 +131,8 @@ MoeProblem random_layer(std::mt19937& random) {
   const int tokens = one_of(random, {random_rows(random), random_rows(random), between(random, 1, 1 << 18)});
   MoeProblem layer = layer_of(sizes, tokens, random_options(random));
   layer.x = view_of(any_of(random, kActivations), 1, tokens, layer.hidden());
-  layer.token_scaling.static_scale = random_static_scale(random);
-  layer.hidden_scale = random_static_scale(random);
+  add_random_features(layer, random);
+  layer.weight_on_input = random() % 4 == 0;
   if (random() % 4 == 0) layer.expert_map.cols = 8 * sizes.experts;
   return layer;
 }
@@ -148,26 +154,27 @@ void for_random_calls(unsigned count, Check check) {
 struct Launch {
   GemmPlan plan;
   GemmProblem problem;
-  bool gated;
+  int channels;  // see schedule_for
 };
 
 std::vector<Launch> launches(const GemmPlan& plan, const GemmProblem& problem) {
-  return {{plan, problem, false}};
+  return {{plan, problem, 0}};
 }
 
 std::vector<Launch> launches(const LayerPlan& plan, const MaskedMoeProblem& layer) {
-  return {{plan.up(), plan::up_gemm(layer), true}, {plan.down(), plan::down_gemm(layer, nullptr), false}};
+  return {{plan.up(), plan::up_gemm(layer), layer.intermediate()},
+          {plan.down(), plan::down_gemm(layer, nullptr), 0}};
 }
 
 std::vector<Launch> launches(const MoePlan& plan, const MoeProblem& layer) {
   const auto [up, down] = pass_gemms(layer, plan.pass_tokens);
-  return {{plan.up(), up, true}, {plan.down(), down, false}};
+  return {{plan.up(), up, layer.intermediate()}, {plan.down(), down, 0}};
 }
 
 void expect_launchable(const Launch& launch, const Device& device) {
-  const auto& [plan, problem, gated] = launch;
+  const auto& [plan, problem, channels] = launch;
   EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.tile_m)));
-  EXPECT_LE(plan.tile_m, gated ? kMaxGatedTileM : kMaxTileM);
+  EXPECT_LE(plan.tile_m, channels > 0 ? kMaxGatedTileM : kMaxTileM);
   EXPECT_LE(plan.split_k, problem.options.batch_invariant ? 1 : ceil_div(problem.b.cols, kScaleBlock));
 
   const Layout layout = layout_for(problem, plan.tile_m, plan.stages);
@@ -183,10 +190,10 @@ void expect_launchable(const Launch& launch, const Device& device) {
 // Each part leaves a sum for every row and every weight row of its tiles.
 size_t needed_parts_bytes(const std::vector<Launch>& gemms) {
   size_t bytes = 0;
-  for (const auto& [plan, problem, gated] : gemms) {
+  for (const auto& [plan, problem, channels] : gemms) {
     if (plan.split_k == 1 || is_empty(problem)) continue;
     const size_t columns =
-        size_t{kTileN} * (gated ? 2 : 1) * schedule_for(plan, problem, gated).n_tiles.value;
+        size_t{kTileN} * (channels > 0 ? 2 : 1) * schedule_for(plan, problem, channels).n_tiles.value;
     bytes = std::max(bytes, sizeof(float) * plan.split_k * problem.a.groups * problem.a.rows * columns);
   }
   return bytes;
@@ -242,15 +249,18 @@ void expect_good_workspace(const MoePlan& plan, const MoeProblem& layer) {
   View tokens = layer.x;
   tokens.rows = plan.pass_tokens;
   const int64_t pairs = tokens.rows * layer.top_k();
-  expect_apart({{at.parts, needed_parts_bytes(launches(plan, layer))},
-                {at.tokens, plan::input_bytes(tokens, layer.token_scaling)},
-                {at.hidden, most_quantized_bytes(view_of(kPerGroup, 1, pairs, layer.intermediate()))},
-                {at.sort, sizeof(int) * kMaxSortCtas * layer.experts()},
-                {at.offsets, sizeof(int) * (layer.experts() + 1)},
-                {at.pair_rows, sizeof(int) * pairs},
-                {at.row_tokens, sizeof(int) * pairs},
-                {at.expert_outputs, bytes_of(NG_BFLOAT16, pairs * layer.hidden())}},
-               at.bytes);
+  const size_t pair_tokens =
+      layer.has_tokens_by_pair() ? most_quantized_bytes(view_of(kPerGroup, 1, pairs, layer.hidden())) : 0;
+  expect_apart(
+      {{at.parts, needed_parts_bytes(launches(plan, layer))},
+       {at.tokens, plan::input_bytes(tokens, layer.token_scaling)},
+       {at.hidden, most_quantized_bytes(view_of(kPerGroup, 1, pairs, layer.intermediate()))},
+       {at.sort, sizeof(int) * kMaxSortCtas * layer.experts()},
+       {at.offsets, sizeof(int) * (layer.experts() + 1)},
+       {at.pair_rows, sizeof(int) * pairs},
+       {at.row_tokens, sizeof(int) * pairs},
+       {at.expert_outputs, std::max<size_t>(bytes_of(NG_BFLOAT16, pairs * layer.hidden()), pair_tokens)}},
+      at.bytes);
 }
 
 template <class Plan, class Problem>
@@ -281,8 +291,13 @@ TEST(PortablePlan, EmptyRealAndLargestCallsHavePlansWithinTheLimits) {
         expect_good_plans(masked_layer_of(sizes, kBf16, weights), card);
       for (LayerSizes sizes : kLayers) {
         sizes.weights = weights;
-        for (const int64_t tokens : std::initializer_list<int64_t>{0, 1, 17, 131072, kMost / sizes.top_k})
-          expect_good_plans(layer_of(sizes, tokens), card);
+        for (const int64_t tokens : std::initializer_list<int64_t>{0, 1, 17, 131072, kMost / sizes.top_k}) {
+          for (const bool weight_on_input : {false, true}) {
+            MoeProblem layer = layer_of(sizes, tokens);
+            layer.weight_on_input = weight_on_input;
+            expect_good_plans(layer, card);
+          }
+        }
       }
     }
   }
@@ -358,14 +373,14 @@ TEST(PortablePlan, FewRowsSplitKSoThatMostSmsHaveWork) {
           const GemmPlan plan = choose_plan(problem, card);
           SCOPED_TRACE(concat(describe(problem), " on ", card.name, ": ", plan::print(plan)));
           EXPECT_GT(plan.split_k, 1);
-          EXPECT_GT(schedule_for(plan, problem, false).dense_tiles() * plan.split_k, card.sms / 2);
+          EXPECT_GT(schedule_for(plan, problem, 0).dense_tiles() * plan.split_k, card.sms / 2);
         }
       }
     }
     // One token has a M tile in each of its experts.
     const MoeProblem decode = layer_of(kDeepSeekTp8, 1);
-    for (const auto& [plan, problem, gated] : launches(choose_plan(decode, card), decode))
-      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, gated).n_tiles.value * plan.split_k,
+    for (const auto& [plan, problem, channels] : launches(choose_plan(decode, card), decode))
+      EXPECT_GT(decode.top_k() * schedule_for(plan, problem, channels).n_tiles.value * plan.split_k,
                 card.sms / 2);
 
     EXPECT_EQ(choose_plan(gemm_of({4096, 4096, 7168}), card).split_k, 1);
@@ -400,10 +415,10 @@ void check_dense_tiles(const GemmSchedule& schedule) {
 }
 
 void walk(const Launch& launch, std::mt19937& random) {
-  const auto& [plan, problem, gated] = launch;
-  const GemmSchedule schedule = schedule_for(plan, problem, gated);
+  const auto& [plan, problem, channels] = launch;
+  const GemmSchedule schedule = schedule_for(plan, problem, channels);
   ASSERT_EQ(schedule.rows, problem.a.rows);
-  ASSERT_EQ(schedule.n_tiles.value, ceil_div(problem.b.rows / (gated ? 2 : 1), kTileN));
+  ASSERT_EQ(schedule.n_tiles.value, ceil_div(channels > 0 ? channels : problem.b.rows, kTileN));
   ASSERT_EQ(schedule.split_k.value, plan.split_k);
   check_units(schedule, schedule.dense_tiles(), static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)));
   if (is_counted(problem.grouping)) {
@@ -438,7 +453,7 @@ TEST(PortableSchedule, EverySplitOfEveryKUpToTenThousand) {
     for (int k = (split_k - 1) * kScaleBlock + 16; k <= 10000; k += 64) {
       const GemmProblem problem = gemm_of({20, 200, k});
       const GemmPlan plan = forced(problem, concat("portable-gemm split_k=", split_k), kL40S);
-      ASSERT_NO_FATAL_FAILURE(walk({plan, problem, false}, random)) << "K " << k << " in " << split_k;
+      ASSERT_NO_FATAL_FAILURE(walk({plan, problem, 0}, random)) << "K " << k << " in " << split_k;
     }
   }
 }

@@ -108,7 +108,7 @@ TEST(Quantize, RowsPastACountAreNeitherReadNorWritten) {
 
 TEST(Quantize, Int4FollowsItsFormula) {
   std::mt19937 random(0);
-  for (const Encoding& encoding : {kInt4By128, kInt4By64}) {
+  for (const Encoding& encoding : {kInt4By128, kInt4By64, Encoding{NG_INT4, 1, 32}}) {
     Quantizer call({2, 3, 384}, 1, 128, NG_BFLOAT16);
     call.out = HostTensor(encoding, {2, 3, 384});
     call.x.randomize(random, 1);
@@ -138,6 +138,67 @@ TEST(Quantize, Int4KeepsANanInItsScaleAndReachesMinusEightWithAStaticOne) {
   call.x.fill(-100);
   ASSERT_TRUE(succeeded(call.run()));
   EXPECT_EQ(call.out.bytes, Bytes(64, 0x88));
+}
+
+struct Mxfp4Quantizer : Quantizer {
+  explicit Mxfp4Quantizer(int64_t rows = 2, int64_t cols = 32) : Quantizer({rows, cols}, 1, 128) {
+    out = HostTensor(kMxfp4, {rows, cols});
+  }
+};
+
+TEST(Quantize, Mxfp4FollowsItsFormulaAtEveryMagnitude) {
+  constexpr int kCols = 288;
+  Mxfp4Quantizer call(275, kCols);
+  std::mt19937 random(0);
+  std::uniform_real_distribution<double> uniform(-1, 1);
+  for (int i = 0; i < call.x.count(); ++i) call.x.set(i, std::ldexp(uniform(random), 128 - i / kCols));
+  ASSERT_TRUE(succeeded(call.run()));
+  const std::vector<double> values = call.x.values();
+  for (int64_t first = 0; first < std::ssize(values); first += 32) {
+    const auto [least, most] = std::ranges::minmax(std::span(values).subspan(first, 32));
+    int exponent = -127;
+    while (std::max(-least, most) > std::ldexp(6.0, exponent)) ++exponent;
+    ASSERT_EQ(call.out.narrow_scales[first / 32], exponent + 127);
+    for (int64_t i = first; i < first + 32; ++i) {
+      ASSERT_EQ(call.out.get(i),
+                cpu::from_e2m1(cpu::to_e2m1(static_cast<float>(std::ldexp(values[i], -exponent)))));
+    }
+  }
+}
+
+TEST(Quantize, Mxfp4ScalesAtTheirEdges) {
+  Mxfp4Quantizer call(1, 32);
+  const auto expect = [&](float amax, int scale, double element) {
+    call.x.set(0, amax);
+    ASSERT_TRUE(succeeded(call.run()));
+    EXPECT_EQ(call.out.narrow_scales[0], scale) << amax;
+    EXPECT_EQ(call.out.get(0), element) << amax;
+  };
+  expect(0, 0, 0);
+  expect(6, 127, 6);
+  expect(std::nextafter(6.0F, 7.0F), 128, 3);
+  expect(-0x6p-127F, 0, -6);
+  expect(INFINITY, 255, 0);
+  expect(NAN, 255, 0);
+  call.args.amax_floor = 12;
+  call.args.amax_limit = 24;
+  expect(1, 128, 0.5);
+  expect(1000, 129, 6);
+}
+
+TEST(Quantize, FormatsThatItDoesNotMakeAreRefused) {
+  expect_refusals<Mxfp4Quantizer>({
+      {"static_scale is set and out is MXFP4; its scales are always computed",
+       [](auto& q) { q.args.static_scale = 1; }},
+      {"pow2 is set and out is MXFP4", [](auto& q) { q.args.pow2 = 1; }},
+      {"out is MXFP4 and its scale has dtype float32; it must be e8m0",
+       [](auto& q) { q.out.scale_format = 0; }},
+      {"out has block (1, 32); its e4m3 block must be", [](auto& q) { q.out.format = NG_E4M3; }},
+      {"out is int4 g32 and its scale has dtype bfloat16; it must be float32",
+       [](auto& q) {
+         q.out = HostTensor(kInt4By32, {2, 32});
+       }},
+  });
 }
 
 TEST(Quantize, EmptyTensorsAreANoOp) {
