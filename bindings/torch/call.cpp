@@ -47,7 +47,7 @@ ng_tensor* Call::add_output(const char* name, OptionalTensor tensor, const ng_te
 }
 
 void Call::add_scale(ng_tensor* data, const char* name, Tensor scale, Block block) {
-  const ng_tensor given = view(name, scale, NG_FLOAT32);
+  const ng_tensor given = view(name, scale, std::nullopt);
   std::ranges::copy(block, data->block);
   const ng_tensor wanted = scales_of(*data);
   if (given.rank != wanted.rank || !std::ranges::equal(given.shape, wanted.shape)) {
@@ -55,6 +55,7 @@ void Call::add_scale(ng_tensor* data, const char* name, Tensor scale, Block bloc
            shape_text(wanted));
   }
   data->scale = static_cast<float*>(given.data);
+  data->scale_format = given.format;
   std::ranges::copy(given.strides, data->scale_strides);
   slot_of(data).scale = std::move(scale);
 }
@@ -76,7 +77,8 @@ void Call::require_apart() const {
 }
 
 bool Call::stage() {
-  if (std::ranges::none_of(slots_, [](const Slot& slot) { return slot.staged && slot.given; })) return false;
+  if (std::ranges::none_of(used_slots(), [](const Slot& slot) { return slot.staged && slot.given; }))
+    return false;
   require_apart();
   for (size_t index = 0; Argument & argument : arguments_.all()) {
     if (slots_[index++].staged) argument.tensor = contiguous_like(argument.tensor);
@@ -95,7 +97,7 @@ void Call::make_stand_ins() {
 }
 
 void Call::copy_back() {
-  for (const Slot& slot : slots_) {
+  for (const Slot& slot : used_slots()) {
     if (slot.given && slot.stand_in && is_written(slot.use)) copy(*slot.stand_in, *slot.given);
   }
 }

@@ -81,6 +81,7 @@ class Call {
 
   static void* allocate_workspace(void* call, size_t bytes) noexcept;
   [[nodiscard]] ng_tensor view(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) const;
+  std::span<Slot> used_slots() { return std::span(slots_).first(arguments_.all().size()); }
   Slot& slot_of(const ng_tensor* view);
   void make_stand_ins();
   void copy_back();

@@ -15,13 +15,40 @@ void fill_weights(auto& args, PlannedCall& call) {
 
 const std::string kRestSchema =
     "int activation=0, float limit=0.0, Tensor? token_scale=None, Tensor? hidden_scale=None, " +
-    kOptionsSchema + ", Tensor? x_scale=None, int x_layout=0";
+    kOptionsSchema +
+    ", Tensor? x_scale=None, int x_layout=0, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? "
+    "alpha=None, float? beta=None";
+
+// One value is a scalar, and more are one for each expert.
+void fill_static_scale(const float*& one, const ng_tensor*& each, const char* name, OptionalTensor scale,
+                       PlannedCall& call) {
+  if (scale && scale->numel() != 1) {
+    each = call.add(name, std::move(scale));
+  } else {
+    one = call.add_scalar(name, std::move(scale));
+  }
+}
+
+void fill_extras(ActivationCode code, PlannedCall& call) {
+  ng_expert_extras& extras = call.extras;
+  extras.size = sizeof extras;
+  extras.gate_up_bias = call.take_optional("biases[0]");
+  extras.down_bias = call.take_optional("biases[1]");
+  extras.alpha = call.alpha.hold(call.take<std::optional<double>>());
+  extras.beta = call.beta.hold(call.take<std::optional<double>>());
+  extras.limit_after = code.has(Flag::kLimitAfter);
+  extras.interleaved = code.has(Flag::kInterleaved);
+  extras.ungated = code.has(Flag::kUngated);
+  extras.weight_on_input = code.has(Flag::kWeightOnInput);
+}
 
 void fill_rest(auto& args, PlannedCall& call, bool skips_rows) {
-  args.activation = call.take_int("activation");
+  const ActivationCode code{call.take_int("activation")};
+  args.activation = code.activation();
   args.limit = call.take_float();
   auto token_scale = call.take<OptionalTensor>();
-  args.hidden_scale = call.add_scalar("input_scales[1]", call.take<OptionalTensor>());
+  fill_static_scale(args.hidden_scale, call.extras.hidden_scales, "input_scales[1]",
+                    call.take<OptionalTensor>(), call);
   args.options = call.take_options();
   args.x =
       call.take_quantized<OptionalTensor>("x", "x.scale", call.leader, {Access::kReadOrOut, Rows::kAligned});
@@ -30,7 +57,12 @@ void fill_rest(auto& args, PlannedCall& call, bool skips_rows) {
     refuse("x has dtype float8_e4m3fn but no scales; it must be wrapped in a QTensor");
   }
   // One layer may be given both kinds of tokens, and quantised ones bring their own scales.
-  if (!quantized) args.token_scale = call.add_scalar("input_scales[0]", std::move(token_scale));
+  if (!quantized) {
+    fill_static_scale(args.token_scale, call.extras.token_scales, "input_scales[0]", std::move(token_scale),
+                      call);
+  }
+  fill_extras(code, call);
+  args.extras = &call.extras;
   args.out = call.add_output("out", call.out, result_like(*args.x, quantized ? NG_BFLOAT16 : args.x->format),
                              {Access::kWrite, Rows::kAligned, skips_rows});
 }
@@ -43,7 +75,7 @@ void fill_moe(ng_moe_args& args, PlannedCall& call) {
   args.weights = call.add("weights", call.take<Tensor>());
   args.ids = call.add("ids", call.take<Tensor>());
   fill_weights(args, call);
-  args.routed_scale = &(call.factor = call.take_float());
+  args.routed_scale = call.routed_scale.hold(call.take<double>());
   args.add = call.take_optional("add", {Access::kReadOrOut, Rows::kAligned});
   args.expert_map = call.take_optional("expert_map");
   fill_rest(args, call, /*skips_rows=*/false);

@@ -22,6 +22,8 @@ Stack::~Stack() {  // NOLINT(bugprone-exception-escape): these conversions only 
       take<Tensor>();
     } else if (type == "Tensor?") {
       take<OptionalTensor>();
+    } else if (type == "float?") {
+      take<std::optional<double>>();
     } else if (type == "str?") {
       take_text();
     } else {

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "activation.hpp"
 #include "call.hpp"
 
 namespace ng::binding {
@@ -84,7 +85,9 @@ class PlannedCall : public Stack, public Call {
   Tensor shaped_result(const ng_tensor* output);
 
   const OptionalTensor out;
-  float factor = 1.0F;  // for an argument that the C ABI reads on the host
+  // For what a layer's arguments point to.
+  HostFloat routed_scale, alpha, beta;
+  ng_expert_extras extras{};
 
  private:
   ng_options options_{};

@@ -4,12 +4,15 @@
 #include <string>
 #include <tuple>
 
+#include "activation.hpp"
 #include "call.hpp"
+#include "core/formats.hpp"
 
 namespace ng::binding {
 namespace {
 
 using DataAndScale = std::tuple<Tensor, Tensor>;
+using Parameter = std::optional<double>;
 
 // A call that turns each live row of its input into a row of its output.
 class Conversion {
@@ -31,8 +34,8 @@ class Conversion {
   void read_scale(const Tensor& scale, Block block) { call_.add_scale(out_, "scale", scale, block); }
 
   // Allocates the scales unless they are given, and returns them.
-  Tensor write_scale(const OptionalTensor& given, Block block) {
-    ng_tensor layout = scale_layout(*out_, block);
+  Tensor write_scale(const OptionalTensor& given, Block block, ng_format dtype = NG_FLOAT32) {
+    ng_tensor layout = scale_layout(*out_, block, dtype);
     Tensor scale = given ? *given : allocate(layout, call_.device());
     call_.add_scale(out_, "out.scale", scale, block);
     // An empty axis still has its one whole-axis scale, which the C ABI does not write.
@@ -53,10 +56,19 @@ class Conversion {
     return call_.result(out_);
   }
 
-  Tensor act_and_mul(int64_t activation, double limit, bool pow2) {
-    const ng_act_and_mul_args args{
-        sizeof args, input_, out_, counts_, to_int32("activation", activation), static_cast<float>(limit),
-        pow2};
+  Tensor act_and_mul(int64_t activation, double limit, bool pow2, Parameter alpha, Parameter beta) {
+    const ActivationCode code{to_int32("activation", activation)};
+    HostFloat host_alpha, host_beta;
+    const ng_act_and_mul_args args{sizeof args,
+                                   input_,
+                                   out_,
+                                   counts_,
+                                   code.activation(),
+                                   static_cast<float>(limit),
+                                   pow2,
+                                   host_alpha.hold(alpha),
+                                   host_beta.hold(beta),
+                                   code.has(Flag::kLimitAfter)};
     call_.run(args, ng_act_and_mul, ng_act_and_mul_workspace);
     return call_.result(out_);
   }
@@ -86,19 +98,20 @@ Tensor quantize_static(const OptionalTensor& out, const Tensor& x, const Tensor&
 }
 
 Tensor act_and_mul(const OptionalTensor& out, const Tensor& gate_up, int64_t activation, double limit,
-                   const OptionalTensor& counts) {
+                   const OptionalTensor& counts, Parameter alpha, Parameter beta) {
   Conversion call("gate_up", gate_up, counts);
   call.add_output(out, std::nullopt, 2);
-  return call.act_and_mul(activation, limit, /*pow2=*/false);
+  return call.act_and_mul(activation, limit, /*pow2=*/false, alpha, beta);
 }
 
 DataAndScale act_and_quantize(const OptionalTensor& out, const OptionalTensor& out_scale,
                               const Tensor& gate_up, int64_t block_rows, int64_t block_cols,
-                              int64_t activation, double limit, const OptionalTensor& counts, bool pow2) {
+                              int64_t activation, double limit, const OptionalTensor& counts, bool pow2,
+                              Parameter alpha, Parameter beta) {
   Conversion call("gate_up", gate_up, counts);
   call.add_output(out, NG_E4M3, 2);
   const Tensor scale = call.write_scale(out_scale, {block_rows, block_cols});
-  return {call.act_and_mul(activation, limit, pow2), scale};
+  return {call.act_and_mul(activation, limit, pow2, alpha, beta), scale};
 }
 
 // The op that allocates its results, and the one that writes into the caller's.
@@ -150,11 +163,19 @@ void quantize_static_copy_out(const Tensor& out, const Tensor& out_scale, const 
   if (!is_same_view(*target, *source)) copy(scale, out_scale);
 }
 
-DataAndScale quantize_int4(const Tensor& w, int64_t group) {
+DataAndScale quantize_groups(const Tensor& w, ng_format dtype, int64_t group, ng_format scale_dtype) {
   Conversion call("w", w, std::nullopt);
-  call.add_output(std::nullopt, NG_INT4, 1);
-  const Tensor scale = call.write_scale(std::nullopt, {1, group});
+  call.add_output(std::nullopt, dtype, 1);
+  const Tensor scale = call.write_scale(std::nullopt, {1, group}, scale_dtype);
   return {call.quantize(/*static_scale=*/false, /*pow2=*/false, 0.0, 0.0), scale};
+}
+
+DataAndScale quantize_int4(const Tensor& w, int64_t group) {
+  return quantize_groups(w, NG_INT4, group, NG_FLOAT32);
+}
+
+DataAndScale quantize_mxfp4(const Tensor& w) {
+  return quantize_groups(w, NG_E2M1, group_k_of(WeightFormat::kMxfp4), NG_E8M0);
 }
 
 // The kernels read nibbles in a checkpoint's order, so packing only has to put them in their place.
@@ -173,14 +194,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   const std::string block = "int block_rows, int block_cols, ";
   const std::string quantizing = block + "Tensor? counts, float amax_limit, bool pow2";
   const std::string gating = "int activation, float limit, Tensor? counts";
+  const std::string parameters = ", float? alpha=None, float? beta=None";
   define<quantize>(ops, "quantize", "Tensor x, " + quantizing + ", float amax_floor=0.0");
   define<quantize_static>(ops, "quantize_static", "Tensor x, Tensor scale, " + quantizing);
-  define<act_and_mul>(ops, "act_and_mul", "Tensor gate_up, " + gating);
-  define<act_and_quantize>(ops, "act_and_quantize", "Tensor gate_up, " + block + gating + ", bool pow2");
+  define<act_and_mul>(ops, "act_and_mul", "Tensor gate_up, " + gating + parameters);
+  define<act_and_quantize>(ops, "act_and_quantize",
+                           "Tensor gate_up, " + block + gating + ", bool pow2" + parameters);
   ops.def(("quantize_static_copy_out(Tensor(a!) out, Tensor(b!) out_scale, Tensor x, Tensor scale, " +
            quantizing + ") -> ()")
               .c_str());
   ops.def("quantize_int4(Tensor w, int group) -> (Tensor, Tensor)");
+  ops.def("quantize_mxfp4(Tensor w) -> (Tensor, Tensor)");
   ops.def("pack_int4_out(Tensor(a!) out, Tensor nibbles, Tensor scale) -> ()");
 }
 
@@ -191,6 +215,7 @@ STABLE_TORCH_LIBRARY_IMPL(narrowgauge, CompositeExplicitAutograd, ops) {
   implement<act_and_quantize>(ops, "act_and_quantize");
   ops.impl("quantize_static_copy_out", TORCH_BOX(&quantize_static_copy_out));
   ops.impl("quantize_int4", TORCH_BOX(&quantize_int4));
+  ops.impl("quantize_mxfp4", TORCH_BOX(&quantize_mxfp4));
   ops.impl("pack_int4_out", TORCH_BOX(&pack_int4_out));
 }
 

@@ -28,6 +28,10 @@ int32_t torch_dtype(int32_t dtype) {
       return aoti_torch_dtype_int64();
     case NG_INT4:
       return aoti_torch_dtype_int8();
+    case NG_E2M1:
+      return aoti_torch_dtype_uint8();
+    case NG_E8M0:
+      return torch_dtype_float8_e8m0fnu();
   }
   refuse("a dtype is ", dtype, "; it must be one of the C ABI's");
 }
@@ -43,9 +47,10 @@ ng_format dtype_of(const char* name, const Tensor& tensor, std::optional<ng_form
   const int32_t stored = ask(aoti_torch_get_dtype, tensor);
   if (declared) {
     if (torch_dtype(*declared) == stored) return *declared;
+    if (*declared == NG_E2M1 && stored == torch_dtype_float4_e2m1fn_x2()) return NG_E2M1;
     refuse(name, " has dtype ", dtype_name(tensor), "; it must hold ", info_of(*declared).name);
   }
-  for (const ng_format dtype : {NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16, NG_E4M3, NG_INT32, NG_INT64}) {
+  for (const ng_format dtype : {NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16, NG_E4M3, NG_INT32, NG_INT64, NG_E8M0}) {
     if (torch_dtype(dtype) == stored) return dtype;
   }
   refuse(name, " has dtype ", dtype_name(tensor),
@@ -147,12 +152,13 @@ ng_tensor contiguous_like(ng_tensor tensor) {
 }
 
 ng_tensor result_like(const ng_tensor& shape, int32_t dtype) {
-  ng_tensor tensor{sizeof tensor, nullptr, dtype, shape.rank, {}, {}, nullptr, {}, {}};
+  ng_tensor tensor{sizeof tensor, nullptr, dtype, shape.rank, {}, {}, nullptr, {}, {}, 0};
   std::ranges::copy(shape.shape, tensor.shape);
   return contiguous_like(tensor);
 }
 
-ng_tensor scale_layout(ng_tensor data, Block block) {
+ng_tensor scale_layout(ng_tensor data, Block block, ng_format dtype) {
+  data.scale_format = dtype;
   std::ranges::copy(block, data.block);
   return contiguous_like(scales_of(data));
 }

@@ -33,7 +33,7 @@ ng_tensor view_of(const char* name, const Tensor& tensor, std::optional<ng_forma
 ng_tensor contiguous(int32_t dtype, std::initializer_list<int64_t> shape);
 ng_tensor contiguous_like(ng_tensor tensor);
 ng_tensor result_like(const ng_tensor& shape, int32_t dtype);
-ng_tensor scale_layout(ng_tensor data, Block block);
+ng_tensor scale_layout(ng_tensor data, Block block, ng_format dtype);
 
 // An uninitialised tensor from torch's allocator, at which `layout` then points.
 Tensor allocate(ng_tensor& layout, int32_t device);

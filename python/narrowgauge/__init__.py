@@ -1,4 +1,4 @@
-"""FP8 and int4 GEMMs and Mixture-of-Experts layers for LLM inference."""
+"""8-bit and 4-bit GEMMs and Mixture-of-Experts layers for LLM inference."""
 
 from narrowgauge import _fakes, _library, nn  # noqa: F401  (importing _fakes registers them)
 from narrowgauge._activation import act_and_mul
@@ -7,6 +7,7 @@ from narrowgauge._gemm import gemm, grouped_gemm, linear, masked_gemm
 from narrowgauge._int4 import pack_int4, quantize_int4
 from narrowgauge._library import init
 from narrowgauge._moe import masked_moe, moe
+from narrowgauge._mxfp4 import quantize_mxfp4
 from narrowgauge._options import Options
 from narrowgauge._plans import plans
 from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, PER_ROW, PER_TENSOR, QTensor
@@ -37,5 +38,6 @@ __all__ = [
     "plans",
     "quantize",
     "quantize_int4",
+    "quantize_mxfp4",
     "route",
 ]

@@ -1,10 +1,17 @@
 """The gated activation between an MLP's two GEMMs."""
 
-from typing import overload
+from typing import Final, overload
 
 from torch import Tensor
 
-from narrowgauge._checks import require_choice, require_flag, require_limit, require_out, require_tensor
+from narrowgauge._checks import (
+    require_choice,
+    require_flag,
+    require_limit,
+    require_number,
+    require_out,
+    require_tensor,
+)
 from narrowgauge._library import ops
 from narrowgauge._qtensor import (
     Block,
@@ -16,7 +23,13 @@ from narrowgauge._qtensor import (
 )
 from narrowgauge._stacks import stack, stack_counts, unstack, write_stacked
 
-ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}  # ng_activation
+# Those that their name alone defines, so that an engine's word for one can be passed on.
+ACTIVATIONS: Final = {"silu": 0, "gelu": 1, "gelu_tanh": 2}
+WITH_PARAMETERS: Final = {"swiglu_oai": 4, "situ": 5}
+ACTIVATION_CODES: Final = ACTIVATIONS | {"relu2": 3} | WITH_PARAMETERS  # ng_activation
+LIMIT_AFTER, INTERLEAVED, UNGATED, WEIGHT_ON_INPUT = 256, 512, 1024, 2048  # bindings/torch/activation.hpp
+
+_LEAST_NORMAL, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127  # of float32
 
 _act_and_mul = ops.act_and_mul.default
 _act_and_mul_out = ops.act_and_mul_out.default
@@ -30,6 +43,9 @@ def act_and_mul(
     *,
     activation: str = ...,
     limit: float | None = ...,
+    limit_after: bool = ...,
+    alpha: float | None = ...,
+    beta: float | None = ...,
     block: None = ...,
     counts: Tensor | None = ...,
     out: Tensor | None = ...,
@@ -42,6 +58,9 @@ def act_and_mul(
     *,
     activation: str = ...,
     limit: float | None = ...,
+    limit_after: bool = ...,
+    alpha: float | None = ...,
+    beta: float | None = ...,
     block: Block,
     counts: Tensor | None = ...,
     pow2: bool = ...,
@@ -54,6 +73,9 @@ def act_and_mul(
     *,
     activation: str = "silu",
     limit: float | None = None,
+    limit_after: bool = False,
+    alpha: float | None = None,
+    beta: float | None = None,
     block: Block | None = None,
     counts: Tensor | None = None,
     pow2: bool = False,
@@ -63,8 +85,11 @@ def act_and_mul(
 
     Args:
         gate_up: float32, bfloat16 or float16, the gate first. The result has its dtype.
-        activation: "silu", "gelu" or "gelu_tanh".
-        limit: with a limit l, the result is act(min(gate, l)) * clamp(up, -l, l).
+        activation: "silu", "gelu", "gelu_tanh" or "relu2". Or, for a gate g and its up value u, "swiglu_oai":
+            g sigmoid(alpha g) * (u + beta); or "situ": alpha tanh(g / alpha) sigmoid(g) * beta tanh(u / beta).
+        limit: with a limit l, g is min(gate, l) and u is clamp(up, -l, l).
+        limit_after: the gate's factor is min(act(gate), l) instead.
+        alpha, beta: by default 1.702 and 1 for "swiglu_oai", and 4 and 25 for "situ".
         block: quantise the float32 values in these blocks, and return a QTensor.
         counts, pow2: as in `quantize`.
         out: where to write the result, with any strides.
@@ -72,28 +97,56 @@ def act_and_mul(
     require_tensor("gate_up", gate_up)
     if gate_up.dim() == 0 or gate_up.shape[-1] % 2:
         raise ValueError(f"gate_up has shape {list(gate_up.shape)}; it must be [..., 2I]")
-    require_choice("activation", activation, ACTIVATIONS)
+    require_choice("activation", activation, ACTIVATION_CODES)
     require_limit("limit", limit)
     require_flag("pow2", pow2)
-    settings = (ACTIVATIONS[activation], 0 if limit is None else limit, stack_counts(counts, gate_up))
+    code = ACTIVATION_CODES[activation]
+    parameters: tuple[float | None, ...] = ()
+    if limit_after is not False or alpha is not None or beta is not None:
+        require_parameters(activation, limit, limit_after, alpha, beta)
+        code, parameters = code + LIMIT_AFTER * limit_after, (alpha, beta)
+    settings = (code, 0 if limit is None else limit, stack_counts(counts, gate_up))
 
     if block is None:
         if pow2:
             raise ValueError("pow2 is True without a block; it applies only to a quantised result")
         if out is None:
-            return unstack(_act_and_mul(stack(gate_up), *settings), gate_up)
+            return unstack(_act_and_mul(stack(gate_up), *settings, *parameters), gate_up)
         out = require_out(out, gate_up.dtype, halved(gate_up))
-        write_stacked(_act_and_mul_out, (out,), stack(gate_up), *settings)
+        write_stacked(_act_and_mul_out, (out,), stack(gate_up), *settings, *parameters)
         return out
 
     require_matrices("gate_up", gate_up)
     block = as_block(block)
     if out is None:
-        data, scale = _act_and_quantize(stack(gate_up), *block, *settings, pow2)
+        data, scale = _act_and_quantize(stack(gate_up), *block, *settings, pow2, *parameters)
         return wrap_result(unstack(data, gate_up), unstack(scale, gate_up), block)
     out = require_quantized_out(out, halved(gate_up), block)
-    write_stacked(_act_and_quantize_out, (out.data, out.scale), stack(gate_up), *block, *settings, pow2)
+    write_stacked(
+        _act_and_quantize_out, (out.data, out.scale), stack(gate_up), *block, *settings, pow2, *parameters
+    )
     return out
+
+
+def require_parameters(
+    activation: str, limit: float | None, limit_after: bool, alpha: float | None, beta: float | None
+) -> None:
+    require_flag("limit_after", limit_after)
+    if limit_after and limit is None:
+        raise ValueError("limit_after is True and limit is None; it needs a limit")
+    for name, value in (("alpha", alpha), ("beta", beta)):
+        if value is None:
+            continue
+        require_number(name, value)
+        if activation not in WITH_PARAMETERS:
+            raise ValueError(
+                f"{name} is {value} and activation is {activation!r}; only 'swiglu_oai' and 'situ' have parameters"
+            )
+        least, rule = (
+            (_LEAST_NORMAL, "positive and finite") if activation == "situ" else (-_LARGEST, "finite")
+        )
+        if not least <= value <= _LARGEST:
+            raise ValueError(f"{name} is {value}; for {activation!r} it must be {rule} in float32")
 
 
 def halved(x: Tensor) -> tuple[int, ...]:

@@ -74,14 +74,33 @@ def require_device(name: str, tensor: torch.Tensor, leader_name: str, leader: to
         )
 
 
-def require_static_scale(
-    name: str, scale: torch.Tensor | None, leader_name: str, leader: torch.Tensor
+def require_bias(
+    name: str,
+    bias: torch.Tensor | None,
+    axes: str,
+    shape: Sequence[int],
+    leader_name: str,
+    leader: torch.Tensor,
 ) -> None:
+    require_optional_tensor(name, bias)
+    if bias is None:
+        return
+    require_floats(name, bias)
+    if bias.shape != shape:
+        raise ValueError(f"{name} has shape {list(bias.shape)}; it must be {axes} = {list(shape)}")
+    require_device(name, bias, leader_name, leader)
+
+
+def require_static_scale(
+    name: str, scale: torch.Tensor | None, leader_name: str, leader: torch.Tensor, experts: int | None = None
+) -> None:
+    """With `experts`, there may also be one value for each."""
     require_optional_tensor(name, scale)
     if scale is None:
         return
-    if scale.dtype != torch.float32 or scale.numel() != 1:
+    if scale.dtype != torch.float32 or (scale.numel() != 1 and scale.shape != (experts,)):
+        each = "" if experts is None else f", or one for each expert, as [{experts}]"
         raise ValueError(
-            f"{name} has dtype {scale.dtype} and shape {list(scale.shape)}; it must be one float32 value"
+            f"{name} has dtype {scale.dtype} and shape {list(scale.shape)}; it must be one float32 value{each}"
         )
     require_device(name, scale, leader_name, leader)

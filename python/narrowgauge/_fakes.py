@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrowgauge._activation import halved
 from narrowgauge._checks import require_device
-from narrowgauge._formats import FORMATS, LAYOUTS
+from narrowgauge._formats import FORMATS, LAYOUTS, MX_GROUP
 from narrowgauge._gemm import OUT_DTYPES
 from narrowgauge._library import ops
 from narrowgauge._qtensor import scale_shape
@@ -84,6 +84,11 @@ def _quantize_int4(w: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return _halved(w, dtype=torch.int8), scale
 
 
+def _quantize_mxfp4(w: Tensor) -> tuple[Tensor, Tensor]:
+    scale = w.new_empty(scale_shape(w.shape, (1, MX_GROUP)), dtype=torch.float8_e8m0fnu)
+    return _halved(w, dtype=torch.uint8), scale
+
+
 def _act_and_quantize(gate_up: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return _quantize(_halved(gate_up), *settings)
 
@@ -98,6 +103,7 @@ def _register_with_out(name: str, results: Callable[..., Any], outputs: int = 1)
 
 register("route", _route)
 register("quantize_int4", _quantize_int4)
+register("quantize_mxfp4", _quantize_mxfp4)
 register("quantize_static_copy_out", lambda *_: None)
 register("pack_int4_out", lambda *_: None)
 _register_with_out("linear", _linear)

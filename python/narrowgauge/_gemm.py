@@ -29,7 +29,7 @@ def gemm(
 
     Args:
         a: [M, K] e4m3.
-        b: [N, K] e4m3 or int4.
+        b: [N, K] in any format.
         bias: [N] float32, bfloat16 or float16.
         out: where to write the result, in any of those dtypes.
         out_dtype: the result's dtype, where there is no `out`.
@@ -52,7 +52,7 @@ def linear(
 
     Args:
         x: [..., K] bfloat16 or float16.
-        w: [N, K] e4m3 or int4.
+        w: [N, K] in any format.
         bias: [N] float32, bfloat16 or float16.
         input_scale: a static scale for x, one float32 value. Without it, x is quantised PER_GROUP beside
             PER_BLOCK weights, and PER_ROW beside others.
@@ -77,9 +77,9 @@ def grouped_gemm(
 
     Args:
         a: [M, K] e4m3, sorted by group. It needs no padding.
-        b: [G, N, K] e4m3 or int4.
+        b: [G, N, K] in any format.
         offsets: [G + 1] int32 or int64, clamped to 0..M. Rows outside every group are not written.
-        bias: [N] float32, bfloat16 or float16, added to the rows of every group.
+        bias: [G, N], or [N] for every group; float32, bfloat16 or float16.
         out, out_dtype, options: as in `gemm`.
     """
     require_tensor("offsets", offsets)
@@ -92,20 +92,24 @@ def masked_gemm(
     b: QTensor,
     counts: Tensor,
     *,
+    bias: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     options: Options | None = None,
 ) -> Tensor:
-    """result[g, :counts[g]] = a[g, :counts[g]] @ b[g].T, as [G, C, N].
+    """result[g, :counts[g]] = a[g, :counts[g]] @ b[g].T + bias[g], as [G, C, N].
 
     Args:
         a: [G, C, K] e4m3. Rows past a count, and their scales, may hold anything.
-        b: [G, N, K] e4m3 or int4.
+        b: [G, N, K] in any format.
         counts: [G] int32 or int64, clamped to 0..C. Rows past a count are not written.
+        bias: as in `grouped_gemm`.
         out, out_dtype, options: as in `gemm`.
     """
     require_tensor("counts", counts)
-    return _gemm(a, b, (None, counts), out, out_dtype, options)
+    if bias is not None:
+        require_optional_tensor("bias", bias)
+    return _gemm(a, b, (bias, counts), out, out_dtype, options)
 
 
 def banded_gemm(

@@ -20,8 +20,8 @@ def pack_int4(nibbles: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Q
 
     Args:
         nibbles: int8 [..., N, K / 2], two's complement, the even k in the low nibble.
-        scale: [..., N, K / group] for a group of 64 or 128. float32 scales are used in place; bfloat16 and
-            float16 ones are widened, exactly.
+        scale: [..., N, K / group] for a group of 32, 64 or 128; float32, bfloat16 or float16. It is used
+            in place.
         out: where to put the result's data: int8 in the shape of `nibbles`, or `nibbles` itself.
     """
     require_matrices("nibbles", nibbles)
@@ -35,7 +35,7 @@ def pack_int4(nibbles: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Q
     if out is not nibbles:
         require_out(out, torch.int8, nibbles.shape)
         write_stacked(_pack_int4_out, (out,), stack(nibbles), stack(scale))
-    return QTensor(out, scale.detach().float(), block, "int4-packed")
+    return QTensor(out, scale.detach(), block, "int4-packed")
 
 
 def quantize_int4(w: Tensor, group: int = 128) -> QTensor:

@@ -57,7 +57,7 @@ def masked_moe(
     Args:
         x: [E, C, H], bfloat16 or float16; or a QTensor, which is used as given and gives a bfloat16 result.
             Rows past a count, and their scales, may hold anything.
-        experts: the layer's weights.
+        experts: the layer's weights, without `weight_on_input`.
         counts: [E], int32 or int64, clamped to 0..C. Rows past a count are not written.
         out: where to write the result. It may be `x`; other overlaps are refused.
         options: how the call may be computed.
@@ -65,9 +65,9 @@ def masked_moe(
     if not isinstance(experts, Experts):
         raise wrong_type("experts", experts, "an Experts")
     require_tensor("counts", counts)
-    tensors, tail = experts._flat
-    if options is not None or not isinstance(x, Tensor):
-        x, tail = _extend_settings(x, tail, options)
+    tensors, tail, extras = experts._flat
+    if extras or options is not None or not isinstance(x, Tensor):
+        x, tail = _extend_settings(x, tail, options, extras)
     return _run_masked_moe((x, counts) + tensors + tail, out)
 
 
@@ -89,9 +89,9 @@ def run_moe(
         require_tensor("weights", weights)
         require_tensor("ids", ids)
         require_number("routed_scale", routed_scale)
-    tensors, tail = experts
-    if options is not None or not isinstance(x, Tensor):
-        x, tail = _extend_settings(x, tail, options)
+    tensors, tail, extras = experts
+    if extras or options is not None or not isinstance(x, Tensor):
+        x, tail = _extend_settings(x, tail, options, extras)
     if tail or routed_scale != 1 or add is not None or expert_map is not None:
         require_optional_tensor("add", add)
         require_optional_tensor("expert_map", expert_map)
@@ -100,14 +100,14 @@ def run_moe(
 
 
 def _extend_settings(
-    x: Tensor | QTensor, settings: Arguments, options: Options | None
+    x: Tensor | QTensor, settings: Arguments, options: Options | None, extras: Arguments
 ) -> tuple[Tensor, Arguments]:
-    """The data of x, and the experts' settings followed by the options and the rest of x."""
+    """The data of x, and the experts' settings followed by the options, the rest of x and the extras."""
     settings = (settings or DEFAULT_SETTINGS) + (
         _DEFAULT_OPTIONS if options is None else flatten_options(options)
     )
     if isinstance(x, Tensor):
-        return x, settings
+        return x, (settings + (None, 0) + extras if extras else settings)
     if not isinstance(x, QTensor):
         raise wrong_type("x", x, "a torch.Tensor or a QTensor")
-    return x.data, (*settings, x.scale, LAYOUTS[x.block, x.format])
+    return x.data, (*settings, x.scale, LAYOUTS[x.block, x.format], *extras)

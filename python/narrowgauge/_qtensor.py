@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree
 
 from narrowgauge._checks import require_choice, require_device, require_tensor, wrong_type
-from narrowgauge._formats import FORMATS
+from narrowgauge._formats import FORMATS, FP8_BLOCKS, as_bytes
 from narrowgauge._library import Device
 
 Block = tuple[int, int]
@@ -24,20 +24,25 @@ PER_GROUP: Final[Block] = (1, BLOCK_SIDE)
 PER_BLOCK: Final[Block] = (BLOCK_SIDE, BLOCK_SIDE)
 
 
-def as_block(block: Sequence[int], format: str = "e4m3") -> Block:
+def as_block(block: Sequence[int], format: str = "e4m3", choices: Collection[Block] = FP8_BLOCKS) -> Block:
+    """By default, one that the quantiser can make."""
     is_pair = isinstance(block, (tuple, list)) and len(block) == 2
     if not (is_pair and isinstance(block[0], int) and isinstance(block[1], int)):
         raise TypeError(f"block is {block!r}; it must be a pair of ints, such as PER_BLOCK")
     rows, columns = block
-    if (rows, columns) not in FORMATS[format].blocks:
-        raise ValueError(f"block is {block}; format {format!r} needs {any_of(FORMATS[format].blocks)}")
+    if (rows, columns) not in choices:
+        raise ValueError(f"block is {block}; format {format!r} needs {any_of(choices)}")
     return rows, columns
 
 
-def any_of(blocks: Sequence[Block]) -> str:
+def any_of(blocks: Iterable[Block]) -> str:
     """For a message."""
     names = {PER_TENSOR: "PER_TENSOR", PER_ROW: "PER_ROW", PER_BLOCK: "PER_BLOCK"}
     return " or ".join(f"{names[block]} {block}" if block in names else str(block) for block in blocks)
+
+
+def any_dtype(dtypes: Iterable[torch.dtype]) -> str:
+    return " or ".join(map(str, dtypes))
 
 
 def require_matrices(name: str, tensor: torch.Tensor) -> None:
@@ -61,12 +66,20 @@ def has_repeats(scale: torch.Tensor) -> bool:
 
 
 def as_scale(
-    scale: torch.Tensor, name: str, data: torch.Tensor, shape: Sequence[int], block: Block
+    scale: torch.Tensor,
+    name: str,
+    data: torch.Tensor,
+    shape: Sequence[int],
+    block: Block,
+    dtypes: tuple[torch.dtype, ...] = (torch.float32,),
 ) -> torch.Tensor:
     """A view of `scale` with one axis for each of `data`'s, whose values have `shape`."""
     require_tensor("scale", scale)
-    if scale.dtype != torch.float32:
-        raise ValueError(f"scale has dtype {scale.dtype}; it must be torch.float32")
+    if scale.dtype not in dtypes:
+        raise ValueError(
+            f"scale has dtype {scale.dtype}; beside {name} of dtype {data.dtype} in blocks of {block} "
+            f"it must be {any_dtype(dtypes)}"
+        )
     require_device("scale", scale, name, data)
     wanted = scale_shape(shape, block)
     if tuple(scale.shape) == wanted:
@@ -87,13 +100,19 @@ def as_scale(
 class QTensor:
     """value = data * scale, where one scale covers a (rows, cols) `block` of the last two axes.
 
-    Wraps its tensors without copying. For values of shape [..., R, C], `scale` is float32
+    Wraps its tensors without copying. For values of shape [..., R, C], `scale` is
     [..., ceil(R / rows), ceil(C / cols)]; axes of length 1 may be left out of it. `format` is one of:
 
-    - "e4m3": `data` is float8_e4m3fn [..., R, C].
+    - "e4m3": `data` is float8_e4m3fn [..., R, C]. Each side of `block` is 1, 128 or -1, the whole axis,
+      and `scale` is float32, bfloat16, float16 or float8_e8m0fnu. Or it is MXFP8: `block` is (1, 32) or
+      (32, 32), and `scale` is float8_e8m0fnu.
     - "int4": `data` is int8 [..., R, C / 2], in two's complement with the even column in the low nibble.
-      `block` is (1, 128) or (1, 64), and divides C.
+      `block` is (1, 32), (1, 64) or (1, 128), and `scale` is float32, bfloat16 or float16.
     - "int4-packed": the same, in the order that `pack_int4` gives.
+    - "e2m1", which is MXFP4: `data` is uint8 or float4_e2m1fn_x2 [..., R, C / 2], with the even column in the
+      low nibble. `block` is (1, 32), and `scale` is float8_e8m0fnu.
+
+    The groups of int4, MXFP4 and MXFP8 divide C. Activations are e4m3 with float32 scales.
     """
 
     data: torch.Tensor
@@ -105,20 +124,24 @@ class QTensor:
         data, format = self.data, self.format
         require_choice("format", format, FORMATS)
         require_matrices("data", data)
-        if data.dtype != FORMATS[format].dtype:
-            raise ValueError(f"data has dtype {data.dtype}; format {format!r} needs {FORMATS[format].dtype}")
-        block, shape = as_block(self.block, format), self.shape
-        if FORMATS[format].values_per_element > 1 and shape[-1] % block[1]:
+        rules = FORMATS[format]
+        if data.dtype not in rules.dtypes:
+            raise ValueError(
+                f"data has dtype {data.dtype}; format {format!r} needs {any_dtype(rules.dtypes)}"
+            )
+        block, shape = as_block(self.block, format, rules.blocks), self.shape
+        scales = rules.blocks[block]
+        if scales.whole_groups and shape[-1] % block[1]:
             raise ValueError(
                 f"data has shape {list(data.shape)}, so {shape[-1]} values to a row; "
                 f"that must be a multiple of the group in block {block}"
             )
         object.__setattr__(self, "block", block)
-        object.__setattr__(self, "scale", as_scale(self.scale, "data", data, shape, block))
+        object.__setattr__(self, "scale", as_scale(self.scale, "data", data, shape, block, scales.dtypes))
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the values. int4 has two in each element of `data`."""
+        """The shape of the values. 4-bit formats have two in each element of `data`."""
         shape, packing = self.data.shape, FORMATS[self.format].values_per_element
         return shape if packing == 1 else torch.Size((*shape[:-1], packing * shape[-1]))
 
@@ -126,7 +149,7 @@ class QTensor:
         """data * scale, multiplied in float32 (in float64 for that dtype) and then rounded to `dtype`."""
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise ValueError(f"dtype is {dtype!r}; it must be a floating-point torch.dtype")
-        scale = self.scale
+        scale = self.scale.float()
         for axis, side in zip((-2, -1), self.block, strict=True):
             if side > 1:
                 scale = scale.repeat_interleave(side, dim=axis).narrow(axis, 0, self.shape[axis])
@@ -137,7 +160,15 @@ class QTensor:
         """The same tensor on `device`."""
         if not isinstance(device, Device):
             raise TypeError(f"device is {device!r}; it must be a device (dequantize changes the dtype)")
-        return QTensor(self.data.to(device), self.scale.to(device), self.block, self.format)
+        return QTensor(_moved(self.data, device), _moved(self.scale, device), self.block, self.format)
+
+
+def _moved(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    stored = as_bytes(tensor)
+    moved = stored.to(device)
+    if moved is stored:
+        return tensor
+    return moved if stored is tensor else moved.view(tensor.dtype)
 
 
 def wrap_result(data: torch.Tensor, scale: torch.Tensor, block: Block, format: str = "e4m3") -> QTensor:
@@ -176,4 +207,6 @@ def require_quantized_out(out: object, shape: Sequence[int], block: Block) -> QT
             f"out has format {out.format!r}, shape {list(out.shape)} and block {out.block}; "
             f"it must have 'e4m3', {list(shape)} and {block}"
         )
+    if out.scale.dtype is not torch.float32:
+        raise ValueError(f"out.scale has dtype {out.scale.dtype}; it must be torch.float32")
     return out

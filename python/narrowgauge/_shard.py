@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge._bounds import WIDTH_MULTIPLE
-from narrowgauge._formats import FORMATS
+from narrowgauge._formats import FORMATS, as_bytes
 from narrowgauge._qtensor import WHOLE_AXIS, QTensor
 
 
@@ -25,47 +25,62 @@ class _Piece(NamedTuple):
     place: int  # where they start in the shard
 
 
-def shard_weights(gate_up: QTensor, down: QTensor, start: int, stop: int) -> tuple[QTensor, QTensor]:
-    """Copies of gate_up and down that hold columns [start, stop) of I."""
-    intermediate, side = down.shape[2], down.block[1]
-    if side == WHOLE_AXIS:
-        pieces, width = [_Piece(start, stop, 0)], math.ceil((stop - start) / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
-    else:
-        cuts = [i for i in range(start + 1, stop) if i % side == 0 or (intermediate + i) % side == 0]
-        # A piece keeps its place within its block.
-        pieces = [
-            _Piece(first, last, index * side + first % side)
-            for index, (first, last) in enumerate(pairwise([start, *cuts, stop]))
-        ]
-        width = len(pieces) * side
-    up_pieces = [
-        _Piece(intermediate + first, intermediate + last, width + place) for first, last, place in pieces
-    ]
-    return _shard_gate_up(gate_up, pieces + up_pieces, 2 * width), _shard_down(down, pieces, width)
+class Slice:
+    """Columns [start, stop) of I. Its methods return copies."""
 
+    def __init__(self, down: QTensor, start: int, stop: int, gated: bool, interleaved: bool) -> None:
+        intermediate, side = down.shape[2], down.block[1]
+        up_start = intermediate if gated and not interleaved else 0
+        if side == WHOLE_AXIS:
+            pieces, width = (
+                [_Piece(start, stop, 0)],
+                math.ceil((stop - start) / WIDTH_MULTIPLE) * WIDTH_MULTIPLE,
+            )
+        else:
+            cuts = [i for i in range(start + 1, stop) if i % side == 0 or (up_start + i) % side == 0]
+            # A piece keeps its place within its block.
+            pieces = [
+                _Piece(first, last, index * side + first % side)
+                for index, (first, last) in enumerate(pairwise([start, *cuts, stop]))
+            ]
+            width = len(pieces) * side
+        self._columns, self._width = pieces, width
+        self._height = 2 * width if gated else width
+        self._rows_per_column = 2 if interleaved else 1
+        if interleaved:
+            self._rows = [_Piece(2 * first, 2 * last, 2 * place) for first, last, place in pieces]
+        else:
+            ups = [_Piece(up_start + first, up_start + last, width + place) for first, last, place in pieces]
+            self._rows = pieces + ups if gated else pieces
 
-def _shard_gate_up(weight: QTensor, pieces: list[_Piece], rows: int) -> QTensor:
-    side = weight.block[0]
-    scale = (
-        _gather(weight.scale, 1, pieces, rows) if side == 1 else _block_scales(weight.scale, 1, pieces, side)
-    )
-    return replace(weight, data=_gather(weight.data, 1, pieces, rows), scale=scale)
+    def of_rows(self, tensor: Tensor) -> Tensor:
+        """Of a tensor whose second axis is gate_up's rows."""
+        return _gather(tensor, 1, self._rows, self._height)
 
+    def of_gate_up(self, weight: QTensor) -> QTensor:
+        side = weight.block[0]
+        if side == 1:
+            scale = self.of_rows(weight.scale)
+        else:
+            scale = _block_scales(weight.scale, 1, self._rows, side, self._rows_per_column)
+        return replace(weight, data=self.of_rows(weight.data), scale=scale)
 
-def _shard_down(weight: QTensor, pieces: list[_Piece], columns: int) -> QTensor:
-    side = weight.block[1]
-    if FORMATS[weight.format].values_per_element == 1:
-        data = _gather(weight.data, 2, pieces, columns)
-    else:
-        data = _gather_nibbles(weight.data, pieces, columns)
-    return replace(weight, data=data, scale=_block_scales(weight.scale, 2, pieces, side))
+    def of_down(self, weight: QTensor) -> QTensor:
+        if FORMATS[weight.format].values_per_element == 1:
+            data = _gather(weight.data, 2, self._columns, self._width)
+        else:
+            data = _gather_nibbles(as_bytes(weight.data), self._columns, self._width).view(weight.data.dtype)
+        return replace(
+            weight, data=data, scale=_block_scales(weight.scale, 2, self._columns, weight.block[1])
+        )
 
 
 def _gather(tensor: Tensor, axis: int, pieces: list[_Piece], length: int) -> Tensor:
-    result = tensor.new_zeros((*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]))
+    source = as_bytes(tensor.detach())
+    result = source.new_zeros((*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]))
     for first, last, place in pieces:
-        result.narrow(axis, place, last - first).copy_(tensor.detach().narrow(axis, first, last - first))
-    return result
+        result.narrow(axis, place, last - first).copy_(source.narrow(axis, first, last - first))
+    return result.view(tensor.dtype)
 
 
 def _gather_nibbles(data: Tensor, pieces: list[_Piece], columns: int) -> Tensor:
@@ -73,13 +88,16 @@ def _gather_nibbles(data: Tensor, pieces: list[_Piece], columns: int) -> Tensor:
     result = _gather(data, 2, pairs, columns // 2)
     # A slice may begin or end in the middle of a byte.
     if pieces[0].first % 2:
-        result[:, :, pairs[0].place] &= ~0x0F
+        result[:, :, pairs[0].place] &= 0xF0
     if pieces[-1].last % 2:
         result[:, :, pairs[-1].place + pairs[-1].last - pairs[-1].first - 1] &= 0x0F
     return result
 
 
-def _block_scales(scale: Tensor, axis: int, pieces: list[_Piece], side: int) -> Tensor:
-    """One scale along `axis` for each piece, or the only one."""
-    blocks = [0] if side == WHOLE_AXIS else [piece.first // side for piece in pieces]
-    return torch.stack([scale.detach().select(axis, block) for block in blocks], dim=axis)
+def _block_scales(scale: Tensor, axis: int, pieces: list[_Piece], side: int, run: int = 1) -> Tensor:
+    """The `run` scales along `axis` that each piece lies under, or the only one."""
+    blocks = [0]
+    if side != WHOLE_AXIS:
+        blocks = [piece.first // (side * run) * run + step for piece in pieces for step in range(run)]
+    source = as_bytes(scale.detach())
+    return torch.stack([source.select(axis, block) for block in blocks], dim=axis).view(scale.dtype)

@@ -8,23 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge._checks import (
-    require_device,
-    require_floats,
-    require_optional_tensor,
-    require_static_scale,
-    wrong_type,
-)
-from narrowgauge._experts import Experts, flatten_settings
-from narrowgauge._formats import LAYOUTS
+from narrowgauge._checks import require_bias, require_static_scale, wrong_type
+from narrowgauge._experts import Experts, flatten, scalars_of
+from narrowgauge._formats import FORMATS, LAYOUTS
 from narrowgauge._gemm import run_linear
 from narrowgauge._moe import run_moe
 from narrowgauge._options import Options
-from narrowgauge._qtensor import Block, QTensor, has_repeats
+from narrowgauge._qtensor import Block, QTensor, any_dtype, has_repeats
 
 __all__ = ["Linear", "MoE"]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+
+# The settings of Experts that are no tensors, and so are in no state dict.
+_SETTINGS = ("activation", "limit", "limit_after", "alpha", "beta", "gated", "interleaved", "weight_on_input")
 
 
 class _QuantizedModule(torch.nn.Module):
@@ -35,14 +32,14 @@ class _QuantizedModule(torch.nn.Module):
         self._layouts: dict[str, tuple[Block, str]] = {}
 
     def _hold(self, name: str, tensor: Tensor | None) -> None:
-        if isinstance(tensor, Tensor) and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
-            tensor = tensor.detach()
+        if tensor is not None:
+            # A state dict cannot be loaded into one value that stands for many.
+            tensor = _detached(tensor).contiguous() if has_repeats(tensor) else _detached(tensor)
         self.register_buffer(name, tensor)
 
     def _hold_weight(self, name: str, weight: QTensor) -> None:
-        self._hold(name, weight.data)
-        # A state dict cannot be loaded into one value that stands for many.
-        self._hold(f"{name}_scale", weight.scale.contiguous() if has_repeats(weight.scale) else weight.scale)
+        self.register_buffer(name, _detached(weight.data))
+        self._hold(f"{name}_scale", weight.scale)
         self._layouts[name] = (weight.block, weight.format)
 
     def _weight(self, name: str) -> QTensor:
@@ -68,13 +65,24 @@ class _QuantizedModule(torch.nn.Module):
         for name, buffer in self.named_buffers(recurse=False, remove_duplicate=False):
             key = prefix + name
             if isinstance(stored := state_dict.get(key), Tensor) and stored.dtype != buffer.dtype:
-                if name in self._layouts:
-                    raise ValueError(f"{key} has dtype {stored.dtype}; it must be {buffer.dtype}")
-                exact[key] = _cast_exactly(key, stored, buffer.dtype)
+                if name not in self._layouts:
+                    exact[key] = _cast_exactly(key, stored, buffer.dtype)
+                elif stored.dtype in (dtypes := FORMATS[self._layouts[name][1]].dtypes):
+                    exact[key] = stored.view(buffer.dtype)
+                else:
+                    raise ValueError(f"{key} has dtype {stored.dtype}; it must be {any_dtype(dtypes)}")
         super()._load_from_state_dict(state_dict | exact if exact else state_dict, prefix, *args, **kwargs)
 
 
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) else tensor
+
+
 def _cast_exactly(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float8_e8m0fnu and not tensor.is_floating_point():
+        raise ValueError(
+            f"{name} has dtype {tensor.dtype}; bytes that hold exponents must be viewed as {dtype}"
+        )
     cast = tensor.to(dtype)
     if not tensor.is_meta:
         values = tensor.double()
@@ -104,12 +112,7 @@ class Linear(_QuantizedModule):
         if w.data.dim() != 2:
             raise ValueError(f"w has shape {list(w.shape)}; it must be [N, K]")
         self.out_features, self.in_features = w.shape
-        require_optional_tensor("bias", bias)
-        if bias is not None:
-            require_floats("bias", bias)
-            if bias.shape != (self.out_features,):
-                raise ValueError(f"bias has shape {list(bias.shape)}; it must be [N] = [{self.out_features}]")
-            require_device("bias", bias, "w", w.data)
+        require_bias("bias", bias, "[N]", (self.out_features,), "w", w.data)
         require_static_scale("input_scale", input_scale, "w", w.data)
         self._hold_weight("weight", w)
         self._hold("bias", bias)
@@ -147,6 +150,8 @@ class MoE(_QuantizedModule):
     down_scale: Tensor
     token_scale: Tensor | None
     hidden_scale: Tensor | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
     def __init__(self, experts: Experts) -> None:
         super().__init__()
@@ -156,8 +161,10 @@ class MoE(_QuantizedModule):
         self._hold_weight("down", experts.down)
         self._hold("token_scale", experts.input_scales[0])
         self._hold("hidden_scale", experts.input_scales[1])
-        self._activation = experts.activation
-        self._limit = experts.limit
+        self._hold("gate_up_bias", experts.biases[0])
+        self._hold("down_bias", experts.biases[1])
+        self._settings = {name: getattr(experts, name) for name in _SETTINGS}
+        self._scalars = scalars_of(experts)
 
     @property
     def experts(self) -> Experts:
@@ -165,9 +172,9 @@ class MoE(_QuantizedModule):
         return Experts(
             self._weight("gate_up"),
             self._weight("down"),
-            activation=self._activation,
-            limit=self._limit,
             input_scales=(self.token_scale, self.hidden_scale),
+            biases=(self.gate_up_bias, self.down_bias),
+            **self._settings,
         )
 
     def forward(
@@ -187,14 +194,21 @@ class MoE(_QuantizedModule):
         buffers = self._buffers
         gate_up = (buffers["gate_up"], buffers["gate_up_scale"], LAYOUTS[self._layouts["gate_up"]])
         down = (buffers["down"], buffers["down_scale"], LAYOUTS[self._layouts["down"]])
-        settings = flatten_settings(
-            self._activation, self._limit, buffers["token_scale"], buffers["hidden_scale"]
+        experts = flatten(
+            gate_up + down,
+            self._scalars,
+            buffers["token_scale"],
+            buffers["hidden_scale"],
+            buffers["gate_up_bias"],
+            buffers["down_bias"],
         )
-        return run_moe(
-            x, (gate_up + down, settings), weights, ids, expert_map, routed_scale, add, out, options
-        )
+        return run_moe(x, experts, weights, ids, expert_map, routed_scale, add, out, options)
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self._weight("down").shape
-        limit = "" if self._limit is None else f", limit={self._limit}"
-        return f"experts={count}, hidden={hidden}, intermediate={intermediate}, activation={self._activation}{limit}"
+        settings = ", ".join(
+            f"{name}={value}"
+            for name, value in self._settings.items()
+            if name == "activation" or value is not getattr(Experts, name)  # the class holds the defaults
+        )
+        return f"experts={count}, hidden={hidden}, intermediate={intermediate}, {settings}"

@@ -23,6 +23,7 @@ from narrowgauge.parallel._packing import (
     room_for_experts,
 )
 from narrowgauge.parallel._peers import require_room, require_same
+from narrowgauge.parallel._tokens import require_shared_tokens
 
 
 class ExpertParallelMoE(ParallelMoE):
@@ -54,11 +55,13 @@ class ExpertParallelMoE(ParallelMoE):
     ) -> None:
         super().__init__(experts, group)
         # First, so that what one rank would refuse is an error on all of them.
-        self._require_agreement(
-            mode=mode, max_tokens=max_tokens, max_top_k=max_top_k, I=experts.down.shape[2]
-        )
+        facts = {"I": experts.down.shape[2], "whether down has a bias": experts.biases[1] is not None}
+        self._require_agreement(mode=mode, max_tokens=max_tokens, max_top_k=max_top_k, **facts)
         if mode not in ("normal", "low_latency"):
             raise ValueError(f"mode is {mode!r}; it must be 'normal' or 'low_latency'")
+        require_shared_tokens(experts, "a token is quantised once, before it travels")
+        if experts.weight_on_input and mode == "low_latency":
+            raise ValueError("weight_on_input is True and mode is 'low_latency'; it needs mode 'normal'")
         require_int("max_tokens", max_tokens, 1)
         require_int("max_top_k", max_top_k, 1)
         if max_top_k > MAX_TOP_K:

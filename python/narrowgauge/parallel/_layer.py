@@ -6,6 +6,7 @@ import torch.distributed as dist
 from narrowgauge._experts import Experts
 from narrowgauge.parallel._local import LocalExperts
 from narrowgauge.parallel._peers import Peers
+from narrowgauge.parallel._tokens import has_own_token_scales
 
 
 class ParallelMoE(torch.nn.Module):
@@ -28,9 +29,16 @@ class ParallelMoE(torch.nn.Module):
             "whether tokens have a static scale": experts.input_scales[0] is not None,
             "whether hidden activations have a static scale": experts.input_scales[1] is not None,
             "activation": experts.activation,
-            "limit": None if experts.limit is None else float(experts.limit),
+            "whether each expert has its own token scale": has_own_token_scales(experts),
+            "whether gate_up has a bias": experts.biases[0] is not None,
+            **{name: getattr(experts, name) for name in ("limit_after", "gated", "weight_on_input")},
+            **{name: _as_float(getattr(experts, name)) for name in ("limit", "alpha", "beta")},
         }
         self._peers.require_agreement(experts.down.data.device, common | settings)
 
     def extra_repr(self) -> str:
         return f"rank={self._peers.rank}, ranks={self._peers.size}"
+
+
+def _as_float(value: float | None) -> float | None:
+    return None if value is None else float(value)

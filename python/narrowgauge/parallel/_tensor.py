@@ -10,7 +10,7 @@ from narrowgauge._options import Options
 from narrowgauge._qtensor import QTensor
 from narrowgauge.parallel._layer import ParallelMoE
 from narrowgauge.parallel._packing import combine
-from narrowgauge.parallel._tokens import quantize_tokens
+from narrowgauge.parallel._tokens import quantize_tokens, require_shared_tokens
 
 
 class TensorParallelMoE(ParallelMoE):
@@ -39,7 +39,9 @@ class TensorParallelMoE(ParallelMoE):
         if isinstance(x, Tensor) and x.dtype == torch.float16:
             # In fp16 a rank's part could overflow where the sum does not. Quantised tokens give bf16.
             require_device("x", x, "the experts", self.local.down)
-            x, dtype = quantize_tokens(x, self.local.checked_experts()), torch.float16
+            experts = self.local.checked_experts()
+            require_shared_tokens(experts, "a float16 x is quantised once for all experts")
+            x, dtype = quantize_tokens(x, experts), torch.float16
         partial: Tensor = self.local(x, weights, ids, options=options)
         if len(partial) == 0:
             return partial.to(dtype)

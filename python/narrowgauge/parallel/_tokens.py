@@ -12,6 +12,26 @@ def block_beside(weight: QTensor) -> Block:
     return PER_GROUP if weight.block == PER_BLOCK else PER_ROW
 
 
+def has_own_token_scales(experts: Experts) -> bool:
+    static = experts.input_scales[0]
+    return static is not None and static.numel() > 1
+
+
+def require_shared_tokens(experts: Experts, reason: str) -> None:
+    """Refuses experts that would each round a token in their own way. `reason` is why that must not be."""
+    static = experts.input_scales[0]
+    if static is None:
+        return
+    if has_own_token_scales(experts):
+        raise ValueError(
+            f"input_scales[0] has shape {list(static.shape)}; {reason}, so it must be one value or None"
+        )
+    if experts.weight_on_input:
+        raise ValueError(
+            f"weight_on_input is True and input_scales[0] is set; {reason}, so the scale must be None"
+        )
+
+
 def quantize_tokens(x: Tensor, experts: Experts) -> QTensor:
     static = experts.input_scales[0]
     if static is None:
