@@ -35,14 +35,14 @@ ng_tensor Call::view(const char* name, const Tensor& tensor, std::optional<ng_fo
 ng_tensor* Call::add(const char* name, OptionalTensor tensor, Use use, std::optional<ng_format> dtype) {
   if (!tensor) return nullptr;
   ng_tensor& added = arguments_.add(name, use.access, view(name, *tensor, dtype));
-  slots_[arguments_.all().size() - 1] = {std::move(tensor), {}, {}, use, !has_rows(added, use.rows)};
+  slots_.at(arguments_.all().size() - 1) = {std::move(tensor), {}, {}, use, !has_rows(added, use.rows)};
   return &added;
 }
 
 ng_tensor* Call::add_output(const char* name, OptionalTensor tensor, const ng_tensor& layout, Use use) {
   if (tensor) return add(name, std::move(tensor), use);
   ng_tensor& added = arguments_.add(name, use.access, layout);
-  slots_[arguments_.all().size() - 1] = {{}, {}, {}, use, true};
+  slots_.at(arguments_.all().size() - 1) = {{}, {}, {}, use, true};
   return &added;
 }
 

@@ -73,6 +73,8 @@ class Call {
   const char* note = "";  // for the C ABI's refusals
 
  private:
+  static constexpr size_t kMostTensors = 12;  // those of moe; even an unused slot costs time
+
   struct Slot {
     OptionalTensor given, scale, stand_in;
     Use use;
@@ -89,7 +91,7 @@ class Call {
   const char* leader_name_;
   int32_t device_;
   Arguments arguments_;
-  std::array<Slot, Arguments::kCapacity> slots_;  // one for each argument
+  std::array<Slot, kMostTensors> slots_;  // one for each argument
   // The caching allocator hands it out again only on this stream, so it may be freed while kernels are
   // queued.
   OptionalTensor workspace_;

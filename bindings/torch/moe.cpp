@@ -15,9 +15,11 @@ void fill_weights(auto& args, PlannedCall& call) {
 
 const std::string kRestSchema =
     "int activation=0, float limit=0.0, Tensor? token_scale=None, Tensor? hidden_scale=None, " +
-    kOptionsSchema +
-    ", Tensor? x_scale=None, int x_layout=0, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? "
-    "alpha=None, float? beta=None";
+    kOptionsSchema + ", Tensor? x_scale=None, int x_layout=0";
+
+// Even an argument that is left out costs time, so calls with these have ops of their own.
+const std::string kExtrasSchema =
+    ", Tensor? gate_up_bias=None, Tensor? down_bias=None, float? alpha=None, float? beta=None";
 
 // One value is a scalar, and more are one for each expert.
 void fill_static_scale(const float*& one, const ng_tensor*& each, const char* name, OptionalTensor scale,
@@ -29,17 +31,21 @@ void fill_static_scale(const float*& one, const ng_tensor*& each, const char* na
   }
 }
 
-void fill_extras(ActivationCode code, PlannedCall& call) {
-  ng_expert_extras& extras = call.extras;
+void fill_flags(ng_expert_extras& extras, ActivationCode code) {
   extras.size = sizeof extras;
-  extras.gate_up_bias = call.take_optional("biases[0]");
-  extras.down_bias = call.take_optional("biases[1]");
-  extras.alpha = call.alpha.hold(call.take<std::optional<double>>());
-  extras.beta = call.beta.hold(call.take<std::optional<double>>());
   extras.limit_after = code.has(Flag::kLimitAfter);
   extras.interleaved = code.has(Flag::kInterleaved);
   extras.ungated = code.has(Flag::kUngated);
   extras.weight_on_input = code.has(Flag::kWeightOnInput);
+}
+
+template <class Args, void (*fill)(Args&, PlannedCall&)>
+void fill_with_extras(Args& args, PlannedCall& call) {
+  fill(args, call);
+  call.extras.gate_up_bias = call.take_optional("biases[0]");
+  call.extras.down_bias = call.take_optional("biases[1]");
+  call.extras.alpha = call.alpha.hold(call.take<std::optional<double>>());
+  call.extras.beta = call.beta.hold(call.take<std::optional<double>>());
 }
 
 void fill_rest(auto& args, PlannedCall& call, bool skips_rows) {
@@ -61,7 +67,7 @@ void fill_rest(auto& args, PlannedCall& call, bool skips_rows) {
     fill_static_scale(args.token_scale, call.extras.token_scales, "input_scales[0]", std::move(token_scale),
                       call);
   }
-  fill_extras(code, call);
+  fill_flags(call.extras, code);
   args.extras = &call.extras;
   args.out = call.add_output("out", call.out, result_like(*args.x, quantized ? NG_BFLOAT16 : args.x->format),
                              {Access::kWrite, Rows::kAligned, skips_rows});
@@ -89,20 +95,28 @@ void fill_masked_moe(ng_masked_moe_args& args, PlannedCall& call) {
   fill_rest(args, call, /*skips_rows=*/true);
 }
 
-using Moe = PlannedOps<kMoeSchema, fill_moe, ng_moe, ng_moe_workspace, ng_moe_plans>;
-using MaskedMoe = PlannedOps<kMaskedMoeSchema, fill_masked_moe, ng_masked_moe, ng_masked_moe_workspace,
-                             ng_masked_moe_plans>;
+const Schema kMoeExtrasSchema("moe_extras", kMoeSchema.arguments + kExtrasSchema);
+const Schema kMaskedMoeExtrasSchema("masked_moe_extras", kMaskedMoeSchema.arguments + kExtrasSchema);
+
+template <const Schema& schema, auto fill>
+using Moe = PlannedOps<schema, fill, ng_moe, ng_moe_workspace, ng_moe_plans>;
+template <const Schema& schema, auto fill>
+using MaskedMoe = PlannedOps<schema, fill, ng_masked_moe, ng_masked_moe_workspace, ng_masked_moe_plans>;
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   kMoeSchema.define(ops);
+  kMoeExtrasSchema.define(ops);
   kMaskedMoeSchema.define(ops);
+  kMaskedMoeExtrasSchema.define(ops);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowgauge, CompositeExplicitAutograd, ops) {
-  Moe::implement(ops);
-  MaskedMoe::implement(ops);
+  Moe<kMoeSchema, fill_moe>::implement(ops);
+  Moe<kMoeExtrasSchema, fill_with_extras<ng_moe_args, fill_moe>>::implement(ops);
+  MaskedMoe<kMaskedMoeSchema, fill_masked_moe>::implement(ops);
+  MaskedMoe<kMaskedMoeExtrasSchema, fill_with_extras<ng_masked_moe_args, fill_masked_moe>>::implement(ops);
 }
 
 }  // namespace ng::binding

@@ -56,7 +56,7 @@ class Conversion {
     return call_.result(out_);
   }
 
-  Tensor act_and_mul(int64_t activation, double limit, bool pow2, Parameter alpha, Parameter beta) {
+  Tensor act_and_mul(int64_t activation, double limit, bool pow2, Parameter alpha = {}, Parameter beta = {}) {
     const ActivationCode code{to_int32("activation", activation)};
     HostFloat host_alpha, host_beta;
     const ng_act_and_mul_args args{sizeof args,
@@ -97,21 +97,24 @@ Tensor quantize_static(const OptionalTensor& out, const Tensor& x, const Tensor&
   return call.quantize(/*static_scale=*/true, pow2, amax_limit, 0.0);
 }
 
+// The parameters are alpha and beta, or nothing: even an argument that is left out costs time.
+template <class... Parameters>
 Tensor act_and_mul(const OptionalTensor& out, const Tensor& gate_up, int64_t activation, double limit,
-                   const OptionalTensor& counts, Parameter alpha, Parameter beta) {
+                   const OptionalTensor& counts, Parameters... parameters) {
   Conversion call("gate_up", gate_up, counts);
   call.add_output(out, std::nullopt, 2);
-  return call.act_and_mul(activation, limit, /*pow2=*/false, alpha, beta);
+  return call.act_and_mul(activation, limit, /*pow2=*/false, parameters...);
 }
 
+template <class... Parameters>
 DataAndScale act_and_quantize(const OptionalTensor& out, const OptionalTensor& out_scale,
-                              const Tensor& gate_up, int64_t block_rows, int64_t block_cols,
-                              int64_t activation, double limit, const OptionalTensor& counts, bool pow2,
-                              Parameter alpha, Parameter beta) {
+                              const Tensor& gate_up, int64_t block_rows, int64_t block_cols, bool pow2,
+                              int64_t activation, double limit, const OptionalTensor& counts,
+                              Parameters... parameters) {
   Conversion call("gate_up", gate_up, counts);
   call.add_output(out, NG_E4M3, 2);
   const Tensor scale = call.write_scale(out_scale, {block_rows, block_cols});
-  return {call.act_and_mul(activation, limit, pow2, alpha, beta), scale};
+  return {call.act_and_mul(activation, limit, pow2, parameters...), scale};
 }
 
 // The op that allocates its results, and the one that writes into the caller's.
@@ -194,12 +197,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   const std::string block = "int block_rows, int block_cols, ";
   const std::string quantizing = block + "Tensor? counts, float amax_limit, bool pow2";
   const std::string gating = "int activation, float limit, Tensor? counts";
-  const std::string parameters = ", float? alpha=None, float? beta=None";
+  const std::string parameters = ", float? alpha, float? beta";
   define<quantize>(ops, "quantize", "Tensor x, " + quantizing + ", float amax_floor=0.0");
   define<quantize_static>(ops, "quantize_static", "Tensor x, Tensor scale, " + quantizing);
-  define<act_and_mul>(ops, "act_and_mul", "Tensor gate_up, " + gating + parameters);
-  define<act_and_quantize>(ops, "act_and_quantize",
-                           "Tensor gate_up, " + block + gating + ", bool pow2" + parameters);
+  const std::string gating_blocks = "Tensor gate_up, " + block + "bool pow2, " + gating;
+  define<act_and_mul<>>(ops, "act_and_mul", "Tensor gate_up, " + gating);
+  define<act_and_mul<Parameter, Parameter>>(ops, "act_and_mul_extras",
+                                            "Tensor gate_up, " + gating + parameters);
+  define<act_and_quantize<>>(ops, "act_and_quantize", gating_blocks);
+  define<act_and_quantize<Parameter, Parameter>>(ops, "act_and_quantize_extras", gating_blocks + parameters);
   ops.def(("quantize_static_copy_out(Tensor(a!) out, Tensor(b!) out_scale, Tensor x, Tensor scale, " +
            quantizing + ") -> ()")
               .c_str());
@@ -211,8 +217,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
 STABLE_TORCH_LIBRARY_IMPL(narrowgauge, CompositeExplicitAutograd, ops) {
   implement<quantize>(ops, "quantize");
   implement<quantize_static>(ops, "quantize_static");
-  implement<act_and_mul>(ops, "act_and_mul");
-  implement<act_and_quantize>(ops, "act_and_quantize");
+  implement<act_and_mul<>>(ops, "act_and_mul");
+  implement<act_and_mul<Parameter, Parameter>>(ops, "act_and_mul_extras");
+  implement<act_and_quantize<>>(ops, "act_and_quantize");
+  implement<act_and_quantize<Parameter, Parameter>>(ops, "act_and_quantize_extras");
   ops.impl("quantize_static_copy_out", TORCH_BOX(&quantize_static_copy_out));
   ops.impl("quantize_int4", TORCH_BOX(&quantize_int4));
   ops.impl("quantize_mxfp4", TORCH_BOX(&quantize_mxfp4));

@@ -4,6 +4,7 @@ from typing import Final, overload
 
 from torch import Tensor
 
+from narrowgauge._calls import Arguments
 from narrowgauge._checks import (
     require_choice,
     require_flag,
@@ -31,10 +32,10 @@ LIMIT_AFTER, INTERLEAVED, UNGATED, WEIGHT_ON_INPUT = 256, 512, 1024, 2048  # bin
 
 _LEAST_NORMAL, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127  # of float32
 
-_act_and_mul = ops.act_and_mul.default
-_act_and_mul_out = ops.act_and_mul_out.default
-_act_and_quantize = ops.act_and_quantize.default
-_act_and_quantize_out = ops.act_and_quantize_out.default
+_OP_NAMES = ("act_and_mul{}", "act_and_mul{}_out", "act_and_quantize{}", "act_and_quantize{}_out")
+_OPS, _OPS_WITH_PARAMETERS = (
+    tuple(getattr(ops, name.format(extras)).default for name in _OP_NAMES) for extras in ("", "_extras")
+)
 
 
 @overload
@@ -98,33 +99,33 @@ def act_and_mul(
     if gate_up.dim() == 0 or gate_up.shape[-1] % 2:
         raise ValueError(f"gate_up has shape {list(gate_up.shape)}; it must be [..., 2I]")
     require_choice("activation", activation, ACTIVATION_CODES)
-    require_limit("limit", limit)
-    require_flag("pow2", pow2)
-    code = ACTIVATION_CODES[activation]
-    parameters: tuple[float | None, ...] = ()
+    if limit is not None or pow2 is not False:
+        require_limit("limit", limit)
+        require_flag("pow2", pow2)
+    counts = None if counts is None else stack_counts(counts, gate_up)
+    settings: Arguments = (ACTIVATION_CODES[activation], 0 if limit is None else limit, counts)
+    allocating, writing, quantizing, quantizing_into = _OPS
     if limit_after is not False or alpha is not None or beta is not None:
         require_parameters(activation, limit, limit_after, alpha, beta)
-        code, parameters = code + LIMIT_AFTER * limit_after, (alpha, beta)
-    settings = (code, 0 if limit is None else limit, stack_counts(counts, gate_up))
+        settings = (settings[0] + LIMIT_AFTER * limit_after, *settings[1:], alpha, beta)
+        allocating, writing, quantizing, quantizing_into = _OPS_WITH_PARAMETERS
 
     if block is None:
         if pow2:
             raise ValueError("pow2 is True without a block; it applies only to a quantised result")
         if out is None:
-            return unstack(_act_and_mul(stack(gate_up), *settings, *parameters), gate_up)
+            return unstack(allocating(stack(gate_up), *settings), gate_up)
         out = require_out(out, gate_up.dtype, halved(gate_up))
-        write_stacked(_act_and_mul_out, (out,), stack(gate_up), *settings, *parameters)
+        write_stacked(writing, (out,), stack(gate_up), *settings)
         return out
 
     require_matrices("gate_up", gate_up)
     block = as_block(block)
     if out is None:
-        data, scale = _act_and_quantize(stack(gate_up), *block, *settings, pow2, *parameters)
+        data, scale = quantizing(stack(gate_up), *block, pow2, *settings)
         return wrap_result(unstack(data, gate_up), unstack(scale, gate_up), block)
     out = require_quantized_out(out, halved(gate_up), block)
-    write_stacked(
-        _act_and_quantize_out, (out.data, out.scale), stack(gate_up), *block, *settings, pow2, *parameters
-    )
+    write_stacked(quantizing_into, (out.data, out.scale), stack(gate_up), *block, pow2, *settings)
     return out
 
 

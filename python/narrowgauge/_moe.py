@@ -12,6 +12,8 @@ from narrowgauge._qtensor import QTensor
 _DEFAULT_OPTIONS = flatten_options(Options())
 _run_moe = runner("moe")
 _run_masked_moe = runner("masked_moe")
+_run_moe_extras = runner("moe_extras")
+_run_masked_moe_extras = runner("masked_moe_extras")
 
 
 def moe(
@@ -68,7 +70,7 @@ def masked_moe(
     tensors, tail, extras = experts._flat
     if extras or options is not None or not isinstance(x, Tensor):
         x, tail = _extend_settings(x, tail, options, extras)
-    return _run_masked_moe((x, counts) + tensors + tail, out)
+    return (_run_masked_moe_extras if extras else _run_masked_moe)((x, counts) + tensors + tail, out)
 
 
 def run_moe(
@@ -96,7 +98,7 @@ def run_moe(
         require_optional_tensor("add", add)
         require_optional_tensor("expert_map", expert_map)
         tail = (routed_scale, add, expert_map) + tail
-    return _run_moe((x, weights, ids) + tensors + tail, out)
+    return (_run_moe_extras if extras else _run_moe)((x, weights, ids) + tensors + tail, out)
 
 
 def _extend_settings(

@@ -164,6 +164,7 @@ class MoE(_QuantizedModule):
         self._hold("gate_up_bias", experts.biases[0])
         self._hold("down_bias", experts.biases[1])
         self._settings = {name: getattr(experts, name) for name in _SETTINGS}
+        self._codes = LAYOUTS[self._layouts["gate_up"]], LAYOUTS[self._layouts["down"]]
         self._scalars = scalars_of(experts)
 
     @property
@@ -192,10 +193,16 @@ class MoE(_QuantizedModule):
         """See `narrowgauge.moe`."""
         # Building an Experts, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
-        gate_up = (buffers["gate_up"], buffers["gate_up_scale"], LAYOUTS[self._layouts["gate_up"]])
-        down = (buffers["down"], buffers["down_scale"], LAYOUTS[self._layouts["down"]])
+        first, second = self._codes
         experts = flatten(
-            gate_up + down,
+            (
+                buffers["gate_up"],
+                buffers["gate_up_scale"],
+                first,
+                buffers["down"],
+                buffers["down_scale"],
+                second,
+            ),
             self._scalars,
             buffers["token_scale"],
             buffers["hidden_scale"],
