@@ -22,7 +22,7 @@ SomeCall = TypeVar("SomeCall", bound="AnyCall")
 def summary(value: object) -> str:
     """Reads no data, so that it can still be printed after a GPU fault."""
     if isinstance(value, ng.QTensor):
-        return f"{value.format} {summary(value.data)} in blocks {value.block}, scale strides {value.scale.stride()}"
+        return f"{value.format} {summary(value.data)} in blocks {value.block}, scale {summary(value.scale)}"
     if isinstance(value, torch.Tensor):
         strides = "" if value.is_contiguous() else f" strides {value.stride()}"
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"

@@ -14,7 +14,7 @@ from narrowgauge._qtensor import Block
 from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import summary
 from narrowgauge.selftest.checks import Check, element_check, guard_check, same_bits_check, unwritten_check
-from narrowgauge.selftest.draws import usual_sizes
+from narrowgauge.selftest.draws import activation_settings, usual_sizes
 from narrowgauge.selftest.memory import Slots, bits, column_major, misaligned, padded, unchanged
 from narrowgauge.selftest.operands import ACTIVATIONS, BLOCKS, FP8_LAYOUTS, random_values, sent
 from narrowgauge.selftest.reference import E4M3
@@ -23,7 +23,7 @@ from narrowgauge.selftest.trial import Trial
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 _ALL_BLOCKS = [(rows, columns) for rows, columns in itertools.product((1, 128, -1), repeat=2)]
 
-# FP32's error, as a share of gate * up: a GELU's tail is the difference of two numbers near 1.
+# FP32's error, as a share of the result or of gate * up: a GELU's tail is the difference of two numbers near 1.
 _ACTIVATION_ERROR = 2e-6
 _ROUTER_ERROR = 1e-5
 
@@ -51,7 +51,7 @@ def quantize_case(trial: Trial) -> list[Check]:
 
 
 def int4_case(trial: Trial) -> list[Check]:
-    group = trial.pick(128, 64)
+    group = trial.pick(128, 64, 32)
     w = _values(trial, _shape(trial, group)) * trial.pick(1.0, 1e-6, 3e3)
     result = _call(trial, ng.quantize_int4, _at_any_strides(trial, w), group=group)
     out = Slots(1, result.data.shape, torch.int8, trial.device)
@@ -68,34 +68,45 @@ def int4_case(trial: Trial) -> list[Check]:
     ]
 
 
+def mxfp4_case(trial: Trial) -> list[Check]:
+    w = _values(trial, _shape(trial, reference.MX_GROUP)) * trial.pick(1.0, 1e-6, 3e3, 1e-38)
+    result = _call(trial, ng.quantize_mxfp4, _at_any_strides(trial, w))
+
+    data, scale = reference.quantize_mxfp4(w)
+    values, wanted = reference.from_e2m1(result.data), reference.from_e2m1(data)
+    return [
+        same_bits_check("quantize_mxfp4's scales differ from the formula", bits(result.scale), bits(scale)),
+        element_check("quantize_mxfp4's values differ from the formula", values != wanted, values, wanted),
+    ]
+
+
 def activation_case(trial: Trial) -> list[Check]:
     shape = _shape(trial)
     gate_up = _values(trial, (*shape[:-1], 2 * shape[-1])) * trial.pick(1, 3)
     given, counts, live = _with_counts(trial, gate_up)
     block = trial.pick(None, None, None, ng.PER_GROUP, ng.PER_GROUP, *FP8_LAYOUTS.values())
-    activation, limit = trial.pick(*ACTIVATIONS), trial.pick(None, None, 1.5)
+    settings = activation_settings(trial, trial.pick(*ACTIVATIONS), trial.pick(None, None, 1.5))
     out: Tensor | ng.QTensor
     if block is None:
         slots = [Slots(1, shape, gate_up.dtype, trial.device, trial.pick(0, 0, 16, 1))]
         out = slots[0].tensors[0]
     else:
         out, slots = _quantized_out(trial, shape, block)
-    _call(
-        trial, ng.act_and_mul, given, activation=activation, limit=limit, block=block, counts=counts, out=out
-    )
+    _call(trial, ng.act_and_mul, given, block=block, counts=counts, out=out, **settings)
     return [
         *(guard_check(slot.strays()) for slot in slots),
         unwritten_check(slots[0].tensors[0], live),
-        *activation_checks(out, gate_up, activation, limit, live),
+        *activation_checks(out, gate_up, live, **settings),
     ]
 
 
 def activation_checks(
-    result: Tensor | ng.QTensor, gate_up: Tensor, activation: str, limit: float | None, live: Tensor
+    result: Tensor | ng.QTensor, gate_up: Tensor, live: Tensor, **settings: Any
 ) -> list[Check]:
     """That the live rows were computed in FP32 and rounded once. The other rows of `gate_up` are zero."""
     gate, up = gate_up.double().chunk(2, dim=-1)
-    exact, slack = reference.activate(gate, up, activation, limit), _ACTIVATION_ERROR * (gate * up).abs()
+    exact = reference.activate(gate, up, **settings)
+    slack = _ACTIVATION_ERROR * torch.maximum((gate * up).abs(), exact.abs())
     checks = []
     scale: Tensor | float
     if isinstance(result, Tensor):

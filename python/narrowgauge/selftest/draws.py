@@ -1,13 +1,15 @@
 """Draws GEMMs and MoE layers at random, from among those for which promise 2 leaves a safe margin."""
 
+import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import narrowgauge as ng
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
+from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import AnyCall
 from narrowgauge.selftest.gemms import (
     BAND,
@@ -32,11 +34,15 @@ from narrowgauge.selftest.operands import (
     FP8_LAYOUTS,
     LAYOUTS,
     SCHEMES,
+    UNGATED_ACTIVATIONS,
     Data,
     quantized,
     random_ids,
+    rescale,
+    scale_dtypes_of,
     sent,
     static_scales,
+    with_scale_dtype,
 )
 from narrowgauge.selftest.trial import Trial
 
@@ -63,6 +69,10 @@ _FAST_PAIRS = [
     "row_int4",
     "tensor_int4",
     "group_int4g64",
+    "row_int4g32",
+    "row_mxfp4",
+    "group_mxfp4",
+    "row_mxfp8",
 ]
 _MOST_LIVE_GROUPS = 24  # the model multiplies them one by one
 
@@ -89,6 +99,10 @@ def draw_call(trial: Trial, kind: str, sizes: Sizes) -> AnyCall:
         call = _moe(trial, sizes)
     else:
         call = _masked_moe(trial, sizes) if kind == "masked_moe" else _gemm(trial, kind, sizes)
+    if trial.chance(0.3):
+        call = call.with_weights(
+            lambda weight: with_scale_dtype(weight, trial.pick(*scale_dtypes_of(weight)))
+        )
     call = call.with_options(batch_invariant=trial.chance(0.15))
     if kind in UNGROUPED_KINDS:
         return call
@@ -118,14 +132,16 @@ def draw_routing(trial: Trial, call: AnyCall) -> Tensor:
 
 
 def stored_anyhow(trial: Trial, call: AnyCall) -> AnyCall:
-    """The same values, perhaps at other strides amid poison, and with int4 weights perhaps packed."""
+    """The same values, perhaps at other strides amid poison, and with 4-bit weights perhaps in their other form."""
     if trial.chance(0.5):
         layout = trial.pick(padded, padded, padded, unchanged, misaligned, column_major)
         call = call.with_layouts(layout, trial.pick(padded, column_major, transposed))
-    return call.with_weights(_packed) if trial.chance(0.5) else call
+    return call.with_weights(_in_other_form) if trial.chance(0.5) else call
 
 
-def _packed(weight: ng.QTensor) -> ng.QTensor:
+def _in_other_form(weight: ng.QTensor) -> ng.QTensor:
+    if weight.format == "e2m1":
+        return dataclasses.replace(weight, data=weight.data.view(torch.float4_e2m1fn_x2))
     if weight.format != "int4":
         return weight
     # Padded rows are a copy already.
@@ -188,6 +204,18 @@ def _layer_sizes(trial: Trial, sizes: Sizes) -> tuple[int, int, int]:
     return trial.size(most_experts), hidden, intermediate
 
 
+def activation_settings(trial: Trial, activation: str, limit: float | None) -> dict[str, Any]:
+    """The keywords of `act_and_mul` and of `Experts`."""
+    settings = {
+        "activation": activation,
+        "limit": limit,
+        "limit_after": limit is not None and trial.chance(0.4),
+    }
+    if activation not in UNGATED_ACTIVATIONS:
+        settings |= {"alpha": trial.pick(None, 1.25), "beta": trial.pick(None, 2.0)}
+    return settings
+
+
 def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
     _, hidden, intermediate = call.experts.down.shape
     # The smaller scales make many values saturate.
@@ -195,14 +223,25 @@ def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
     hidden_scale = trial.pick(None, 0.02, 0.002) if intermediate >= _LEAST_STATIC_WIDTH else None
     if hidden_scale is not None:
         # Nearly even, or the few channels with the largest scales would be most of a row.
-        scale = call.experts.gate_up.scale
-        mean = scale.mean()
-        scale.div_(mean).sqrt_().sqrt_().mul_(mean)
-    call = call.with_experts(
-        activation=trial.pick("silu", *ACTIVATIONS),
-        limit=trial.pick(None, None, None, 1.0, 7.0),
-        input_scales=static_scales(trial.device, token_scale, hidden_scale),
+        values = reference.scale_values(call.experts.gate_up.scale)
+        rescale(call.experts.gate_up.scale, (values.mean() / values) ** 0.75)
+    # A square gives a few channels most of a row, whatever their scales.
+    activation = trial.pick(
+        "silu", *(name for name in ACTIVATIONS if hidden_scale is None or name != "relu2")
     )
+    call = call.with_experts(
+        **activation_settings(trial, activation, trial.pick(None, None, None, 1.0, 7.0)),
+        input_scales=static_scales(trial.device, token_scale, hidden_scale),
+        weight_on_input=isinstance(call, Call) and trial.chance(0.2),
+    )
+    if trial.chance(0.3):
+        call = call.with_biases(trial.pick(*OUT_DTYPES))
+    if trial.chance(0.4):
+        call = call.with_a_scale_for_each_expert()
+    if activation in UNGATED_ACTIVATIONS and trial.chance(0.25):
+        call = call.without_gate()
+    elif call.experts.gate_up.block != ng.PER_BLOCK and trial.chance(0.3):
+        call = call.with_experts(interleaved=True)
     if isinstance(call.x, Tensor) and call.x.dtype == torch.bfloat16 and trial.chance(0.35):
         call = call.but(x=quantized(call.x, FP8_LAYOUTS[trial.pick("group", "group", *FP8_LAYOUTS)]))
     return call.with_options(fast_accumulate=max(hidden, intermediate) <= _MOST_FAST_K and trial.chance(0.2))
@@ -221,7 +260,7 @@ def _masked_moe(trial: Trial, sizes: Sizes) -> MaskedCall:
         hidden=hidden,
         intermediate=intermediate,
         tokens=trial.pick("bfloat16", "bfloat16", "float16"),
-        scheme=trial.pick("block", "block", *SCHEMES),
+        scheme=trial.pick("block", "block", "mxfp4", *SCHEMES),
     )
     return _with_settings(trial, call)
 
@@ -240,7 +279,7 @@ def _moe(trial: Trial, sizes: Sizes) -> Call:
         hidden=hidden,
         intermediate=intermediate,
         dtype=trial.pick(torch.bfloat16, torch.bfloat16, torch.float16),
-        scheme=trial.pick("block", "block", *SCHEMES),
+        scheme=trial.pick("block", "block", "mxfp4", *SCHEMES),
     )
     call = call.but(
         weights=call.weights.to(trial.pick(torch.float32, *OUT_DTYPES)),

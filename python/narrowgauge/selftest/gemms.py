@@ -26,6 +26,7 @@ from narrowgauge.selftest.memory import (
     poison,
     poison_matrices,
     poison_rows,
+    poison_where,
     tensors_in,
 )
 from narrowgauge.selftest.operands import Data, operand, sent, unquantized, whole_groups
@@ -82,9 +83,7 @@ class Gemm(AnyCall):
     def keywords(self) -> dict[str, Any]:
         if self.kind == "linear":
             return {"bias": self.bias, "input_scale": self.input_scale}
-        return {"out_dtype": self.out_dtype} | (
-            {"bias": self.bias} if self.kind in ("dense", "grouped") else {}
-        )
+        return {"out_dtype": self.out_dtype} | ({} if self.kind == "banded" else {"bias": self.bias})
 
     @property
     def device(self) -> torch.device:
@@ -167,17 +166,20 @@ class Gemm(AnyCall):
             spans = self.spans()
             poison_rows(self.a, ~self.live_rows(spans))
             used = {group for group, _, _ in spans}
-            unused = [group not in used for group in range(self.b.shape[0])]
-            poison_matrices(self.b, sent(unused, torch.bool, self.device))
+            unused = sent([group not in used for group in range(self.b.shape[0])], torch.bool, self.device)
+            poison_matrices(self.b, unused)
+            if self.bias is not None and self.bias.dim() == 2:
+                poison_where(self.bias, unused)
         return self
 
     def expected(self) -> Tensor:
         """In float64."""
-        return self._biased(self._gemm(*self._operands(), self.spans()))
+        spans = self.spans()
+        return self._biased(self._gemm(*self._operands(), spans), spans)
 
     def checker(self) -> Checker:
         spans, (a, b) = self.spans(), self._operands()
-        expected, live = self._biased(self._gemm(a, b, spans)), self.live_rows(spans)
+        expected, live = self._biased(self._gemm(a, b, spans), spans), self.live_rows(spans)
         if self.exact:
             rounded = expected.to(self.out_dtype)
             return lambda out: [unwritten_check(out, live), *exact_checks(out, rounded, live)]
@@ -192,8 +194,11 @@ class Gemm(AnyCall):
     def _gemm(self, a: Tensor, b: Tensor, spans: Sequence[Span]) -> Tensor:
         return reference.gemm(a, b, spans).view(self.out_shape)
 
-    def _biased(self, sums: Tensor) -> Tensor:
-        return sums if self.bias is None else sums + self.bias.double()
+    def _biased(self, sums: Tensor, spans: Sequence[Span]) -> Tensor:
+        if self.bias is not None:
+            for group, start, stop in spans:
+                sums.flatten(0, -2)[start:stop] += self.bias[group] if self.bias.dim() == 2 else self.bias
+        return sums
 
 
 def counts_around(rows: int | Sequence[int]) -> list[int]:
@@ -227,7 +232,7 @@ def random_gemm(
     out_dtype: torch.dtype = torch.bfloat16,
     spare: int = 0,
 ) -> Gemm:
-    """`rows` is M, or the groups' counts, or the largest of four counts. For int4, K is rounded up to whole groups.
+    """`rows` is M, or the groups' counts, or the largest of four counts. K is rounded up to whole groups.
 
     `pair` names the layouts of a and of b, and "_fast" after them sets fast_accumulate.
     `spare` adds rows of no group. `linear` takes a static scale where the pair has one scale for all of a.
@@ -257,11 +262,11 @@ def random_gemm(
 
 
 def with_bias(call: Gemm, dtype: torch.dtype = torch.float32) -> Gemm:
-    """For an ungrouped call; others are returned as they are. It is about as large as the sums."""
-    if call.kind not in UNGROUPED_KINDS:
+    """One for each group, about as large as the sums. A banded call takes none, and is returned as it is."""
+    if call.kind == "banded":
         return call
-    n = call.b.shape[0]
-    bias = torch.randint(-99, 100, (n,), device=call.device) / 4
+    shape = call.b.shape[:-1]
+    bias = torch.randint(-99, 100, shape, device=call.device) / 4
     if not call.exact:
-        bias = torch.randn(n, device=call.device) * call.expected().std(correction=0)
+        bias = torch.randn(shape, device=call.device) * call.expected().std(correction=0)
     return call.but(bias=bias.to(dtype))

@@ -19,6 +19,7 @@ from narrowgauge.selftest.memory import (
     padded,
     poison_matrices,
     poison_rows,
+    poison_where,
     tensors_in,
 )
 from narrowgauge.selftest.operands import (
@@ -60,20 +61,68 @@ class LayerCall(AnyCall):
     def with_weights(self: SomeLayer, change: Callable[[ng.QTensor], ng.QTensor]) -> SomeLayer:
         return self.with_experts(gate_up=change(self.experts.gate_up), down=change(self.experts.down))
 
-    def with_padded_weights(self: SomeLayer) -> SomeLayer:
-        return self.with_weights(lambda weight: laid_out(weight, padded))
+    def with_biases(self: SomeLayer, dtype: torch.dtype = torch.bfloat16) -> SomeLayer:
+        """Half as large as the sums."""
+        shapes = (weight.shape[:2] for weight in (self.experts.gate_up, self.experts.down))
+        return self.with_experts(biases=[(torch.randn(s, device=self.device) / 2).to(dtype) for s in shapes])
+
+    def without_gate(self: SomeLayer) -> SomeLayer:
+        """Keeps the first half of gate_up, as a view."""
+        weight, rows = self.experts.gate_up, self.experts.down.shape[2]
+        blocks = reference.scale_shape((rows, 1), weight.block)[0]
+        half = dataclasses.replace(weight, data=weight.data[:, :rows], scale=weight.scale[:, :blocks])
+        up_bias, down_bias = self.experts.biases
+        biases = (None if up_bias is None else up_bias[:, :rows], down_bias)
+        return self.with_experts(gate_up=half, biases=biases, gated=False)
+
+    def with_a_scale_for_each_expert(self: SomeLayer) -> SomeLayer:
+        """Each static scale becomes one for each expert, from half to twice as large."""
+        count = self.experts.down.shape[0]
+        return self.with_experts(
+            input_scales=[
+                None if scale is None else scale * (torch.rand(count, device=self.device) * 2 - 1).exp2()
+                for scale in self.experts.input_scales
+            ]
+        )
+
+    def with_padded_weights(self: SomeLayer, scale_layout: Layout = column_major) -> SomeLayer:
+        """Their scales, biases and static scales may have any strides."""
+        return self.with_weights(lambda weight: laid_out(weight, padded, scale_layout)).with_experts(
+            biases=[laid_out(bias, column_major) for bias in self.experts.biases],
+            input_scales=[
+                column_major(scale) if scale is not None and scale.numel() > 1 else scale
+                for scale in self.experts.input_scales
+            ],
+        )
+
+    def poison_experts(self, unused: Tensor) -> None:
+        experts = self.experts
+        poison_matrices(experts.gate_up, unused)
+        poison_matrices(experts.down, unused)
+        for tensor in tensors_in(*experts.biases, *experts.input_scales):
+            if tensor.numel() > 1:
+                poison_where(tensor, unused)
 
     def tensors(self) -> list[Tensor]:
         x, experts, *others = self.args
-        return tensors_in(experts.gate_up, experts.down, *experts.input_scales, x, *others)
+        return tensors_in(experts.gate_up, experts.down, *experts.input_scales, *experts.biases, x, *others)
 
     def layer_summary(self) -> str:
-        gate_up, down = self.experts.gate_up, self.experts.down
-        static = [scale is not None for scale in self.experts.input_scales]
-        return (
-            f"x {summary(self.x)}; E, H, I = {tuple(down.shape)}; {down.format} in blocks {gate_up.block} and "
-            f"{down.block}; {self.experts.activation}; static scales {static}; {summary(self.options)}"
-        )
+        experts = self.experts
+        parts = [
+            f"x {summary(self.x)}",
+            f"E, H, I = {tuple(experts.down.shape)}",
+            f"gate_up {summary(experts.gate_up)}",
+            f"down {summary(experts.down)}",
+            experts.activation,
+        ]
+        for name in ("limit", "limit_after", "alpha", "beta", "gated", "interleaved", "weight_on_input"):
+            if (value := getattr(experts, name)) is not getattr(ng.Experts, name):
+                parts.append(f"{name}={value}")
+        for name, pair in (("static scales", experts.input_scales), ("biases", experts.biases)):
+            if tensors_in(*pair):
+                parts.append(f"{name} {summary(pair[0])} and {summary(pair[1])}")
+        return "; ".join(filter(None, [*parts, summary(self.options)]))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -109,7 +158,7 @@ class Call(LayerCall):
         return self.but(ids=routing)
 
     def with_layouts(self, layout: Layout, scale_layout: Layout = column_major) -> "Call":
-        return self.with_padded_weights().but(
+        return self.with_padded_weights(scale_layout).but(
             x=laid_out(self.x, layout, scale_layout),
             add=laid_out(self.add, layout),
             weights=layout(self.weights),
@@ -121,9 +170,7 @@ class Call(LayerCall):
         """In place: the experts that no id names, and the router weights of ids that name no expert."""
         count = self.experts.down.shape[0]
         local = reference.local_ids(self.ids, count, self.expert_map)
-        unused = reference.slots_of_each_expert(local, count) == 0
-        for weight in (self.experts.gate_up, self.experts.down):
-            poison_matrices(weight, unused)
+        self.poison_experts(reference.slots_of_each_expert(local, count) == 0)
         self.weights.masked_fill_(local == count, math.nan)
         return self
 
@@ -212,7 +259,7 @@ class MaskedCall(LayerCall):
 
     def with_layouts(self, layout: Layout, scale_layout: Layout = column_major) -> "MaskedCall":
         x = laid_out(self.x, layout, scale_layout)
-        return self.with_padded_weights().but(x=x, counts=column_major(self.counts))
+        return self.with_padded_weights(scale_layout).but(x=x, counts=column_major(self.counts))
 
     def live_rows(self) -> Tensor:
         return reference.live_rows(self.counts, self.x.shape[1])
@@ -220,8 +267,7 @@ class MaskedCall(LayerCall):
     def with_unused_parts_poisoned(self) -> "MaskedCall":
         """In place: the rows past each count, and the experts that have no rows."""
         poison_rows(self.x, ~self.live_rows())
-        for weight in (self.experts.gate_up, self.experts.down):
-            poison_matrices(weight, self.counts <= 0)
+        self.poison_experts(self.counts <= 0)
         return self
 
     def expected(self) -> Tensor:
@@ -245,7 +291,7 @@ def random_call(
 ) -> Call:
     """By default the last scale blocks are ragged, and the up rows start in the middle of one.
 
-    For int4, H and I are rounded up to whole groups.
+    H and I are rounded up to whole groups.
     """
     hidden, intermediate = whole_groups(hidden, scheme), whole_groups(intermediate, scheme)
     return Call(

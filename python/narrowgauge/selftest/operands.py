@@ -1,5 +1,6 @@
 """Random operands. They are made on the device, from torch's seeded generator."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -10,18 +11,23 @@ from torch import Tensor
 import narrowgauge as ng
 from narrowgauge._qtensor import Block
 from narrowgauge.selftest import reference
-from narrowgauge.selftest.reference import E4M3
+from narrowgauge.selftest.memory import bits
+from narrowgauge.selftest.reference import E4M3, E8M0
 
 BLOCKS = {"tensor": ng.PER_TENSOR, "row": ng.PER_ROW, "group": ng.PER_GROUP, "block": ng.PER_BLOCK}
 FP8_LAYOUTS = BLOCKS | {"band": (128, -1), "slab": (-1, 128)}
-INT4_LAYOUTS = {"int4": (1, 128), "int4g64": (1, 64)}
-LAYOUTS = FP8_LAYOUTS | INT4_LAYOUTS
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
+INT4_LAYOUTS = {"int4": (1, 128), "int4g64": (1, 64), "int4g32": (1, 32)}
+MX_LAYOUTS = {"mxfp4": (1, 32), "mxfp8": (1, 32), "mxfp8b32": (32, 32)}
+GROUP_LAYOUTS = INT4_LAYOUTS | MX_LAYOUTS  # whose rows hold whole groups
+LAYOUTS = FP8_LAYOUTS | GROUP_LAYOUTS
+SCALE_DTYPES = [torch.float32, torch.bfloat16, torch.float16, E8M0]
+UNGATED_ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu2"]
+ACTIVATIONS = [*UNGATED_ACTIVATIONS, "swiglu_oai", "situ"]
 
 Data = Literal["whole", "ones", "normal", "positive"]
 
 # A scheme names the layout of an MoE layer's weights, or of gate_up and of down.
-SCHEMES = ["block", "row", "tensor", "row_tensor", "tensor_row", "int4", "int4g64"]
+SCHEMES = ["block", "row", "tensor", "row_tensor", "tensor_row", *GROUP_LAYOUTS]
 
 
 def sent(values: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -34,18 +40,48 @@ def uneven_factors(shape: Sequence[int], device: torch.device) -> Tensor:
     return (torch.rand(shape, device=device) * math.log(8)).exp() / 3.9
 
 
+def usual_scale_dtype(layout: str) -> torch.dtype:
+    return E8M0 if layout in MX_LAYOUTS else torch.bfloat16 if layout == "int4g32" else torch.float32
+
+
+def scale_dtypes_of(weight: ng.QTensor) -> list[torch.dtype]:
+    """Those that its format may have."""
+    if weight.data.dtype == torch.int8:
+        return SCALE_DTYPES[:3]
+    return [E8M0] if weight.block[1] == reference.MX_GROUP else SCALE_DTYPES
+
+
+def rounded_scale(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return reference.to_e8m0(values.log2().round()) if dtype == E8M0 else values.to(dtype)
+
+
+def with_scale_dtype(weight: ng.QTensor, dtype: torch.dtype) -> ng.QTensor:
+    """The same data, with the scales rounded."""
+    return dataclasses.replace(weight, scale=rounded_scale(reference.scale_values(weight.scale), dtype))
+
+
+def rescale(scale: Tensor, factor: Tensor | float) -> None:
+    """As mul_, which e8m0 lacks."""
+    values = rounded_scale(reference.scale_values(scale) * factor, scale.dtype)
+    bits(scale).copy_(bits(values))
+
+
 def stored(values: Tensor, scale: Tensor | float, layout: str) -> ng.QTensor:
-    """The QTensor of values that the layout's format holds. `scale` is broadcast to its blocks."""
+    """The QTensor of values that the layout's format holds. `scale` is rounded, and broadcast to its blocks."""
     block = LAYOUTS[layout]
     scale = torch.ones(reference.scale_shape(values.shape, block), device=values.device) * scale
+    scale = rounded_scale(scale, usual_scale_dtype(layout))
     if layout in INT4_LAYOUTS:
         return ng.QTensor(reference.to_nibbles(values), scale, block, "int4")
+    if layout == "mxfp4":
+        return ng.QTensor(reference.to_e2m1(values), scale, block, "e2m1")
     return ng.QTensor(values.to(E4M3), scale, block)
 
 
-def whole_groups(length: int, layout: str) -> int:
-    """The nearest length, not shorter, that rows in this layout may have."""
-    group = INT4_LAYOUTS[layout][1] if layout in INT4_LAYOUTS else 16
+def whole_groups(length: int, scheme: str) -> int:
+    """The nearest length, not shorter, that rows in this layout or scheme may have."""
+    layout = layouts_of(scheme)[0]
+    group = GROUP_LAYOUTS[layout][1] if layout in GROUP_LAYOUTS else 16
     return group * math.ceil(length / group)
 
 
@@ -54,7 +90,8 @@ def random_weight(shape: Sequence[int], device: torch.device, layout: str = "blo
     if layout in INT4_LAYOUTS:
         spread, values = 4.6, torch.randint(-8, 8, shape, device=device, dtype=torch.int8)
     else:
-        spread, values = 96, torch.randn(shape, device=device).mul_(96).clamp_(-448, 448)
+        spread = 2.4 if layout == "mxfp4" else 96
+        values = torch.randn(shape, device=device).mul_(spread).clamp_(-448, 448)
     factors = uneven_factors(reference.scale_shape(shape, LAYOUTS[layout]), device)
     return stored(values, factors / (spread * math.sqrt(shape[-1])), layout)
 
@@ -96,10 +133,17 @@ def static_scales(device: torch.device, *scales: float | None) -> tuple[Tensor |
 
 
 def whole_numbers(shape: Sequence[int], device: torch.device, layout: str, most: int) -> ng.QTensor:
-    """Values up to `most`, or all sixteen of int4, with scales in eighths."""
+    """Values up to `most`, or all sixteen of int4 and all whole ones of MXFP4, with scales in eighths."""
+    most = 6 if layout == "mxfp4" else most
     low, high = (-8, 8) if layout in INT4_LAYOUTS else (-most, most + 1)
     values = torch.randint(low, high, shape, device=device, dtype=torch.float32)
-    eighths = torch.randint(1, 8, reference.scale_shape(shape, LAYOUTS[layout]), device=device)
+    blocks = reference.scale_shape(shape, LAYOUTS[layout])
+    if layout in MX_LAYOUTS:
+        # A tensor core may add a row's groups together, and has room for only one binade between them.
+        binades = torch.randint(3, (*blocks[:-1], 1), device=device) + torch.randint(2, blocks, device=device)
+        eighths = 1 << binades
+    else:
+        eighths = torch.randint(1, 8, blocks, device=device)
     return stored(values, eighths / 8, layout)
 
 
@@ -125,7 +169,7 @@ def operand(shape: Sequence[int], device: torch.device, layout: str, data: Data,
         case "normal":
             return random_weight(shape, device, layout)
         case "positive":
-            top = 8 if layout in INT4_LAYOUTS else 448
+            top = 8 if layout in INT4_LAYOUTS else 6 if layout == "mxfp4" else 448
             scale = uneven_factors(reference.scale_shape(shape, LAYOUTS[layout]), device) / top
             return stored(torch.rand(shape, device=device) * top, scale, layout)
 

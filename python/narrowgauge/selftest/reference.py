@@ -14,7 +14,10 @@ from narrowgauge._experts import Experts
 from narrowgauge._qtensor import Block, QTensor
 
 E4M3 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
 E4M3_MAX = 448.0
+E8M0_BIAS = 127
+MX_GROUP = 32
 SMALLEST_SCALE = 2.0**-126
 GROUP = (1, 128)
 ROW = (1, -1)
@@ -90,13 +93,57 @@ def quantize_int4(w: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return (groups * (torch.ones_like(scale) / scale)[..., None]).round().clamp(-8, 7).flatten(-2), scale
 
 
+def to_e2m1(values: Tensor) -> Tensor:
+    """Rounds to the nearest even of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, whose codes are 0 to 7."""
+    size = values.abs()
+    codes = torch.where(
+        size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
+    )
+    return to_nibbles(codes.clamp(max=7) - 8 * (values < 0)).view(torch.uint8)
+
+
+def from_e2m1(data: Tensor) -> Tensor:
+    signed = from_nibbles(data.view(torch.int8))
+    codes = (signed & 7).float()
+    sizes = torch.where(codes < 4, codes / 2, torch.where(codes < 6, codes - 2, 2 * codes - 8))
+    return torch.where(signed < 0, -sizes, sizes)
+
+
+def to_e8m0(exponents: Tensor) -> Tensor:
+    return (exponents + E8M0_BIAS).clamp(0, 254).to(torch.uint8).view(E8M0)
+
+
+def scale_values(scale: Tensor) -> Tensor:
+    """Of any dtype, in float64."""
+    if scale.dtype != E8M0:
+        return scale.double()
+    stored = scale.view(torch.uint8)
+    powers = ((stored.long() - E8M0_BIAS + 1023) << 52).view(torch.float64)
+    return powers.masked_fill(stored == 255, math.nan)
+
+
+def quantize_mxfp4(w: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the data and the scales, of finite values."""
+    groups = w.double().unflatten(-1, (-1, MX_GROUP))
+    amax = groups.abs().amax(-1).clamp(min=2.0**-E8M0_BIAS)
+    exponents = (amax.view(torch.int64) >> 52) - 1023 - 2  # which leave amax between 4 and 8
+    scale = to_e8m0(exponents + (amax > 6 * scale_values(to_e8m0(exponents))) * (exponents >= -E8M0_BIAS))
+    return to_e2m1((groups / scale_values(scale)[..., None]).flatten(-2)), scale
+
+
 def dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
-    values = from_nibbles(data) if data.dtype == torch.int8 else data.float()
-    return values.double() * scale_of_each_element(scale, values.shape, block)
+    if data.dtype == E4M3:
+        values = data.float()
+    else:
+        values = from_nibbles(data) if data.dtype == torch.int8 else from_e2m1(data)
+    return values.double() * scale_of_each_element(scale_values(scale), values.shape, block)
 
 
 def rounded_to_fp8(values: Tensor, static_scale: Tensor | None, block: Block = GROUP) -> Tensor:
-    scale = None if static_scale is None else static_scale.reshape(())
+    """`static_scale` is one value, or one for each matrix."""
+    scale = None
+    if static_scale is not None:
+        scale = static_scale.reshape(() if static_scale.numel() == 1 else (-1, 1, 1))
     return dequantize(*quantize(values, block, scale=scale), block)
 
 
@@ -115,17 +162,35 @@ def gemm(a: Tensor, b: Tensor, spans: Iterable[Span]) -> Tensor:
     return out
 
 
-def activate(gate: Tensor, up: Tensor, activation: str, limit: float | None) -> Tensor:
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+def activate(
+    gate: Tensor,
+    up: Tensor | None,
+    activation: str = "silu",
+    limit: float | None = None,
+    limit_after: bool = False,
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Tensor:
+    """Experts that are not gated have no `up`."""
+    bound = math.inf if limit is None else limit
+    gate = gate if limit_after else gate.clamp(max=bound)
+    up = torch.ones_like(gate) if up is None else up.clamp(-bound, bound)
     match activation:
         case "silu":
-            passed = gate.sigmoid()
+            gate = gate * gate.sigmoid()
         case "gelu":
-            passed = (1 + (gate / math.sqrt(2)).erf()) / 2
+            gate = gate * (1 + (gate / math.sqrt(2)).erf()) / 2
         case "gelu_tanh":
-            passed = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate * gate * gate)).tanh()) / 2
-    return gate * passed * up
+            gate = gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate * gate * gate)).tanh()) / 2
+        case "relu2":
+            gate = gate.clamp(min=0).square()
+        case "swiglu_oai":
+            gate = gate * ((1.702 if alpha is None else alpha) * gate).sigmoid()
+            up = up + (1 if beta is None else beta)
+        case "situ":
+            alpha, beta = alpha or 4, beta or 25
+            gate, up = alpha * (gate / alpha).tanh() * gate.sigmoid(), beta * (up / beta).tanh()
+    return (gate.clamp(max=bound) if limit_after else gate) * up
 
 
 def local_ids(ids: Tensor, expert_count: int, expert_map: Tensor | None = None) -> Tensor:
@@ -158,16 +223,30 @@ def batches_of_similar_experts(
         start += size
 
 
+def static_scale_of(chosen: Tensor, scale: Tensor | None) -> Tensor | None:
+    return scale if scale is None or scale.numel() == 1 else scale[chosen]
+
+
 def run_experts(tokens: Tensor, experts: Experts, chosen: Tensor) -> Tensor:
     """[len(chosen), rows, H] to the same shape."""
 
-    def transposed(weight: QTensor) -> Tensor:
-        data = weight.data.view(torch.uint8)[chosen].view(weight.data.dtype)
-        return dequantize(data, weight.scale[chosen], weight.block).mT
+    def linear(rows: Tensor, weight: QTensor, bias: Tensor | None) -> Tensor:
+        # As bytes, since torch cannot index every dtype of one byte.
+        data, scale = (
+            part.view(torch.uint8)[chosen].view(part.dtype) if part.element_size() == 1 else part[chosen]
+            for part in (weight.data, weight.scale)
+        )
+        sums = rows @ dequantize(data, scale, weight.block).mT
+        return sums if bias is None else sums + bias[chosen, None].double()
 
-    gate, up = (tokens @ transposed(experts.gate_up)).chunk(2, dim=-1)
-    hidden = activate(gate, up, experts.activation, experts.limit)
-    return rounded_to_fp8(hidden, experts.input_scales[1]) @ transposed(experts.down)
+    gate, up = linear(tokens, experts.gate_up, experts.biases[0]), None
+    if experts.gated:
+        gate, up = (gate[..., 0::2], gate[..., 1::2]) if experts.interleaved else gate.chunk(2, dim=-1)
+    hidden = activate(
+        gate, up, experts.activation, experts.limit, experts.limit_after, experts.alpha, experts.beta
+    )
+    hidden = rounded_to_fp8(hidden, static_scale_of(chosen, experts.input_scales[1]))
+    return linear(hidden, experts.down, experts.biases[1])
 
 
 def moe(
@@ -180,7 +259,11 @@ def moe(
     routed_scale: float = 1.0,
     add: Tensor | None = None,
 ) -> Tensor:
-    tokens = activations(x, experts.gate_up, experts.input_scales[0])
+    # A static scale may round a token differently for each of its experts.
+    static = experts.input_scales[0] if isinstance(x, Tensor) else None
+    tokens = (
+        x.double() if isinstance(x, Tensor) and static is not None else activations(x, experts.gate_up, None)
+    )
     expert_count, hidden, intermediate = experts.down.shape
     expert_of_slot = local_ids(ids, expert_count, expert_map).flatten()
     weight_of_slot = weights.double().flatten()
@@ -194,7 +277,11 @@ def moe(
         live = rank < counts[chosen, None]
         slots = sorted_slots[starts[chosen, None] + rank * live]
         rows = slots // ids.shape[1]
-        results = run_experts(tokens[rows], experts, chosen) * weight_of_slot[slots, None]
+        factors = weight_of_slot[slots, None]
+        inputs = tokens[rows] * factors if experts.weight_on_input else tokens[rows]
+        if static is not None:
+            inputs = rounded_to_fp8(inputs, static_scale_of(chosen, static))
+        results = run_experts(inputs, experts, chosen) * (1 if experts.weight_on_input else factors)
         total.index_add_(0, rows.flatten(), results.masked_fill_(~live[..., None], 0).flatten(0, 1))
     total *= routed_scale
     return total if add is None else total + add.double()

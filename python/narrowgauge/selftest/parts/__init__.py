@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "cases": Part(cases.run, 315, 10_000, shares_gpu=True),
+    "cases": Part(cases.run, 330, 10_000, shares_gpu=True),
     "replays": Part(
         replays.run, 7, 100, "replays", on_cpu="the CPU has no graphs, so these were eager calls"
     ),

@@ -1,7 +1,7 @@
 """A random call under every plan, against the float64 model."""
 
 from narrowgauge.selftest.checks import first_fault
-from narrowgauge.selftest.conversions import activation_case, int4_case, quantize_case, route_case
+from narrowgauge.selftest.conversions import activation_case, int4_case, mxfp4_case, quantize_case, route_case
 from narrowgauge.selftest.draws import draw_call, stored_anyhow, usual_sizes
 from narrowgauge.selftest.sweep import fault_of_plans, run_plans, slots_for
 from narrowgauge.selftest.trial import Trial
@@ -9,6 +9,7 @@ from narrowgauge.selftest.trial import Trial
 _CONVERSIONS = {
     "quantize": quantize_case,
     "int4": int4_case,
+    "mxfp4": mxfp4_case,
     "act_and_mul": activation_case,
     "route": route_case,
 }
