@@ -1,6 +1,6 @@
 """Times every sensible plan of a range of calls on a Hopper GPU, and writes the tables that fit.cpp reads.
 
-The method is that of `narrowgauge bench`, with one run for each plan. It takes about two minutes.
+The method is that of `narrowgauge bench`, with one run for each plan. It takes about half a minute for each format.
 """
 
 import argparse
@@ -15,23 +15,31 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.models import PRESETS, Model
-from narrowgauge.bench.operands import SCHEMES, Stock
+from narrowgauge.bench.operands import SCHEMES, Scheme, Stock
 from narrowgauge.bench.suites import dense, grouped, moe
-from narrowgauge.bench.suites.request import Request
+from narrowgauge.bench.suites.request import FORMATS, Request
 from narrowgauge.bench.timing import replay_of
 from narrowgauge.bench.workload import Call, Workload
 
 DEVICE = torch.device("cuda", 0)
 SHAPE_FIELDS = ("tile_m", "tile_n", "split_k", "multicast", "promote")
 
-WEIGHTS = [(4096, 7168), (7168, 2048), (24576, 1536), (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)]
+WEIGHTS = [
+    (4096, 7168),
+    (7168, 2048),
+    (24576, 1536),
+    (4096, 4096),
+    (6144, 4096),
+    (28672, 4096),
+    (4096, 14336),
+]
 WEIGHTS += [(576, 7168), (2112, 7168), (10944, 2048), (5120, 2048), (2048, 4096)]
-SCHEMES_AND_ROWS = [
+FP8_SCHEMES_AND_ROWS = [
     (SCHEMES["block"], (1, 16, 32, 64, 128, 140, 256, 512, 1024, 4096)),
     (SCHEMES["row"], (64, 256, 1024)),
     (SCHEMES["tensor-fast"], (256, 4096)),
-    (replace(SCHEMES["row"], int4=True), (1, 16, 32, 64, 128, 256, 1024)),
 ]
+OTHER_ROWS = (1, 16, 32, 64, 128, 256, 1024, 4096)
 MODELS = [PRESETS[name] for name in ("deepseek-v3", "kimi-k2", "qwen3-30b-a3b", "qwen3-235b", "glm-4.5-air")]
 MODELS += [
     Model("Mixtral-8x7B", hidden=4096, intermediate=14336, experts=8, top_k=2, tp=4),
@@ -39,6 +47,16 @@ MODELS += [
     Model("MiniMax-M2", hidden=3072, intermediate=1536, experts=256, top_k=8),
     Model("Llama-4-Scout", hidden=5120, intermediate=8192, experts=16, top_k=1, tp=8),
 ]
+# Timed in the format that they are published in.
+MORE_MODELS = {
+    "int4-g32": ["kimi-k2.5"],
+    "mxfp4": ["gpt-oss-120b", "deepseek-v4-flash", "deepseek-v4-pro"],
+    "mxfp8": ["minimax-m3"],
+}
+
+
+def main_scheme(format: str) -> Scheme:
+    return SCHEMES["block"] if format == "fp8" else replace(SCHEMES["row"], format=format)
 
 
 def time_us(workload: Workload[Call], plan: str) -> float | None:
@@ -52,41 +70,46 @@ def time_us(workload: Workload[Call], plan: str) -> float | None:
     return round(replay_of(steps, DEVICE).times_us(1)[0], 2)
 
 
-def shapes_for(rows: int, fast_accumulate: bool) -> Iterator[tuple[int, ...]]:
+def shapes_for(rows: int, scheme: Scheme) -> Iterator[tuple[int, ...]]:
     """Leaves out tiles that are far too small or too large for the rows."""
-    heights = [m for m in (16, 32, 64) if rows <= 4 * m < max(8 * rows, 65)] + ([128, 144] if rows >= 64 else [])
-    promotes = (0, 1) if fast_accumulate else (1,)
-    return itertools.product(heights, (64, 96, 128, 160, 192, 256), range(1, 5), (1, 2), promotes)
+    heights = [m for m in (16, 32, 64) if rows <= 4 * m < max(8 * rows, 65)]
+    if scheme.format == "fp8":
+        heights += [128, 144] if rows >= 64 else []
+        widths = [64, 96, 128, 160, 192, 256]
+    else:
+        heights += [m for m in (128, 256) if 2 * rows >= m]
+        widths = [128, 256]
+    return itertools.product(heights, widths, range(1, 5), (1, 2), (0, 1) if scheme.fast_accumulate else (1,))
 
 
-def gemm_rows() -> Iterator[list[object]]:
-    def rows_for(workload: Workload[Call], *problem: object, rows: int, fast: bool) -> Iterator[list[object]]:
-        for shape in shapes_for(rows, fast):
+def gemm_rows(format: str) -> Iterator[list[object]]:
+    def rows_for(
+        workload: Workload[Call], scheme: Scheme, *problem: int, rows: int
+    ) -> Iterator[list[object]]:
+        for shape in shapes_for(rows, scheme):
             fields = (f"{name}={value}" for name, value in zip(SHAPE_FIELDS, shape, strict=True))
             if time := time_us(workload, " ".join(["sm90-gemm", *fields])):
-                yield [*problem, *shape, time]
+                yield [scheme.label, *problem, *shape, time]
 
     for n, k in WEIGHTS:
         request = Request(Stock(DEVICE))
-        for scheme, sizes in SCHEMES_AND_ROWS:
+        for scheme, sizes in FP8_SCHEMES_AND_ROWS if format == "fp8" else [(main_scheme(format), OTHER_ROWS)]:
             for m in sizes:
-                workload = dense.make_workload(request, n, k, scheme, m)
-                yield from rows_for(workload, scheme.label, 0, m, n, k, rows=m, fast=scheme.fast_accumulate)
+                yield from rows_for(dense.make_workload(request, n, k, scheme, m), scheme, 0, m, n, k, rows=m)
 
-    request = Request(Stock(DEVICE))
+    request, scheme = Request(Stock(DEVICE)), main_scheme(format)
     rank = grouped.rank_of(request)
-    schemes = (SCHEMES_AND_ROWS[0][0], SCHEMES_AND_ROWS[-1][0])
-    for (n, k), scheme, m in itertools.product(rank.shapes, schemes, rank.sizes):
+    for (n, k), m in itertools.product(rank.shapes, rank.sizes):
         masked = grouped.make_workload(request, n, k, "poisson", scheme, m, masked=True)
-        yield from rows_for(masked, scheme.label, rank.groups, m, n, k, rows=max(2 * m, 64), fast=False)
+        yield from rows_for(masked, scheme, rank.groups, m, n, k, rows=max(2 * m, 64))
 
 
-def layer_rows() -> Iterator[list[object]]:
-    for model, int4 in itertools.product(MODELS, (False, True)):
+def layer_rows(format: str) -> Iterator[list[object]]:
+    scheme = main_scheme(format)
+    for model in MODELS + [PRESETS[name] for name in MORE_MODELS.get(format, [])]:
         request = Request(Stock(DEVICE))
-        scheme = replace(SCHEMES["row"], int4=True) if int4 else SCHEMES["block"]
         layer = moe.Layer(model, request.stock, scheme)
-        sizes = (model.experts, model.top_k, model.hidden, model.rank_intermediate)
+        sizes = (model.experts, model.top_k, model.hidden, layer.intermediate)
         for tokens, routing in itertools.product((1, 2, 3, 4, 6, 8, 12, 16), moe.ROUTINGS):
             workload = moe.make_workload(layer, tokens, routing, request.cold_bytes)
             if pairs := time_us(workload, "sm90-pairs"):
@@ -100,11 +123,25 @@ def write(path: Path, header: list[str], rows: Iterator[list[object]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).parent)
-    folder = parser.parse_args().folder
-    layer = ["scheme", "routing", "experts", "top_k", "hidden", "intermediate", "tokens"]
-    write(folder / "layers.csv", [*layer, "pairs_us", "tiles_us"], layer_rows())
-    write(folder / "gemms.csv", ["scheme", "masked_groups", "m", "n", "k", *SHAPE_FIELDS, "us"], gemm_rows())
+    parser.add_argument("formats", nargs="+", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS))
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="for the tables")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    layer = [
+        "scheme",
+        "routing",
+        "experts",
+        "top_k",
+        "hidden",
+        "intermediate",
+        "tokens",
+        "pairs_us",
+        "tiles_us",
+    ]
+    gemm = ["scheme", "masked_groups", "m", "n", "k", *SHAPE_FIELDS, "us"]
+    for format in args.formats:
+        write(args.folder / f"{format}_gemms.csv", gemm, gemm_rows(format))
+        write(args.folder / f"{format}_layers.csv", layer, layer_rows(format))
 
 
 if __name__ == "__main__":

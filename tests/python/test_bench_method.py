@@ -18,7 +18,7 @@ from narrowgauge.bench.workload import cycle
 
 MODEL = Model("test", hidden=144, intermediate=80, experts=32, top_k=4)
 CPU = torch.device("cpu")
-INT4 = replace(SCHEMES["row"], int4=True)
+INT4 = replace(SCHEMES["row"], format="int4")
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_grouped_gemms_count_only_live_rows_and_the_weights_that_they_need():
     counts = [call.counts for call in masked.calls]
     assert counts == [call.counts for call in packed.calls] and any(0 in each for each in counts)
     assert [call.bounds.diff().tolist() for call in packed.calls] == counts
-    moved = [sum(map(bool, each)) * 64 * (64 + 4) + sum(each) * (128 + 4 + 2 * 64) for each in counts]
+    moved = [sum(map(bool, each)) * 64 * (64 + 2) + sum(each) * (128 + 4 + 2 * 64) for each in counts]
     assert masked.bytes_moved == packed.bytes_moved == moved
 
 

@@ -1,12 +1,13 @@
 """Presets and config.json files become the right layer shapes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from narrowgauge.bench.models import PRESETS, Model, find_model
-from narrowgauge.bench.operands import Stock
+from narrowgauge.bench.operands import SCHEMES, Stock
 from narrowgauge.bench.suites.moe import Layer
 
 QWEN = {
@@ -19,7 +20,7 @@ QWEN = {
 
 
 def sizes(model):
-    return model.experts, model.hidden, model.rank_intermediate, model.top_k
+    return model.experts, model.hidden, model.rank_intermediate(), model.top_k
 
 
 def model_of(folder, config, encoding="utf-8"):
@@ -35,7 +36,7 @@ def test_presets_ignore_case_and_take_another_split():
 
 @pytest.mark.parametrize("model", PRESETS.values(), ids=PRESETS)
 def test_no_preset_is_padded_at_its_own_split(model):
-    assert model.rank_intermediate * model.tp == model.intermediate
+    assert model.rank_intermediate() * model.tp == model.intermediate
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,15 @@ def test_no_preset_is_padded_at_its_own_split(model):
 def test_a_split_is_as_wide_as_the_widest_shard(intermediate, tp):
     whole = Layer(Model("whole", 16, intermediate, 1, 1), Stock(torch.device("cpu"))).copy(0)
     widest = max(whole.shard(rank, tp).down.shape[2] for rank in range(tp))
-    assert Model("split", 16, intermediate, 1, 1, tp).rank_intermediate == widest
+    assert Model("split", 16, intermediate, 1, 1, tp).rank_intermediate() == widest
+
+
+@pytest.mark.parametrize(("intermediate", "tp", "widest"), [(2304, 8, 288), (2880, 8, 384)])
+def test_a_split_is_padded_only_to_its_formats_groups(intermediate, tp, widest):
+    scheme = replace(SCHEMES["row"], format="mxfp4")
+    whole = Layer(Model("whole", 32, intermediate, 1, 1), Stock(torch.device("cpu")), scheme).copy(0)
+    assert max(whole.shard(rank, tp).down.shape[2] for rank in range(tp)) == widest
+    assert Model("split", 32, intermediate, 1, 1, tp).rank_intermediate(32) == widest
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,13 +11,14 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.check import TOLERANCE, Reference, swiglu
+from narrowgauge.bench.check import TOLERANCE, Reference
 from narrowgauge.bench.models import Model
 from narrowgauge.bench.operands import Stock
 from narrowgauge.bench.peers import PEERS
 from narrowgauge.bench.suites import SUITES
 from narrowgauge.bench.suites.moe import Layer, make_workload
-from narrowgauge.bench.suites.request import Request
+from narrowgauge.bench.suites.request import FORMATS, Request
+from support import reference
 
 MODEL = Model("test", hidden=256, intermediate=128, experts=6, top_k=3)
 
@@ -179,22 +181,32 @@ def test_flashinfer(monkeypatch, tokens, tactics):
 class HummingLayer:
     """Takes the shapes, dtypes and codes that Humming 0.1.21 does."""
 
-    def __init__(self, shape_n, shape_k, weight_config, input_config, num_experts, torch_dtype, **padding):
-        self.int4 = weight_config["dtype"] == "int4"
+    def __init__(
+        self, shape_n, shape_k, weight_config, input_config, num_experts, has_bias, torch_dtype, **padding
+    ):
+        self.dtype = weight_config["dtype"]
         self.block = weight_config.get("group_size_n", 1), weight_config["group_size"]
         experts = [num_experts] if num_experts else []
-        self.weight = torch.empty(*experts, shape_n, shape_k // (8 if self.int4 else 4), dtype=torch.int32)
+        words = shape_k // (4 if self.dtype == "float8e4m3" else 8)
+        self.weight = torch.empty(*experts, shape_n, words, dtype=torch.int32)
+        scale_dtype = {None: torch_dtype, "float8e8m0": torch.float8_e8m0fnu}[
+            weight_config.get("scale_dtype")
+        ]
         scales = *experts, shape_n // self.block[0], shape_k // self.block[1]
-        self.weight_scale = torch.empty(scales, dtype=torch_dtype if self.int4 else torch.float32)
+        self.weight_scale = torch.empty(scales, dtype=torch.float32 if self.block[0] > 1 else scale_dtype)
+        self.bias = torch.full((*experts, shape_n), torch.nan if has_bias else 0, dtype=torch_dtype)
         self.humming_config = SimpleNamespace(input_scale_group_size=input_config["group_size"], n=shape_n)
 
     def transform(self):
         codes = self.weight.view(torch.uint8)
-        if self.int4:
-            values = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).float() - 8
-        else:
-            values = codes.view(torch.float8_e4m3fn).float()
-        self.w = values * self.weight_scale.repeat_interleave(self.block[0], -2).repeat_interleave(128, -1)
+        match self.dtype:
+            case "int4":
+                values = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).float() - 8
+            case "float4e2m1":
+                values = reference.from_e2m1(codes)
+            case "float8e4m3":
+                values = codes.view(torch.float8_e4m3fn).float()
+        self.w = values * reference.scale_of_each_element(self.weight_scale.float(), values.shape, self.block)
 
     def __call__(
         self, a, *, input_scale, valid_shape_m, compute_config, tuning_config, outputs=None, **routing
@@ -220,13 +232,26 @@ class HummingLayer:
                 tables = routing["sorted_ids"], routing["expert_ids"], routing["num_tokens_padded"]
                 work = tiles_of(*tables, json.loads(tuning_config)["block_shape"][0], len(out))
         for expert, rows in work:
-            out[rows] = (a[rows // top_k] @ self.w[expert].T).bfloat16()
+            out[rows] = (a[rows // top_k] @ self.w[expert].T + self.bias[expert]).bfloat16()
         return out
 
 
+def evaluate(source, gate, up):
+    """An expression in CUDA's float functions, whose every literal is a float."""
+    assert not re.search(r"\d(?![\d.f])|(?<![\d.])\d+f", source)
+    functions = {
+        "__fdividef": torch.div,
+        "__expf": torch.exp,
+        "fminf": torch.clamp_max,
+        "fmaxf": torch.clamp_min,
+    }
+    return eval(re.sub(r"(?<=\d)f", "", source), functions | {"a": gate.float(), "b": up.float()})
+
+
 def may_process_input(config, x, *, m_major_scale, use_pdl, activation_type=None, scatter_idx=None, **rest):
-    if activation_type == "binary_split":
-        x = swiglu(x.float())
+    if activation_type is not None:
+        halves = {"binary_split": x.chunk(2, -1), "binary_interleaved": (x[:, 0::2], x[:, 1::2])}
+        x = evaluate(rest["activation_impl"], *halves[activation_type])
     if scatter_idx is not None:
         x = x[scatter_idx.flatten().argsort() // scatter_idx.shape[1]]
     q = ng.quantize(x, ng.PER_GROUP if config.input_scale_group_size else ng.PER_ROW)
@@ -245,7 +270,10 @@ def humming(monkeypatch):
 
 
 @pytest.mark.parametrize("suite", ["dense", "masked"])
-@pytest.mark.parametrize(("weights", "scheme"), [("fp8", "block"), ("int4", "block"), ("int4", "row")])
+@pytest.mark.parametrize(
+    ("weights", "scheme"),
+    [("fp8", "block"), ("int4", "block"), ("mxfp4", "block"), *((name, "row") for name in FORMATS[1:])],
+)
 def test_humming_gemms(humming, suite, weights, scheme):
     request = Request(Stock(torch.device("cpu")), formats=[weights], schemes=[scheme], shapes=[(256, 384)])
     series = next(iter(SUITES[suite].series(request)))
@@ -253,11 +281,29 @@ def test_humming_gemms(humming, suite, weights, scheme):
     assert_every_configuration_computes("humming", series.make(5).calls[:2], 1)
 
 
-@pytest.mark.parametrize("weights", ["fp8", "int4"])
+@pytest.mark.parametrize("weights", FORMATS)
 @pytest.mark.parametrize(("tokens", "ways"), [(1, 1), (21, 2), (1025, 2)])
 def test_humming_layer(humming, weights, tokens, ways):
     # The two GEMMs differ in N, and so in the height of their tiles.
     request = Request(Stock(torch.device("cpu")), formats=[weights], models=[replace(MODEL, hidden=384)])
     (series,) = SUITES["moe"].series(request)
     assert PEERS["humming"].takes(series)
-    assert_every_configuration_computes("humming", series.make(tokens).calls[:2], ways)
+    scalings = 2 if weights in ("int4", "mxfp4") else 1
+    assert_every_configuration_computes("humming", series.make(tokens).calls[:2], ways * scalings)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "notes"),
+    [
+        ("gpt-oss-120b", "mxfp4", "swiglu_oai, limit 7, interleaved, biases"),
+        ("DeepSeek-V4-Pro", "mxfp4", "limit 10"),
+        ("MiniMax-M3", "mxfp8", "swiglu_oai, limit 7"),
+    ],
+)
+def test_humming_and_the_library_compute_a_models_own_experts(humming, name, weights, notes):
+    model = replace(MODEL, name=name, intermediate=96)
+    (series,) = SUITES["moe"].series(Request(Stock(torch.device("cpu")), formats=[weights], models=[model]))
+    assert f"top-3, {notes}, uniform" in series.shape
+    calls = series.make(5).calls[:2]
+    assert_every_configuration_computes("humming", calls, 1)
+    assert Reference(calls).worst_error([call.bind()() for call in calls]) < TOLERANCE

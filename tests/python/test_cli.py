@@ -76,6 +76,15 @@ def test_every_suite_runs_in_both_formats(bench):
     assert list(swept["by_plan"]) == swept["plans"] and "time/best" in text
 
 
+@pytest.mark.parametrize("format", ["int4-g32", "mxfp4", "mxfp8"])
+def test_the_formats_in_groups_of_32(bench, format):
+    suites = ["moe", "dense", "linear", "masked", "grouped", *["quantize"] * (format != "mxfp8")]
+    status, report, text = bench("--suite", *suites, "--format", format, "--tokens", "3")
+    assert status == 0, text
+    assert list(dict.fromkeys(cell["suite"] for cell in report["cells"])) == suites
+    assert all(cell["variant"].startswith(format) and cell["ours"]["time_us"] > 0 for cell in report["cells"])
+
+
 @pytest.mark.parametrize("scheme", ["row", "tensor-fast"])
 def test_the_layer_in_other_schemes(bench, monkeypatch, scheme):
     seen = []
@@ -208,6 +217,8 @@ def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, mo
         ("--suite quantize --all-plans", "--all-plans needs --suite"),
         ("--suite dense --shape 64x100", "K a multiple of 16"),
         ("--suite masked --format int4 --shape 64x144", "144 weights; int4 needs a multiple of 128"),
+        ("--suite dense --format mxfp4 --shape 64x144", "144 weights; mxfp4 needs a multiple of 32"),
+        ("--suite quantize --format mxfp8", "mxfp8, which has no quantiser"),
         ("--format int4 --scheme block", "beside int4 weights, moe scales by row or by tensor"),
         ("--suite quantize --format int4 --columns 100", "--columns is 100"),
         ("--device tpu", "--device is 'tpu'"),
@@ -242,7 +253,7 @@ def test_bench_on_the_gpu(capsys):
 
 @pytest.mark.gpu
 def test_every_other_suite_on_the_gpu(capsys):
-    options = "--suite dense,linear,masked,grouped,quantize,act_and_mul --format fp8,int4 --scheme row"
+    options = "--suite dense,linear,masked,grouped,quantize,act_and_mul --format fp8,int4,mxfp4 --scheme row"
     options += " --shape 2048x4096 --columns 512 --tokens 5 --counts poisson --runs 1 --peers none --json"
     status = main(["bench", "--device", "cuda", *options.split()])
     printed = capsys.readouterr()

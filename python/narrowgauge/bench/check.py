@@ -11,6 +11,8 @@ from narrowgauge.bench.workload import Call, Output
 TOLERANCE = 0.1
 _ROWS_PER_CALL = 8
 
+SWIGLU_PARAMETERS = {"silu": (1.0, 0.0), "swiglu_oai": (1.702, 1.0)}  # g sigmoid(alpha g) (u + beta)
+
 
 def dequantize_expert(weights: ng.QTensor, expert: int) -> torch.Tensor:
     """One expert's or group's matrix in float32."""
@@ -21,6 +23,20 @@ def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
     """silu(gate) * up, of the two halves of each row."""
     gate, up = gate_up.chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
+
+
+def expert_output(experts: ng.Experts, expert: int, x: torch.Tensor) -> torch.Tensor:
+    """Of float32 rows, for the settings that a Gating has."""
+
+    def linear(rows: torch.Tensor, weights: ng.QTensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return rows @ dequantize_expert(weights, expert).T + (0 if bias is None else bias[expert])
+
+    gate_up = linear(x, experts.gate_up, experts.biases[0])
+    gate, up = (gate_up[:, 0::2], gate_up[:, 1::2]) if experts.interleaved else gate_up.chunk(2, dim=-1)
+    if experts.limit is not None:
+        gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
+    alpha, beta = SWIGLU_PARAMETERS[experts.activation]
+    return linear(gate * (alpha * gate).sigmoid() * (up + beta), experts.down, experts.biases[1])
 
 
 def spread_rows(count: int) -> list[int]:

@@ -36,29 +36,28 @@ class Model:
                 f"{self.name}: tp is {self.tp}; it must divide the intermediate size, {self.intermediate}"
             )
 
-    @property
-    def rank_intermediate(self) -> int:
-        """The widest rank's slice, padded out to whole scale blocks as `Experts.shard` pads it."""
+    def rank_intermediate(self, group: int | None = None) -> int:
+        """The widest rank's slice, padded out to whole groups, or scale blocks, as `Experts.shard` pads it."""
+        side = group or SCALE_BLOCK
         if self.tp == 1:
             return self.intermediate
         # A slice takes a new block wherever gate's rows or up's, which start at row I, pass into another.
         cuts = {
-            *range(0, self.intermediate, SCALE_BLOCK),
-            *range(-self.intermediate % SCALE_BLOCK, self.intermediate, SCALE_BLOCK),
+            *range(0, self.intermediate, side),
+            *range(-self.intermediate % side, self.intermediate, side),
         }
         width = self.intermediate // self.tp
         starts = range(0, self.intermediate, width)
-        return SCALE_BLOCK * max(1 + sum(start < cut < start + width for cut in cuts) for start in starts)
+        return side * max(1 + sum(start < cut < start + width for cut in cuts) for start in starts)
 
     @property
     def title(self) -> str:
         """The name, and the split if there is one."""
         return self.name if self.tp == 1 else f"{self.name} at TP {self.tp}"
 
-    @property
-    def sizes(self) -> str:
+    def sizes(self, group: int | None = None) -> str:
         """The sizes that are timed."""
-        return f"E = {self.experts}, H = {self.hidden}, I = {self.rank_intermediate}, top-{self.top_k}"
+        return f"E = {self.experts}, H = {self.hidden}, I = {self.rank_intermediate(group)}, top-{self.top_k}"
 
 
 PRESETS = {
@@ -66,7 +65,11 @@ PRESETS = {
     for model in (
         Model("DeepSeek-V3", hidden=7168, intermediate=2048, experts=256, top_k=8, tp=8),
         Model("DeepSeek-R1", hidden=7168, intermediate=2048, experts=256, top_k=8, tp=8),
+        Model("DeepSeek-V4-Flash", hidden=4096, intermediate=2048, experts=256, top_k=6, tp=4),
+        Model("DeepSeek-V4-Pro", hidden=7168, intermediate=3072, experts=384, top_k=6, tp=8),
         Model("Kimi-K2", hidden=7168, intermediate=2048, experts=384, top_k=8, tp=16),
+        Model("Kimi-K2.5", hidden=7168, intermediate=2048, experts=384, top_k=8, tp=8),
+        Model("MiniMax-M3", hidden=6144, intermediate=3072, experts=128, top_k=4),
         Model("Qwen3-30B-A3B", hidden=2048, intermediate=768, experts=128, top_k=8),
         Model("Qwen3-235B", hidden=4096, intermediate=1536, experts=128, top_k=8, tp=4),
         Model("GLM-4.5", hidden=5120, intermediate=1536, experts=160, top_k=8, tp=4),
@@ -76,6 +79,42 @@ PRESETS = {
         Model("small", hidden=512, intermediate=256, experts=16, top_k=4),
     )
 }
+
+
+@dataclass(frozen=True)
+class Gating:
+    """What experts compute between their weights."""
+
+    activation: str = "silu"  # or "swiglu_oai"
+    limit: float | None = None
+    interleaved: bool = False
+    biases: bool = False
+
+    @property
+    def notes(self) -> list[str]:
+        """How it differs from plain SwiGLU."""
+        notes = {
+            self.activation: self.activation != "silu",
+            f"limit {self.limit}": self.limit is not None,
+            "interleaved": self.interleaved,
+            "biases": self.biases,
+        }
+        return [note for note, holds in notes.items() if holds]
+
+
+# A model has its own in the format that it is published in. In the others, every peer has plain SwiGLU.
+_GATINGS = {
+    ("deepseek-v4-flash", "mxfp4"): Gating(limit=10),
+    ("deepseek-v4-pro", "mxfp4"): Gating(limit=10),
+    ("gpt-oss-120b", "mxfp4"): Gating("swiglu_oai", 7, interleaved=True, biases=True),
+    ("minimax-m3", "mxfp8"): Gating("swiglu_oai", 7),
+}
+
+
+def gating_of(model: Model, format: str) -> Gating:
+    """Of a model whose weights are in this format of the benchmark's."""
+    return _GATINGS.get((model.name.lower(), format), Gating())
+
 
 # Model families name the same size differently. The first key present wins: where a config has both,
 # "intermediate_size" is the width of the dense layers.

@@ -12,14 +12,34 @@ import narrowgauge as ng
 from narrowgauge._qtensor import Block, scale_shape
 
 E4M3_MAX = 448.0
-INT4_GROUP = 128
 
-# The largest of a block's normal values lies about this many deviations out, and is stored as 448 or as 7.
+# The largest of a block's normal values lies about this many deviations out, and is stored as 448, 7 or 6.
 _E4M3_DEVIATION = E4M3_MAX / 4
 _INT4_DEVIATION = 7 / 2.75
+_E2M1_DEVIATION = 6 / 3
+_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between its magnitudes
+_BINADES = (-2, 2)  # of an e8m0 scale around its mean, without the second
+_E8M0_BIAS = 127
 _FILL_STEP = 2**26  # elements
 
 _Made = TypeVar("_Made")
+
+
+@dataclass(frozen=True)
+class GroupFormat:
+    """Weights with a scale for each row and group of K, in the dtype that checkpoints have."""
+
+    elements: str  # QTensor's format
+    group: int
+    scale_dtype: torch.dtype
+
+
+GROUP_FORMATS = {
+    "int4": GroupFormat("int4", 128, torch.bfloat16),
+    "int4-g32": GroupFormat("int4", 32, torch.bfloat16),
+    "mxfp4": GroupFormat("e2m1", 32, torch.float8_e8m0fnu),
+    "mxfp8": GroupFormat("e4m3", 32, torch.float8_e8m0fnu),
+}
 
 
 @dataclass(frozen=True)
@@ -30,12 +50,17 @@ class Scheme:
     activations: Block
     fp8_weights: Block
     fast_accumulate: bool = False
-    int4: bool = False
+    format: str = "fp8"  # of the weights
+
+    @property
+    def group(self) -> int | None:
+        """Of a format in GROUP_FORMATS."""
+        return None if self.format == "fp8" else GROUP_FORMATS[self.format].group
 
     @property
     def label(self) -> str:
         """The name, and the weights' format."""
-        return f"{'int4' if self.int4 else 'fp8'} {self.name}"
+        return f"{self.format} {self.name}"
 
     def input_scale(self, amax: float, device: torch.device) -> torch.Tensor | None:
         """The static scale of activations that reach `amax`, if the scheme has one."""
@@ -76,29 +101,43 @@ class Stock:
 
     def activations(self, shape: tuple[int, ...], scheme: Scheme) -> ng.QTensor:
         """Quantised values with a deviation of about 1."""
-        return self._e4m3(shape, scheme.activations, 1.0, copy=-1)
+        return self._e4m3(shape, scheme.activations, torch.float32, 1.0, copy=-1)
 
     def weights(self, shape: tuple[int, ...], scheme: Scheme, copy: int) -> ng.QTensor:
         """Weights [..., N, K] that keep the deviation of the rows that they multiply."""
         deviation = 1 / math.sqrt(shape[-1])
-        if not scheme.int4:
-            return self._e4m3(shape, scheme.fp8_weights, deviation, copy)
+        if scheme.group is None:
+            return self._e4m3(shape, scheme.fp8_weights, torch.float32, deviation, copy)
+        format, block = GROUP_FORMATS[scheme.format], (1, scheme.group)
+        if format.elements == "e4m3":
+            return self._e4m3(shape, block, format.scale_dtype, deviation, copy)
 
         def make(seeded: torch.Generator) -> ng.QTensor:
-            nibbles = self._fill((*shape[:-1], shape[-1] // 2), torch.int8, _draw_nibbles, seeded)
-            scale = self._scales(shape, (1, INT4_GROUP), deviation / _INT4_DEVIATION, seeded)
+            halved = (*shape[:-1], shape[-1] // 2)
+            if format.elements == "e2m1":
+                codes = self._fill(halved, torch.uint8, _draw_e2m1, seeded)
+                scale = self._scales(shape, block, format.scale_dtype, deviation / _E2M1_DEVIATION, seeded)
+                return ng.QTensor(codes, scale, block, "e2m1")
+            nibbles = self._fill(halved, torch.int8, _draw_int4, seeded)
+            scale = self._scales(shape, block, format.scale_dtype, deviation / _INT4_DEVIATION, seeded)
             return ng.pack_int4(nibbles, scale, out=nibbles)
 
-        return self._once(("int4", shape, copy), make)
+        return self._once((scheme.format, shape, copy), make)
 
-    def _e4m3(self, shape: tuple[int, ...], block: Block, deviation: float, copy: int) -> ng.QTensor:
+    def bias(self, shape: tuple[int, ...], copy: int) -> torch.Tensor:
+        """bf16, and large enough that a call without it fails its check."""
+        return self._once(("bias", shape, copy), lambda _: self.normal(shape, copy) * 0.3)
+
+    def _e4m3(
+        self, shape: tuple[int, ...], block: Block, scale_dtype: torch.dtype, deviation: float, copy: int
+    ) -> ng.QTensor:
         data = self._once(
             ("e4m3", shape, copy), lambda seeded: self._fill(shape, torch.float8_e4m3fn, _draw_e4m3, seeded)
         )
         return self._once(
             ("scaled", shape, copy, block),
             lambda seeded: ng.QTensor(
-                data, self._scales(shape, block, deviation / _E4M3_DEVIATION, seeded), block
+                data, self._scales(shape, block, scale_dtype, deviation / _E4M3_DEVIATION, seeded), block
             ),
         )
 
@@ -121,11 +160,15 @@ class Stock:
         return data
 
     def _scales(
-        self, shape: tuple[int, ...], block: Block, mean: float, seeded: torch.Generator
+        self, shape: tuple[int, ...], block: Block, dtype: torch.dtype, mean: float, seeded: torch.Generator
     ) -> torch.Tensor:
         # They differ from block to block, so that a GEMM that reads the wrong one fails its check.
+        if dtype == torch.float8_e8m0fnu:
+            least, end = (_E8M0_BIAS + math.floor(math.log2(mean)) + step for step in _BINADES)
+            exponents = torch.empty(scale_shape(shape, block), dtype=torch.uint8, device=self.device)
+            return exponents.random_(least, end, generator=seeded).view(dtype)
         scale = torch.empty(scale_shape(shape, block), device=self.device)
-        return scale.uniform_(0.75 * mean, 1.25 * mean, generator=seeded)
+        return scale.uniform_(0.75 * mean, 1.25 * mean, generator=seeded).to(dtype)
 
 
 def _draw_e4m3(count: int, seeded: torch.Generator) -> torch.Tensor:
@@ -133,7 +176,14 @@ def _draw_e4m3(count: int, seeded: torch.Generator) -> torch.Tensor:
     return values.clamp_(-E4M3_MAX, E4M3_MAX)
 
 
-def _draw_nibbles(count: int, seeded: torch.Generator) -> torch.Tensor:
+def _draw_e2m1(count: int, seeded: torch.Generator) -> torch.Tensor:
+    values = torch.empty(2, count, device=seeded.device).normal_(std=_E2M1_DEVIATION, generator=seeded)
+    magnitudes = torch.bucketize(values.abs(), values.new_tensor(_E2M1_MIDPOINTS), out_int32=True)
+    halves = magnitudes.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
+    return halves[0] | halves[1] << 4
+
+
+def _draw_int4(count: int, seeded: torch.Generator) -> torch.Tensor:
     values = torch.empty(2, count, device=seeded.device).normal_(std=_INT4_DEVIATION, generator=seeded)
     # Not -8, which `quantize_int4` never gives, and which would put Humming on a slower path.
     halves = values.round_().clamp_(-7, 7).to(torch.int8)

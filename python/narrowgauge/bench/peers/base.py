@@ -19,14 +19,15 @@ class Peer:
         dict[str, str]
     ]  # for each suite that it takes: what is computed, and what is timed
     schemes: ClassVar[tuple[str, ...]] = tuple(SCHEMES)  # beside FP8 weights
-    int4_schemes: ClassVar[tuple[str, ...]] = ()
+    other_formats: ClassVar[dict[str, tuple[str, ...]]] = {}  # with their schemes
     needs_gpu: ClassVar[bool] = True
 
     @classmethod
     def takes(cls, series: Series) -> bool:
         """Whether it belongs in a table."""
         scheme = series.scheme
-        fits = scheme is not None and scheme.name in (cls.int4_schemes if scheme.int4 else cls.schemes)
+        formats = {"fp8": cls.schemes} | cls.other_formats
+        fits = scheme is not None and scheme.name in formats.get(scheme.format, ())
         return fits and series.suite in cls.descriptions
 
     def configurations(self, call: Call) -> dict[str, Prepare]:

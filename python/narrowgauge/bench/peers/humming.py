@@ -9,6 +9,7 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge._rows import gather_rows
+from narrowgauge.bench.check import SWIGLU_PARAMETERS
 from narrowgauge.bench.peers.base import Peer, Prepare
 from narrowgauge.bench.peers.layouts import aligned_rows, padded, tile_tables
 from narrowgauge.bench.suites.dense import DenseCall
@@ -18,8 +19,7 @@ from narrowgauge.bench.workload import Call, Step
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # FP8 values, and their scales
 
-# Humming compiles an activation from source, in which a is the gate and b is up.
-_SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a * b, 1.f + __expf(-a))"}
+_DTYPES = {"e4m3": "float8e4m3", "int4-packed": "int4", "e2m1": "float4e2m1"}
 _TO_OFFSET_BINARY = 0x88  # from two's complement, for both nibbles
 
 # It leaves PDL to its caller, and gains by it only on short calls.
@@ -64,32 +64,39 @@ class _Gemm:
 
 
 class Humming(Peer):
-    """Humming on its own repacked copy of the weights. It keeps int4 scales in bf16."""
+    """Humming on its own repacked copy of the weights."""
 
     descriptions = {
-        "moe": "the fastest of its indexed and contiguous GEMMs, with its fused quantiser and activation, "
+        "moe": "the fastest of its indexed and contiguous GEMMs and of its ways to scale rows, with its fused quantiser and activation, "
         "and our sum over top-k; the sort is not timed",
         "dense": "HummingLayer, with the scales already in its layout",
         "masked": "HummingLayer's masked GEMM, with the scales already in its layout",
     }
     schemes = ("block",)
-    int4_schemes = ("block", "row")
+    other_formats = {
+        "int4": ("block", "row"),
+        "int4-g32": ("row",),
+        "mxfp4": ("block", "row"),
+        "mxfp8": ("row",),
+    }
 
     def __init__(self) -> None:
         self._layer_type = importlib.import_module("humming.layer").HummingLayer
         # By the identity of weights that outlive the peer.
-        self._layers: dict[tuple[int, bool], Any] = {}
+        self._layers: dict[tuple[int, bool, bool], Any] = {}
 
-    def _layer(self, weights: ng.QTensor, group_scales: bool) -> Any:
-        key = id(weights), group_scales
+    def _layer(self, weights: ng.QTensor, group_scales: bool, bias: torch.Tensor | None = None) -> Any:
+        key = id(weights), group_scales, bias is None
         if key not in self._layers:
             *experts, n, k = weights.shape
             codes = weights.data.view(torch.uint8)
-            stored: dict[str, object] = {"group_size": weights.block[1]}
-            if weights.format == "e4m3":
-                stored |= {"dtype": "float8e4m3", "group_size_n": weights.block[0]}
-            else:
-                stored, codes = stored | {"dtype": "int4"}, codes ^ _TO_OFFSET_BINARY
+            stored: dict[str, object] = {"dtype": _DTYPES[weights.format], "group_size": weights.block[1]}
+            if weights.block[0] > 1:
+                stored["group_size_n"] = weights.block[0]
+            if weights.scale.dtype == torch.float8_e8m0fnu:
+                stored["scale_dtype"] = "float8e8m0"
+            if stored["dtype"] == "int4":
+                codes = codes ^ _TO_OFFSET_BINARY
             with weights.data.device:  # it allocates on the default one
                 layer = self._layer_type(
                     shape_n=n,
@@ -102,10 +109,13 @@ class Humming(Peer):
                     pad_n_to_multiple=256,
                     pad_k_to_multiple=128,
                     num_experts=experts[0] if experts else None,
+                    has_bias=bias is not None,
                     torch_dtype=torch.bfloat16,
                 )
                 layer.weight.data.copy_(codes.view(torch.int32))
-                layer.weight_scale.data.copy_(weights.scale)
+                layer.weight_scale.data.view(torch.uint8).copy_(weights.scale.view(torch.uint8))
+                if bias is not None:
+                    layer.bias.data.copy_(bias)
                 layer.transform()
             self._layers[key] = layer
         return self._layers[key]
@@ -136,21 +146,31 @@ class Humming(Peer):
     def configurations(self, call: Call) -> dict[str, Prepare]:
         if not isinstance(call, MoeCall):
             return super().configurations(call)
-        ways: dict[str, Prepare] = {}
-        if len(call.x) <= _MOST_PDL_TOKENS:
-            ways["indexed, PDL"] = functools.partial(self._moe_layer, "indexed", True)
-        if len(call.x) > _MOST_TOKENS_ONLY_WITH_PDL:
-            ways["indexed"] = functools.partial(self._moe_layer, "indexed", False)
-        if len(call.x) >= _FEWEST_SORTED_TOKENS:
-            ways["contiguous"] = functools.partial(self._moe_layer, "grouped_contiguous", False)
-        return ways
+        tokens = len(call.x)
+        kinds = {}
+        if tokens <= _MOST_PDL_TOKENS:
+            kinds["indexed, PDL"] = "indexed", True
+        if tokens > _MOST_TOKENS_ONLY_WITH_PDL:
+            kinds["indexed"] = "indexed", False
+        if tokens >= _FEWEST_SORTED_TOKENS:
+            kinds["contiguous"] = "grouped_contiguous", False
+        return {
+            f"{name}, {'group' if group_scales else 'row'} scales": functools.partial(
+                self._moe_layer, kind, pdl, group_scales
+            )
+            for group_scales in _ways_to_scale(call.experts.down)
+            for name, (kind, pdl) in kinds.items()
+        }
 
-    def _moe_layer(self, kind: str, pdl: bool, call: MoeCall) -> Step:
+    def _moe_layer(self, kind: str, pdl: bool, group_scales: bool, call: MoeCall) -> Step:
         ids, experts = call.ids, len(call.experts.down.data)
         gate_up, down = (
-            _Gemm(self._layer(weights, weights.block == ng.PER_BLOCK), kind, ids.numel(), pdl)
-            for weights in (call.experts.gate_up, call.experts.down)
+            _Gemm(self._layer(weights, group_scales, bias), kind, ids.numel(), pdl)
+            for weights, bias in zip(
+                (call.experts.gate_up, call.experts.down), call.experts.biases, strict=True
+            )
         )
+        activation = _activation(call.experts)
         scatter: dict[str, object] = {}
         if kind == "indexed":  # both GEMMs write a row for each entry of `ids`, in its order
             places = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).view_as(ids)
@@ -162,12 +182,36 @@ class Humming(Peer):
             scatter = {"layout": "scatter", "scatter_idx": places}
 
         def step() -> torch.Tensor:
-            hidden = down.quantize(gate_up(gate_up.quantize(call.x, **scatter), **first), **_SWIGLU)
+            hidden = down.quantize(gate_up(gate_up.quantize(call.x, **scatter), **first), **activation)
             out = torch.empty_like(call.x)
             gather_rows(down(hidden, **second), places, out, weights=call.weights)
             return out
 
         return step
+
+
+def _ways_to_scale(down: ng.QTensor) -> list[bool]:
+    """Whether a layer's activations have a scale for each 128 values, or else one for each row."""
+    if down.block == ng.PER_BLOCK:
+        return [True]
+    group = ng.PER_GROUP[1]
+    takes_groups = down.format == "e2m1" or down.block[1] == group
+    return [False, True] if takes_groups and down.shape[1] % group == down.shape[2] % group == 0 else [False]
+
+
+def _activation(experts: ng.Experts) -> dict[str, str]:
+    """Humming compiles it from source, in which a is the gate and b is up."""
+    gate, up = "a", "b"
+    if experts.limit is not None:
+        limit = f"{float(experts.limit)}f"
+        gate, up = f"fminf(a, {limit})", f"fmaxf(fminf(b, {limit}), -{limit})"
+    alpha, beta = SWIGLU_PARAMETERS[experts.activation]
+    exponent = f"-{gate}" if alpha == 1 else f"-{alpha}f * {gate}"
+    factor = up if beta == 0 else f"({up} + {beta}f)"
+    return {
+        "activation_type": "binary_interleaved" if experts.interleaved else "binary_split",
+        "activation_impl": f"__fdividef({gate} * {factor}, 1.0f + __expf({exponent}))",
+    }
 
 
 def _indexes(ids: torch.Tensor, experts: int, gemm: _Gemm, top_k: int) -> dict[str, object]:

@@ -9,7 +9,7 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import spread_live_rows, spread_rows, swiglu
-from narrowgauge.bench.operands import E4M3_MAX, INT4_GROUP, NORMAL_AMAX
+from narrowgauge.bench.operands import E4M3_MAX, GROUP_FORMATS, NORMAL_AMAX
 from narrowgauge.bench.suites.grouped import rank_of
 from narrowgauge.bench.suites.request import Request
 from narrowgauge.bench.workload import (
@@ -38,16 +38,17 @@ class _Format:
 
 _BF16 = _Format(2, 0.01)
 _E4M3 = _Format(1, 0.05)  # its rounding costs 0.03
-_INT4 = _Format(0.5, 0.2)  # and this one's 0.12
+_FOUR_BITS = _Format(0.5, 0.2)  # and this one's 0.12
 
 
 @dataclass(frozen=True)
 class _Conversion:
     function: Callable[..., Output]  # of the input
     result: _Format
-    scales_per_value: float = 0.0  # where they add up to something
+    scale_bytes: float = 0.0  # for each value, where they add up to something
     gated: bool = False
     masked: bool = False
+    group: int = 1  # which divides the columns
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _make_workload(
     read = 2 * rows * width
     copies = cycle(calls, read, min(request.cold_bytes, most_copies * read))
     inputs = [stock.normal(shape, copy) for copy in copies]
-    written = rows * columns * (conversion.result.value_bytes + 4 * conversion.scales_per_value)
+    written = rows * columns * (conversion.result.value_bytes + conversion.scale_bytes)
     return Workload(
         calls=[ConversionCall(functools.partial(function, x), x, conversion.gated, counts) for x in inputs],
         bytes_moved=[read + int(written)] * len(inputs),
@@ -101,8 +102,8 @@ def _make_workload(
 def _series(suite: str, request: Request, conversions: dict[str, _Conversion]) -> Iterator[Series]:
     widths = request.columns or (_GPU_COLUMNS if request.on_gpu else _CPU_COLUMNS)
     for columns, (name, conversion) in itertools.product(widths, conversions.items()):
-        if conversion.result is _INT4 and columns % INT4_GROUP:
-            raise ValueError(f"--columns is {columns}; int4 needs a multiple of {INT4_GROUP}")
+        if columns % conversion.group:
+            raise ValueError(f"--columns is {columns}; {name} needs a multiple of {conversion.group}")
         make: MakeWorkload = functools.partial(_make_workload, request, conversion, columns)
         sizes = request.sizes or (_GPU_ROWS if request.on_gpu else _CPU_ROWS)
         yield Series(suite, f"{columns} columns from bf16", name, "rows", sizes, make)
@@ -112,7 +113,7 @@ def _to_e4m3(function: Callable[..., Output], *, gated: bool) -> dict[str, _Conv
     layouts = {"group": ng.PER_GROUP, "row": ng.PER_ROW, "block": ng.PER_BLOCK, "tensor": ng.PER_TENSOR}
     return {
         f"fp8 {name}": _Conversion(
-            functools.partial(function, block=block), _E4M3, 1 / block[1] if name == "group" else 0, gated
+            functools.partial(function, block=block), _E4M3, 4 / block[1] if name == "group" else 0, gated
         )
         for name, block in layouts.items()
     }
@@ -127,11 +128,19 @@ def quantize_series(request: Request) -> Iterator[Series]:
         static = functools.partial(ng.quantize, block=ng.PER_TENSOR, scale=scale)
         group = conversions["fp8 group"]
         conversions["fp8 static"] = _Conversion(static, _E4M3)
-        conversions["fp8 group, masked"] = _Conversion(
-            group.function, _E4M3, group.scales_per_value, masked=True
-        )
-    if "int4" in request.formats:
-        conversions["int4"] = _Conversion(ng.quantize_int4, _INT4, 1 / INT4_GROUP)
+        conversions["fp8 group, masked"] = _Conversion(group.function, _E4M3, group.scale_bytes, masked=True)
+    for name, format in GROUP_FORMATS.items():
+        if name not in request.formats:
+            continue
+        if format.elements == "int4":
+            function = functools.partial(ng.quantize_int4, group=format.group)
+            conversions[name] = _Conversion(function, _FOUR_BITS, 4 / format.group, group=format.group)
+        elif format.elements == "e2m1":
+            conversions[name] = _Conversion(
+                ng.quantize_mxfp4, _FOUR_BITS, 1 / format.group, group=format.group
+            )
+    if not conversions:
+        raise ValueError("--format is mxfp8, which has no quantiser; --suite quantize needs another format")
     return _series("quantize", request, conversions)
 
 

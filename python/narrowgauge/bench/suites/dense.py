@@ -89,7 +89,7 @@ def _series(suite: str, request: Request, *schemes: str) -> Iterator[Series]:
             beside = {}
             if from_bf16:
                 beside["gemm"] = functools.partial(make, scheme)
-            elif scheme.int4 and suite == "dense":
+            elif scheme.format != "fp8" and suite == "dense":
                 beside["fp8"] = functools.partial(make, SCHEMES["block"])
             yield Series(
                 suite=suite,

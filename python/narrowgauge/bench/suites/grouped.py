@@ -113,14 +113,14 @@ def _series(suite: str, request: Request) -> Iterator[Series]:
     rank = rank_of(request)
     masked = suite == "masked"
     for scheme in request.chosen_schemes("block"):
-        kinds = request.counts or (COUNTS if scheme.int4 else ["poisson"])
+        kinds = request.counts or (["poisson"] if scheme.format == "fp8" else COUNTS)
         for kind, (n, k) in itertools.product(kinds, request.shapes or rank.shapes):
             require_usable(scheme, suite, k)
             make = functools.partial(make_workload, request, n, k, kind)
             beside = {}
             if not masked:
                 beside["masked"] = functools.partial(make, scheme, masked=True)
-            elif scheme.int4:
+            elif scheme.format != "fp8":
                 beside["fp8"] = functools.partial(make, SCHEMES["block"], masked=True)
             yield Series(
                 suite=suite,
@@ -135,7 +135,7 @@ def _series(suite: str, request: Request) -> Iterator[Series]:
 
 
 def masked_series(request: Request) -> Iterator[Series]:
-    """int4 is beside block-scaled FP8."""
+    """The other formats are beside block-scaled FP8."""
     return _series("masked", request)
 
 

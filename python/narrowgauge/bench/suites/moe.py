@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.check import TOLERANCE, dequantize_expert, spread_rows, swiglu
-from narrowgauge.bench.models import Model
+from narrowgauge.bench.check import TOLERANCE, expert_output, spread_rows
+from narrowgauge.bench.models import Model, gating_of
 from narrowgauge.bench.operands import NORMAL_AMAX, SCHEMES, Scheme, Stock, bytes_of
 from narrowgauge.bench.suites.request import Request, require_usable
 from narrowgauge.bench.workload import MAX_CALLS, Bound, Call, Series, Workload, calls_in_graph
@@ -26,22 +26,33 @@ class Layer:
         self.model = model
         self.stock = stock
         self.scheme = scheme
+        self.intermediate = model.rank_intermediate(scheme.group)
+        self.gating = gating_of(model, scheme.format)
 
     def copy(self, index: int) -> ng.Experts:
         """One of any number of sets of experts, each in its own memory."""
-        experts, hidden, intermediate = self.model.experts, self.model.hidden, self.model.rank_intermediate
+        experts, hidden, intermediate = self.model.experts, self.model.hidden, self.intermediate
         scale = functools.partial(self.scheme.input_scale, device=self.stock.device)
+        up_bias, down_bias = (
+            self.stock.bias((experts, rows), index) if self.gating.biases else None
+            for rows in (2 * intermediate, hidden)
+        )
         return ng.Experts(
             self.stock.weights((experts, 2 * intermediate, hidden), self.scheme, index),
             self.stock.weights((experts, hidden, intermediate), self.scheme, index),
             input_scales=(scale(NORMAL_AMAX), scale(NORMAL_AMAX**2)),
+            biases=(up_bias, down_bias),
+            activation=self.gating.activation,
+            limit=self.gating.limit,
+            interleaved=self.gating.interleaved,
         )
 
     @functools.cached_property
     def expert_bytes(self) -> int:
-        """One expert's weights and scales."""
+        """One expert's weights, scales and biases."""
         experts = self.copy(0)
-        return (bytes_of(experts.gate_up) + bytes_of(experts.down)) // self.model.experts
+        tensors = (experts.gate_up, experts.down, *experts.biases)
+        return sum(bytes_of(tensor) for tensor in tensors if tensor is not None) // self.model.experts
 
 
 @dataclass(frozen=True)
@@ -64,9 +75,8 @@ class MoeCall(Call):
         x, weights, ids = self.x[rows].float(), self.weights[rows], self.ids[rows]
         out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
-            hidden = swiglu(x @ dequantize_expert(self.experts.gate_up, expert).T)
             weight = (weights * (ids == expert)).sum(1, keepdim=True)
-            out += weight * (hidden @ dequantize_expert(self.experts.down, expert).T)
+            out += weight * expert_output(self.experts, expert, x)
         return out
 
 
@@ -109,7 +119,7 @@ def make_workload(layer: Layer, tokens: int, routing: str, cold_bytes: int) -> W
     return Workload(
         calls=calls,
         bytes_moved=[hit * layer.expert_bytes + token_bytes for hit in hits],
-        flop=6 * tokens * model.top_k * model.hidden * model.rank_intermediate,
+        flop=6 * tokens * model.top_k * model.hidden * layer.intermediate,
         cycled_bytes=period * min(hits) * layer.expert_bytes,
         tolerance=TOLERANCE,
         options=ng.Options(fast_accumulate=layer.scheme.fast_accumulate),
@@ -117,7 +127,7 @@ def make_workload(layer: Layer, tokens: int, routing: str, cold_bytes: int) -> W
 
 
 def series(request: Request) -> Iterator[Series]:
-    """Each model in each scheme; int4 beside block-scaled FP8."""
+    """Each model in each scheme; the other formats beside block-scaled FP8."""
 
     def maker(model: Model, scheme: Scheme) -> functools.partial[Workload[MoeCall]]:
         layer = Layer(model, request.stock, scheme)
@@ -125,15 +135,16 @@ def series(request: Request) -> Iterator[Series]:
 
     for scheme in request.chosen_schemes("block"):
         for model in request.models:
-            require_usable(scheme, "moe", model.hidden, model.rank_intermediate, quantizes=True)
+            require_usable(scheme, "moe", model.hidden, model.rank_intermediate(scheme.group), quantizes=True)
+            facts = [model.sizes(scheme.group), *gating_of(model, scheme.format).notes]
             yield Series(
                 suite="moe",
-                shape=f"{model.title}: {model.sizes}, {request.routing} routing",
+                shape=f"{model.title}: {', '.join(facts)}, {request.routing} routing",
                 variant=scheme.label,
                 axis="tokens",
                 sizes=request.sizes or (_GPU_TOKENS if request.on_gpu else _CPU_TOKENS),
                 make=maker(model, scheme),
                 scheme=scheme,
                 model=model,
-                beside={"fp8": maker(model, SCHEMES["block"])} if scheme.int4 else {},
+                beside={} if scheme.format == "fp8" else {"fp8": maker(model, SCHEMES["block"])},
             )

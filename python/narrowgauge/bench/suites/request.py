@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from narrowgauge.bench.models import Model
-from narrowgauge.bench.operands import INT4_GROUP, SCHEMES, Scheme, Stock
+from narrowgauge.bench.operands import GROUP_FORMATS, SCHEMES, Scheme, Stock
 
-FORMATS = ("fp8", "int4")
+FORMATS = ("fp8", *GROUP_FORMATS)
 _FEWEST_COLD_BYTES = 200_000_000  # four times an H100's L2
 _FEWEST_L2_FILLS = 3  # Ada and Blackwell cards have up to 126 MB of L2
 
@@ -41,20 +41,24 @@ class Request:
         return max(_FEWEST_COLD_BYTES, _FEWEST_L2_FILLS * l2_bytes)
 
     def chosen_schemes(self, *fp8_defaults: str) -> list[Scheme]:
-        """Each format in each scheme. Beside int4 weights, a scheme says only how activations are scaled."""
+        """Each format in each scheme. Except for FP8, a scheme says only how activations are scaled."""
         return [
-            replace(SCHEMES[name], int4=weights == "int4")
+            replace(SCHEMES[name], format=weights)
             for weights in self.formats
-            for name in self.schemes or (["row"] if weights == "int4" else fp8_defaults)
+            for name in self.schemes or (fp8_defaults if weights == "fp8" else ["row"])
         ]
 
 
 def require_usable(scheme: Scheme, suite: str, *depths: int, quantizes: bool = False) -> None:
-    """Refuses int4 where the library could not take it. `quantizes`: the call is given bf16 rows."""
-    if not scheme.int4:
+    """Refuses a format where the library could not take it. `quantizes`: the call is given bf16 rows."""
+    if scheme.group is None:
         return
     if quantizes and scheme.name == "block":
-        raise ValueError(f"--scheme is block; beside int4 weights, {suite} scales by row or by tensor")
+        raise ValueError(
+            f"--scheme is block; beside {scheme.format} weights, {suite} scales by row or by tensor"
+        )
     for depth in depths:
-        if depth % INT4_GROUP:
-            raise ValueError(f"{suite} has rows of {depth} weights; int4 needs a multiple of {INT4_GROUP}")
+        if depth % scheme.group:
+            raise ValueError(
+                f"{suite} has rows of {depth} weights; {scheme.format} needs a multiple of {scheme.group}"
+            )
