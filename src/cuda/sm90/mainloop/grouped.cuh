@@ -22,7 +22,7 @@ struct GroupedSteps {
   static constexpr int group_of(int step, int mma) { return (step * kMmas + mma) % kGroups; }
 };
 
-// With token scales, a K tile's groups are added up first, so that those are applied once.
+// With token scales, a K tile's four groups are added up first, so that those are applied once.
 template <class Traits, int kTokens, bool kTokenScales, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                  int warp, Stage& stage) {
@@ -84,7 +84,7 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
 #pragma unroll
       for (int i = 0; i < kMmas; ++i) {
         const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
-        if constexpr (kTokenScales && kGroups > 1) {
+        if constexpr (kTokenScales && kGroups > 2) {
 #pragma unroll
           for (int j = 0; j < kSize; ++j) {
             const float scale = j / 2 % 2 == 0 ? row_scales[i].x : row_scales[i].y;
