@@ -1,7 +1,9 @@
 """Runs each test that takes `device` on the CPU and on the GPU, and reports a missing GPU honestly."""
 
+import collections
 import functools
 import os
+import re
 
 import hypothesis
 import pytest
@@ -35,6 +37,26 @@ def reason_for_no_gpu() -> str | None:
     except RuntimeError as error:
         return str(error)
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """In a sweep, the formats in groups of 32 take turns at the values of its other parameters."""
+    if os.environ.get("NARROWGAUGE_TEST_FORMATS") == "all":
+        return
+    sweeps = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        for name in given.keys() & {"pair", "scheme", "b_layout"}:
+            if re.search("int4g32|mxfp", str(given[name])) and not item.get_closest_marker("sanitize"):
+                others = repr([value for key, value in given.items() if key != name])
+                sweeps[item.path, item.originalname, given.get("device")][others].append(item)
+    left_out = set()
+    for cases in sweeps.values():
+        for turn, formats in enumerate(cases.values()):
+            period = min(len(cases), len(formats))
+            left_out |= {item for place, item in enumerate(formats) if (place - turn) % period}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

@@ -30,14 +30,14 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 any_result = pytest.mark.parametrize("block", [None, *BLOCKS.values()], ids=["unquantised", *BLOCKS])
 
 
-def assert_is_the_activation(result, gate_up, activation="silu", limit=None, block=None):
+def assert_is_the_activation(result, gate_up, block=None, **settings):
     assert result.shape == (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     if block is None:
         assert result.dtype == gate_up.dtype
     else:
         assert (result.block, result.format) == (block, "e4m3")
     live = torch.ones(gate_up.shape[:-1], dtype=torch.bool, device=gate_up.device)
-    assert not (fault := first_fault(activation_checks(result, gate_up, activation, limit, live))), fault
+    assert not (fault := first_fault(activation_checks(result, gate_up, live, **settings))), fault
 
 
 def assert_accurate(gate_up, **arguments):
@@ -52,7 +52,7 @@ def test_every_activation_and_dtype(device, block):
     shapes = [(2, 130, 2 * 272), (257, 2 * 128), (3, 5, 2 * 131)]
     for dtype, shape in zip(DTYPES, shapes, strict=True):
         gate_up = random_values(shape, device, dtype) * 3
-        for activation, limit in zip(ACTIVATIONS * 2, [None, 1.5] * 3, strict=True):
+        for activation, limit in zip(ACTIVATIONS * 2, [None] * 6 + [1.5] * 6, strict=True):
             assert_accurate(gate_up, activation=activation, limit=limit, block=block)
 
 
@@ -85,7 +85,41 @@ def test_limit_caps_the_gate_above_and_up_on_both_sides(device):
     assert ng.act_and_mul(gate_up, limit=32.0).tolist() == [[1024, -1024, 48]]
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("block", [None, ng.PER_GROUP, ng.PER_ROW], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"activation": name, "limit": 1.5, "limit_after": True} for name in ACTIVATIONS),
+        {"activation": "swiglu_oai", "alpha": 1, "beta": -0.5},
+        {"activation": "situ", "alpha": 1.5},
+        {"activation": "situ", "beta": 2},
+    ],
+    ids=str,
+)
+def test_a_limit_after_the_activation_and_parameters(device, settings, block):
+    gate_up = random_values((2, 9, 2 * 272), device) * 3
+    result = assert_accurate(gate_up, block=block, **settings)
+    out = torch.empty_like(result) if block is None else poisoned_qtensor(result.shape, block, device)
+    assert_is_the_activation(
+        ng.act_and_mul(gate_up, block=block, out=out, **settings), gate_up, block, **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "settings"),
+    [
+        ("limit_after", "needs a limit", {"limit_after": True}),
+        ("limit_after", "1.*True or False", {"limit": 1.0, "limit_after": 1}),
+        ("beta", "1.0.*gelu", {"activation": "gelu", "beta": 1.0}),
+        ("alpha", "-4.*positive", {"activation": "situ", "alpha": -4}),
+    ],
+)
+def test_parameters_that_cannot_apply_are_refused(argument, value, settings):
+    with refused(argument, value):
+        ng.act_and_mul(torch.ones(2, 4), **settings)
+
+
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "relu2"])  # which overflows
 def test_every_finite_bf16_gate(device, activation):
     gate = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16).float()
     gate = torch.where(gate.isfinite() & (gate.abs() > 1e-30), gate, 0).view(512, 128)

@@ -118,7 +118,7 @@ def test_blockwise_grouped_mm(device):
         return out
 
     for out in eager_and_replayed(device, work):
-        assert_product(out[:140], reference.product(values_of(a), values_of(b), spans)[:140])
+        assert_product(out[:140], reference.gemm(values_of(a), values_of(b), spans)[:140])
         assert is_poison(out[140:])
 
 
@@ -144,11 +144,11 @@ def test_grouped_gemm_triton(device, monkeypatch, blocked, order):
     if blocked:
         a = random_values((150, K), device)
         scales = {"scale_b": b.scale, "block_shape": [128, 128]}
-        expected = reference.product(reference.rounded_to_fp8(a, None), values_of(b), spans)
+        expected = reference.gemm(reference.rounded_to_fp8(a, None), values_of(b), spans)
     else:
         a = random_activations((150, K), device, ng.PER_TENSOR).data
         scales = {"scale_a": torch.tensor([0.01, 0.02, 0.05], device=device), "scale_b": b.scale.flatten()}
-        expected = reference.product(a.double(), values_of(b) * scales["scale_a"].view(3, 1, 1), spans)
+        expected = reference.gemm(a.double(), values_of(b) * scales["scale_a"].view(3, 1, 1), spans)
     segments, indices = torch.tensor(edges, device=device), torch.tensor(order, device=device)
 
     def work():

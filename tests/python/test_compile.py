@@ -7,7 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import narrowgauge as ng
 from support.calls import random_call, unit_call
 from support.checks import assert_result_is_right, assert_rows_equal, assert_same_bits
-from support.products import random_operation, random_product
+from support.gemms import random_gemm, random_operation
+from support.settings import with_setting
 
 BATCHES = (5, 8, 3, 200)
 
@@ -21,7 +22,7 @@ def compile_once():
     assert backend.frame_count == 1
 
 
-@pytest.mark.parametrize("scheme", ["block", "int4"])
+@pytest.mark.parametrize("scheme", ["block", "int4", "mxfp4", "mxfp8"])
 def test_function(device, compile_once, scheme):
     experts = unit_call(device, scheme=scheme).experts
     layer = compile_once(lambda x, weights, ids: ng.moe(x, experts, weights, ids))
@@ -39,11 +40,40 @@ def test_module(device, compile_once):
         assert_rows_equal(layer(call.x, call.weights, call.ids), 1.5)
 
 
+@pytest.mark.parametrize("setting", ["gpt-oss", "situ", "weight on input, own static scales"])
+def test_a_module_with_more_settings(device, setting):
+    # The activation's parameters are floats, which dynamo may trace a second time to specialise on.
+    torch.compiler.reset()
+    call = with_setting(random_call(device, tokens=200, scheme="mxfp4"), setting)
+    layer = torch.compile(ng.nn.MoE(call.experts), backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in BATCHES:
+        part = call.rows(0, tokens)
+        assert_same_bits(layer(part.x, part.weights, part.ids), part.run())
+
+
+def test_inductor_passes_mx_tensors_and_parameters_on():
+    def block(x, w, data, scale):
+        hidden = ng.act_and_mul(
+            ng.linear(x, ng.quantize_mxfp4(w)), activation="situ", alpha=2, block=ng.PER_ROW
+        )
+        return ng.gemm(hidden, ng.QTensor(data, scale, (1, 32), "e2m1"))
+
+    torch.compiler.reset()
+    down = ng.quantize_mxfp4(torch.randn(24, 32))
+    arguments = (
+        torch.randn(5, 64).bfloat16(),
+        torch.randn(64, 64),
+        down.data.view(torch.float4_e2m1fn_x2),
+        down.scale,
+    )
+    assert_same_bits(torch.compile(block, fullgraph=True, dynamic=True)(*arguments), block(*arguments))
+
+
 def test_gemm_needs_no_padded_batch(device, compile_once):
-    b = random_product(device, "dense", "group_block", 1, 128, 128, data="ones").b
+    b = random_gemm(device, "dense", "group_block", 1, 128, 128, data="ones").b
     product = compile_once(lambda data, scale: ng.gemm(ng.QTensor(data, scale, ng.PER_GROUP), b))
     for rows in BATCHES:
-        a = random_product(device, "dense", "group_block", rows, 128, 128, data="ones").a
+        a = random_gemm(device, "dense", "group_block", rows, 128, 128, data="ones").a
         out = product(a.data, a.scale)
         assert out.shape == (rows, 128)
         assert_rows_equal(out, 128)
@@ -56,6 +86,7 @@ def test_gemm_needs_no_padded_batch(device, compile_once):
         ("grouped", "group_block"),
         ("masked", "row_row"),
         ("masked_moe", "group_int4g64"),
+        ("masked", "row_mxfp4"),
     ],
 )
 def test_gemms_and_the_masked_layer_into_out(device, compile_once, operation, pair):
@@ -74,11 +105,11 @@ def test_gemms_and_the_masked_layer_into_out(device, compile_once, operation, pa
 def test_grouped_gemm_with_a_bias(device, compile_once):
     product, bias = compile_once(ng.grouped_gemm), torch.arange(48.0, device=device)
     for rows in (5, 8, 9, 200):
-        call = random_product(device, "grouped", "group_block", [rows] * 7, 48, 384).but(bias=bias)
+        call = random_gemm(device, "grouped", "group_block", [rows] * 7, 48, 384).but(bias=bias)
         assert_result_is_right(call, product(*call.args, bias=bias))
 
 
-@pytest.mark.parametrize("pair", ["group_block", "tensor_int4"])
+@pytest.mark.parametrize("pair", ["group_block", "tensor_int4", "row_int4g32"])
 def test_linear_module(device, compile_once, pair):
     call = random_operation(device, "linear", pair, 400, 48, 256)
     layer, expected = compile_once(ng.nn.Linear(call.b, call.bias, call.input_scale)), call.run()
@@ -114,7 +145,9 @@ def test_inductor():
 
 def test_a_hint_may_follow_the_batch(device, compile_once):
     experts = unit_call(device).experts
-    layer = compile_once(lambda x, *routing: ng.moe(x, experts, *routing, options=ng.Options(expected_rows=x.shape[0])))
+    layer = compile_once(
+        lambda x, *routing: ng.moe(x, experts, *routing, options=ng.Options(expected_rows=x.shape[0]))
+    )
     for tokens in BATCHES:
         call = unit_call(device, repeat=tokens)
         assert_rows_equal(layer(call.x, call.weights, call.ids), 1.5)

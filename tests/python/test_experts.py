@@ -14,7 +14,7 @@ from support.checks import (
     assert_same_bits,
     refused,
 )
-from support.memory import bits
+from support.memory import bits, tensors_in
 
 
 def test_it_holds_the_tensors_themselves_and_is_frozen():
@@ -30,7 +30,8 @@ def test_it_holds_the_tensors_themselves_and_is_frozen():
 def test_experts_can_be_moved_between_slots_in_place(device, scheme):
     call = unit_call(device, scheme=scheme)
     assert_rows_under_every_plan(call, 1.5)
-    call.experts.down.scale[0] = call.experts.down.scale[3]
+    for tensor in tensors_in(call.experts.down):
+        bits(tensor)[0] = bits(tensor)[3]
     bits(call.experts.down.data)[1] = 0
     assert_rows_under_every_plan(call, 2)
 
@@ -52,6 +53,7 @@ def test_shards_that_cut_a_scale_block(device, values):
         ("tensor_row", 320, 2),
         *(("int4", *split) for split in [(256, 2), (384, 2), (384, 6), (128, 16)]),
         *(("int4g64", *split) for split in [(384, 2), (192, 2), (192, 64)]),
+        *((scheme, 288, 2) for scheme in ("int4g32", "mxfp4", "mxfp8_mxfp8b32")),
     ],
 )
 def test_shards_add_up_to_the_layer(device, scheme, intermediate, world):
@@ -71,7 +73,7 @@ def test_a_shard_is_padded_only_to_the_blocks_that_it_touches():
     experts = random_experts("cpu", 1, 16, 1536)
     assert [experts.shard(rank, 8).down.shape[2] for rank in range(8)] == [256] * 8
     assert experts.shard(1, 4).down.shape[2] == 384
-    for scheme, width in [("int4", 256), ("int4g64", 192), ("row", 192), ("tensor", 192)]:
+    for scheme, width in [("int4", 256), ("int4g64", 192), ("row", 192), ("tensor", 192), ("mxfp4", 192)]:
         experts = random_experts("cpu", 1, 128, 1536, scheme)
         assert [experts.shard(rank, 8).down.shape[2] for rank in range(8)] == [width] * 8, scheme
 
@@ -109,7 +111,19 @@ def test_shard_refusals(argument, value, rank, world):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["block_row", "tensor_block", "int4_block", "row_int4", "int4_int4g64", "group", "band", "slab"]
+    "scheme",
+    [
+        "block_row",
+        "tensor_block",
+        "int4_block",
+        "row_int4",
+        "int4_int4g64",
+        "mxfp4_int4g32",
+        "mxfp8_row",
+        "group",
+        "band",
+        "slab",
+    ],
 )
 def test_weights_of_different_kinds_or_in_other_blocks_are_refused(scheme):
     with refused("(gate_up|down)", "block|format"):
@@ -136,7 +150,7 @@ def weight(*shape, device="cpu"):
         ("limit", "-7", {"limit": -7.0}),
         ("limit", "nan", {"limit": math.nan}),
         ("input_scales", "None", {"input_scales": (None,)}),
-        ("input_scales", r"\[2\]", {"input_scales": (torch.ones(2), None)}),
+        ("input_scales", r"\[2, 1\]", {"input_scales": (torch.ones(2, 1), None)}),
         ("input_scales", "float64", {"input_scales": (None, torch.ones(1).double())}),
         ("input_scales", "meta", {"input_scales": (torch.ones(1, device="meta"), None)}),
     ],

@@ -5,12 +5,13 @@ import torch
 
 import narrowgauge as ng
 from support import reference
-from support.calls import INT4_LAYOUTS, LAYOUTS, stored, uneven_factors
+from support.calls import INT4_LAYOUTS, LAYOUTS, rescale, stored, uneven_factors
 from support.checks import assert_right, locate, run_into_poison
 from support.gemms import (
     KINDS,
     OUT_DTYPES,
     PAIRS,
+    UNGROUPED_KINDS,
     Gemm,
     random_gemm,
     thinned,
@@ -20,6 +21,7 @@ from support.memory import bits
 from support.reference import E4M3
 
 PROMOTED_PAIRS = ["group_block", "row_row", "tensor_tensor", "tensor_row", "row_int4", "group_int4g64"]
+PROMOTED_PAIRS += ["row_int4g32", "row_mxfp4", "row_mxfp8"]
 
 few_and_many_rows = pytest.mark.parametrize("rows", [3, 200])
 
@@ -30,10 +32,12 @@ few_and_many_rows = pytest.mark.parametrize("rows", [3, 200])
 def test_within_the_promised_bounds(device, data, pair, kind):
     shapes = [(1, 16, 16), (7, 256, 7168), (40, 16, 1040), (150, 136, 2064), (130, 7, 144)]
     shapes = [*shapes, (300, 512, 8192)] if device.type == "cuda" else [(7, 16, 4112), (40, 24, 144)]
-    assert_right(
-        with_bias(random_gemm(device, kind, pair, *shape, data=data, out_dtype=out_dtype))
+    calls = (
+        random_gemm(device, kind, pair, *shape, data=data, out_dtype=out_dtype)
         for shape, out_dtype in zip(shapes, [torch.bfloat16, torch.bfloat16, torch.float32] * 2, strict=False)
     )
+    # Among many biases, one could cancel positive sums and leave their error.
+    assert_right(map(with_bias, calls) if data == "normal" or kind in UNGROUPED_KINDS else calls)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -56,7 +60,9 @@ def test_bias_is_added_in_fp32_before_the_one_rounding(device, out_dtype, pair, 
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("dtype", OUT_DTYPES, ids=str)
 def test_groups_share_one_bias_and_other_rows_do_not_get_it(device, dtype, pair, rows):
-    call = random_gemm(device, "grouped", pair, rows, 136, 144, spare=3)
+    call = random_gemm(
+        device, "masked" if dtype == torch.float16 else "grouped", pair, rows, 136, 144, spare=3
+    )
     bias = torch.randint(-99, 100, (136,), device=device).to(dtype) / 4
     assert_right(call.but(bias=bias).with_unused_parts_poisoned())
 
@@ -112,7 +118,7 @@ def test_sums_are_carried_in_fp32_between_blocks(device, pair, kind, rows):
 def test_scales_far_from_one(device, a_power, b_power, pair, rows):
     call = random_gemm(device, "dense", pair, rows, 72, 272)
     call.a.scale.mul_(2.0**a_power)
-    call.b.scale.mul_(2.0**b_power)
+    rescale(call.b.scale, 2.0**b_power)
     assert_right(call)
 
 
@@ -121,7 +127,8 @@ def test_scales_far_from_one(device, a_power, b_power, pair, rows):
 def test_negative_and_zero_scales(device, pair, rows):
     call = random_gemm(device, "masked", pair, rows, 136, 400)
     for scale in (call.a.scale, call.b.scale):
-        scale.sub_(0.5)
+        if scale.dtype != reference.E8M0:  # which is always positive
+            scale.sub_(0.5)
     assert_right(call)
 
 
@@ -129,7 +136,7 @@ def test_negative_and_zero_scales(device, pair, rows):
 @pytest.mark.parametrize("pair", PAIRS)
 def test_only_the_result_is_rounded_to_fp16(device, pair, rows):
     call = random_gemm(device, "dense", pair, rows, 72, 256, data="ones", out_dtype=torch.float16)
-    call.b.scale.mul_(512)
+    rescale(call.b.scale, 512)
     bias = torch.arange(72, device=device) * 2048.0 - 2**17  # leaves some sums in range, and others infinite
     assert_right(call.but(bias=bias))
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from support.calls import rescale
 from support.checks import assert_right, assert_same_bits, locate, run_into_poison
 from support.gemms import KINDS, MAIN_PAIRS, OPERATIONS, random_operation, thinned
 from support.memory import bits, laid_out, poison, poison_where, tensors_in
+from support.reference import E8M0
 
 main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS)
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)
@@ -103,7 +105,10 @@ def test_vanishing_scales_give_tiny_values_and_never_nan(device, where, operatio
         scaled = tensors_in(call.activations)[-1] if where == "activations" else call.tensors()[1]
         original, live = scaled.clone(), call.live_rows()
         for size in thinned(device, [0.0, 1e-44, 1e-38, 1e-30], 2):
-            scaled.copy_(original.sign() * size)
+            if scaled.dtype == E8M0:
+                rescale(scaled, 0)  # to the least
+            else:
+                scaled.copy_(original.sign() * size)
             for _, forced in call.under_every_plan():
                 assert (run_into_poison(forced)[live].abs() < 1e-20).all(), f"{forced} with scales of {size}"
 

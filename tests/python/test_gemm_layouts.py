@@ -6,6 +6,17 @@ import pytest
 import torch
 
 from support.checks import assert_result_is_right, assert_right, assert_same_bits, run_into_poison
+from support.gemms import (
+    KINDS,
+    MAIN_PAIRS,
+    OPERATIONS,
+    OUT_DTYPES,
+    QUANTIZED_KINDS,
+    random_gemm,
+    random_operation,
+    thinned,
+    with_bias,
+)
 from support.memory import (
     Guarded,
     bits,
@@ -18,17 +29,6 @@ from support.memory import (
     sliced,
     transposed,
     unchanged,
-)
-from support.products import (
-    KINDS,
-    MAIN_PAIRS,
-    OPERATIONS,
-    OUT_DTYPES,
-    QUANTIZED_KINDS,
-    random_operation,
-    random_product,
-    thinned,
-    with_bias,
 )
 
 main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS)
@@ -83,7 +83,7 @@ def test_out_at_any_alignment(device, layout, out_dtype, kind):
         (pair, rows, n) for pair in ("group_block", "row_int4") for rows in (11, 141) for n in (135, 264)
     ]
     calls = (
-        with_bias(random_product(device, kind, pair, rows, n, 128, out_dtype=out_dtype, spare=1))
+        with_bias(random_gemm(device, kind, pair, rows, n, 128, out_dtype=out_dtype, spare=1))
         for pair, rows, n in thinned(device, cases, 1)
     )
     assert_right(calls, layout)
@@ -97,7 +97,7 @@ def test_out_at_any_alignment(device, layout, out_dtype, kind):
 def test_scales_in_any_order(device, layout, pair, kind):
     # Some of these have scale strides that are multiples of 16 bytes, and some have not.
     shapes = thinned(device, [(11, 136, 400), (16, 128, 1024), (141, 136, 400), (256, 256, 512)], 1)
-    calls = (random_product(device, kind, pair, *shape).with_unused_parts_poisoned() for shape in shapes)
+    calls = (random_gemm(device, kind, pair, *shape).with_unused_parts_poisoned() for shape in shapes)
     assert_right(
         call.but(a=laid_out(call.a, unchanged, layout), b=laid_out(call.b, unchanged, layout))
         for call in calls
@@ -122,14 +122,14 @@ def test_broadcast_scales_rows_and_bias(device, kind, pair):
             yield call.but(bias=broadcast(with_bias(call).bias, 0))
 
     for rows in few_and_many_rows(device):
-        assert_right(variants(random_product(device, kind, pair, rows, 136, 272)))
+        assert_right(variants(random_gemm(device, kind, pair, rows, 136, 272)))
 
 
 @main_pairs
 @pytest.mark.parametrize("kind", ["grouped", "masked"])
 def test_every_other_group_of_a_larger_tensor(device, kind, pair):
     for rows in few_and_many_rows(device):
-        call, larger = (random_product(device, kind, pair, counts, 72, 144) for counts in (rows, [rows] * 8))
+        call, larger = (random_gemm(device, kind, pair, counts, 72, 144) for counts in (rows, [rows] * 8))
         every_other = slice(1, None, 2)
         call = call.but(b=sliced(larger.b, every_other))
         assert_right(call.but(a=sliced(larger.a, every_other)) if kind == "masked" else call)
@@ -143,7 +143,7 @@ def groups_interleaved(tensor):
 @main_pairs
 def test_groups_closer_together_than_rows(device, pair):
     for rows in few_and_many_rows(device):
-        call = random_product(device, "masked", pair, rows, 72, 144)
+        call = random_gemm(device, "masked", pair, rows, 72, 144)
         call = call.but(a=laid_out(call.a, groups_interleaved), b=laid_out(call.b, groups_interleaved))
         assert_right(call, groups_interleaved)
 
@@ -181,7 +181,7 @@ def far_apart(tensor):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "banded"])
 @pytest.mark.parametrize("argument", ["a", "b", "out"])
 def test_offsets_past_2_32(device, argument, kind, pair):
-    call = random_product(device, kind, pair, 3 if kind in ("dense", "linear") else [1, 1, 1], 3, 256)
+    call = random_gemm(device, kind, pair, 3 if kind in ("dense", "linear") else [1, 1, 1], 3, 256)
     out = far_apart(call.poisoned_out()) if argument == "out" else None
     if out is None:
         call = call.but(**{argument: laid_out(getattr(call, argument), far_apart, far_apart)})
@@ -191,7 +191,7 @@ def test_offsets_past_2_32(device, argument, kind, pair):
 
 @pytest.mark.usefixtures("release_memory")
 def test_rows_2_30_bytes_apart(device):
-    call = random_product(device, "dense", "group_block", 3, 128, 128, data="ones")
+    call = random_gemm(device, "dense", "group_block", 3, 128, 128, data="ones")
     bits(call.a.data).copy_(bits(torch.tensor([[1.0], [2.0], [3.0]]).to(call.a.data.dtype)))
     call = call.but(a=laid_out(call.a, lambda data: relocated(data, (2**30, 1))))
     assert call.expected()[:, 0].tolist() == [128, 256, 384]

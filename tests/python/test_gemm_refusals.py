@@ -6,8 +6,8 @@ import torch
 import narrowgauge as ng
 from support.calls import quantized, random_weight
 from support.checks import assert_right, assert_same_bits, refused
+from support.gemms import OPERATIONS, QUANTIZED_KINDS, random_operation
 from support.memory import column_major, framed, is_poison, laid_out, misaligned, sliced
-from support.products import OPERATIONS, QUANTIZED_KINDS, random_operation
 
 GROUPS = {"grouped": "offsets", "banded": "band_groups", "masked": "counts", "masked_moe": "counts"}
 WITH_OUT = [*QUANTIZED_KINDS, "masked_moe"]

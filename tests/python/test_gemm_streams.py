@@ -15,7 +15,7 @@ from support.checks import (
     judge_of,
     run_into_poison,
 )
-from support.gemms import MAIN_PAIRS, OPERATIONS, random_gemm, random_operation, thinned
+from support.gemms import MAIN_PAIRS, OPERATIONS, PAIRS_OF_32, random_gemm, random_operation, thinned
 from support.memory import overwrite, poison, poisoned, transposed
 from support.streams import (
     captured,
@@ -30,7 +30,7 @@ from support.streams import (
 )
 
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)
-fp8_and_int4 = pytest.mark.parametrize("pair", ["group_block", "tensor_int4"])
+each_format = pytest.mark.parametrize("pair", ["group_block", "tensor_int4", *PAIRS_OF_32])
 eager_and_in_a_graph = pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
 
 
@@ -71,7 +71,7 @@ def test_a_model_of_chained_calls(device, rows, in_graph, pair):
 
 
 @every_operation
-@fp8_and_int4
+@each_format
 @eager_and_in_a_graph
 def test_inputs_written_just_before_and_just_after_a_call(device, in_graph, pair, operation):
     for rows in thinned(device, [2, 140], 1):
@@ -84,7 +84,7 @@ def test_inputs_written_just_before_and_just_after_a_call(device, in_graph, pair
             assert_same_bits(outs, outs[0].expand_as(outs), forced)
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [pair for pair in MAIN_PAIRS if "mxfp8" not in pair])
 def test_a_gemm_reads_the_weights_that_the_call_before_it_wrote(device, pair):
     # The library's own kernels let their successors start early, which torch's do not.
     source = torch.randn(4096 if device.type == "cuda" else 24, 2048, device=device)
@@ -92,7 +92,9 @@ def test_a_gemm_reads_the_weights_that_the_call_before_it_wrote(device, pair):
 
     def requantised(factor):
         w = source * factor
-        return ng.quantize_int4(w, 64) if call.b.format == "int4" else ng.quantize(w, call.b.block)
+        if call.b.format == "int4":
+            return ng.quantize_int4(w, call.b.block[1])
+        return ng.quantize_mxfp4(w) if call.b.format == "e2m1" else ng.quantize(w, call.b.block)
 
     factors = [1.0, -3.0, 0.7, -0.1]
     stall(device)
@@ -140,7 +142,7 @@ def test_k_split_a_thousand_times_on_each_of_two_streams(device):
 
 
 @every_operation
-@fp8_and_int4
+@each_format
 def test_two_threads_on_their_own_streams(device, pair, operation):
     calls = [random_operation(device, operation, pair, rows, 144, 528) for rows in (70, 70)]
     for call, outs in zip(calls, run_on_two_threads(calls, gpu_repeats=40), strict=True):
@@ -161,6 +163,7 @@ def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
     def work():
         q = ng.quantize_int4(w)
         ng.pack_int4(q.data, q.scale.bfloat16())
+        ng.quantize_mxfp4(w)
         ng.act_and_mul(w, block=ng.PER_GROUP)
         for call, out in zip(calls, outs, strict=True):
             call.run(out)
@@ -188,7 +191,7 @@ def test_calls_run_on_the_tensors_device(gpu):
 
 
 @every_operation
-@fp8_and_int4
+@each_format
 @pytest.mark.parametrize("share", [0.0625, 0.5])
 def test_a_call_finishes_while_a_rival_holds_sms(gpu, share, pair, operation):
     # With half of the SMs free, some GPC has room for the largest cluster.

@@ -5,15 +5,20 @@ import itertools
 import pytest
 
 from support.checks import assert_right, assert_same_bits, run_into_poison
-from support.products import PAIRS, QUANTIZED_KINDS, random_operation, random_product, varied_products
+from support.gemms import PAIRS, QUANTIZED_KINDS, random_gemm, random_operation, varied_gemms
 
 HOPPER_TILES = [f"tile_m={w} tile_n={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
 HOPPER_TILES += [f"tile_m=128 tile_n={c}" for c in [64, 96, 160]]
+HOPPER_TILES += [f"tile_m=256 tile_n={c}" for c in [128, 256]]
 PORTABLE_TILES = [f"tile_m={w}" for w in [16, 32, 64, 128]]
 
 # For each kind of plan, the fields to combine.
 SPLITS = {
-    "sm90-gemm": [HOPPER_TILES, [f"split_k={split}" for split in range(1, 5)], ["multicast=1", "multicast=2"]],
+    "sm90-gemm": [
+        HOPPER_TILES,
+        [f"split_k={split}" for split in range(1, 5)],
+        ["multicast=1", "multicast=2"],
+    ],
     "portable-gemm": [PORTABLE_TILES, [f"split_k={split}" for split in [1, 2, 3, 4, 8, 13]]],
 }
 PIPELINES = {
@@ -55,7 +60,7 @@ def those_that_serve(fields):
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("shape", [(5, 264, 1040), (70, 135, 1552), (200, 136, 1024)], ids=str)
 def test_every_tile_and_split(gpu, shape, pair):
-    assert_right(varied_products(gpu, "dense", pair, [shape]), plans=those_that_serve(SPLITS))
+    assert_right(varied_gemms(gpu, "dense", pair, [shape]), plans=those_that_serve(SPLITS))
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -73,7 +78,7 @@ def test_every_tile_with_a_short_pipeline_and_few_ctas(gpu, kind, pair):
 @pytest.mark.parametrize("kind", QUANTIZED_KINDS)
 def test_tiles_that_follow_each_other_closely(gpu, kind, pair, k):
     """A tile's output leaves through its last stage, while the next ones are loaded and multiplied."""
-    call = random_product(gpu, kind, pair, 530, 1000, k).with_unused_parts_poisoned()
+    call = random_gemm(gpu, kind, pair, 530, 1000, k).with_unused_parts_poisoned()
     call = call.with_options(batch_invariant=True)
     assert_right(call, plans=lambda call: call.plans()[:1])
     expected = run_into_poison(call)

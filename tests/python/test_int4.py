@@ -18,7 +18,7 @@ from support.memory import Guarded, column_major, is_poison, misaligned, padded,
 from support.streams import captured, synchronize
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-both_groups = pytest.mark.parametrize("group", [128, 64])
+every_group = pytest.mark.parametrize("group", [128, 64, 32])
 
 
 def packed(weight):
@@ -49,7 +49,7 @@ def test_a_qtensor_wraps_nibbles_without_copying(device, layout):
         assert_same_bits(moved.dequantize().cpu(), q.dequantize())
 
 
-@both_groups
+@every_group
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("leading", [(7,), (3, 5), (2, 2, 3)], ids=str)
 def test_packing_keeps_every_value_and_scale(device, leading, dtype, group):
@@ -58,7 +58,8 @@ def test_packing_keeps_every_value_and_scale(device, leading, dtype, group):
     before = nibbles.clone()
     q = ng.pack_int4(nibbles, scale)
     assert (q.format, q.block, q.shape) == ("int4-packed", (1, group), (*leading, 384))
-    assert (q.data.shape, q.data.dtype, q.scale.dtype) == (nibbles.shape, torch.int8, torch.float32)
+    assert (q.data.shape, q.data.dtype, q.scale.dtype) == (nibbles.shape, torch.int8, dtype)
+    assert q.scale.data_ptr() == scale.data_ptr()
     assert_same_bits(nibbles, before)
     nibbles.zero_()  # without `out`, the result is a copy
     exact = reference.dequantize(before, scale.float(), (1, group))
@@ -144,7 +145,7 @@ def assert_follows_the_formula(w, group):
     return q
 
 
-@both_groups
+@every_group
 @pytest.mark.sanitize
 def test_quantize_int4(device, group):
     for dtype, shape in zip(DTYPES, [(2, 130, 384), (257, 128), (3, 5, 1152)], strict=True):
@@ -171,7 +172,7 @@ def test_any_shape_and_strides(device, leading, rows, groups, group, dtype, layo
     assert_follows_the_formula(layout(w), group)
 
 
-@both_groups
+@every_group
 def test_ties_go_to_the_even_value(device, group):
     w = torch.tensor([[7, -7, 0.5, 1.5, 2.5, -0.5, -1.5, 6.5] * (group // 8)], device=device)
     assert assert_follows_the_formula(w, group).dequantize()[0, :8].tolist() == [7, -7, 0, 2, 2, 0, -2, 6]
@@ -182,7 +183,7 @@ def test_every_bf16_amax(device):
     assert_follows_the_formula((amax[:, None] * torch.linspace(-1, 0.9, 64, device=device)).bfloat16(), 64)
 
 
-@both_groups
+@every_group
 @pytest.mark.parametrize("garbage", [math.nan, math.inf])
 def test_zeros_stay_zeros_and_nan_stays_in_its_group(device, garbage, group):
     w = random_values((3, 256), device)

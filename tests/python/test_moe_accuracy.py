@@ -11,6 +11,7 @@ from support.calls import (
     SCHEMES,
     quantized,
     random_call,
+    rescale,
     rows_for,
     static_scales,
     unit_call,
@@ -48,7 +49,7 @@ def test_tokens_are_quantised_by_group_only_beside_blocks(device, scheme, tokens
     call = unit_call(device, repeat=tokens, hidden=256, scheme=scheme)
     call.x[:, 0] = 2.0**30
     bits(call.experts.gate_up.data).chunk(2, dim=2)[0].zero_()
-    call.experts.gate_up.scale.mul_(2)
+    rescale(call.experts.gate_up.scale, 2)
     assert_rows_under_every_plan(call, 1.5 if scheme == "block" else 0)
 
 
@@ -126,7 +127,7 @@ def test_fast_accumulate_on_normal_data(device, scheme):
     assert_accurate_under_every_plan(call.with_options(fast_accumulate=True))
 
 
-@pytest.mark.parametrize("scheme", MAIN_SCHEMES)
+@pytest.mark.parametrize("scheme", MAIN_SCHEMES[:4])
 def test_scales_are_not_rounded(device, scheme):
     # bf16 would round each of these down by 0.38%, and the three products together by 1.1%.
     call = random_call(device, scheme=scheme)

@@ -28,6 +28,21 @@ def test_other_schemes(gpu, model, scheme):
         assert_accurate_under_every_plan(call.rows(0, rows_for(batch)), batch)
 
 
+@pytest.mark.parametrize(
+    ("format", "model"),
+    [
+        ("int4g32", {"experts": 96, "top_k": 8, "hidden": 7168, "intermediate": 256}),
+        ("mxfp4", {"experts": 64, "top_k": 6, "hidden": 4096, "intermediate": 512}),
+        ("mxfp8", {"experts": 8, "top_k": 4, "hidden": 6144, "intermediate": 3072}),
+    ],
+    ids=["kimi-k2.5", "deepseek-v4-flash", "minimax-m3"],
+)
+def test_formats_in_groups_of_32(gpu, format, model):
+    call = random_call(gpu, tokens=1024, scheme=format, **model)
+    for batch in (1, 16, 1024):
+        assert_accurate_under_every_plan(call.rows(0, rows_for(batch)), batch)
+
+
 @models
 def test_half_of_the_tokens_on_eight_experts(gpu, model):
     call = random_call(gpu, tokens=4096, **model)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import quantized, random_call, static_scales
+from support.calls import SCHEMES_OF_32, quantized, random_call, static_scales
 from support.checks import assert_accurate_under_every_plan, assert_same_bits, outputs_by_plan, run_guarded
-from support.memory import POISON, bits, laid_out, unchanged
+from support.memory import POISON, bits, laid_out, poison, unchanged
 
 small_and_large_batches = pytest.mark.parametrize("tokens", [7, 300])
 
@@ -27,7 +27,7 @@ def every_third_row(call):
 @small_and_large_batches
 @pytest.mark.parametrize("limit", [None, 1.0])
 @pytest.mark.parametrize("scales", [(None, None), (0.02, 0.1)], ids=["dynamic", "static"])
-@pytest.mark.parametrize("scheme", ["block", "int4g64"])
+@pytest.mark.parametrize("scheme", ["block", "int4g64", *SCHEMES_OF_32])
 def test_nan_in_a_token_survives_every_clamp_and_stays_in_its_row(device, scheme, scales, limit, tokens):
     clean = random_call(device, tokens=tokens, scheme=scheme).with_experts(
         limit=limit, input_scales=static_scales(device, *scales)
@@ -80,18 +80,18 @@ def test_nan_in_an_expert_reaches_its_own_tokens_only(device, name, row, tokens)
 
 
 @small_and_large_batches
-@pytest.mark.parametrize("scheme", ["row", "tensor", "int4g64"])
+@pytest.mark.parametrize("scheme", ["row", "tensor", "int4g64", *SCHEMES_OF_32])
 @pytest.mark.parametrize(("name", "row"), [("gate_up", -1), ("down", 0)], ids=["up", "down"])
 def test_nan_in_an_experts_scale_reaches_its_own_tokens_only(device, name, row, scheme, tokens):
     clean = random_call(device, tokens=tokens, scheme=scheme)
     clean.ids[0, 0] = 3
     weight = laid_out(getattr(clean.experts, name), unchanged, torch.clone)
-    weight.scale[3, row, row] = math.nan
+    poison(weight.scale[3, row, row])
     assert_only_rows_change(clean, clean.with_experts(**{name: weight}), (clean.ids == 3).any(dim=1))
 
 
 @small_and_large_batches
-@pytest.mark.parametrize("scheme", ["block", "row", "int4g64"])
+@pytest.mark.parametrize("scheme", ["block", "row", "int4g64", *SCHEMES_OF_32])
 def test_zero_rows_and_blocks(device, scheme, tokens):
     call = random_call(device, tokens=tokens, scheme=scheme)
     call.x[1::3] = 0
@@ -99,8 +99,12 @@ def test_zero_rows_and_blocks(device, scheme, tokens):
     bits(call.experts.gate_up.data)[0] = 0
     bits(call.experts.gate_up.data)[1, :128] = 0
     bits(call.experts.down.data)[2, :128, :128] = 0
-    call.experts.gate_up.scale[3, ::2, -1] = 0
-    call.experts.down.scale[4] = 0
+    if scheme.startswith("mx"):  # whose scales cannot be zero
+        bits(call.experts.gate_up.scale)[3, ::2, -1] = 0
+        bits(call.experts.down.scale)[4] = bits(call.experts.down.data)[4] = 0
+    else:
+        call.experts.gate_up.scale[3, ::2, -1] = 0
+        call.experts.down.scale[4] = 0
     assert_accurate_under_every_plan(call)
 
 
@@ -126,7 +130,7 @@ def test_vanishing_scales_give_tiny_values_and_never_nan(device, where, size, to
         assert (out.abs() < 1e-20).all(), f"plan {plan!r}"
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "swiglu_oai"])
 def test_huge_gates_do_not_overflow_the_activation(device, activation):
     call = random_call(device).with_experts(activation=activation)
     call.x.mul_(2.0**44)

@@ -33,7 +33,7 @@ small_and_large_batches = pytest.mark.parametrize("tokens", [5, 300])
 )
 @pytest.mark.parametrize(
     ("scheme", "block"),
-    [("block", None), ("block", ng.PER_GROUP), ("row", None), ("int4g64", ng.PER_ROW)],
+    [("block", None), ("block", ng.PER_GROUP), ("row", None), ("int4g64", ng.PER_ROW), ("mxfp4", None)],
     ids=str,
 )
 def test_views_into_poison(device, scheme, block, layout, tokens):
@@ -57,7 +57,7 @@ def test_broadcast_inputs(device, tokens):
         assert_accurate_under_every_plan(call.but(**{name: tensor[:1].expand_as(tensor)}))
 
 
-@pytest.mark.parametrize("scheme", ["block", "row", "int4"])
+@pytest.mark.parametrize("scheme", ["block", "row", "int4", "mxfp4"])
 def test_broadcast_scales(device, scheme):
     call = random_call(device, scheme=scheme)
     gate_up, x = call.experts.gate_up, quantized(call.x, BLOCKS["group"])

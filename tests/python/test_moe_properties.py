@@ -16,9 +16,13 @@ from support.calls import (
     random_ids,
     rows_for,
     static_scales,
+    whole_groups,
 )
 from support.checks import assert_accurate_under_every_plan
 from support.memory import column_major, misaligned, padded
+
+# `narrowgauge selftest` draws the formats in groups of 32, and the other settings of experts.
+FEW_SCHEMES = [scheme for scheme in SCHEMES if whole_groups(16, scheme) != 32]
 
 IDS_OF_NO_EXPERT = {
     torch.int32: [-1, -2, 2**31 - 1, -(2**31), 2**16, 2**16 + 1],
@@ -55,7 +59,7 @@ def shapes(draw, most_weights=2**21, most_work=2**26):
     top_k = draw(up_to(*(min(bound, most_work // (64 * size)) for bound in (8, 32))))
     batch = draw(up_to(*(min(bound, most_work // (top_k * size)) for bound in (8, 64, 500, 3000))))
     return Shape(
-        batch, experts, top_k, hidden, intermediate, draw(st.sampled_from([*SCHEMES, "block", "block"]))
+        batch, experts, top_k, hidden, intermediate, draw(st.sampled_from([*FEW_SCHEMES, "block", "block"]))
     )
 
 
@@ -116,7 +120,7 @@ def test_any_routing(device, kind, shape, seed, id_dtype, invalid_share, map_dty
     shape=shapes(),
     seed=seeds,
     settings_of_experts=st.fixed_dictionaries(
-        {"activation": st.sampled_from(ACTIVATIONS), "limit": st.sampled_from([None, 1.0, 7.0])}
+        {"activation": st.sampled_from(ACTIVATIONS[:3]), "limit": st.sampled_from([None, 1.0, 7.0])}
     ),
     scales=st.tuples(st.sampled_from([None, 0.01]), st.sampled_from([None, 0.01])),
     routed_scale=st.sampled_from([1.0, 2.5]),

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from support.calls import random_call
+from support.calls import SCHEMES_OF_32, random_call
 from support.checks import assert_same_bits, outputs_by_plan, run_guarded
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 600])
-@pytest.mark.parametrize("scheme", ["block", "row", "int4g64"])
+@pytest.mark.parametrize("scheme", ["block", "row", "int4g64", *SCHEMES_OF_32])
 def test_runs_give_the_same_bits(device, scheme, tokens):
     call = random_call(
         device, tokens=tokens, experts=12, top_k=8, hidden=1040, intermediate=80, scheme=scheme
@@ -36,7 +36,7 @@ def test_a_token_has_the_same_bits_in_any_batch(device):
     assert_parts_equal_the_whole(call, [(197, 200, 1), (5, 36, 31), (40, 72, 32), (100, 133, 33)])
 
 
-@pytest.mark.parametrize("scheme", ["row", "tensor", "int4", "int4g64"])
+@pytest.mark.parametrize("scheme", ["row", "tensor", "int4", "int4g64", *SCHEMES_OF_32])
 def test_other_schemes_give_the_same_bits_in_any_batch(device, scheme):
     call = random_call(device, tokens=280, experts=4, scheme=scheme)
     assert_parts_equal_the_whole(call, [(0, 4, 1), (5, 36, 31), (100, 250, 150)])

@@ -9,7 +9,7 @@ import torch
 import narrowgauge as ng
 from support.calls import MAIN_SCHEMES, random_call
 from support.checks import assert_rows_equal, assert_same_numbers
-from support.products import random_product
+from support.gemms import random_gemm
 
 
 @pytest.mark.parametrize("block", [ng.PER_TENSOR, ng.PER_ROW, ng.PER_GROUP, ng.PER_BLOCK, (128, 1)])
@@ -32,7 +32,7 @@ def test_quantize_keeps_the_sign_of_a_vanishing_scale_and_nan(device, scale, cod
 @pytest.mark.parametrize("pair", ["group_block", "row_row", "tensor_int4"])
 @pytest.mark.parametrize("rows", [1, 130])
 def test_linear(device, pair, rows):
-    w = random_product(device, "dense", pair, rows, 128, 128, data="ones").b
+    w = random_gemm(device, "dense", pair, rows, 128, 128, data="ones").b
     x, scale = torch.ones(rows, 128, device=device).bfloat16(), torch.tensor(-0.5, device=device)
     for plan in ng.plans(ng.linear, x, w, input_scale=scale):
         assert_rows_equal(ng.linear(x, w, input_scale=scale, options=ng.Options(plan=plan)), 128, plan)

@@ -1,6 +1,7 @@
 """`nn.MoE` is `moe` as a module, and `nn.Linear` is `linear`."""
 
 import copy
+import dataclasses
 import io
 
 import pytest
@@ -9,11 +10,12 @@ import torch
 import narrowgauge as ng
 from support.calls import Call, random_call, random_weight, static_scales
 from support.checks import assert_same_bits, refused
+from support.gemms import random_operation
 from support.memory import tensors_in
-from support.products import random_operation
+from support.settings import with_setting
 
-MOE_SCHEMES = ["block", "row_tensor", "int4g64"]
-LINEAR_PAIRS = ["group_block", "tensor_row", "tensor_int4"]
+MOE_SCHEMES = ["block", "row_tensor", "int4g64", "int4g32", "mxfp4"]
+LINEAR_PAIRS = ["group_block", "tensor_row", "tensor_int4", "tensor_mxfp4", "tensor_mxfp8b32"]
 every_module = pytest.mark.parametrize("name", [*MOE_SCHEMES, *LINEAR_PAIRS])
 
 
@@ -21,7 +23,12 @@ def call_with_every_setting(device, name):
     if name in LINEAR_PAIRS:
         return random_operation(device, "linear", name, 9, 136, 272, data="normal")
     call = random_call(device, tokens=9, scheme=name)
-    return call.with_experts(activation="gelu", limit=2.0, input_scales=static_scales(device, 0.02, 0.01))
+    call = call.with_experts(activation="gelu", limit=2.0, input_scales=static_scales(device, 0.02, 0.01))
+    if name == "mxfp4":
+        call = with_setting(call, "gpt-oss").with_experts(alpha=1.5, beta=0.5).with_a_scale_for_each_expert()
+    if name == "int4g32":
+        call = call.without_gate().with_experts(limit_after=True, weight_on_input=True)
+    return call
 
 
 def module_of(call):
@@ -34,7 +41,9 @@ def module_of(call):
 
 def parameters_of(call):
     if isinstance(call, Call):
-        return tensors_in(call.experts.gate_up, call.experts.down, *call.experts.input_scales)
+        return tensors_in(
+            call.experts.gate_up, call.experts.down, *call.experts.biases, *call.experts.input_scales
+        )
     return tensors_in(call.b, call.bias, call.input_scale)
 
 
@@ -104,7 +113,7 @@ def test_scales_of_another_dtype_are_loaded_only_if_exact(assign, name):
         with refused(key, "float64"):
             module.load_state_dict(state | {key: value * (1 + 2**-40)}, assign=assign)
     for key in wide:
-        assert torch.equal(module.state_dict()[key], before[key])
+        assert_same_bits(module.state_dict()[key], before[key])
     module.load_state_dict(state | wide, assign=assign)
     assert_same_bits(forward(module, saved), saved.run())
 
@@ -136,6 +145,29 @@ def test_it_runs_in_any_grad_mode(device, mode, name):
         out = forward(module_of(call), call)
     assert not out.requires_grad
     assert_same_bits(out, expected)
+
+
+def test_the_state_dict_has_only_the_tensors_that_were_given():
+    call = random_call(torch.device("cpu"), scheme="mxfp4")
+    weights = ["gate_up", "gate_up_scale", "down", "down_scale"]
+    assert list(module_of(call).state_dict()) == weights
+    module = module_of(with_setting(call, "gpt-oss"))
+    assert list(module.state_dict()) == [*weights, "gate_up_bias", "down_bias"]
+    assert "activation=swiglu_oai, limit=1.5, interleaved=True)" in repr(module)
+    assert_same_bits(call.but(experts=module.experts).run(), forward(module, call))
+
+
+@pytest.mark.parametrize("held", [torch.uint8, torch.float4_e2m1fn_x2], ids=str)
+def test_mxfp4_loads_from_either_dtype_but_its_scales_not_from_bytes(device, held):
+    saved, other = (call_with_every_setting(device, "tensor_mxfp4") for _ in range(2))
+    module = module_of(other.but(b=dataclasses.replace(other.b, data=other.b.data.view(held))))
+    state = module_of(saved).state_dict()
+    module.load_state_dict(state | {"weight": state["weight"].view(torch.float4_e2m1fn_x2)})
+    module.load_state_dict(state)
+    assert module.weight.dtype == held
+    assert_same_bits(forward(module, saved), saved.run())
+    with refused("weight_scale", "uint8.*float8_e8m0fnu"):
+        module.load_state_dict(state | {"weight_scale": state["weight_scale"].view(torch.uint8)})
 
 
 def test_it_needs_experts():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from narrowgauge.parallel import ExpertParallelMoE, ShardedLMHead, TensorParallelMoE
-from support.calls import random_experts, random_weight
+from support.calls import random_call, random_experts, random_weight
 from support.checks import refused
 from support.parallel import (
     HOST,
@@ -24,6 +24,7 @@ from support.parallel import (
     sharded_head,
 )
 from support.ranks import Cases, place, run_world
+from support.settings import with_setting
 
 cases = Cases()
 test_on_the_cpu, test_on_one_gpu = cases.tests()
@@ -48,6 +49,22 @@ def bad_settings_are_refused(device):
 
 
 @cases.add
+def settings_that_need_a_token_for_each_expert_are_refused(device):
+    call = random_call(device, tokens=3, experts=2, hidden=32, intermediate=16, dtype=torch.float16)
+    for argument, value, setting in [
+        ("input_scales", r"\[2\].*quantised once", "own static scales"),
+        ("weight_on_input", "quantised once", "weight on input, static scales"),
+    ]:
+        experts = with_setting(call, setting).experts
+        with refused(argument, value):
+            ExpertParallelMoE(experts, None)
+        with refused(argument, value):
+            TensorParallelMoE(experts, None)(*inputs(call, device))
+    with refused("weight_on_input", "low_latency"):
+        ExpertParallelMoE(with_setting(call, "weight on input").experts, None, "low_latency")
+
+
+@cases.add
 def ranks_that_disagree_are_all_told(device):
     rank, size = place()
     if size == 1:
@@ -63,6 +80,10 @@ def ranks_that_disagree_are_all_told(device):
     def with_scales(*scales):
         scales = [torch.tensor(1.0, device=device) if odd and static else None for static in scales]
         return TensorParallelMoE(dataclasses.replace(experts(), input_scales=scales), None)
+
+    def with_settings(**settings):
+        usual = dataclasses.replace(experts(), activation="swiglu_oai", limit=7)
+        return ExpertParallelMoE(dataclasses.replace(usual, **settings) if odd else usual, None)
 
     def head(layout):
         return ShardedLMHead(random_weight((128, 128), device, layout), None, 8)
@@ -84,6 +105,10 @@ def ranks_that_disagree_are_all_told(device):
         ("block", lambda: slices("int4", "int4g64")),
         ("tokens", lambda: with_scales(True, False)),
         ("hidden", lambda: with_scales(False, True)),
+        ("alpha", lambda: with_settings(alpha=1)),
+        ("limit_after", lambda: with_settings(limit_after=True)),
+        ("weight_on_input", lambda: with_settings(weight_on_input=True)),
+        ("bias", lambda: with_settings(biases=(None, torch.ones(2, 32, device=device)))),
         ("block", lambda: head("row" if odd else "block")),
         ("layer", lambda: ShardedLMHead(weight(8), None, 8) if odd else TensorParallelMoE(experts(), None)),
         ("shape", lambda: ShardedLMHead(weight(8 + odd), None, 8)),

@@ -25,6 +25,7 @@ from support.parallel import (
     own_experts,
 )
 from support.ranks import Cases, can_capture, place
+from support.settings import with_setting
 from support.streams import captured
 
 cases = Cases()
@@ -51,6 +52,17 @@ def expert_parallel_in_every_format(device):
         call = own_call((3, 66, 0, 0), scheme=scheme, dtype=torch.float16, top_k=1)
         scales = static_scales(HOST, 0.02, 0.05)
         check_both_modes(call.with_experts(input_scales=scales, activation="gelu", limit=2), device, "static")
+
+
+@cases.add
+def expert_parallel_with_more_settings(device):
+    call = own_call(scheme="mxfp4", intermediate=192)
+    check_both_modes(with_setting(call, "gpt-oss"), device, "gpt-oss")
+    scaled = call.with_experts(input_scales=static_scales(HOST, None, 0.02)).with_a_scale_for_each_expert()
+    check_both_modes(scaled.without_gate(), device, "each expert's own hidden scale")
+    call = with_setting(call.with_biases(), "weight on input")
+    layer = ExpertParallelMoE(own_experts(call.experts, device), None)
+    assert_layer_output(layer(*inputs(call, device)), call, call.expected, "weight on input")
 
 
 @cases.add

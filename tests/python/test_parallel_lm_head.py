@@ -34,7 +34,7 @@ def assert_logits(out, x, weight, logit_scale=1, softcap=None):
 @cases.add
 def lm_head_with_shared_tokens_and_with_own(device):
     rank, _ = place()
-    for layout in ("block", "row", "int4", "bfloat16"):
+    for layout in ("block", "row", "int4", "mxfp4", "bfloat16"):
         weight = head_weight(layout)
         for owner, settings in [(0, {"same_tokens": True}), (rank, {}), (rank, {"max_tokens": 9})]:
             head = sharded_head(weight, device, **settings)

@@ -8,6 +8,7 @@ from support.calls import random_call, static_scales
 from support.checks import assert_same_bits, row_errors
 from support.parallel import HOST, SCHEMES, assert_layer_output, inputs
 from support.ranks import Cases, place
+from support.settings import with_setting
 
 cases = Cases()
 test_on_the_cpu, test_on_one_gpu = cases.tests()
@@ -27,9 +28,12 @@ def check_tensor_parallel(call, device, note, options=None, **settings):
 @cases.add
 def tensor_parallel_with_shards_that_cut_scale_blocks(device):
     for scheme in SCHEMES:
-        intermediate = 384 if scheme.startswith("int4") else 144
+        intermediate = 384 if scheme.startswith(("int4", "mx")) else 144
         call = random_call(HOST, experts=3, hidden=128, intermediate=intermediate, scheme=scheme)
         check_tensor_parallel(call, device, scheme)
+    call = random_call(HOST, experts=3, hidden=128, intermediate=384, scheme="mxfp4")
+    for setting in ("gpt-oss", "weight on input, own static scales"):
+        check_tensor_parallel(with_setting(call, setting), device, setting)
     call = random_call(HOST, experts=3, hidden=144, dtype=torch.float16)
     check_tensor_parallel(call, device, "a narrow all-reduce", sum_in_fp32=False)
 

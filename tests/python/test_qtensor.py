@@ -79,7 +79,7 @@ def test_to(device):
         ("data", "e5m2", {"data": torch.ones(4, 4, 256).to(torch.float8_e5m2)}),
         ("data", "256", {"data": ones(256)}),
         ("data", "None", {"data": None}),
-        ("scale", "bfloat16", {"scale": torch.ones(4, 4, 2).bfloat16()}),
+        ("scale", "float64", {"scale": torch.ones(4, 4, 2).double()}),
         ("scale", "4, 2, 4", {"scale": torch.ones(4, 2, 4)}),
         (
             "scale",

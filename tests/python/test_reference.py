@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda gate: functional.gelu(gate, approximate="tanh"),
+    "relu2": lambda gate: functional.relu(gate) ** 2,
 }
 
 
@@ -35,6 +36,18 @@ def test_the_batched_model_equals_a_loop_over_tokens(device, activation):
                 hidden = reference.rounded_to_fp8((ACTIVATIONS[activation](gate) * up)[None], None)[0]
                 expected[token] += call.weights[token, slot] * (down[expert] @ hidden)
     torch.testing.assert_close(call.expected(), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_the_model_decodes_and_rounds_mxfp4():
+    sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    codes = torch.arange(16, dtype=torch.uint8)
+    assert reference.from_e2m1(codes)[::2].tolist() == sizes + [-size for size in sizes]
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -9])
+    assert reference.from_e2m1(reference.to_e2m1(ties)).tolist() == [0, 1, 1, 2, 2, 4, 4, -6]
+    every_scale = torch.arange(256, dtype=torch.uint8).view(reference.E8M0)
+    torch.testing.assert_close(
+        reference.scale_values(every_scale), every_scale.double(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_the_model_gives_the_values_worked_out_by_hand(device):

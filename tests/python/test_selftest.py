@@ -125,7 +125,13 @@ def test_bits_that_do_not_repeat_are_found(selftest, plant, monkeypatch, options
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("quantize", "quantize"), ("int4", "quantize_int4"), ("act_and_mul", "act_and_mul"), ("route", "route")],
+    [
+        ("quantize", "quantize"),
+        ("int4", "quantize_int4"),
+        ("mxfp4", "quantize_mxfp4"),
+        ("act_and_mul", "act_and_mul"),
+        ("route", "route"),
+    ],
 )
 def test_a_wrong_conversion_is_found(selftest, monkeypatch, kind, name):
     def spoiled(*args, **kwargs):

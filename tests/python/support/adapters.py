@@ -7,7 +7,7 @@ import torch
 import narrowgauge as ng
 from support import reference
 from support.calls import quantized, random_values
-from support.checks import PRODUCT_ROW_ERROR, row_errors
+from support.checks import GEMM_ROW_ERROR, row_errors
 from support.streams import captured
 
 
@@ -48,7 +48,7 @@ def pair(q):
 
 def assert_product(out, expected):
     assert out.shape == expected.shape
-    assert row_errors(out, expected).max() <= PRODUCT_ROW_ERROR
+    assert row_errors(out, expected).max() <= GEMM_ROW_ERROR
 
 
 def interleaved(scale):

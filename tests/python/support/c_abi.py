@@ -17,6 +17,8 @@ FORMATS = {
     torch.int32: 5,
     torch.int64: 6,
     torch.int8: 7,  # two nibbles
+    torch.uint8: 8,  # likewise
+    torch.float8_e8m0fnu: 9,
 }
 
 
@@ -35,6 +37,7 @@ Tensor, new_tensor = struct(
     scale=c_void_p,
     scale_strides=c_int64 * 3,
     block=c_int64 * 2,
+    scale_format=c_int64,
 )
 _, new_context = struct(device=c_int32, stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
 Options, new_options = struct(
@@ -91,10 +94,11 @@ def describe(value):
             "scale": value.scale.data_ptr(),
             "scale_strides": value.scale.stride(),
             "block": tuple(value.block),
+            "scale_format": FORMATS[value.scale.dtype],
         }
         value = value.data
     shape, strides = tuple(value.shape), value.stride()
-    if value.dtype == torch.int8:
+    if value.dtype in (torch.int8, torch.uint8):
         shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), 1)
     layout = {"rank": value.dim(), "shape": shape, "strides": strides}
     return new_tensor(data=value.data_ptr(), format=FORMATS[value.dtype], **layout, **scales)
@@ -125,7 +129,7 @@ def gemm_args(call, out):
 
 
 def operation_of(call, out):
-    """The C ABI's name for a product or a layer, and its arguments."""
+    """The C ABI's name for a GEMM or a layer, and its arguments."""
     if call.function is ng.moe:
         return "moe", moe_args(call, out)
     if call.function is ng.masked_moe:

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from narrowgauge.selftest.checks import *  # noqa: F403
-from narrowgauge.selftest.checks import GEMM_ROW_ERROR, first_fault, locate, moe_checks
+from narrowgauge.selftest.checks import first_fault, locate, moe_checks
 from narrowgauge.selftest.sweep import report
 from support.memory import Guarded, bits, poison, poison_the_next_workspace, surroundings_are_poison
 from support.streams import captured, wait_for
 
 FAULTS_WORTH_REPORTING = 12
-PRODUCT_ROW_ERROR = GEMM_ROW_ERROR  # its former name
 
 
 def moe_fault(out, expected):

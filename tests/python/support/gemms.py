@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge.selftest.gemms import *  # noqa: F403
 from narrowgauge.selftest.gemms import FUNCTIONS, OUT_DTYPES, counts_around, random_gemm, with_bias
-from support.calls import INT4_LAYOUTS, random_masked_call
+from support.calls import GROUP_LAYOUTS, random_masked_call
 from support.memory import column_major, laid_out, padded, transposed, unchanged
 
 KINDS = list(FUNCTIONS)
@@ -18,16 +18,17 @@ ROWS = [1, 2, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 49, 63, 64, 65, 96, 127, 
 ROWS += [255, 256, 257, 385, 513]
 
 # A pair names the layouts of a and of b; "fast" sets fast_accumulate. Each of these takes another main loop.
-PAIRS = ["group_block", "row_row", "tensor_tensor_fast", "tensor_int4", "group_int4g64"]
-MAIN_PAIRS = ["group_block", "row_row", "group_int4g64"]
+PAIRS_OF_32 = ["group_int4g32", "group_mxfp4", "group_mxfp8"]
+PAIRS = ["group_block", "row_row", "tensor_tensor_fast", "tensor_int4", "group_int4g64", *PAIRS_OF_32]
+MAIN_PAIRS = ["group_block", "row_row", "group_int4g64", *PAIRS_OF_32]
 
 
 def random_operation(device, operation, pair, rows, n, k, *, data="whole"):
-    """A GEMM, or a masked layer with H = k and I = n, whose tokens are FP8 beside int4 weights."""
+    """A GEMM, or a masked layer with H = k and I = n, whose tokens are FP8 beside weights in groups."""
     if operation != "masked_moe":
         return with_bias(random_gemm(device, operation, pair, rows, n, k, data=data))
     a_layout, scheme, *_ = pair.split("_")
-    tokens = a_layout if scheme in INT4_LAYOUTS else "bfloat16"
+    tokens = a_layout if scheme in GROUP_LAYOUTS else "bfloat16"
     counts = counts_around(rows)
     return random_masked_call(device, counts, hidden=k, intermediate=n, tokens=tokens, scheme=scheme)
 

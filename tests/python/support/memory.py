@@ -34,6 +34,21 @@ def relocated(tensor, strides, offset=0):
     return view
 
 
+def at_an_odd_offset(tensor):
+    """Contiguous, from the second element of a buffer of poison."""
+    view = poisoned((tensor.numel() + 2,), tensor.dtype, tensor.device)[1:-1].view(tensor.shape)
+    bits(view).copy_(bits(tensor))
+    return view
+
+
+def every_other(tensor):
+    """With poison between neighbours on every axis."""
+    frame = poisoned([2 * size for size in tensor.shape], tensor.dtype, tensor.device)
+    view = frame[(slice(1, None, 2),) * tensor.dim()]
+    bits(view).copy_(bits(tensor))
+    return view
+
+
 def sliced(value, index):
     """Indexes the leading axes of a tensor, or of a QTensor whose scales do not span them."""
     return laid_out(value, lambda data: data[index], lambda scale: scale[index])

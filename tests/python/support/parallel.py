@@ -16,7 +16,7 @@ from support.memory import poison, sliced
 from support.ranks import place
 
 MODES = ["normal", "low_latency"]
-SCHEMES = ["block", "row", "tensor", "int4", "int4g64"]
+SCHEMES = ["block", "row", "tensor", "int4", "int4g64", "mxfp4"]
 EXPERTS = 12
 MAX_TOKENS = 70
 HOST = torch.device("cpu")
@@ -27,7 +27,13 @@ def own_experts(experts, device):
     rank, size = place()
     length = experts.down.shape[0] // size
     run = slice(rank * length, (rank + 1) * length)
-    own = dataclasses.replace(experts, gate_up=sliced(experts.gate_up, run), down=sliced(experts.down, run))
+    own = dataclasses.replace(
+        experts,
+        gate_up=sliced(experts.gate_up, run),
+        down=sliced(experts.down, run),
+        biases=[sliced(bias, run) for bias in experts.biases],
+        input_scales=[s if s is None or s.numel() == 1 else s[run] for s in experts.input_scales],
+    )
     return own.to(device)
 
 

@@ -1,14 +1,16 @@
 """What holds for the workspace of every GEMM and layer."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import narrowgauge as ng
 from support import c_abi
-from support.calls import INT4_LAYOUTS, LAYOUTS
+from support.calls import stored
 from support.checks import assert_result_is_right, assert_same_bits
 from support.memory import Guarded, is_poison, poison
-from support.reference import E4M3, scale_shape
+from support.reference import scale_shape
 from support.streams import wait_for
 
 # What a workspace may hold on entry. The last leaves what the call before it wrote.
@@ -23,11 +25,13 @@ FILLS = [
 
 def without_data(shape, layout):
     """The C ABI's queries read no data, so these tensors have none."""
-    scale = torch.empty(scale_shape(shape, LAYOUTS[layout]), device="meta")
-    if layout in INT4_LAYOUTS:
-        nibbles = torch.empty((*shape[:-1], shape[-1] // 2), dtype=torch.int8, device="meta")
-        return ng.QTensor(nibbles, scale, LAYOUTS[layout], "int4")
-    return ng.QTensor(torch.empty(shape, dtype=E4M3, device="meta"), scale, LAYOUTS[layout])
+    small = stored(torch.ones(1, 128), 1, layout)
+    columns = shape[-1] * small.data.shape[-1] // 128
+    return dataclasses.replace(
+        small,
+        data=small.data.new_empty((*shape[:-1], columns), device="meta"),
+        scale=small.scale.new_empty(scale_shape(shape, small.block), device="meta"),
+    )
 
 
 def sizes_by_plan(call, device):
