@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
@@ -20,12 +21,14 @@ struct Scheme {
   const char* name;
   ng_format dtype;
   int64_t block_rows, block_cols;
+  ng_format scale_dtype = NG_FLOAT32;
 };
 
 constexpr std::array kShapes{Shape{1, 1536, 576}, Shape{1, 4096, 4096}, Shape{512, 1536, 576},
                              Shape{512, 576, 1536}};
-constexpr std::array kSchemes{Scheme{"FP8, 128 x 128", NG_E4M3, 128, 128},
-                              Scheme{"int4, 1 x 64", NG_INT4, 1, 64}};
+constexpr std::array kSchemes{
+    Scheme{"FP8, 128 x 128", NG_E4M3, 128, 128}, Scheme{"int4, 1 x 64", NG_INT4, 1, 64},
+    Scheme{"MXFP8", NG_E4M3, 1, 32, NG_E8M0}, Scheme{"MXFP4", NG_E2M1, 1, 32, NG_E8M0}};
 constexpr std::array kPlans{"cpu avx512", "cpu avx2", "cpu portable"};
 
 void check(ng_status status) {
@@ -68,7 +71,8 @@ void print_row(const Shape& shape, const Scheme& scheme) {
   std::ranges::generate(tokens, [&] { return 0x3F00 | (random() & 0x80FF); });  // magnitudes from 0.5 to 2
   std::ranges::generate(codes, [&] { return random() & 0xFE; });                // never NaN
   const int64_t scale_cols = (shape.k + scheme.block_cols - 1) / scheme.block_cols;
-  std::vector<float> scales(shape.n * scale_cols, 0.01F);
+  std::vector<float> scales(shape.n * scale_cols,
+                            std::bit_cast<float>(0x3C3C3C3CU));  // also four e8m0 scales
   std::vector<uint16_t> results(shape.m * shape.n);
 
   const ng_tensor a = matrix(tokens.data(), NG_BFLOAT16, shape.m, shape.k);
@@ -81,7 +85,8 @@ void print_row(const Shape& shape, const Scheme& scheme) {
                     {shape.k, 1},
                     scales.data(),
                     {scale_cols, 1},
-                    {scheme.block_rows, scheme.block_cols}};
+                    {scheme.block_rows, scheme.block_cols},
+                    scheme.scale_dtype};
   std::printf("| %ld, %ld, %ld | %s |", shape.m, shape.n, shape.k, scheme.name);
   for (const char* plan : kPlans) {
     const double seconds = best_seconds({.size = sizeof(ng_gemm_args), .a = &a, .b = &b, .out = &out}, plan);

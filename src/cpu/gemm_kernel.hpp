@@ -12,7 +12,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <utility>
 
@@ -77,6 +79,7 @@ class GemmKernel {
   static constexpr int kScaleStep = group_k_of(Format);
   static constexpr int kChunk = 512;
   static constexpr float kFactor = kNibbles ? 1.0F : Simd::kE4m3Factor;
+  static constexpr float kLargestFolded = std::numeric_limits<float>::max() / kFactor;  // of the scales
   static_assert(kScaleStep % kDecodeWidth == 0 && kChunk % kScaleStep == 0);
 
   // One chunk of a tile's weight rows, where the caller keeps them. A ragged tile repeats its last row.
@@ -111,20 +114,34 @@ class GemmKernel {
       // A tile starts on a multiple of its height, so it straddles no block taller than one row.
       const Code* first = scale_address<Code>(*task.weights, task.group, task.first_row + n, k);
       const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
-      Code stored[kChunk / kScaleStep * kTileCols];
-      for (int step = 0; step < steps; ++step) {
-        const Code* column =
-            first + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
-        NG_UNROLL for (int row = 0; row < kTileCols; ++row) {
-          stored[step * kTileCols + row] = column[std::min(row, last) * row_step];
+      const auto gather = [&](auto* target, auto convert) {
+        for (int step = 0; step < steps; ++step, target += kTileCols) {
+          const Code* column =
+              first + block_of(int64_t{step} * kScaleStep, layout.block_cols) * layout.col_stride;
+          if (row_step == 0) {
+            std::fill_n(target, kTileCols, convert(*column));
+          } else {
+            NG_UNROLL for (int row = 0; row < kTileCols; ++row) target[row] =
+                convert(column[std::min(row, last) * row_step]);
+          }
         }
+      };
+      if constexpr (Codec::kDtype == NG_FLOAT32) {
+        bool overflows = false;
+        gather(scales, [&](float scale) {
+          overflows |= std::abs(scale) > kLargestFolded;
+          return scale * kFactor;
+        });
+        if (kFactor == 1.0F || !overflows) return;
       }
-      // These loops are apart from the gather so that they vectorise.
+      // Narrow scales are decoded apart from the gather, in loops that vectorise.
+      Code stored[kChunk / kScaleStep * kTileCols];
+      gather(stored, std::identity());
       if constexpr (kFactor != 1.0F) {
         int32_t largest = 0;
         for (int i = 0; i < steps * kTileCols; ++i)
           largest = std::max(largest, magnitude_bits(Codec::decode(stored[i])));
-        lacks_factor = largest > magnitude_bits(std::numeric_limits<float>::max() / kFactor);
+        lacks_factor = largest > magnitude_bits(kLargestFolded);
       }
       const float factor = lacks_factor ? 1.0F : kFactor;
       for (int i = 0; i < steps * kTileCols; ++i) scales[i] = Codec::decode(stored[i]) * factor;

@@ -101,6 +101,19 @@ TEST(CpuKernel, UsesEveryE8m0ScaleExactly) {
   }
 }
 
+TEST(CpuKernel, UsesTheLargestFloat32ScalesExactly) {
+  HostTensor weights(kPerRow, {8, 16});
+  weights.set(0, 0.5);
+  weights.set(16, 3);
+  weights.scales[0] = -0x1.fffffep127F;
+  HostTensor ones(NG_FLOAT32, {1, 16});
+  ones.fill(1);
+  for (const InstructionSet set : usable_instruction_sets()) {
+    EXPECT_EQ(multiply(set, ones, 1, weights), (std::vector<float>{-0x1.fffffep126F, 3, 0, 0, 0, 0, 0, 0}))
+        << name_of(set);
+  }
+}
+
 TEST(CpuKernel, IsAccurateForEveryScaleLayoutAndSameForAnyHeight) {
   constexpr int kRows = 8;
   constexpr int64_t kCols = 136;

@@ -25,6 +25,14 @@ constexpr int64_t kMaxShares = 1024;              // enough teams to fill a GPU,
 template <class Chunk>
 constexpr int kHeld = std::min(32 / Chunk::kRegisters, 8);
 
+template <class Chunk>
+constexpr int kCtasOnSm = 3;
+#if __CUDA_ARCH__ >= 1000
+// Blackwell's code for it needs more than 80 registers.
+template <>
+constexpr int kCtasOnSm<Gated<HalfChunk>> = 2;
+#endif
+
 enum class Pass {
   kStatic,         // quantise with the given scales
   kWhole,          // find each block's amax, then quantise
@@ -186,7 +194,8 @@ __device__ __forceinline__ void convert_tile(const Params& params, int64_t tile)
 }
 
 template <class Chunk>
-__global__ void __launch_bounds__(kMaxTeamSize, 3) block_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxTeamSize, kCtasOnSm<Chunk>)
+    block_kernel(const __grid_constant__ Params params) {
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
 #pragma unroll 1
