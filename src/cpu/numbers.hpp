@@ -154,8 +154,8 @@ constexpr auto with_codec(ng_format dtype, const Use& use) {
   __builtin_unreachable();
 }
 
-// For the kernels' tables. A format that is built without its decoder here does not compile.
-consteval float decode(Decoder decoder, unsigned code) {
+// For the kernels' tables.
+constexpr float decode(Decoder decoder, unsigned code) {
   switch (decoder) {
     case Decoder::kE4m3:
       return from_e4m3(static_cast<uint8_t>(code));
