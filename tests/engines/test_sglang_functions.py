@@ -4,6 +4,8 @@ import ast
 import importlib.util
 import inspect
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import deep_gemm as real_deep_gemm
@@ -40,7 +42,9 @@ def test_sglangs_signatures(path, name):
     nodes = ast.walk(ast.parse((packages / path).read_text()))
     theirs = next(node.args for node in nodes if isinstance(node, ast.FunctionDef) and node.name == name)
     ours = inspect.signature(getattr(sglang, name)).parameters
-    assert list(ours) == [argument.arg for argument in theirs.args + theirs.kwonlyargs]
+    names = [argument.arg for argument in theirs.args + theirs.kwonlyargs]
+    assert list(ours)[: len(names)] == names
+    assert all(later.default is not later.empty for later in list(ours.values())[len(names) :])
     for argument, default in zip(reversed(theirs.args), reversed(theirs.defaults), strict=False):
         if not isinstance(default, ast.Call):
             assert ours[argument.arg].default == ast.literal_eval(default)
@@ -56,6 +60,7 @@ def test_sglangs_signatures(path, name):
         "per_block_cast_to_fp8",
         "transform_sf_into_required_layout",
         "get_tma_aligned_size",
+        "get_mn_major_tma_aligned_packed_ue8m0_tensor",
     ],
 )
 def test_deep_gemms_signatures(name):
@@ -85,7 +90,7 @@ def test_deep_gemms_casts(name, arguments):
 
 
 def test_the_rest_of_deep_gemm_is_forwarded():
-    assert deep_gemm.fp8_mqa_logits is real_deep_gemm.fp8_mqa_logits
+    assert deep_gemm.bf16_gemm_nt is real_deep_gemm.bf16_gemm_nt
     assert deep_gemm.testing.calc_diff is real_deep_gemm.testing.calc_diff
     assert deep_gemm.utils.math.per_token_cast_to_fp4 is real_deep_gemm.utils.math.per_token_cast_to_fp4
     assert deep_gemm.per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=32)[1].shape == (2, 2)
@@ -102,6 +107,22 @@ def test_deep_gemms_submodules_can_be_imported():
     assert bench is real_deep_gemm.testing.bench
     assert init_dist is real_deep_gemm.utils.init_dist
     assert pkgutil.resolve_name(f"{deep_gemm.__name__}.fp8_gemm_nt") is not real_deep_gemm.fp8_gemm_nt
+
+
+def test_deep_gemm_is_forwarded_to_where_ours_has_taken_its_name():
+    program = """
+import sys, torch
+import narrowgauge.compat.deep_gemm as ours
+sys.modules["deep_gemm"] = ours
+import deep_gemm
+from deep_gemm.testing import calc_diff
+from deep_gemm.utils.math import per_token_cast_to_fp4, per_token_cast_to_fp8
+assert deep_gemm is ours and per_token_cast_to_fp8 is ours.per_token_cast_to_fp8
+assert callable(deep_gemm.bf16_gemm_nt)
+assert calc_diff(torch.ones(2), torch.ones(2)) == 0
+assert per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=32)[1].shape == (2, 2)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("groups", [2, 8])

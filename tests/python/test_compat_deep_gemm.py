@@ -1,16 +1,13 @@
 """compat.deep_gemm against DeepGEMM's documented behaviour. tests/engines compares it with the real package."""
 
-import importlib
 import sys
-import types
-from unittest import mock
 
 import pytest
 import torch
 
 import narrowgauge as ng
 import narrowgauge.compat.deep_gemm as deep_gemm
-from narrowgauge.compat.deep_gemm import _products, _upstream
+from narrowgauge.compat.deep_gemm import _gemms, _upstream
 from support import reference
 from support.adapters import (
     assert_product,
@@ -68,7 +65,7 @@ def test_dense_product_adds_to_c_in_place(device, recipe):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 128, 128), (4, 0, 128), (4, 128, 0)])
-def test_empty_products(device, m, n, k):
+def test_empty_gemms(device, m, n, k):
     def operand(rows, scale_rows):
         data = torch.empty(rows, k, dtype=torch.float8_e4m3fn, device=device)
         return data, torch.empty(scale_rows, k // 128, device=device)
@@ -96,6 +93,27 @@ def test_contiguous_product(device, form):
 
     for d in eager_and_replayed(device, work):
         assert_product(d[live], every_group[layout[live], live])
+
+
+@pytest.mark.parametrize("ends", [[130, 256, 384, 389], [0, 1, 128, 128], [0, 0, 0, 0], [128, 256, 384, 630]])
+def test_ensure_zero_padding_zeroes_the_rows_that_complete_each_group(device, ends):
+    a, b = random_activations((630, K), device), random_weight((4, N, K), device)
+    live, padding = torch.zeros(2, 630, dtype=torch.bool, device=device)
+    for start, end in zip([0, *ends], ends, strict=False):
+        live[deep_gemm.align(start, 128) : end] = True
+        padding[end : deep_gemm.align(end, 128)] = True
+    poison_rows(a, ~live)
+    layout = torch.tensor(ends, dtype=torch.int32, device=device)
+
+    def work():
+        d = poisoned((630, N), torch.bfloat16, device)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(pair(a), pair(b), d, layout, use_psum_layout=True)
+        return d
+
+    for d in eager_and_replayed(device, work):
+        assert d[live].any(dim=1).all() and d[live].isfinite().all()
+        assert (d[padding] == 0).all()
+        assert is_poison(d[~live & ~padding])
 
 
 def test_contiguous_product_of_no_rows(device):
@@ -181,7 +199,7 @@ def test_alignments():
 
 
 def test_the_sm_limit_reaches_the_product(device, monkeypatch):
-    seen = watch_options(monkeypatch, (_products, "gemm"))
+    seen = watch_options(monkeypatch, (_gemms, "gemm"))
     a, b = random_activations((70, K), device), random_weight((N, K), device)
     everything = deep_gemm.get_num_sms()
     for limit in (2, 0):
@@ -191,6 +209,23 @@ def test_the_sm_limit_reaches_the_product(device, monkeypatch):
         deep_gemm.fp8_gemm_nt(pair(a), pair(b), d)
         assert_product(d, values_of(a) @ values_of(b).T)
     assert seen == [ng.Options(max_sms=2), None]
+
+
+def test_deterministic_algorithms_make_every_gemm_batch_invariant(device, monkeypatch):
+    seen = watch_options(monkeypatch, *((_gemms, name) for name in ("gemm", "banded_gemm", "masked_gemm")))
+    a, b = random_activations((1, 128, K), device), random_weight((1, N, K), device)
+    rows, d = (a.data[0], a.scale[0]), poisoned((1, 128, N), torch.bfloat16, device)
+    groups = torch.zeros(128, dtype=torch.int32, device=device)
+    for enabled in (True, False):
+        seen.clear()
+        deep_gemm.use_deterministic_algorithms(enabled)
+        assert deep_gemm.get_deterministic_algorithms() is enabled
+        for c in (None, d[0]):
+            deep_gemm.fp8_gemm_nt(rows, (b.data[0], b.scale[0]), d[0], c)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(rows, pair(b), d[0], groups)
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(pair(a), pair(b), d, groups[:1] + 128, 128)
+        assert [bool(options and options.batch_invariant) for options in seen] == [enabled] * 4
+        assert_product(d, values_of(a) @ values_of(b).mT)
 
 
 def test_mistakes_are_named():
@@ -203,75 +238,3 @@ def test_mistakes_are_named():
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(pair(a), pair(b), d, torch.zeros(3, dtype=torch.int32))
     with refused("new_num_sms", "-1"):
         deep_gemm.set_num_sms(-1)
-
-
-@pytest.mark.parametrize("stand_in", [None, deep_gemm])
-def test_what_is_lacking_is_named(monkeypatch, stand_in):
-    monkeypatch.setitem(sys.modules, "deep_gemm", stand_in)
-    with pytest.raises(AttributeError, match="deep_gemm.fp8_mqa_logits"):
-        deep_gemm.fp8_mqa_logits  # noqa: B018
-    with pytest.raises(ModuleNotFoundError, match="lacks deep_gemm.testing, and no installed DeepGEMM"):
-        from narrowgauge.compat.deep_gemm.testing import calc_diff  # noqa: F401
-    with pytest.raises(ImportError, match="lacks deep_gemm.fp8_mqa_logits"):
-        from narrowgauge.compat.deep_gemm import fp8_mqa_logits  # noqa: F401
-    assert not hasattr(deep_gemm.utils.math, "per_token_cast_to_fp4")
-    a = random_activations((2, 4, K), "cpu")
-    with pytest.raises(NotImplementedError, match="enable_overlap"):
-        deep_gemm.fp8_m_grouped_gemm_nt_masked(pair(a), pair(a), None, None, 1, enable_overlap=True)
-    with pytest.raises(NotImplementedError, match="torch.int32"):
-        deep_gemm.fp8_gemm_nt((a.data, a.scale.int()), pair(a), None)
-
-
-@pytest.fixture
-def other_package(tmp_path, monkeypatch):
-    """A package named deep_gemm, in which a function hides the submodule of its name, as in the real one."""
-    for path, text in {
-        "__init__": "from . import testing",
-        "testing/__init__": "from .bench import bench",
-        "testing/bench": "def bench(): ...",
-        "testing/late": "",
-        "legacy": "",
-        "utils/__init__": "",
-        "utils/dist": "",
-        "utils/math": "",
-    }.items():
-        file = tmp_path / "deep_gemm" / f"{path}.py"
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(text)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "deep_gemm")
-    with (
-        mock.patch.dict(sys.modules),
-        mock.patch.dict(vars(deep_gemm)),
-        mock.patch.dict(vars(deep_gemm.utils)),
-    ):
-        yield importlib.import_module("deep_gemm")
-
-
-def test_submodules_are_the_real_ones(other_package):
-    from narrowgauge.compat.deep_gemm.testing.bench import bench
-
-    from narrowgauge.compat.deep_gemm import legacy
-
-    assert legacy is other_package.legacy and bench is other_package.testing.bench
-    for name in ("testing", "testing.bench", "testing.late", "utils.dist"):
-        module = importlib.import_module(f"{deep_gemm.__name__}.{name}")
-        assert module is sys.modules[f"deep_gemm.{name}"] and module.__spec__.name == f"deep_gemm.{name}"
-    assert importlib.import_module(f"{deep_gemm.__name__}.utils.math").__name__.startswith("narrowgauge.")
-    with pytest.raises(ModuleNotFoundError, match="lacks deep_gemm.testing.absent"):
-        importlib.import_module(f"{deep_gemm.__name__}.testing.absent")
-
-
-def test_what_is_lacking_is_forwarded_with_the_settings(monkeypatch):
-    calls = []
-    other = types.ModuleType("deep_gemm")
-    other.set_num_sms = calls.append
-    other.fp8_mqa_logits = object()
-    other.fp8_gemm_nt = lambda *args, **kwargs: calls.append(kwargs["recipe"])
-    monkeypatch.setitem(sys.modules, "deep_gemm", other)
-    deep_gemm.set_num_sms(100)
-    assert deep_gemm.fp8_mqa_logits is other.fp8_mqa_logits
-    deep_gemm.set_num_sms(90)
-    a = pair(random_activations((4, K), "cpu"))
-    deep_gemm.fp8_gemm_nt(a, a, None, recipe=(1, 32, 32))
-    assert calls == [100, 90, (1, 32, 32)]

@@ -18,7 +18,7 @@ from support.adapters import (
     values_of,
 )
 from support.calls import random_experts, random_ids, random_values, random_weight
-from support.checks import assert_accurate, refused
+from support.checks import assert_accurate, assert_rows_equal, refused
 from support.memory import is_poison, poison_rows, poisoned, transposed
 from support.streams import captured
 
@@ -87,6 +87,32 @@ def test_w4a8_layers(device, static):
     assert torch.equal(work()[1], 2 * before)
     with refused("w1_scale", r"\[3, 512, 4\]"):
         sglang.cutlass_w4a8_moe(x, *stored[:2], experts.gate_up.scale, stored[3], weights, ids, *rest)
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_w4a8_layer_with_the_routers_weights_on_the_input(device, static):
+    experts, stored, rest = w4a8(device, static)
+    x, (weights, ids) = random_values((TOKENS, 512), device), routing(device, 3)
+
+    def work(top_k=1):
+        chosen = weights[:, :top_k], ids[:, :top_k]
+        return sglang.cutlass_w4a8_moe(x, *stored, *chosen, *rest, True, routed_scaling_factor=2.5)
+
+    weighted = (x * weights[:, :1]).to(x.dtype)
+    expected = reference.moe(weighted, experts, torch.ones_like(weights[:, :1]), ids[:, :1], routed_scale=2.5)
+    for out in eager_and_replayed(device, work):
+        assert_accurate(out, expected)
+    with refused("topk_ids", r"\[70, 2\]"):
+        work(top_k=2)
+
+
+def test_w4a8_layer_takes_negative_static_scales_and_refuses_one_for_each_expert(device):
+    experts, stored, rest = w4a8(device, static=True)
+    x, (weights, ids) = random_values((TOKENS, 512), device), routing(device, 3)
+    out = sglang.cutlass_w4a8_moe(x, *stored, weights, ids, *rest[:-2], -rest[-2], -rest[-1])
+    assert_accurate(out, reference.moe(x, experts, weights, ids))
+    with refused("input_scales", r"\[3\]"):
+        sglang.cutlass_w4a8_moe(x, *stored, weights, ids, *rest[:-1], rest[-1].repeat(3))
 
 
 def test_w4a8_low_latency_layer(device):
@@ -220,3 +246,16 @@ def test_apply_fp8_linear(device, layout, keywords, block):
     for out in eager_and_replayed(device, work):
         assert out.dtype == torch.float16
         assert_product(out, (values_of(a) @ values_of(w).T + bias).view(2, 3, N))
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+def test_input_scale_ub_caps_the_amax_of_dynamic_scales(device, per_tensor):
+    x = torch.tensor([[0.875], [7.0], [56.0]], dtype=torch.bfloat16, device=device).expand(3, 128)
+    weight, one = torch.ones(16, 128, device=device).to(torch.float8_e4m3fn), torch.ones(1, device=device)
+    bound = 7 * one
+
+    def work():
+        return sglang.apply_fp8_linear(x, weight.T, one, None, bound, compressed_tensor_quant=per_tensor)
+
+    for out in eager_and_replayed(device, work):
+        assert_rows_equal(out, [112, 896, 896])

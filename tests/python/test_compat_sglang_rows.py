@@ -78,16 +78,29 @@ def test_ep_scatter(device, fp8, first_expert):
         assert torch.equal(out_scale[filled], scale[tokens]) if fp8 else is_poison(out_scale)
 
 
-def test_ep_gather_skips_negative_ids_whatever_their_rows_and_weights(device):
+@pytest.mark.parametrize(("settings", "columns"), [({"quant_block_size": 32}, 8), ({"scale_ue8m0": True}, 1)])
+def test_ep_scatter_moves_scales_of_each_layout(settings, columns):
+    x, ids = torch.zeros(5, 256, dtype=torch.float8_e4m3fn), torch.tensor(IDS)
+    padded, live = torch.tensor([[128, 128, 0, 128], [2, 1, 0, 3]], dtype=torch.int32)
+    ends, m_indices, rows = (integers(shape, "cpu") for shape in ((4,), (384,), (5, 2)))
+
+    scale = torch.randint(99, (5, columns), dtype=torch.int32 if "scale_ue8m0" in settings else torch.float32)
+    out, out_scale = x.new_empty(384, 256), scale.new_zeros(384, columns)
+    sglang.ep_scatter(x, scale, ids, padded, live, ends, out, out_scale, m_indices, rows, **settings)
+    assert torch.equal(out_scale[[0, 1, 128]], scale[[0, 3, 3]])
+
+
+@pytest.mark.parametrize("factor", [None, 1.0, 2.5])
+def test_ep_gather_skips_negative_ids_whatever_their_rows_and_weights(device, factor):
     ids = torch.tensor(IDS, device=device)
     x, weights = random_values((9, 256), device), torch.rand(5, 2, device=device)
     rows = torch.randint(9, (5, 2), dtype=torch.int32, device=device)
-    expected = (x.double()[rows] * (weights * (ids >= 0))[..., None]).sum(dim=1)
+    expected = (factor or 1) * (x.double()[rows] * (weights * (ids >= 0))[..., None]).sum(dim=1)
     poison_where(weights, ids < 0)
 
     def work():
         out = poisoned((5, 256), torch.bfloat16, device)
-        sglang.ep_gather(x, ids, weights, rows, out)
+        sglang.ep_gather(x, ids, weights, rows, out, factor)
         return out
 
     for out in eager_and_replayed(device, work):
@@ -124,6 +137,21 @@ def test_scaled_fp8_quant(device, mode, padding):
         assert (q.shape, s.shape) == ((rows, 200), (rows, 1) if mode == "token" else (1,))
         assert_same_bits(q[:5], data)
         assert torch.equal(s[:5].flatten(), scale.flatten())
+
+
+def test_scaled_fp8_quant_with_a_negative_scale(device):
+    x = torch.tensor([[1.0, -2, 3, 4]], device=device)
+    data, scale = sglang.scaled_fp8_quant(x, torch.tensor([-0.5], device=device))
+    assert torch.equal(data.float() * scale, x)
+
+
+def test_a_tie_between_subnormal_codes_goes_to_one_of_the_two(device):
+    """amax / 65536 is 3.5 steps of 2^-9. The last bit of the scale decides, here as in SGLang's kernels."""
+    x = torch.zeros(128, 128, device=device)
+    x[:, 0] = torch.arange(128, 256, device=device) / 256
+    x[:, 1] = x[:, 0] / 65536
+    data, _ = sglang.sglang_per_token_group_quant_fp8(x.bfloat16(), 128)
+    assert set((512 * data.float()[:, 1]).tolist()) == {3, 4}
 
 
 def by_groups(x, size, pow2=False):
@@ -197,3 +225,10 @@ def test_group_quantiser_names_mistakes():
         sglang.sglang_per_token_group_quant_fp8(x, 128, eps=1e-4)
     with refused("output_s", r"\[4, 1\]"):
         sglang.sglang_per_token_group_quant_fp8(x, 128, output_s=torch.ones(4, 1))
+
+
+def test_group_quantiser_refuses_packed_scales_that_would_be_broadcast():
+    with refused("output_s", r"\[4, 2\]"):
+        sglang.sglang_per_token_group_quant_fp8(
+            torch.ones(4, 256), 128, scale_ue8m0=True, output_s=integers((4, 2), "cpu")
+        )

@@ -20,10 +20,21 @@ def empty_column_major(shape: Sequence[int], like: Tensor, dtype: torch.dtype, a
     return like.new_empty((*groups, columns, padded), dtype=dtype).mT[..., :rows, :]
 
 
-def pack_exponents(scale: Tensor) -> Tensor:
-    """UE8M0: the exponents of power-of-two scales, four to an int32. The last word is filled with 1.0's."""
-    whole_words = pad(scale, (0, -scale.shape[-1] % _PER_WORD), value=1.0).contiguous()
-    return (whole_words.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8).view(torch.int32)
+def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of scales of this shape, once they are packed as UE8M0."""
+    return (*shape[:-1], -(-shape[-1] // _PER_WORD))
+
+
+def pack_exponents(scale: Tensor, filler: float = 1.0) -> Tensor:
+    """UE8M0: the exponents of power-of-two scales, four to an int32. `filler` completes the last word."""
+    whole_words = pad(scale, (0, -scale.shape[-1] % _PER_WORD), value=filler)
+    exponents = (whole_words.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+    return exponents.flatten().view(torch.int32).view(packed_shape(scale.shape))
+
+
+def unpack_exponents(words: Tensor, columns: int) -> Tensor:
+    """The first `columns` UE8M0 scales of each row of int32 words, as float32."""
+    return words.unsqueeze(-1).view(torch.float8_e8m0fnu).float().flatten(-2)[..., :columns]
 
 
 def by_row(data: Tensor, scale: Tensor) -> QTensor:

@@ -26,6 +26,15 @@ def _mismatch(target: str, hook: Hook) -> str | None:
     return f"{target} takes ({', '.join(found)}), and not ({', '.join(expected)})"
 
 
+def if_present(target: str, hook: Hook) -> dict[str, Hook]:
+    """A hook for a function that only some installations have."""
+    try:
+        pkgutil.resolve_name(target)
+    except Exception:  # importing an absent or broken package can fail in any way; then nothing calls it
+        return {}
+    return {target: hook}
+
+
 def checked_hooks(policy: Policy, what: str, module: str) -> dict[str, Hook]:
     """The HOOKS of one of our modules, by their targets' dotted names: all of them, or none."""
     try:

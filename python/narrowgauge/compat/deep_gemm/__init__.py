@@ -4,12 +4,19 @@ Every other name and submodule, and every variant of a call that narrowgauge lac
 """
 
 from narrowgauge.compat.deep_gemm import _submodules, _upstream, utils
-from narrowgauge.compat.deep_gemm._products import (
+from narrowgauge.compat.deep_gemm._gemms import (
     fp8_gemm_nt,
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from narrowgauge.compat.deep_gemm._settings import get_num_sms, get_pdl, set_num_sms, set_pdl
+from narrowgauge.compat.deep_gemm._settings import (
+    get_deterministic_algorithms,
+    get_num_sms,
+    get_pdl,
+    set_num_sms,
+    set_pdl,
+    use_deterministic_algorithms,
+)
 from narrowgauge.compat.deep_gemm.utils import *  # noqa: F403
 
 fp8_fp4_gemm_nt = fp8_gemm_nt
@@ -23,6 +30,7 @@ __all__ = [
     "fp8_fp4_gemm_nt",
     "fp8_gemm_nt",
     "fp8_m_grouped_gemm_nt_masked",
+    "get_deterministic_algorithms",
     "get_num_sms",
     "get_pdl",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
@@ -31,6 +39,7 @@ __all__ = [
     "m_grouped_fp8_gemm_nt_masked",
     "set_num_sms",
     "set_pdl",
+    "use_deterministic_algorithms",
     "utils",
 ]
 __all__ += utils.__all__

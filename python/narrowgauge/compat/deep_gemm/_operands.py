@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 
 from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, Block, QTensor, scale_shape
+from narrowgauge.compat._scales import packed_shape, unpack_exponents
 
 Pair = Sequence[Tensor]
 Recipe = Sequence[int] | None
 
-BAND_ROWS = 128
+GROUP_ALIGNMENT = 128  # in the contiguous layout, each group starts at a multiple of this many rows
+SCALE_DTYPES = (torch.float32, torch.int32)  # int32 is packed UE8M0
 
 
-def blocks(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[Block, Block]:
+def blocks(weights: Pair, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[Block, Block]:
+    """The scale blocks of a and b. Without a recipe, packed scales of the weights have a row for each row."""
     if recipe is None:
-        a, b = recipe_a or PER_GROUP, recipe_b or PER_BLOCK
+        is_packed = not isinstance(weights, Tensor) and weights[1].dtype == torch.int32
+        a, b = recipe_a or PER_GROUP, recipe_b or (PER_GROUP if is_packed else PER_BLOCK)
         return (a[0], a[1]), (b[0], b[1])
     if recipe_a is not None or recipe_b is not None:
         raise ValueError(f"recipe is {recipe}; it must be None where recipe_a or recipe_b is given")
@@ -24,24 +28,32 @@ def blocks(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[Block, B
 
 
 def lacking(a: Pair, b: Pair, a_block: Block, b_block: Block) -> str | None:
-    """What is beyond narrowgauge in a product of these operands, if anything."""
+    """What is beyond narrowgauge in a GEMM of these operands, if anything."""
     for name, pair, block in (("a", a, a_block), ("b", b, b_block)):
         if isinstance(pair, Tensor):
             return f"no scales for {name}"
         data, scale = pair
-        if data.dtype != torch.float8_e4m3fn or scale.dtype != torch.float32:
+        if data.dtype != torch.float8_e4m3fn or scale.dtype not in SCALE_DTYPES:
             return f"{name} in {data.dtype} and its scales in {scale.dtype}"
         if block not in (PER_GROUP, PER_BLOCK):
             return f"{name}'s scales over blocks of {block}"
     return None
 
 
+def stored_shape(scale: Tensor, shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    """The shape that `scale` must have, in its dtype, beside values of `shape`."""
+    unpacked = scale_shape(shape, block)
+    return packed_shape(unpacked) if scale.dtype == torch.int32 else unpacked
+
+
 def wrap(name: str, pair: Pair, block: Block) -> QTensor:
     data, scale = pair
-    wanted = scale_shape(data.shape, block)
+    wanted = stored_shape(scale, data.shape, block)
     if scale.shape != wanted:
         raise ValueError(
             f"{name}'s scales have shape {list(scale.shape)}; "
             f"{name} of shape {list(data.shape)} in blocks of {block} needs {list(wanted)}"
         )
+    if scale.dtype == torch.int32:
+        scale = unpack_exponents(scale, scale_shape(data.shape, block)[-1])
     return QTensor(data, scale, block)

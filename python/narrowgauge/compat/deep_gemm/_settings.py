@@ -8,7 +8,7 @@ from narrowgauge.compat.deep_gemm import _upstream
 
 
 def set_num_sms(new_num_sms: int) -> None:
-    """Later products use at most this many SMs (threads, on the CPU); 0 means all."""
+    """Later GEMMs use at most this many SMs (threads, on the CPU); 0 means all."""
     require_int("new_num_sms", new_num_sms, 0)
     _upstream.remember("set_num_sms", new_num_sms)
 
@@ -30,8 +30,17 @@ def get_pdl() -> bool:
     return bool(_upstream.settings.get("set_pdl"))
 
 
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """Later GEMMs are batch-invariant: a row's bits do not depend on the other rows."""
+    _upstream.remember("use_deterministic_algorithms", bool(enabled))
+
+
+def get_deterministic_algorithms() -> bool:
+    return bool(_upstream.settings.get("use_deterministic_algorithms"))
+
+
 def options(expected_rows: int | None = None) -> Options | None:
-    limit = _upstream.settings.get("set_num_sms") or None
-    if limit is None and expected_rows is None:
+    max_sms, invariant = _upstream.settings.get("set_num_sms") or None, get_deterministic_algorithms()
+    if max_sms is None and expected_rows is None and not invariant:
         return None
-    return Options(max_sms=limit, expected_rows=expected_rows)
+    return Options(batch_invariant=invariant, max_sms=max_sms, expected_rows=expected_rows)

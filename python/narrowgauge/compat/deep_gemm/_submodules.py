@@ -1,5 +1,9 @@
-"""Lets `import` find a real DeepGEMM's submodules, such as `testing`, under this package's name."""
+"""Lets `import` find a real DeepGEMM's submodules, such as `testing`, under this package's names.
 
+Its second name is `deep_gemm` itself, where a program has put it in sys.modules as that.
+"""
+
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -16,6 +20,8 @@ class _Forwarder(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if fullname.startswith("deep_gemm.") and _upstream.is_displaced():
+            return ModuleSpec(fullname, self, loader_state=importlib.import_module(_PARENT + fullname))
         if not fullname.startswith(_PACKAGE):
             return None
         parent_name, _, name = fullname.rpartition(".")
@@ -27,13 +33,12 @@ class _Forwarder(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
-        sys.modules[module.__name__] = module.__spec__.loader_state
+        found = sys.modules[module.__name__] = module.__spec__.loader_state
         # Its own submodules too. Importing them one by one would bind each in the real package again, over
         # a function of the same name such as testing.bench.
-        prefix = f"{module.__name__.removeprefix(_PARENT)}."
-        sys.modules.update(
-            {_PARENT + name: real for name, real in list(sys.modules.items()) if name.startswith(prefix)}
-        )
+        for name, child in list(sys.modules.items()):
+            if name.startswith(f"{found.__name__}."):
+                sys.modules[module.__name__ + name.removeprefix(found.__name__)] = child
 
 
 def install() -> None:

@@ -1,6 +1,7 @@
 """Hands what narrowgauge lacks to a real DeepGEMM, which is imported only then."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,21 +13,51 @@ settings: dict[str, Any] = {}
 
 _real: Any = None
 
+# What the real package is imported as, where a program has put ours in sys.modules under its name.
+_DISPLACED = "_displaced_deep_gemm"
+
+
+def is_displaced() -> bool:
+    return getattr(sys.modules.get("deep_gemm"), "__name__", None) == __package__
+
+
+def _import_displaced() -> ModuleType:
+    if _DISPLACED in sys.modules:  # it is being imported, and has asked us for one of its own names
+        return sys.modules[_DISPLACED]
+    ours = sys.modules.pop("deep_gemm")
+    try:
+        found = importlib.util.find_spec("deep_gemm")
+    finally:
+        sys.modules["deep_gemm"] = ours
+    spec = found and importlib.util.spec_from_file_location(_DISPLACED, found.origin)
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError("No module named 'deep_gemm'")
+    module = sys.modules[_DISPLACED] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[_DISPLACED]
+        raise
+    return module
+
+
+def _apply(module: ModuleType, setter: str, value: object) -> None:
+    if value or hasattr(module, setter):  # a version that lacks a setting behaves as if it were off
+        getattr(module, setter)(value)
+
 
 def _load() -> None:
     global _real
     if _real is None:
-        module = importlib.import_module("deep_gemm")
-        if module.__name__.startswith("narrowgauge"):
-            raise ImportError("the name deep_gemm stands for narrowgauge's own module")
+        module = _import_displaced() if is_displaced() else importlib.import_module("deep_gemm")
         for setter, value in settings.items():
-            getattr(module, setter)(value)
+            _apply(module, setter, value)
         _real = module
 
 
 def remember(setter: str, value: object) -> None:
     if _real is not None:
-        getattr(_real, setter)(value)
+        _apply(_real, setter, value)
     settings[setter] = value
 
 
@@ -42,7 +73,7 @@ def _standing_in(lack: str, refusal: type[Exception]) -> Iterator[None]:
 
 def _find(path: str, lack: str, refusal: type[Exception]) -> Any:
     with _standing_in(lack, refusal):
-        found = sys.modules["deep_gemm"]
+        found = _real
         for name in path.split(".")[1:]:
             found = getattr(found, name)
         return found
@@ -50,7 +81,7 @@ def _find(path: str, lack: str, refusal: type[Exception]) -> Any:
 
 def submodule(name: str) -> ModuleType:
     with _standing_in(name, ModuleNotFoundError):
-        return importlib.import_module(name)
+        return importlib.import_module(_real.__name__ + name.removeprefix("deep_gemm"))
 
 
 def function(name: str, variant: str) -> Any:

@@ -1,4 +1,4 @@
-"""Grouped products over unpadded rows that are sorted by expert."""
+"""Grouped GEMMs over unpadded rows that are sorted by expert."""
 
 from collections.abc import Sequence
 
@@ -75,7 +75,7 @@ def grouped_gemm_triton(
 ) -> Tensor:
     """c = a @ b[weight_indices[s]].T for the rows of segment s, which start at seg_indptr[s]. Returns c.
 
-    With `block_shape`, a is quantised here. Without it a is FP8, and each expert has a scale_a and a scale_b.
+    With `block_shape`, a is quantised here. Without it, a is FP8 and each expert has a scale_a and a scale_b.
     SGLang's own weight_indices are 0, 1, 2, ...; any others cost a copy of the weights. A CUDA graph
     cannot choose to make that copy, and gives NaN for them.
     """
@@ -87,7 +87,7 @@ def grouped_gemm_triton(
         raise ValueError(f"{'seg_indptr' if seg_indptr is None else 'scale_b'} is None; it must be a tensor")
     offsets = seg_indptr[: batch_size + 1]
 
-    # The product itself applies the guard, as a's scale or as a bias, so that costs no further kernel.
+    # The GEMM itself applies the guard, as a's scale or as a bias, so that costs no further kernel.
     if block_shape is None:
         if scale_a is None:
             raise ValueError("scale_a is None; without block_shape it must be a tensor")
@@ -97,6 +97,8 @@ def grouped_gemm_triton(
         return grouped_gemm(rows, weights, offsets, out=c)
     if tuple(block_shape) != PER_BLOCK:
         raise ValueError(f"block_shape is {block_shape}; it must be [128, 128] or None")
+    if scale_a is not None:
+        raise ValueError("scale_a is a tensor; with block_shape it must be None, because a is quantised here")
     weights, guard = _choose_weights(QTensor(b, scale_b, PER_BLOCK), weight_indices, batch_size, neutral=0)
     bias = None if guard is None else guard.expand(b.shape[1])
     return grouped_gemm(quantize(a, PER_GROUP), weights, offsets, bias=bias, out=c)

@@ -1,9 +1,9 @@
-"""Dense products with a scale for each row or tensor. SGLang passes weights as [K, N] views of [N, K]."""
+"""Dense GEMMs with a scale for each row or tensor. SGLang passes weights as [K, N] views of [N, K]."""
 
 import torch
 from torch import Tensor
 
-from narrowgauge import PER_TENSOR, gemm, linear, quantize
+from narrowgauge import PER_ROW, PER_TENSOR, QTensor, gemm, linear, quantize
 from narrowgauge.compat._scales import by_row
 
 
@@ -17,6 +17,16 @@ def fp8_scaled_mm(
 ) -> Tensor:
     """mat_a [M, K] @ mat_b [K, N] + bias, with M scales or one for mat_a, and N or one for mat_b."""
     return gemm(by_row(mat_a, scales_a), by_row(mat_b.t(), scales_b), bias=bias, out_dtype=out_dtype)
+
+
+def _quantize_dynamic(rows: Tensor, per_tensor: bool, amax_bound: Tensor | None) -> QTensor:
+    block = PER_TENSOR if per_tensor else PER_ROW
+    found = quantize(rows, block)
+    if amax_bound is None:
+        return found
+    # A second pass, because `amax_limit` is a number, and reading the bound would wait for the device.
+    largest = amax_bound.float().reshape(()) / torch.finfo(torch.float8_e4m3fn).max
+    return quantize(rows, block, scale=found.scale.minimum(largest))
 
 
 def apply_fp8_linear(
@@ -34,17 +44,19 @@ def apply_fp8_linear(
 ) -> Tensor:
     """input [..., K] @ weight [K, N] + bias. An FP8 input is used as given, with `input_scale`.
 
-    `input_scale_ub` has no effect in SGLang either. `cutlass_fp8_supported` and `pad_output` choose among
-    its kernels.
+    `input_scale_ub` caps the amax from which dynamic scales are made. `cutlass_fp8_supported` and
+    `pad_output` choose among SGLang's kernels.
     """
     w = by_row(weight.t(), weight_scale)
+    per_tensor = compressed_tensor_quant and not use_per_token_if_dynamic
     if input.dtype == torch.float8_e4m3fn:
         if input_scale is None:
             raise ValueError("input_scale is None; an input that is already FP8 needs its scales")
         a = by_row(input.reshape(-1, input.shape[-1]), input_scale)
         out_dtype = pre_quant_output_dtype or torch.bfloat16
-    elif input_scale is None and compressed_tensor_quant and not use_per_token_if_dynamic:
-        a, out_dtype = quantize(input.reshape(-1, input.shape[-1]), PER_TENSOR), input.dtype
+    elif input_scale is None and (per_tensor or input_scale_ub is not None):
+        a = _quantize_dynamic(input.reshape(-1, input.shape[-1]), per_tensor, input_scale_ub)
+        out_dtype = input.dtype
     else:
         return linear(input, w, bias, input_scale=input_scale)
     return gemm(a, w, bias=bias, out_dtype=out_dtype).view(*input.shape[:-1], weight.shape[1])

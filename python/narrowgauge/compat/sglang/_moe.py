@@ -97,11 +97,16 @@ def cutlass_w4a8_moe(
 ) -> Tensor:
     """A SwiGLU layer on nibbles w1_q [E, 2I, H / 2] and w2_q [E, H, I / 2], with interleaved scales.
 
-    Without a1_scale or a2_scale, each token has its own dynamic scales. As in SGLang, the router's weights
-    multiply the experts' outputs even with `apply_router_weight_on_input`.
+    Without a1_scale or a2_scale, each token has its own dynamic scales. With
+    `apply_router_weight_on_input`, the router's weights multiply the tokens, and not the experts' outputs.
     """
-    if apply_router_weight_on_input and topk_ids.shape[1] != 1:
-        raise ValueError(f"topk_ids has {topk_ids.shape[1]} columns; apply_router_weight_on_input needs 1")
+    if apply_router_weight_on_input:
+        for name, tensor in (("topk_ids", topk_ids), ("topk_weights", topk_weights)):
+            if tensor.shape != (len(a), 1):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}; apply_router_weight_on_input needs {[len(a), 1]}"
+                )
+        a, topk_weights = (a * topk_weights).to(a.dtype), torch.ones_like(topk_weights)
     experts = _int4_experts(w1_q, w2_q, w1_scale, w2_scale, a1_scale, a2_scale)
     return moe(a, experts, topk_weights, topk_ids, routed_scale=routed_scaling_factor)
 

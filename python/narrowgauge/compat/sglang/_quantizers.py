@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge import PER_GROUP, PER_ROW, PER_TENSOR, QTensor, act_and_mul, quantize
-from narrowgauge.compat._scales import empty_column_major, pack_exponents
+from narrowgauge.compat._scales import empty_column_major, pack_exponents, packed_shape
 
 _EPS = 1e-10
 _TMA_ELEMENTS = 4
@@ -95,8 +95,9 @@ def sglang_per_token_group_quant_fp8(
         raise ValueError("scale_tma_aligned is False; column-major scale_ue8m0 scales need it")
 
     scale_shape = (*shape[:-1], shape[-1] // group_size)
-    for name, tensor, wanted in (("output_q", output_q, shape), ("output_s", output_s, scale_shape)):
-        if tensor is not None and tensor.shape != wanted and not (packed and tensor is output_s):
+    stored_shape = packed_shape(scale_shape) if packed else scale_shape
+    for name, tensor, wanted in (("output_q", output_q, shape), ("output_s", output_s, stored_shape)):
+        if tensor is not None and tensor.shape != wanted:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(wanted)}")
     data = x.new_empty(shape, dtype=torch.float8_e4m3fn) if output_q is None else output_q
     if output_s is not None and not packed:

@@ -108,6 +108,12 @@ def ep_gather(
     recv_topk_weight: Tensor,
     input_index: Tensor,
     output_tensor: Tensor,
+    routed_scaling_factor: float | None = 1.0,
 ) -> None:
-    """output_tensor[t] = sum over j of weight[t, j] * input_tensor[input_index[t, j]], but for negative ids."""
+    """output_tensor[t] = factor * sum over j of weight[t, j] * input_tensor[input_index[t, j]]
+
+    A slot whose id is negative adds nothing.
+    """
+    if routed_scaling_factor is not None and routed_scaling_factor != 1:
+        recv_topk_weight = recv_topk_weight.float() * routed_scaling_factor
     gather_rows(input_tensor, input_index, output_tensor, weights=recv_topk_weight, ids=recv_topk_ids)

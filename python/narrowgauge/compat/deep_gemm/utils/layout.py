@@ -1,4 +1,4 @@
-"""Layouts of scales and of grouped rows. narrowgauge's products take scales with any strides."""
+"""Layouts of scales and of grouped rows. narrowgauge's GEMMs take scales with any strides."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, scale_shape
-from narrowgauge.compat._scales import empty_column_major
+from narrowgauge._qtensor import PER_BLOCK, PER_GROUP
+from narrowgauge.compat._scales import empty_column_major, pack_exponents
 from narrowgauge.compat.deep_gemm import _upstream
-from narrowgauge.compat.deep_gemm._operands import BAND_ROWS
+from narrowgauge.compat.deep_gemm._operands import GROUP_ALIGNMENT, SCALE_DTYPES, stored_shape
 from narrowgauge.compat.deep_gemm.utils.math import align
 
 __getattr__ = _upstream.forwarder("deep_gemm.utils.layout")
@@ -19,6 +19,7 @@ __all__ = [
     "get_k_alignment_for_contiguous_layout",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_mn_major_tma_aligned_tensor",
     "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",
@@ -37,30 +38,48 @@ def get_tma_aligned_size(mn: int, element_size: int) -> int:
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    return BAND_ROWS
+    return GROUP_ALIGNMENT
 
 
 def get_theoretical_mk_alignment_for_contiguous_layout(
     expected_m: int | None = None, num_groups: int | None = None
 ) -> int:
-    return BAND_ROWS
+    return GROUP_ALIGNMENT
 
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
-    if new_value != BAND_ROWS:
-        raise ValueError(f"new_value is {new_value}; narrowgauge's contiguous layout needs {BAND_ROWS}")
+    if new_value != GROUP_ALIGNMENT:
+        raise ValueError(f"new_value is {new_value}; narrowgauge's contiguous layout needs {GROUP_ALIGNMENT}")
 
 
-def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
-    """`sf` [(G,) M, C] with contiguous columns on 16-byte boundaries: itself if it has them, or a copy."""
+def _require_float_scales(sf: Tensor) -> None:
     if sf.dim() not in (2, 3) or sf.dtype != torch.float32:
         raise ValueError(
             f"sf has dtype {sf.dtype} and shape {list(sf.shape)}; it must be float32, with two or three axes"
         )
+
+
+def _mn_major(sf: Tensor) -> Tensor:
     column = get_tma_aligned_size(sf.shape[-2], sf.element_size())
     if sf.stride() == (column * sf.shape[-1], 1, column)[-sf.dim() :]:
         return sf
     return empty_column_major(sf.shape, sf, sf.dtype, _TMA_BYTES // sf.element_size()).copy_(sf)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    """`sf` [(G,) M, C] with contiguous columns on 16-byte boundaries: itself if it has them, or a copy."""
+    _require_float_scales(sf)
+    return _mn_major(sf)
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Any:
+    """The exponents of `sf` [(G,) M, C], four to an int32, with contiguous columns on 16-byte boundaries."""
+    if psum_layout is not None:
+        return _upstream.function("get_mn_major_tma_aligned_packed_ue8m0_tensor", "psum_layout")(
+            sf, psum_layout
+        )
+    _require_float_scales(sf)
+    return _mn_major(pack_exponents(sf, filler=0.0))
 
 
 def transform_sf_into_required_layout(
@@ -73,18 +92,21 @@ def transform_sf_into_required_layout(
     disable_ue8m0_cast: bool = False,
     psum_layout: Tensor | None = None,
 ) -> Any:
-    """The scales of an operand [(num_groups,) mn, k] as DeepGEMM holds them on Hopper."""
+    """The scales of an operand [(num_groups,) mn, k] in DeepGEMM's layout for their dtype.
+
+    As on Hopper, float32 scales stay float32. `disable_ue8m0_cast` and `psum_layout` steer only that cast.
+    """
     if len(recipe) == 3 and is_sfa is None:
         raise ValueError(f"is_sfa is None; beside recipe {recipe}, it must say which operand sf belongs to")
     block = (recipe[1] if len(recipe) == 3 and not is_sfa else recipe[0], recipe[-1])
-    if sf.dtype != torch.float32 or block not in (PER_GROUP, PER_BLOCK):
+    if sf.dtype not in SCALE_DTYPES or block not in (PER_GROUP, PER_BLOCK):
         real = _upstream.function("transform_sf_into_required_layout", f"{sf.dtype} over blocks of {block}")
         rest = () if psum_layout is None else (psum_layout,)
         return real(sf, mn, k, recipe, num_groups, is_sfa, disable_ue8m0_cast, *rest)
-    wanted = scale_shape((mn, k) if num_groups is None else (num_groups, mn, k), block)
+    wanted = stored_shape(sf, (mn, k) if num_groups is None else (num_groups, mn, k), block)
     if sf.shape != wanted:
         raise ValueError(f"sf has shape {list(sf.shape)}; in blocks of {block} it must be {list(wanted)}")
-    return get_mn_major_tma_aligned_tensor(sf) if block == PER_GROUP else sf
+    return _mn_major(sf) if block == PER_GROUP else sf
 
 
 get_col_major_tma_aligned_tensor = get_mn_major_tma_aligned_tensor
