@@ -1,7 +1,7 @@
 """Layers as each kind of checkpoint stores them, with the values that they stand for."""
 
 import multiprocessing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, make_dataclass
 
 import torch
 
@@ -152,6 +152,20 @@ class StoredMoE:
         return reference.moe(
             self.x, self.experts(**settings), self.weights, self.ids, routed_scale=routed_scale
         )
+
+
+def addresses(layer):
+    """What a captured graph would hold of the layer's tensors."""
+    return {name: (t.data_ptr(), t.shape, t.stride(), t.dtype) for name, t in layer.named_parameters()}
+
+
+def with_field(settings, name, value):
+    """A dataclass as a later engine might have it: with one more field, whose default is None."""
+    later = object.__new__(make_dataclass("Later", [(name, object, None)], bases=(type(settings),)))
+    for each in fields(settings):
+        setattr(later, each.name, getattr(settings, each.name))
+    setattr(later, name, value)
+    return later
 
 
 def on_two_ranks(work, folder):

@@ -1,5 +1,6 @@
 """The plug-in inside the real SGLang: its discovery, layers and loaders, with products on the CPU back end."""
 
+import collections
 import contextlib
 import copy
 import logging
@@ -7,19 +8,21 @@ from unittest import mock
 
 import deep_gemm
 import pytest
+import sglang
 import torch
 from sglang.srt import batch_invariant_ops
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers import deep_gemm_wrapper
-from sglang.srt.layers.linear import MergedColumnParallelLinear
+from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import (
     DeepEPLLDispatchOutput,
     DeepEPNormalDispatchOutput,
+    StandardDispatchOutput,
     standard,
 )
-from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.topk import PackedTopKOutput, StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend, initialize_moe_config
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins.hook_registry import HookRegistry
@@ -38,14 +41,17 @@ from formats import (
     Format,
     StoredLinear,
     StoredMoE,
+    addresses,
     on_two_ranks,
+    with_field,
 )
 from narrowgauge.plugins._policy import NotTakenOver
+from narrowgauge.plugins.sglang import _TESTED_VERSIONS
 from support import reference
 from support.adapters import assert_product, pair, random_activations, values_of, watch_options
 from support.calls import quantized, random_values, random_weight
 from support.checks import assert_accurate
-from support.memory import bits, poison_rows
+from support.memory import bits, poison_rows, poisoned
 
 LINEAR = [name for name, form in FORMATS.items() if form.layout != "int4"]
 MOE = [name for name in FORMATS if name != "ue8m0"]
@@ -53,6 +59,10 @@ MOE = [name for name in FORMATS if name != "ue8m0"]
 
 def test_every_hook_was_applied():
     assert HookRegistry._patched == set(HookRegistry._hooks) != set()
+
+
+def test_this_version_counts_as_tested():
+    assert sglang.__version__ in _TESTED_VERSIONS
 
 
 @contextlib.contextmanager
@@ -92,9 +102,9 @@ def policy(monkeypatch, caplog):
 
 @pytest.fixture
 def options_seen(monkeypatch):
-    from narrowgauge.plugins.sglang import _linear, _moe
+    from narrowgauge.plugins.sglang import _experts, _linear
 
-    return watch_options(monkeypatch, (_linear, "linear"), (_moe, "moe"))
+    return watch_options(monkeypatch, (_linear, "linear"), (_experts, "moe"))
 
 
 def quant_config(form):
@@ -104,8 +114,8 @@ def quant_config(form):
     )
 
 
-def linear_layer(stored, config=None):
-    layer = MergedColumnParallelLinear(
+def empty_linear_layer(stored, config=None):
+    return MergedColumnParallelLinear(
         HIDDEN,
         stored.WIDTHS,
         bias=True,
@@ -113,6 +123,10 @@ def linear_layer(stored, config=None):
         quant_config=config or quant_config(stored.form),
         prefix="model.layers.0.mlp.gate_up_proj",
     )
+
+
+def linear_layer(stored, config=None):
+    layer = empty_linear_layer(stored, config)
     stored.load_into(layer)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
@@ -204,9 +218,9 @@ def test_a_factor_that_the_router_has_applied_is_not_applied_again(one_rank):
 def test_int4_is_packed_in_place(one_rank):
     stored = StoredMoE(FORMATS["w4afp8"])
     layer = empty_moe_layer(stored)
-    addresses = [parameter.data_ptr() for parameter in (layer.w13_weight, layer.w2_weight_scale_inv)]
+    before = [parameter.data_ptr() for parameter in (layer.w13_weight, layer.w2_weight_scale_inv)]
     load_experts(layer, stored.tensors())
-    assert [parameter.data_ptr() for parameter in (layer.w13_weight, layer.w2_weight_scale_inv)] == addresses
+    assert [parameter.data_ptr() for parameter in (layer.w13_weight, layer.w2_weight_scale_inv)] == before
 
 
 def test_quantising_a_linear_layer_while_loading(one_rank):
@@ -275,6 +289,7 @@ def test_deepep_modes(one_rank, deep_gemm_enabled, monkeypatch, name, fp8_tokens
 @pytest.mark.parametrize("ep_size", [1, 2])
 def test_tensor_and_expert_parallelism(tmp_path, ep_size):
     layers = [StoredMoE(FORMATS[name]) for name in ("block", "static", "w8a8_fp8", "w4afp8")]
+    layers.append(StoredMoE(FORMATS["block"], 384))  # two ranks cut its middle scale block
 
     def work(rank, address):
         torch.compiler.set_stance("force_eager")
@@ -302,6 +317,9 @@ def test_deep_gemms_products(one_rank):
         assert_product(out, expected)
     with pytest.raises(NotTakenOver, match="overlap signals"):
         deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_masked(pair(a), pair(b), masked, counts, 1, object())
+    packed = [(q.data[0], q.scale[0, :, :1].int()) for q in (a, a)]
+    with pytest.raises(NotTakenOver, match="packed"):
+        deep_gemm_wrapper.gemm_nt_f8f8bf16(*packed, dense[0])
 
 
 def test_deterministic_mode_and_sm_limits_become_options(one_rank, options_seen):
@@ -405,10 +423,215 @@ def test_deep_gemms_einsum_is_reported(policy, monkeypatch):
     assert "fp8_einsum" in line
 
 
-def test_down_gemm_overlap_stays_sglangs(one_rank, deep_gemm_enabled, monkeypatch):
+@pytest.mark.parametrize("chosen_by", ["user", "layer"])
+def test_down_gemm_overlap_stays_sglangs(one_rank, deep_gemm_enabled, monkeypatch, chosen_by):
     stored = StoredMoE(FORMATS["block"])
     layer = deepep_layer(stored, monkeypatch)
     monkeypatch.setattr(get_flags().moe, "sbo_enabled", True)
-    monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend.DEEP_GEMM)
+    settings = get_flags().moe if chosen_by == "user" else layer.moe_runner_config
+    monkeypatch.setattr(settings, "runner_backend", MoeRunnerBackend.DEEP_GEMM)
     with pytest.raises(NotTakenOver, match="single-batch overlap"):
         load_experts(layer, stored.tensors())
+
+
+@pytest.mark.parametrize("widths", [[128], [128, 256]])
+@pytest.mark.parametrize("name", ["tensor", "static", "modelopt", "ct_static"])
+def test_an_alias_of_a_scale_keeps_what_was_loaded(one_rank, monkeypatch, name, widths):
+    """Kimi's models keep one of kv_b_proj's."""
+    monkeypatch.setattr(StoredLinear, "WIDTHS", widths)
+    stored = StoredLinear(FORMATS[name])
+    layer = empty_linear_layer(stored)
+    stored.load_into(layer)
+    alias = layer.weight_scale
+    address = alias.data_ptr()
+    layer.quant_method.process_weights_after_loading(layer)
+    assert alias.data_ptr() == address and alias.tolist() == [part.scale.item() for part in stored.parts]
+    stored.check(layer(stored.x)[0])
+
+
+@pytest.mark.parametrize("name", ["block", "ct_block"])
+def test_a_reloaded_linear_layer_keeps_its_addresses(one_rank, name):
+    layer, new = linear_layer(StoredLinear(FORMATS[name])), StoredLinear(FORMATS[name])
+    before = addresses(layer)
+    new.load_into(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert addresses(layer) == before
+    new.check(layer(new.x)[0])
+
+
+@pytest.mark.parametrize("name", [name for name in MOE if not FORMATS[name].static and name != "ct_w4a8"])
+def test_reloaded_experts_keep_their_addresses(one_rank, name):
+    layer, new = moe_layer(StoredMoE(FORMATS[name])), StoredMoE(FORMATS[name])
+    before = addresses(layer)
+    load_experts(layer, new.tensors())
+    assert addresses(layer) == before
+    assert_accurate(forward(layer, new), new.expected())
+
+
+@pytest.mark.parametrize("name", [name for name in MOE if FORMATS[name].static or name == "ct_w4a8"])
+def test_experts_that_cannot_be_reloaded_lose_their_loaders_as_in_sglang(one_rank, name):
+    stored = StoredMoE(FORMATS[name])
+    layer = moe_layer(stored)
+    before = addresses(layer)
+    load_experts(layer, [])  # an update of other layers still processes this one
+    assert addresses(layer) == before
+    assert_accurate(forward(layer, stored), stored.expected())
+    with pytest.raises(AttributeError, match="weight_loader"):
+        load_experts(layer, stored.tensors())
+
+
+def dispatched(stored, **fields):
+    routing = StandardTopKOutput(stored.weights, stored.ids, None)
+    return StandardDispatchOutput(stored.x, None, routing)._replace(**fields)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tokens_that_come_quantised_are_used_and_the_others_are_not_read(one_rank, dtype):
+    stored = StoredMoE(FORMATS["block"])
+    layer = moe_layer(stored, routed_scaling_factor=2.5)
+    padded = random_activations((TOKENS + 2, HIDDEN), "cpu")
+    x = ng.QTensor(padded.data[:TOKENS], padded.scale[:TOKENS], padded.block)
+    routing = StandardTopKOutput(stored.weights, stored.ids, None)
+    out = layer(poisoned(x.shape, dtype, "cpu"), routing, pre_quant_input=pair(padded))
+    assert out.dtype == dtype
+    assert_accurate(out, reference.moe(x, stored.experts(), stored.weights, stored.ids, routed_scale=2.5))
+
+
+def with_extra(record, value):
+    """A NamedTuple as a later SGLang might have it."""
+    fields = collections.namedtuple("Later", [*record._fields, "extra"], defaults=[None])
+    return type("Later", (fields,), {"format": record.format})(*record, value)
+
+
+UNKNOWN_CALLS = {
+    "extra": lambda given: with_extra(given, torch.ones(1)),
+    "extra, set in Later": lambda given: given._replace(topk_output=with_extra(given.topk_output, 0.5)),
+    "PackedTopKOutput": lambda given: given._replace(
+        topk_output=PackedTopKOutput(given.topk_output.topk_ids, None)
+    ),
+    "hidden_states_scale": lambda given: given._replace(hidden_states_scale=torch.ones(TOKENS, 8)),
+    "hidden_states_pre_quant": lambda given: given._replace(
+        hidden_states_pre_quant=(given.hidden_states.to(torch.float8_e4m3fn), torch.ones(TOKENS, 8))
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", UNKNOWN_CALLS)
+def test_a_call_with_something_unknown_is_not_computed_here(one_rank, policy, monkeypatch, caplog, reason):
+    monkeypatch.setattr(policy, "strict", False)
+    block, other = StoredMoE(FORMATS["block"]), StoredMoE(FORMATS["tensor"])
+    layer = moe_layer(block)
+    with mock.patch.object(layer.quant_method.runner, "run") as run_in_triton:
+        assert layer.run_moe_core(UNKNOWN_CALLS[reason](dispatched(block))) is run_in_triton.return_value
+    assert reason in caplog.text
+    with pytest.raises(NotTakenOver, match=f"{reason}.*NARROWGAUGE=linear"):
+        moe_layer(other).run_moe_core(UNKNOWN_CALLS[reason](dispatched(other)))
+
+
+def test_a_new_field_at_its_default_changes_nothing(one_rank):
+    stored = StoredMoE(FORMATS["block"])
+    result = moe_layer(stored).run_moe_core(with_extra(dispatched(stored), None))
+    assert_accurate(result.hidden_states, stored.expected())
+
+
+def test_a_layer_with_an_unknown_setting_stays_sglangs(one_rank):
+    stored = StoredMoE(FORMATS["block"])
+    layer = empty_moe_layer(stored)
+    layer.moe_runner_config = with_field(layer.moe_runner_config, "output_limit", 4.0)
+    with pytest.raises(NotTakenOver, match="does not know output_limit"):
+        load_experts(layer, stored.tensors())
+
+
+def test_layers_with_an_unknown_quantisation_setting_stay_sglangs(one_rank):
+    class Later(get_quantization_config("fp8")):
+        def __init__(self, rotation=None):
+            super().__init__(True, weight_block_size=[128, 128])
+            self.rotation = rotation
+
+    for build, stored in ((linear_layer, StoredLinear), (moe_layer, StoredMoE)):
+        build(stored(FORMATS["block"]), config=Later())
+        with pytest.raises(NotTakenOver, match="does not know rotation"):
+            build(stored(FORMATS["block"]), config=Later("hadamard"))
+
+
+def test_fp8_layers_of_a_checkpoint_of_mixed_formats(one_rank):
+    layers = {f"model.layers.0.mlp.{name}": {"quant_algo": "FP8"} for name in ("gate_up_proj", "experts")}
+    config = get_quantization_config("modelopt_mixed").from_config(
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "packed_modules_mapping": {}}
+    )
+    linear, experts = StoredLinear(FORMATS["modelopt"]), StoredMoE(FORMATS["modelopt"])
+    linear.check(linear_layer(linear, config)(linear.x)[0])
+    assert_accurate(forward(moe_layer(experts, config=config), experts), experts.expected())
+
+
+def test_layers_with_an_unknown_tensor_stay_sglangs(one_rank):
+    form = FORMATS["block"]
+    for layer in (empty_linear_layer(StoredLinear(form)), empty_moe_layer(StoredMoE(form))):
+        layer.zero_point = torch.nn.Parameter(torch.zeros(1))
+        with pytest.raises(NotTakenOver, match="does not know zero_point"):
+            layer.quant_method.process_weights_after_loading(layer)
+
+
+def test_a_linear_input_of_an_unknown_kind_is_an_error(one_rank):
+    stored = StoredLinear(FORMATS["block"])
+    swizzled = collections.namedtuple("Swizzled", ["data", "scale"])(*pair(stored.quantized_input()))
+    with pytest.raises(NotTakenOver, match="Swizzled.*NARROWGAUGE=moe"):
+        linear_layer(stored)(swizzled)
+
+
+@pytest.mark.parametrize("name", MOE)
+def test_a_model_may_call_the_quantisation_method_itself(one_rank, name):
+    stored = StoredMoE(FORMATS[name])
+    layer = moe_layer(stored)
+    assert_accurate(layer.quant_method.apply(layer, dispatched(stored)).hidden_states, stored.expected())
+
+
+def test_experts_compile_whole(one_rank):
+    stored = StoredMoE(FORMATS["block"])
+    run = torch.compile(moe_layer(stored).run_moe_core, fullgraph=True, backend="aot_eager")
+    assert_accurate(run(dispatched(stored)).hidden_states, stored.expected())
+
+
+def test_experts_that_end_in_part_of_a_scale_block_are_padded(one_rank):
+    stored = StoredMoE(FORMATS["block"])
+    for parts in stored.parts:  # so the first 192 of I make the same layer
+        parts["up"].data.view(torch.uint8)[192:] = 0
+
+    def cut(projection, name, tensor):
+        return tensor.narrow(int(projection == "down"), 0, 192) if name == "weight" else tensor
+
+    stored.intermediate = 192
+    tensors = [(expert, *rest[:2], cut(*rest)) for expert, *rest in stored.tensors()]
+    layer = load_experts(empty_moe_layer(stored), tensors)
+    assert_accurate(forward(layer, stored), stored.expected())
+
+
+@pytest.mark.skipif(
+    sglang.__version__ == "0.5.23", reason="its FP8 layers cannot write into a caller's tensor"
+)
+@pytest.mark.parametrize("name", ["ct_block", "ct_channel", "ct_static"])
+def test_a_linear_layer_writes_into_the_callers_tensor(one_rank, monkeypatch, name):
+    monkeypatch.setattr(StoredLinear, "WIDTHS", [128])
+    stored = StoredLinear(FORMATS[name])
+    layer = RowParallelLinear(
+        HIDDEN, 128, params_dtype=torch.bfloat16, quant_config=quant_config(stored.form), prefix="down_proj"
+    )
+    for key, tensor in (
+        stored.form.tensors(stored.parts[0], STATIC_SCALES[0]) | {"bias": stored.bias}
+    ).items():
+        getattr(layer, key).weight_loader(getattr(layer, key), tensor)
+    layer.quant_method.process_weights_after_loading(layer)
+    for x in (stored.x, pair(stored.quantized_input())):
+        out = poisoned((5, 128), torch.bfloat16, "cpu")
+        assert layer.quant_method.apply_into(layer, x, out, bias=layer.bias) is out
+        stored.check(out)
+
+
+def test_a_bare_copy_of_a_linear_layer_is_taken_over(one_rank):
+    """As context parallelism makes of the query projection."""
+    stored = StoredLinear(FORMATS["block"])
+    layer, replica = linear_layer(stored), torch.nn.Module()
+    replica.weight, replica.weight_scale_inv = layer.weight, layer.weight_scale_inv
+    replica.orig_dtype = torch.bfloat16
+    layer.quant_method.process_weights_after_loading(replica)
+    stored.check(layer.quant_method.apply(replica, stored.x, stored.bias))

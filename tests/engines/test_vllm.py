@@ -3,16 +3,20 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import logging
 from unittest import mock
 
 import pytest
 import torch
+import vllm
 from transformers import LlamaConfig
 from vllm import ModelRegistry, envs
 from vllm.config import CompilationConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata, FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backend
@@ -24,7 +28,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_w8a8_int8,
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
+from vllm.model_executor.model_loader.reload import direct, layerwise
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.model_inspection import collect_layer_backends
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -40,10 +47,12 @@ from formats import (
     TOP_K,
     StoredLinear,
     StoredMoE,
+    addresses,
     on_two_ranks,
+    with_field,
 )
 from narrowgauge.plugins._policy import NotTakenOver
-from narrowgauge.plugins.vllm import register
+from narrowgauge.plugins.vllm import _TESTED_VERSIONS, register
 from support import reference
 from support.adapters import random_activations, values_of, watch_options
 from support.calls import quantized
@@ -52,6 +61,14 @@ from support.memory import bits, poison_rows
 
 MOE = [name for name in FORMATS if name not in ("w8a8_fp8", "ue8m0")]
 LINEAR = [name for name in FORMATS if name not in ("w8a8_fp8", "w4afp8")]
+
+
+def test_only_another_version_gets_a_line(monkeypatch):
+    assert vllm.__version__ in _TESTED_VERSIONS
+    monkeypatch.setattr(vllm, "__version__", "9.9.9")
+    with mock.patch.object(logging.getLogger("vllm.narrowgauge"), "log") as log:
+        register()
+    assert log.call_args.args[1].endswith("and not with this version, 9.9.9")
 
 
 def test_the_setting_keys_the_cache_of_compiled_graphs():
@@ -138,10 +155,10 @@ def linear_layer(stored):
     return layer
 
 
-def moe_layer(stored, prefix="model.layers.0.mlp.experts", quantization=None, tensors=None, **settings):
+def empty_moe_layer(stored, prefix="model.layers.0.mlp.experts", quantization=None, **settings):
     quantization = quantization or quant_config(stored.form)
     with set_default_torch_dtype(torch.bfloat16):
-        layer = FusedMoEFactory(
+        return FusedMoEFactory(
             EXPERTS,
             settings.pop("top_k", TOP_K),
             HIDDEN,
@@ -152,13 +169,19 @@ def moe_layer(stored, prefix="model.layers.0.mlp.experts", quantization=None, te
             reduce_results=False,
             **settings,
         )
-    tensors = [
-        (f"{prefix}.{e}.{projection}_proj.{name}", t)
-        for e, projection, name, t in tensors or stored.tensors()
-    ]
-    renamed = quantization.get_checkpoint_weight_mapper().apply(tensors)
+
+
+def load_experts(experts, tensors):
+    prefix = f"{experts.layer_name}."
+    named = [(f"{prefix}{e}.{projection}_proj.{name}", t) for e, projection, name, t in tensors]
+    renamed = experts.quant_config.get_checkpoint_weight_mapper().apply(named)
+    list(experts.load_weights((name.removeprefix(prefix), tensor) for name, tensor in renamed))
+
+
+def moe_layer(stored, *args, tensors=None, **settings):
+    layer = empty_moe_layer(stored, *args, **settings)
     experts = layer.routed_experts
-    list(experts.load_weights((name.removeprefix(f"{prefix}."), tensor) for name, tensor in renamed))
+    load_experts(experts, tensors or stored.tensors())
     experts.quant_method.process_weights_after_loading(experts)
     return layer
 
@@ -410,3 +433,112 @@ def test_untested_formats_stay_vllms(config, monkeypatch):
     monkeypatch.setattr(config.model_config, "quantization", "quark")
     with pytest.raises(NotTakenOver, match="quark"):
         empty_linear_layer(StoredLinear(FORMATS["static"]))
+
+
+@pytest.fixture(params=["direct", "layerwise"])
+def load_then_reload(request, config, monkeypatch):
+    """vLLM's own steps, in each of its modes. Captured graphs hold the addresses from after the first load."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", request.param)
+    cpu = torch.device("cpu")
+
+    def run(model, load_old, load_new):
+        layerwise.record_metadata_for_reloading(model)
+        load_old()
+        process_weights_after_loading(model, config.model_config, cpu)
+        before = addresses(model)
+        if request.param == "direct":
+            direct.begin_direct_reload(model)
+            load_new()
+            direct.finish_direct_reload(model, config.model_config, cpu)
+        else:
+            layerwise.initialize_layerwise_reload(model)
+            load_new()
+            layerwise.finalize_layerwise_reload(model, config.model_config)
+        assert addresses(model) == before
+
+    return run
+
+
+@pytest.mark.parametrize("widths", [[128], [128, 256]])
+@pytest.mark.parametrize("name", [name for name in LINEAR if name != "ue8m0"])
+def test_a_reloaded_linear_layer_keeps_its_addresses(load_then_reload, monkeypatch, name, widths):
+    monkeypatch.setattr(StoredLinear, "WIDTHS", widths)
+    old, new = (StoredLinear(FORMATS[name], torch.bfloat16) for _ in range(2))
+    layer = empty_linear_layer(old)
+    loads = (functools.partial(stored.load_into, layer) for stored in (old, new))
+    load_then_reload(layer, *loads)
+    new.check(layer(new.x)[0], quantized_by_vllm(layer, new))
+
+
+def test_a_reloaded_scale_arrives_at_the_same_address(load_then_reload, monkeypatch):
+    monkeypatch.setattr(StoredLinear, "WIDTHS", [128])
+    stored = StoredLinear(FORMATS["static"])
+    layer = empty_linear_layer(stored)
+
+    def load(scale):
+        stored.parts[0].scale.fill_(scale)
+        stored.load_into(layer)
+
+    load_then_reload(layer, lambda: load(0.5), lambda: load(0.25))
+    assert layer.weight_scale.item() == 0.25
+
+
+# vLLM's layerwise loader fails on experts' static scales, before any hook runs.
+@pytest.mark.parametrize(
+    ("load_then_reload", "name"),
+    [("direct", name) for name in MOE] + [("layerwise", name) for name in MOE if not FORMATS[name].static],
+    indirect=["load_then_reload"],
+)
+def test_reloaded_experts_keep_their_addresses(config, load_then_reload, name):
+    old, new = StoredMoE(FORMATS[name]), StoredMoE(FORMATS[name])
+    layer = empty_moe_layer(new)
+    loads = (functools.partial(load_experts, layer.routed_experts, s.tensors()) for s in (old, new))
+    load_then_reload(layer, *loads)
+    assert_accurate(forward(config, layer, new), new.expected(static=name != "w4afp8"))
+
+
+def test_experts_with_an_unknown_setting_stay_vllms(config):
+    moe_config = empty_moe_layer(StoredMoE(FORMATS["block"])).moe_config
+    keys = kFp8Static128BlockSym, kFp8Dynamic128Sym
+    assert "Narrowgauge" in select_fp8_moe_backend(with_field(moe_config, "limit", None), *keys)[1].__name__
+    with pytest.raises(NotTakenOver, match="does not know limit"):
+        select_fp8_moe_backend(with_field(moe_config, "limit", 4.0), *keys)
+    with pytest.raises(NotTakenOver, match="does not know symmetric"):
+        select_fp8_moe_backend(moe_config, keys[0], dataclasses.replace(keys[1], symmetric=False))
+    moe_config.moe_parallel_config = with_field(moe_config.moe_parallel_config, "ring_size", 2)
+    with pytest.raises(NotTakenOver, match="does not know ring_size"):
+        select_fp8_moe_backend(moe_config, *keys)
+
+
+def test_a_linear_layer_with_an_unknown_setting_stays_vllms(config):
+    settings = empty_linear_layer(StoredLinear(FORMATS["static"])).quant_method.fp8_linear.config
+    choose = functools.partial(
+        linear_kernels.choose_scaled_mm_linear_kernel,
+        possible_kernels=linear_kernels._POSSIBLE_FP8_KERNELS,
+        quantization="fp8",
+    )
+    assert "Narrowgauge" in choose(with_field(settings, "rotation", None)).__name__
+    with pytest.raises(NotTakenOver, match="does not know rotation"):
+        choose(with_field(settings, "rotation", "hadamard"))
+    with pytest.raises(NotTakenOver, match="does not know rotation"):
+        choose(settings, rotation="hadamard")
+
+
+def test_what_shows_only_after_loading_is_an_error(config):
+    stored = StoredMoE(FORMATS["block"])
+    layer = moe_layer(stored)
+    method = layer.routed_experts.quant_method
+    experts = method.moe_kernel.fused_experts
+    experts.apply = functools.partial(experts.apply, token_scale=torch.ones(1))
+    with pytest.raises(NotTakenOver, match="does not know token_scale.*NARROWGAUGE=linear"):
+        forward(config, layer, stored)
+    method.moe_quant_config._w1.zp = torch.ones(1)
+    with pytest.raises(NotTakenOver, match="does not know zp"):
+        type(experts)(layer.moe_config, method.moe_quant_config)
+
+
+def test_the_table_of_back_ends_names_narrowgauge(config):
+    layers = [linear_layer(StoredLinear(FORMATS[name])) for name in ("block", "static", "ct_w4a8")]
+    kinds = ("BlockKernel", "ScaledKernel", "Int4Kernel", "StandardExperts")
+    rows = collect_layer_backends(torch.nn.ModuleList([*layers, moe_layer(StoredMoE(FORMATS["block"]))]))
+    assert [row.backend for row in rows] == [f"Narrowgauge{kind}" for kind in kinds]

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import narrowgauge as ng
 from narrowgauge.plugins import sglang, vllm
 from narrowgauge.plugins._hooks import checked_hooks
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
@@ -71,10 +72,22 @@ def test_each_decision_is_logged_once(monkeypatch, caplog):
         assert policy.takes("plain layers", CPU, lambda: None)
         assert not policy.takes("odd layers", CPU, lambda: "they are odd")
     assert not policy.takes("new layers", CPU, lambda: object().bias)
-    taken, odd, new = caplog.messages
+    assert not policy.takes("newer layers", CPU, lambda: len())
+    taken, odd, new, newer = caplog.messages
+    assert "differs from the tested one" in newer and "argument" in newer
     assert taken.endswith("runs plain layers on cpu")
     assert odd == "narrowgauge leaves odd layers to Engine: they are odd"
     assert "differs from the tested one" in new and "bias" in new
+
+
+@pytest.mark.parametrize(("found", "is_tested"), [("1.2", True), ("2.0+cu130", True), ("2.0.1", False)])
+def test_an_untested_version_gets_a_line_even_where_leaving_is_an_error(
+    monkeypatch, caplog, found, is_tested
+):
+    monkeypatch.setenv("NARROWGAUGE_STRICT", "1")
+    Policy("Engine").note_version(found, ("1.2", "2.0"))
+    line = f"narrowgauge {ng.__version__} has been tested with Engine 1.2 and 2.0, and not with this version, {found}"
+    assert caplog.record_tuples == ([] if is_tested else [("engine.narrowgauge", logging.WARNING, line)])
 
 
 def test_the_strict_setting_makes_leaving_an_error(monkeypatch):

@@ -1,12 +1,14 @@
-"""What both engines' layers need: limits, exact scales, and their tensors and settings in our types."""
+"""What both engines' layers need: bounds, exact scales, and their tensors and settings in our types."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowgauge import PER_BLOCK, PER_GROUP, Options, QTensor, pack_int4
+from narrowgauge._activation import ACTIVATIONS
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
 from narrowgauge.compat._scales import by_row
 from narrowgauge.plugins._policy import first
@@ -26,6 +28,14 @@ def routing_obstacle(experts: int, top_k: int) -> str | None:
     return first(
         (experts > MAX_EXPERTS, f"{experts} experts are more than {MAX_EXPERTS}"),
         (top_k > MAX_TOP_K, f"top-{top_k} is more than top-{MAX_TOP_K}"),
+    )
+
+
+def activation_obstacle(activation: str, limit: float | None, is_plain_glu: bool) -> str | None:
+    return first(
+        (activation not in ACTIVATIONS, f"their activation is {activation}"),
+        (not is_plain_glu, "their activation is not act(gate) * up"),
+        (limit is not None and activation != "silu", f"they have a SwiGLU limit beside {activation}"),
     )
 
 
@@ -62,15 +72,19 @@ def scale_of_each_row(parts: Tensor, widths: Sequence[int]) -> Tensor:
 
 
 @contextmanager
-def scales_kept_exact(layer: torch.nn.Module, widths: Sequence[int]) -> Iterator[None]:
+def scales_kept_exact(layer: Any, store: Callable[[Any, str, Tensor], None]) -> Iterator[None]:
     """Around an engine's processing of a linear layer that has one scale for each fused part.
 
     The engine would round every part again, to the largest scale. It does not if the scales look as if the
-    checkpoint were fused already. Afterwards each row gets its own part's scale.
+    checkpoint were fused already, so it is shown a stand-in: graphs and aliases may hold the real ones.
+    Afterwards each row gets its own part's scale, by `store`, which is the engine's way to set a parameter.
     """
-    scale = layer.get_parameter("weight_scale")
-    parts = scale.detach().clone()
-    scale.data.fill_(_NOT_LOADED)
-    yield
-    exact = scale_of_each_row(parts, widths)[None] if len(widths) > 1 else parts
-    layer.get_parameter("weight_scale").data = exact
+    scale, widths = layer.weight_scale, layer.logical_widths
+    layer.weight_scale = torch.nn.Parameter(torch.full_like(scale.data, _NOT_LOADED), requires_grad=False)
+    try:
+        yield
+    finally:
+        layer.weight_scale = scale
+    store(
+        layer, "weight_scale", scale_of_each_row(scale.data, widths)[None] if len(widths) > 1 else scale.data
+    )

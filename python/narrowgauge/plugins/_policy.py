@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 
 
 class NotTakenOver(RuntimeError):
-    """Raised under NARROWGAUGE_STRICT=1, where something would otherwise stay on the engine's own path."""
+    """Something would stay on the engine's own path, but NARROWGAUGE_STRICT=1 forbids that, or it is too late."""
 
 
 def _setting(name: str, choices: Mapping[str, Value]) -> Value:
@@ -66,11 +66,24 @@ class Policy:
         self._usable.add(str(device))
         return None
 
+    def note_version(self, found: str, tested: Sequence[str]) -> None:
+        if found.partition("+")[0] not in tested:  # a suffix such as +cu130 names only the build
+            versions = " and ".join(tested)
+            line = f"narrowgauge {narrowgauge.__version__} has been tested with {self.engine} {versions}"
+            self._log(logging.WARNING, f"{line}, and not with this version, {found}")
+
     def leave(self, what: str, reason: str) -> None:
         line = f"narrowgauge leaves {what} to {self.engine}: {reason}"
         if self.strict:
             raise NotTakenOver(f"{line} (NARROWGAUGE_STRICT=1 makes this an error)")
         self._log(logging.WARNING, line)
+
+    def cannot_leave(self, what: str, reason: str, other_part: str) -> NotTakenOver:
+        """The error for an obstacle that shows only once a layer's weights are no longer the engine's."""
+        return NotTakenOver(
+            f"narrowgauge has taken over {what}, and cannot run them: {reason}. "
+            f"Set NARROWGAUGE={other_part} to leave them to {self.engine}"
+        )
 
     def leave_format(self, what: str, method: object) -> None:
         self.leave(
@@ -81,7 +94,7 @@ class Policy:
         """Why something cannot run here: because of the device, or for the reason that `find` gives."""
         try:
             return self._device_obstacle(device) or find()
-        except AttributeError as error:
+        except (AttributeError, TypeError) as error:
             return f"this version of {self.engine} differs from the tested one ({error})"
 
     def takes(self, what: str, device: torch.device, find_obstacle: Callable[[], str | None]) -> bool:

@@ -3,6 +3,8 @@
 from narrowgauge.plugins._hooks import Hook, checked_hooks
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
 
+_TESTED_VERSIONS = ("0.5.23", "1.0.1")
+
 
 def register() -> None:
     """The entry point, which SGLang calls once in each process."""
@@ -14,9 +16,11 @@ def register() -> None:
 
 
 def _install(parts: tuple[str, ...]) -> None:
+    import sglang
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     policy = Policy("SGLang")
+    policy.note_version(sglang.__version__, _TESTED_VERSIONS)
     hooks: dict[str, Hook] = {}
     for part in parts:
         hooks |= checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}")

@@ -1,8 +1,10 @@
-"""This process's policy, and SGLang's settings as Options."""
+"""This process's policy, SGLang's settings as Options, and what both kinds of layer share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 
 from narrowgauge import Options
@@ -12,6 +14,7 @@ from narrowgauge.plugins._policy import Policy
 
 QUANTIZATION = "sglang.srt.layers.quantization"
 DEEP_GEMM = "sglang.srt.layers.deep_gemm_wrapper.entrypoint"
+MOE_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
 
 # The attribute of a layer that was taken over. It holds the kind of its weights.
 KIND = "narrowgauge_kind"
@@ -23,6 +26,17 @@ _max_sms: int | None = None
 
 def options(expected_rows: int | None = None) -> Options | None:
     return as_options(is_batch_invariant_mode_enabled(), _max_sms, expected_rows)
+
+
+def quant_config(method: Any, layer: Any) -> Any:
+    """The method's own comes first: in a checkpoint of mixed formats, the layer's describes them all."""
+    own = getattr(method, "quant_config", None) or getattr(method, "quantization_config", None)
+    return own or getattr(layer, "quant_config", None)
+
+
+def set_parameter(layer: Any, name: str, data: torch.Tensor) -> None:
+    """As SGLang does it: a new parameter, so that whoever holds the old one keeps what was loaded."""
+    setattr(layer, name, torch.nn.Parameter(data, requires_grad=False))
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import narrowgauge
 from narrowgauge.plugins._hooks import Hook, checked_hooks
 from narrowgauge.plugins._policy import Policy, requested_parts
 
+_TESTED_VERSIONS = ("0.35.0",)
+
 _installed: set[str] = set()
 
 
@@ -15,9 +17,11 @@ def register() -> None:
     """The entry point, which vLLM calls in each process."""
     if not (parts := requested_parts()):
         return
+    import vllm
     from vllm import envs
 
     policy = Policy("vLLM")
+    policy.note_version(vllm.__version__, _TESTED_VERSIONS)
     # vLLM keys its cache of compiled graphs on these. Otherwise it could replay a graph traced without us.
     key = f"{narrowgauge.__version__} {parts} {policy.any_device}"
     envs.environment_variables["NARROWGAUGE"] = lambda: key

@@ -16,7 +16,9 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 
 from narrowgauge import Experts, QTensor, masked_moe, moe
 from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_tokens, as_weight
-from narrowgauge.plugins.vllm._state import options
+from narrowgauge.plugins._settings import unknown_argument, unknown_setting
+from narrowgauge.plugins.vllm import _known
+from narrowgauge.plugins.vllm._state import options, policy
 
 _NO_WORKSPACE = (0,)
 
@@ -25,10 +27,22 @@ def _yes(*arguments: Any) -> bool:
     return True
 
 
+def _require_none(reason: str | None) -> None:
+    if reason:
+        raise policy.cannot_leave("the MoE layers", reason, "linear")
+
+
 class NarrowgaugeExperts(FusedMoEExpertsModular):
     # The hooks have made every check before vLLM asks these questions.
     _supports_current_device = _supports_quant_scheme = _supports_activation = staticmethod(_yes)
     _supports_parallel_config = _supports_batch_invariance = staticmethod(_yes)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = self.quant_config  # vLLM makes it only once the weights are loaded
+        _require_none(unknown_setting(config, _known.MOE_QUANT_CONFIG))
+        for operand in (config._a1, config._a2, config._w1, config._w2):
+            _require_none(unknown_setting(operand, _known.MOE_OPERAND))
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
@@ -45,13 +59,17 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
         a2_scale: Tensor | None,
         **routing: Any,
     ) -> None:
+        _require_none(
+            unknown_argument("the experts", routing, _known.EXPERTS_CALL)
+            or unknown_setting(routing["expert_tokens_meta"], _known.TOKEN_COUNTS)
+        )
         kind = INT4 if w1.dtype == torch.int8 else BLOCK_FP8 if self.block_shape else SCALED_FP8
         tokens = hidden_states if a1q_scale is None else as_tokens(kind, hidden_states, a1q_scale)
         experts = Experts(
             as_weight(kind, w1, self.w1_scale),
             as_weight(kind, w2, self.w2_scale),
             activation=activation.value,
-            limit=self.activation_config.clamp_limit if activation.value == "silu" else None,
+            limit=self.activation_config.clamp_limit,
             input_scales=(self.a1_scale if a1q_scale is None else None, a2_scale),
         )
         self.run(tokens, experts, output, routing)
@@ -62,7 +80,7 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
         raise NotImplementedError
 
 
-class StandardExperts(NarrowgaugeExperts):
+class NarrowgaugeStandardExperts(NarrowgaugeExperts):
     """Tokens [T, H] with their ids: one GPU, tensor parallelism, or DeepEP's high-throughput mode."""
 
     @staticmethod
@@ -91,7 +109,7 @@ class StandardExperts(NarrowgaugeExperts):
         moe(tokens, experts, weights, ids, expert_map=routing["expert_map"], out=output, options=options())
 
 
-class BatchedExperts(NarrowgaugeExperts):
+class NarrowgaugeBatchedExperts(NarrowgaugeExperts):
     """Tokens [E, C, H] with a count for each expert: DeepEP's low-latency mode."""
 
     @staticmethod

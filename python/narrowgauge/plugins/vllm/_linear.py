@@ -9,10 +9,12 @@ from vllm.model_executor.kernels.linear import (
     _get_linear_backend,
 )
 from vllm.model_executor.parameter import PerTensorScaleParameter
+from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
+from vllm.scalar_type import scalar_types
 
 from narrowgauge import PER_BLOCK, PER_GROUP
 from narrowgauge._bounds import HALF_DTYPES
-from narrowgauge.plugins._hooks import Hook
+from narrowgauge.plugins._hooks import Hook, if_present
 from narrowgauge.plugins._layers import (
     BLOCK_FP8,
     INT4,
@@ -21,10 +23,16 @@ from narrowgauge.plugins._layers import (
     width_obstacle,
 )
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins.vllm import _state
+from narrowgauge.plugins._settings import unknown_argument, unknown_setting
+from narrowgauge.plugins.vllm import _known, _state
 from narrowgauge.plugins.vllm._formats import report_other_formats
-from narrowgauge.plugins.vllm._linear_kernels import BlockKernel, Int4Kernel, ScaledKernel
-from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, model_device, policy
+from narrowgauge.plugins.vllm._linear_kernels import (
+    NarrowgaugeBlockKernel,
+    NarrowgaugeInt4Kernel,
+    NarrowgaugeKernel,
+    NarrowgaugeScaledKernel,
+)
+from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, key_obstacle, model_device, policy
 
 
 def _backend_obstacle(quantization: str) -> str | None:
@@ -36,53 +44,91 @@ def _fp8_obstacle(config: Any, kind: str) -> str | None:
     tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
     blocks = (tuple(tokens.group_shape), tuple(weights.group_shape))
     shares_scale = not tokens.static and tokens.group_shape.is_per_tensor()
-    return first(
+    reason = first(
         (kind == BLOCK_FP8 and blocks != (PER_GROUP, PER_BLOCK), f"their scales cover blocks of {blocks[1]}"),
         (config.out_dtype not in HALF_DTYPES, f"their dtype is {config.out_dtype}"),
         (shares_scale and envs.VLLM_BATCH_INVARIANT, "all their tokens share a dynamic scale"),
-    ) or width_obstacle(kind, K=config.weight_shape[1])
+    )
+    return (
+        reason
+        or width_obstacle(kind, K=config.weight_shape[1])
+        or key_obstacle(config.activation_quant_key, config.weight_quant_key)
+        or unknown_setting(config, _known.FP8_LINEAR_CONFIG)
+    )
 
 
-def _choose_fp8(original: Hook, config: Any, possible_kernels: Any, *args: Any, **kwargs: Any) -> Any:
+def _int4_obstacle(config: Any) -> str | None:
+    reason = first(
+        (config.zero_points, "their weights have zero points"),
+        (config.weight_type != scalar_types.int4, f"their weights are {config.weight_type}"),
+        (config.group_size not in (64, 128), f"their scales cover groups of {config.group_size}"),
+        (config.out_type not in HALF_DTYPES, f"their dtype is {config.out_type}"),
+    )
+    return (
+        reason
+        or width_obstacle(INT4, K=config.partition_weight_shape[0])
+        or unknown_setting(config, _known.INT4_LINEAR_CONFIG)
+    )
+
+
+def _choose_fp8(
+    original: Hook,
+    config: Any,
+    possible_kernels: Any,
+    compute_capability: int | None = None,
+    force_kernel: type | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     blocked = possible_kernels is _POSSIBLE_FP8_BLOCK_KERNELS
     kind = BLOCK_FP8 if blocked else SCALED_FP8
 
     def obstacle() -> str | None:
-        if kwargs.get("force_kernel") is not None:
-            return f"the model asks for {kwargs['force_kernel'].__name__}"
-        return _backend_obstacle(kwargs.get("quantization", "")) or _fp8_obstacle(config, kind)
+        if force_kernel is not None:
+            return f"the model asks for {force_kernel.__name__}"
+        return (
+            _backend_obstacle(kwargs.get("quantization", ""))
+            or _fp8_obstacle(config, kind)
+            or unknown_argument(original.__name__, kwargs, _known.KERNEL_CHOICE)
+        )
 
     is_w8a8 = blocked or possible_kernels is _POSSIBLE_FP8_KERNELS
     if is_w8a8 and policy.takes(f"{kind} linear layers", model_device(), obstacle):
-        return BlockKernel if blocked else ScaledKernel
-    return original(config, possible_kernels, *args, **kwargs)
+        return NarrowgaugeBlockKernel if blocked else NarrowgaugeScaledKernel
+    return original(config, possible_kernels, compute_capability, force_kernel, *args, **kwargs)
 
 
 def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
     def obstacle() -> str | None:
-        if config.zero_points:
-            return "their weights have zero points"
-        return _backend_obstacle("mixed_precision") or width_obstacle(
-            INT4, K=config.partition_weight_shape[0]
+        return (
+            _backend_obstacle("mixed_precision")
+            or _int4_obstacle(config)
+            or unknown_argument(original.__name__, kwargs, _known.KERNEL_CHOICE)
         )
 
     if policy.takes(f"{INT4} linear layers", model_device(), obstacle):
-        return Int4Kernel
+        return NarrowgaugeInt4Kernel
     return original(config, *args, **kwargs)
 
 
 def _prepare(original: Hook, self: Any, layer: Any) -> None:
     per_tensor = isinstance(getattr(layer, "weight_scale", None), PerTensorScaleParameter)
     kernel = self.fp8_linear if hasattr(self, "fp8_linear") else getattr(self, "kernel", None)
-    if per_tensor and isinstance(kernel, ScaledKernel):
-        with scales_kept_exact(layer, layer.logical_widths):
+    if per_tensor and isinstance(kernel, NarrowgaugeScaledKernel) and not is_weights_pre_processed():
+        with scales_kept_exact(layer, replace_parameter):
             original(self, layer)
     else:
         original(self, layer)
 
 
 def _is_batch_invariant(original: Hook, kernel: Any) -> Any:
-    return isinstance(kernel, ScaledKernel) or original(kernel)
+    return isinstance(kernel, NarrowgaugeScaledKernel) or original(kernel)
+
+
+def _describe_kernel(original: Hook, method: Any) -> Any:
+    """For vLLM's table of the back ends selected, which otherwise names only its own linear kernels."""
+    ours = next((value for value in vars(method).values() if isinstance(value, NarrowgaugeKernel)), None)
+    return original(method) if ours is None else (type(ours).__name__, {})
 
 
 _SCHEMES = f"{QUANTIZATION}.compressed_tensors.schemes"
@@ -100,5 +146,6 @@ HOOKS: dict[str, Hook] = {
         f"vllm.model_executor.layers.linear.{layer}.__init__": report_other_formats("linear layers")
         for layer in _LAYERS
     },
+    **if_present("vllm.model_inspection._describe_kernel", _describe_kernel),
     **_state.HOOKS,
 }

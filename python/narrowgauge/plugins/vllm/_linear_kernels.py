@@ -27,21 +27,21 @@ def _multiply(
     return gemm(rows, as_weight(kind, b, b_scale), bias=bias, out_dtype=dtype, options=options())
 
 
-def _empty_product(
+def _empty_result(
     kind: str, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
 
-# An op of its own: vLLM compiles a model once, and the SM limit changes afterwards.
+# An op of its own: vLLM compiles a model once, and the SM budget changes afterwards.
 _library = torch.library.Library("narrowgauge_vllm", "DEF")
 _library.define(
-    "product(str kind, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype)"
+    "gemm(str kind, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype)"
     " -> Tensor"
 )
-_library.impl("product", _multiply, "CompositeExplicitAutograd")
-torch.library.register_fake("narrowgauge_vllm::product", _empty_product, lib=_library)
-_product = torch.ops.narrowgauge_vllm.product.default
+_library.impl("gemm", _multiply, "CompositeExplicitAutograd")
+torch.library.register_fake("narrowgauge_vllm::gemm", _empty_result, lib=_library)
+_gemm = torch.ops.narrowgauge_vllm.gemm.default
 
 
 class NarrowgaugeKernel:
@@ -62,7 +62,7 @@ class NarrowgaugeKernel:
         return True
 
 
-class ScaledKernel(NarrowgaugeKernel, FP8ScaledMMLinearKernel):
+class NarrowgaugeScaledKernel(NarrowgaugeKernel, FP8ScaledMMLinearKernel):
     def input_quant_key(self) -> Any:
         key = self.config.activation_quant_key
         return key if key.scale.static or key.scale.group_shape.is_per_token() else None
@@ -78,10 +78,10 @@ class ScaledKernel(NarrowgaugeKernel, FP8ScaledMMLinearKernel):
         bias: Tensor | None,
         output_shape: list[int],
     ) -> Any:
-        return _product(SCALED_FP8, A, As, B.t(), Bs, bias, out_dtype).view(output_shape)
+        return _gemm(SCALED_FP8, A, As, B.t(), Bs, bias, out_dtype).view(output_shape)
 
 
-class BlockKernel(NarrowgaugeKernel, Fp8BlockScaledMMLinearKernel):
+class NarrowgaugeBlockKernel(NarrowgaugeKernel, Fp8BlockScaledMMLinearKernel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         settings = (
@@ -104,10 +104,10 @@ class BlockKernel(NarrowgaugeKernel, Fp8BlockScaledMMLinearKernel):
         replace_parameter(layer, parameters.block_scale_attr, parameters.block_scale.data.float())
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Any:
-        return _product(BLOCK_FP8, A, As, B, Bs, None, self.config.out_dtype)
+        return _gemm(BLOCK_FP8, A, As, B, Bs, None, self.config.out_dtype)
 
 
-class Int4Kernel(NarrowgaugeKernel, MPLinearKernel):
+class NarrowgaugeInt4Kernel(NarrowgaugeKernel, MPLinearKernel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.quant_fp8 = QuantFP8(static=False, group_shape=GroupShape.PER_TOKEN)
@@ -124,4 +124,4 @@ class Int4Kernel(NarrowgaugeKernel, MPLinearKernel):
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         weight, scale, _ = self._get_weight_params(layer)
         rows, row_scale = self.quant_fp8(x.reshape(-1, x.shape[-1]))
-        return _product(INT4, rows, row_scale, weight, scale, bias, x.dtype).view(*x.shape[:-1], len(weight))
+        return _gemm(INT4, rows, row_scale, weight, scale, bias, x.dtype).view(*x.shape[:-1], len(weight))

@@ -12,23 +12,28 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend, pad_t
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from narrowgauge import PER_BLOCK, PER_ROW, PER_TENSOR
-from narrowgauge._activation import ACTIVATIONS
 from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
     BLOCK_FP8,
     INT4,
     SCALED_FP8,
+    activation_obstacle,
     pack_in_place,
     routing_obstacle,
     scale_of_each_row,
     width_obstacle,
 )
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins.vllm import _state
-from narrowgauge.plugins.vllm._experts import BatchedExperts, NarrowgaugeExperts, StandardExperts
+from narrowgauge.plugins._settings import unknown_argument, unknown_setting
+from narrowgauge.plugins.vllm import _known, _state
+from narrowgauge.plugins.vllm._experts import (
+    NarrowgaugeBatchedExperts,
+    NarrowgaugeExperts,
+    NarrowgaugeStandardExperts,
+)
 from narrowgauge.plugins.vllm._formats import report_other_formats
-from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, model_device, policy
+from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, key_obstacle, model_device, policy
 
 _ALL_TO_ALLS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 _PER_CHANNEL = PER_ROW[::-1]  # vLLM's keys describe weights as [K, N]
@@ -38,10 +43,10 @@ def _obstacle(config: Any, kind: str) -> str | None:
     parallel, activation = config.moe_parallel_config, config.activation.value
     is_sent = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
     dtypes = (torch.bfloat16,) if config.activation_format.is_batched else HALF_DTYPES
+    is_plain_glu = config.swiglu_alpha in (None, 1) and config.swiglu_beta in (None, 0)
     reason = first(
         (config.moe_backend != "auto", f"--moe-backend is {config.moe_backend}"),
         (config.in_dtype not in dtypes, f"their dtype is {config.in_dtype}"),
-        (activation not in ACTIVATIONS, f"their activation is {activation}"),
         (config.has_bias, "their experts have biases"),
         (config.is_lora_enabled, "LoRA is enabled"),
         (
@@ -51,18 +56,21 @@ def _obstacle(config: Any, kind: str) -> str | None:
     )
     return (
         reason
+        or activation_obstacle(activation, config.swiglu_limit, is_plain_glu)
         or format_obstacle()
         or width_obstacle(kind, H=config.hidden_dim, I=config.intermediate_size_per_partition)
         or routing_obstacle(config.num_local_experts, config.experts_per_token)
+        or unknown_setting(config, _known.MOE_CONFIG)
+        or unknown_setting(parallel, _known.PARALLEL_CONFIG)
     )
 
 
 def _experts_class(config: Any) -> type[NarrowgaugeExperts]:
-    return BatchedExperts if config.activation_format.is_batched else StandardExperts
+    return NarrowgaugeBatchedExperts if config.activation_format.is_batched else NarrowgaugeStandardExperts
 
 
 def _is_ours(method: Any) -> bool:
-    return method.experts_cls in (StandardExperts, BatchedExperts)
+    return method.experts_cls in (NarrowgaugeStandardExperts, NarrowgaugeBatchedExperts)
 
 
 def _choose_fp8(original: Hook, self: Any) -> Any:
@@ -70,10 +78,11 @@ def _choose_fp8(original: Hook, self: Any) -> Any:
     kind = SCALED_FP8 if block in (PER_TENSOR, PER_ROW, _PER_CHANNEL) else BLOCK_FP8
 
     def obstacle() -> str | None:
-        return first(
+        reason = first(
             (kind == BLOCK_FP8 and block != PER_BLOCK, f"their scales cover blocks of {block}"),
             (self.activation_key is None, "their activations are not quantised"),
-        ) or _obstacle(config, kind)
+        )
+        return reason or key_obstacle(self.weight_key, self.activation_key) or _obstacle(config, kind)
 
     if policy.takes(f"{kind} MoE layers", model_device(), obstacle):
         return Fp8MoeBackend.OOT, _experts_class(config)
@@ -106,7 +115,10 @@ def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:
 
 
 def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if policy.takes(f"{INT4} MoE layers", model_device(), lambda: _obstacle(config, INT4)):
+    def obstacle() -> str | None:
+        return _obstacle(config, INT4) or unknown_argument(original.__name__, kwargs, _known.KERNEL_CHOICE)
+
+    if policy.takes(f"{INT4} MoE layers", model_device(), obstacle):
         return None, _experts_class(config)
     return original(config, *args, **kwargs)
 

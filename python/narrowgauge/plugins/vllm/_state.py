@@ -10,6 +10,8 @@ from narrowgauge import Options
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import as_options
 from narrowgauge.plugins._policy import Policy
+from narrowgauge.plugins._settings import unknown_setting
+from narrowgauge.plugins.vllm import _known
 
 QUANTIZATION = "vllm.model_executor.layers.quantization"
 
@@ -29,6 +31,16 @@ def model_device() -> torch.device:
 def format_obstacle() -> str | None:
     name = get_current_vllm_config().model_config.quantization
     return f"the {name} format has not been tested" if name in _UNTESTED_FORMATS else None
+
+
+def key_obstacle(*keys: Any) -> str | None:
+    """vLLM's keys describe a format. The hooks know symmetric e4m3 with one level of scales."""
+    for key in keys:
+        if key.dtype != torch.float8_e4m3fn:
+            return f"one of their operands is {key.dtype}"
+        if reason := unknown_setting(key, _known.QUANT_KEY) or unknown_setting(key.scale, _known.SCALE):
+            return reason
+    return None
 
 
 def options(expected_rows: int | None = None) -> Options | None:

@@ -1,0 +1,38 @@
+"""The settings that the hooks have taken into account: each is honoured, declined, or no matter for a result."""
+
+from narrowgauge.plugins._settings import names
+
+# Of the quantisation configs. The formats that these select are told by the layer's tensors.
+QUANT_CONFIG = names("""
+    activation_scheme config exclude_modules group_size ignore ignored_layers is_checkpoint_fp8_serialized
+    is_checkpoint_w4afp8_serialized is_fp4_experts kv_cache_quant_algo kv_cache_quant_method kv_cache_scheme
+    linear_activation_scheme linear_fp8_config moe_activation_scheme packed_modules_mapping quant_format
+    scale_fmt sparsity_ignore_list sparsity_scheme_map target_scheme_map weight_block_size
+""")
+
+LINEAR_PARAMETERS = names("bias input_scale weight weight_scale weight_scale_inv")
+
+MOE_PARAMETERS = frozenset(
+    f"{projection}_{name}"
+    for projection in ("w13", "w2")
+    for name in names("input_scale weight weight_packed weight_scale weight_scale_inv weight_shape")
+)
+
+RUNNER_CONFIG = names("""
+    activation apply_router_weight_on_input gate_up_interleaved gemm1_alpha gemm1_beta gemm1_clamp_limit
+    hidden_size inplace intermediate_size_per_partition is_gated layer layer_id no_combine num_experts
+    num_fused_shared_experts num_local_experts params_dtype routed_scaling_factor routing_method_type
+    runner_backend silu_mul_keep_fp32 swiglu_limit top_k use_tp_all_gather_activation
+""")
+
+MOE_LAYER = RUNNER_CONFIG | names("""
+    allow_fp8_blockwise_tail enable_qwen35_fp8_deferred_finalize intermediate_size prefix quant_config
+    quant_method reduce_results serves_fused_mxfp4 use_presharded_weights use_weight_loader_fused
+    uses_expert_location with_bias
+""")
+
+STANDARD_DISPATCH = names("hidden_states hidden_states_pre_quant topk_output")
+TOP_K_OUTPUT = names("packed_topk_ids router_logits topk_ids topk_weights")
+DEEPEP_DISPATCH = names("""
+    expected_m hidden_states hidden_states_scale masked_m num_recv_tokens_per_expert topk_ids topk_weights
+""")

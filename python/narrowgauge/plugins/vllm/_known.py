@@ -1,0 +1,35 @@
+"""The settings that the hooks have taken into account: each is honoured, declined, or no matter for a result."""
+
+from narrowgauge.plugins._settings import names
+
+QUANT_KEY = names("dtype scale")
+SCALE = names("dtype group_shape static")
+
+FP8_LINEAR_CONFIG = names("activation_quant_key input_dtype out_dtype weight_quant_key weight_shape")
+INT4_LINEAR_CONFIG = names("""
+    act_type full_weight_shape group_size out_type partition_weight_shape weight_type zero_points
+""")
+KERNEL_CHOICE = names("activation_key activation_quant_key compute_capability quantization weight_key")
+
+MOE_CONFIG = names("""
+    activation defer_moe_finalize_max_num_tokens device elastic_ep_max_dp_size experts_per_token has_bias
+    has_hash_routing hidden_dim hidden_dim_unpadded in_dtype intermediate_pad intermediate_size
+    intermediate_size_per_partition intermediate_size_per_partition_unpadded is_lora_enabled max_capture_size
+    max_num_tokens moe_backend moe_parallel_config num_experts num_local_experts num_logical_experts
+    require_decomposed_backend router_logits_dtype routing_method shared_expert_prefix skip_final_all_reduce
+    swiglu_alpha swiglu_beta swiglu_limit tp_shard_with_padding
+""")
+PARALLEL_CONFIG = names("""
+    all2all_backend dp_rank dp_size enable_eplb ep_rank ep_size mori_ep_v2 pcp_rank pcp_size sp_size tp_rank
+    tp_size use_ep
+""")
+
+# The alpha and beta here are copies of the layer's, and the scales of tokens are read with any strides.
+MOE_QUANT_CONFIG = names("_a1 _a2 _w1 _w2 gemm1_alpha gemm1_beta gemm1_clamp_limit is_scale_transposed")
+MOE_OPERAND = names("dtype scale shape")
+
+EXPERTS_CALL = names("""
+    apply_router_weight_on_input expert_map expert_tokens_meta global_num_experts topk_ids topk_weights
+    workspace13 workspace2
+""")
+TOKEN_COUNTS = names("expert_num_tokens expert_num_tokens_cpu")
