@@ -1,4 +1,4 @@
-"""Usage: tests/engines/run.py [sglang | vllm] [PYTEST_ARGUMENTS...]
+"""Usage: tests/engines/run.py [sglang | vllm][==VERSION] [PYTEST_ARGUMENTS...]
 
 Installs each engine, once, into an environment of its own in build-engines/, and runs its tests there.
 """
@@ -38,11 +38,13 @@ def link_checkout(packages: Path) -> None:
     (record / "entry_points.txt").write_text("\n".join(lines))
 
 
-def test(engine: str, arguments: list[str]) -> int:
-    folder = ROOT / "build-engines" / engine
-    python, stamp = folder / "bin/python", folder / f"installed-{VERSIONS[engine]}"
+def test(requirement: str, arguments: list[str]) -> int:
+    engine, _, version = requirement.partition("==")
+    version = version or VERSIONS[engine]
+    folder = ROOT / "build-engines" / f"{engine}-{version}"
+    python, stamp = folder / "bin/python", folder / "installed"
     if not stamp.exists():
-        install(python, f"{engine}=={VERSIONS[engine]}")
+        install(python, f"{engine}=={version}")
         stamp.touch()
     link_checkout(Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)})))
     tests = sorted(Path(__file__).parent.glob(f"test_{engine}*.py"))
@@ -50,7 +52,7 @@ def test(engine: str, arguments: list[str]) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    if arguments and arguments[0] in VERSIONS:
+    if arguments and arguments[0].partition("==")[0] in VERSIONS:
         return test(arguments[0], arguments[1:])
     return max([test(engine, arguments) for engine in VERSIONS])
 
