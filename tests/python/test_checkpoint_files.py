@@ -275,12 +275,12 @@ def test_int8_is_not_taken_for_int4(tmp_path):
         ).linear("a")
 
 
-def test_transposed_stacks_are_refused(tmp_path):
+def test_stacks_that_fit_neither_way_round(tmp_path):
     files = Files(FP8_BLOCK)
-    for name, (rows, columns) in (("gate_up_proj", (2, 2)), ("down_proj", (1, 2))):
+    for name, (rows, columns) in (("gate_up_proj", (2, 2)), ("down_proj", (2, 2))):
         files.tensors[f"{EXPERTS}.{name}"] = torch.ones(2, 128 * rows, 128 * columns).to(E4M3)
         files.tensors[f"{EXPERTS}.{name}_scale_inv"] = torch.ones(2, rows, columns)
-    with raises("gate_up_proj", "[2, 256, 256]", "[2, 512, 128]"):
+    with raises("gate_up_proj", "[2, 256, 256]", "[2, 512, 256]"):
         checkpoint.open(files.write(tmp_path)).experts(EXPERTS)
 
 
@@ -327,3 +327,24 @@ def test_work_grows_linearly_with_the_tensors(tmp_path):
     lines_run(1)  # fills caches
     few, some, many = map(lines_run, (10, 20, 30))
     assert many - some == pytest.approx(some - few, rel=0.01)
+
+
+def test_offline_cache_that_lacks_a_file_of_no_use(files, tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(hub_id, revision, allow_patterns):
+        assert hub.utils.are_progress_bars_disabled()
+        if "*.txt" in allow_patterns or not (tmp_path / "model.safetensors").exists():
+            error = FileNotFoundError("the cached snapshot is incomplete")
+            error.snapshot_path = str(tmp_path)
+            raise error
+        return str(tmp_path)
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    files.write(tmp_path)
+    before = hub.utils.are_progress_bars_disabled()
+    assert_holds(checkpoint.open("owner/name").linear("a").w, files.values["a"])
+    assert hub.utils.are_progress_bars_disabled() == before
+    (tmp_path / "model.safetensors").unlink()
+    with raises("owner/name", "incomplete"):
+        checkpoint.open("owner/name")

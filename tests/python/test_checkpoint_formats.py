@@ -245,3 +245,122 @@ def test_layers_are_described_with_the_memory_that_they_take(tmp_path):
         ("model.layers.10.q", "linear", 192 * 256 + 4 * 4),
         ("norm", "unquantised", 512),
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "scale"),
+    [
+        (FP8_BLOCK | {"fmt": "float8_e4m3fn"}, "weight_scale_inv"),
+        (FP8_BLOCK | {"quant_method": "FP8", "weight_block_size": [128.0, 128.0]}, "qscale_weight"),
+        ({"quant_algo": "fp8_pb_wo"}, "weight_scale"),
+        (FP8_BLOCK | {"scale_fmt": "ue8m0"}, "scale"),
+    ],
+)
+def test_other_spellings(tmp_path, settings, scale):
+    files = Files(settings).add_fp8("a", (256, 384), scale_name=scale)
+    files.tensors |= {"norm.weight": torch.ones(4), "norm.scale": torch.ones(1)}
+    source = checkpoint.open(files.write(tmp_path))
+    assert_holds(source.linear("a").w, files.values["a"])
+    assert [layer.kind for layer in source.layers()] == ["linear", "unquantised"]
+
+
+def test_modelopt_with_a_kind_of_fp8_for_each_layer(tmp_path):
+    kinds = {"a": "FP8", "b": "fp8_per_channel_per_token", EXPERTS: "FP8_PB_WO"}
+    layers = {name: {"quant_algo": kind} for name, kind in kinds.items()}
+    files = Files({"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
+    files.add_fp8("a", (16, 16), input_scale=0.5, **SCALAR).add_fp8("b", (16, 16), **BY_ROW)
+    source = checkpoint.open(files.add_experts("add_fp8").add_fp8("c", (16, 16)).write(tmp_path))
+    assert_holds(source.experts(EXPERTS).down, files.expert_values()[2])
+    for name, input_scale in (("a", 0.5), ("b", None)):
+        assert_holds(source.linear(name).w, files.values[name])
+        assert source.linear(name).input_scale == input_scale
+    with pytest.raises(checkpoint.CheckpointError, match="c.weight .* quantized_layers does not list it"):
+        source.linear("c")
+
+
+@pytest.mark.parametrize(
+    "targets", [("re:x.*", "re:.*q$"), ("re:.*q$", "re:x.*"), ("Linear", "re:x"), ("re:.*", "x.q")]
+)
+def test_overlapping_targets_are_matched_as_compressed_tensors_does(tmp_path, targets):
+    match = pytest.importorskip("compressed_tensors.utils.match")
+    winner = match.match_targets("x.q", torch.nn.Linear(1, 1), targets)[0]
+    group = compressed_tensors({"type": "float", "num_bits": 8, "strategy": "channel"})["config_groups"][
+        "group_0"
+    ]
+    static = {"input_activations": group["input_activations"] | {"dynamic": False}}
+    groups = {t: group | {"targets": [t]} | (static if t == winner else {}) for t in targets}
+    files = Files(compressed_tensors(config_groups=groups)).add_fp8(
+        "x.q", (16, 16), input_scale=0.5, **BY_ROW
+    )
+    assert checkpoint.open(files.write(tmp_path)).linear("x.q").input_scale == 0.5
+
+
+STEP, GRANITE = "model.layers.0.moe", "model.layers.0.block_sparse_moe"
+GATE_UP, DOWN = ("gate_proj", "up_proj"), ("down_proj",)
+STACKED = {
+    "transposed": (EXPERTS, {f"{EXPERTS}.gate_up_proj": GATE_UP, f"{EXPERTS}.down_proj": DOWN}),
+    "step": (f"{STEP}.experts", {f"{STEP}.{role}.weight": (role,) for role in GATE_UP + DOWN}),
+    "granite": (
+        f"{GRANITE}.experts",
+        {f"{GRANITE}.input_linear.weight": GATE_UP, f"{GRANITE}.output_linear.weight": DOWN},
+    ),
+}
+
+
+@pytest.mark.parametrize("width", [128, 256], ids=["H = 2I", "H = I"])
+@pytest.mark.parametrize("name", ["fp8 block", "modelopt channel"])
+@pytest.mark.parametrize("layout", STACKED)
+def test_other_stacks(tmp_path, layout, name, width):
+    files, (module, stacks) = expert_files(name, count=2, width=width), STACKED[layout]
+    stacked, scale = Files(files.quantization), "_scale_inv" if name == "fp8 block" else "_scale"
+    for target, roles in stacks.items():
+        for suffix in ("", scale):
+            each = [
+                [files.tensors[f"{EXPERTS}.{e}.{role}.weight{suffix}"] for role in roles] for e in range(2)
+            ]
+            stack = torch.stack([torch.cat(parts) for parts in each])
+            stacked.tensors[target + suffix] = stack.mT.contiguous() if layout == "transposed" else stack
+    source, (gate, up, down) = checkpoint.open(stacked.write(tmp_path)), files.expert_values()
+    assert [(layer.name, layer.kind) for layer in source.layers()] == [(module, "experts")]
+    assert_holds(source.experts(module).gate_up, torch.cat([gate, up], dim=1))
+    assert_holds(source.experts(module).down, down)
+    if width == 256:
+        assert_holds(source.experts(module, tensor_parallel=(1, 2)).down, down[..., 128:])
+
+
+def test_transposed_stacks_with_one_scale_for_all_experts(tmp_path):
+    files = Files({"quant_algo": "FP8"})
+    for name, shape in (("gate_up_proj", (2, 48, 32)), ("down_proj", (2, 16, 48))):
+        files.tensors[f"{EXPERTS}.{name}"] = torch.randn(shape).to(torch.float8_e4m3fn)
+        files.tensors[f"{EXPERTS}.{name}_weight_scale"] = torch.tensor(0.5)
+        files.tensors[f"{EXPERTS}.{name}_input_scale"] = torch.tensor(2.0)
+    experts = checkpoint.open(files.write(tmp_path)).experts(EXPERTS)
+    assert_holds(experts.down, files.tensors[f"{EXPERTS}.down_proj"].double().mT / 2)
+    assert experts.input_scales == (2, 2)
+
+
+def test_fp4_experts_are_refused_by_name_and_the_fp8_linears_beside_them_are_read(tmp_path):
+    files = Files(FP8_BLOCK, {"expert_dtype": "fp4"}).add_experts("add_int4").add_fp8("a", (16, 16))
+    source = checkpoint.open(files.write(tmp_path))
+    assert_holds(source.linear("a").w, files.values["a"])
+    with pytest.raises(checkpoint.CheckpointError, match="0.gate_proj.weight .* MXFP4"):
+        source.experts(EXPERTS)
+
+
+def test_unquantised_tensors_are_read_as_they_are_stored(device, tmp_path):
+    files = Files(FP8_BLOCK).add_fp8("a", (16, 16))
+    plain = {
+        "gate.weight": torch.randn(4, 16).bfloat16(),
+        "gate.tid2eid": torch.arange(6),
+        "a.bias": torch.randn(16),
+    }
+    files.tensors |= plain
+    source = checkpoint.open(files.write(tmp_path, shards=2))
+    for name, wanted in plain.items():
+        torch.testing.assert_close(source.tensor(name, device=device), wanted.to(device), rtol=0, atol=0)
+    with pytest.raises(checkpoint.CheckpointError, match="a.weight is quantised; read it with `linear`"):
+        source.tensor("a.weight")
+    with pytest.raises(
+        checkpoint.CheckpointError, match=r"gate is missing; gate has \['tid2eid', 'weight'\]"
+    ):
+        source.tensor("gate")

@@ -68,7 +68,7 @@ def test_check_lists_the_layers_and_measures_against_the_twin(device, saved, cap
         out,
     )
     assert re.search(r"lm_head +1 +BF16 +torch +24\.6 kB", out)
-    assert "over 46 tokens" in out
+    assert re.search("over 46 tokens.*\nnot measured; name the 16-bit model with --original", out)
 
     ours, reference = map(float, re.search(r"perplexity +([\d.]+) against ([\d.]+)", out).groups())
     on_device = ids.to(device)
@@ -83,6 +83,21 @@ def test_check_quantises_a_wide_model(saved, capsys):
     assert status == 0
     assert re.search(r"self_attn\.q_proj +2 +\[128, 128\], int4 in groups of 128 +narrowgauge +17\.4 kB", out)
     assert "it is a router" in out
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_check_gives_the_loss_against_the_original_too(device, saved, capsys, tmp_path, in_memory):
+    folder, ids = saved[0], torch.randint(96, (1, 48))
+    (tmp_path / "text").write_text(" ".join(WORDS[token] for token in ids[0]))
+    words = [folder / "bf16", "--quantize", "w4a8"] if in_memory else [folder, "--original", folder / "bf16"]
+    status, out, _ = run(capsys, "check", *words, "--text", tmp_path / "text", "--device", device)
+    whole, share = (map(float, row) for row in re.findall(r"([\d.]+) against ([\d.]+) \((.*)%\)", out))
+    (ours, original, change), (same, dequantised, _) = whole, share
+    assert (status, same) == (0, ours)
+    wide, ids = load(folder / "bf16", device), ids.to(device)
+    assert original == pytest.approx(math.exp(wide(ids, labels=ids).loss), rel=1e-4)
+    assert original != dequantised
+    assert change == pytest.approx(100 * (ours / original - 1), abs=0.01)
 
 
 def test_check_fails_for_a_layer_that_is_not_run(capsys, tmp_path):
@@ -100,6 +115,8 @@ def test_check_fails_for_a_layer_that_is_not_run(capsys, tmp_path):
         ("generate {} --prompt= --raw", "at least one token"),
         ("generate {} --prompt w1 --temperature nan", "0 or more"),
         ("generate {} --prompt w1 --device tpu", "--device is 'tpu'"),
+        ("check {} --original {}/bf16", "--original needs --text"),
+        ("check {} --original {} --text {}/config.json", "which is quantised"),
         ("check {}/absent", "no such folder"),
         ("check {} --text {}/absent", "No such file"),
         ("check {} --text {}/bf16/model.safetensors", "not UTF-8"),

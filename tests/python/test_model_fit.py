@@ -107,6 +107,8 @@ def test_faulty_generation_config_is_named_before_a_layer_is_read(folder, capsys
         ({"num_key_value_heads": 1}, r"k_proj holds weights of shape \[128, 128\]"),
         ({"moe_intermediate_size": 256}, r"experts has \[E, H, I\] = \[3, 128, 128\]"),
         ({"vocab_size": 10**12}, r"it must be \[1000000000000, 128\]"),
+        ({"num_hidden_layers": 10**7}, "num_hidden_layers is 10000000; it must be at most 1024"),
+        ({"num_experts": 10**7}, "num_experts is 10000000; it must be at most"),
         ({"num_key_value_heads": 0}, "config.json: "),
         ({"attention_bias": True}, "has no bias"),
         ({"num_hidden_layers": 2}, r"layers\.1\..* is missing"),
@@ -148,15 +150,6 @@ def test_config_that_does_not_fit(folder, capsys, changes, message):
                 }
             ),
             "model.safetensors: .*shared_expert.up_proj.weight cannot be applied",
-        ),
-        (
-            lambda tensors: tensors.update(
-                {
-                    "model.embed_tokens.weight": torch.ones(96, 128).to(torch.float8_e4m3fn),
-                    "model.embed_tokens.weight_scale_inv": torch.ones(1, 1),
-                }
-            ),
-            "embed_tokens.weight is missing, or is quantised where Qwen3MoeForCausalLM cannot be",
         ),
     ],
 )
@@ -200,12 +193,7 @@ def test_faulty_expert_that_is_not_quantised(folder, capsys, change, message):
 
 
 def test_check_reads_scales_but_no_weights(folder, monkeypatch):
-    class HeaderOnly:
-        def __init__(self, tensor):
-            self.get_dtype, self.get_shape = tensor.get_dtype, tensor.get_shape
-
-    names, lazy, read = set(), Tensors.lazy, Tensors.read
-    monkeypatch.setattr(Tensors, "lazy", lambda self, name: HeaderOnly(lazy(self, name)))
+    names, read = set(), Tensors.read
     monkeypatch.setattr(Tensors, "read", lambda self, name: names.add(name) or read(self, name))
     assert main(["check", str(folder)]) == 0
     assert names

@@ -6,17 +6,20 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+import torch
 
 from narrowgauge import nn
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
-from narrowgauge.checkpoint._config import CONFIG, read_text_config
-from narrowgauge.checkpoint._experts import STACKS, StoredExperts, expert_settings, find_experts, read_experts
-from narrowgauge.checkpoint._files import CheckpointError, Tensors, read_json
+from narrowgauge.checkpoint._config import read_config, text_config
+from narrowgauge.checkpoint._experts import StoredExperts, find_experts, read_experts
+from narrowgauge.checkpoint._files import CheckpointError, Tensors
 from narrowgauge.checkpoint._formats import read_format
+from narrowgauge.checkpoint._gate import Gate, read_gate
 from narrowgauge.checkpoint._hub import find_folder
 from narrowgauge.checkpoint._linear import read_linear
 from narrowgauge.checkpoint._matrix import (
@@ -28,9 +31,10 @@ from narrowgauge.checkpoint._matrix import (
     read_scale,
 )
 from narrowgauge.checkpoint._parallel import WHOLE, Share
+from narrowgauge.checkpoint._stacks import BLOCK_STACKS, stack_names
 
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.\w+")
-_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,12 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config: dict[str, Any] = read_json(folder / CONFIG)
+        self._config = read_config(folder)
+        self.config: dict[str, Any] = self._config.values
         self._format = read_format(folder)
         self.format = self._format.name
         self._tensors = Tensors(folder)
-        self._text_config = read_text_config(folder)
+        self._text_config = text_config(self._config)
         self._modules: dict[str, list[str]] = {}  # of each layer
         self._expert_counts: dict[str, int] = {}
         for module in self._tensors.leaves:
@@ -73,6 +78,9 @@ class Checkpoint:
             if expert := _EXPERT.fullmatch(module):
                 layer = expert[1]
                 self._expert_counts[layer] = max(self._expert_counts.get(layer, 0), int(expert[2]) + 1)
+            block, _, role = module.rpartition(".")
+            if role in BLOCK_STACKS.get(block.rpartition(".")[2], ()):
+                layer = f"{block}.experts"
             self._modules.setdefault(layer, []).append(module)
 
     def linear(
@@ -87,7 +95,8 @@ class Checkpoint:
         Args:
             names: modules, such as "model.layers.0.self_attn.q_proj".
             device: where the layer goes.
-            tensor_parallel: (rank, world), for this rank's slice of each module.
+            tensor_parallel: (rank, world), for this rank's slice of each module: whole heads, with KV heads
+                repeated if there are fewer than ranks, and its part of each projection that is stored fused.
             split: the axis that is sliced, "outputs" or "inputs". With "inputs" the ranks' results add up.
         """
         modules = [module for name in names for module in ([name] if isinstance(name, str) else name)]
@@ -95,7 +104,7 @@ class Checkpoint:
             raise ValueError("names is empty; it must name at least one module")
         parts = [self._find_linear(module) for module in modules]
         self._warn_of_narrower_inputs(parts[0])
-        return read_linear(self._tensors, parts, device, tensor_parallel, split)
+        return read_linear(self._tensors, self._config, parts, device, tensor_parallel, split)
 
     def experts(
         self,
@@ -105,7 +114,7 @@ class Checkpoint:
         tensor_parallel: Share = WHOLE,
         expert_parallel: Share = WHOLE,
     ) -> Experts:
-        """The routed experts of an MoE layer, with the activation that config.json names.
+        """The routed experts of an MoE layer, with the activation and the limit that config.json gives it.
 
         Args:
             name: the module, such as "model.layers.0.mlp.experts".
@@ -113,12 +122,27 @@ class Checkpoint:
             tensor_parallel: (rank, world), for what `Experts.shard` would give.
             expert_parallel: (rank, world), for this rank's run of E / world consecutive experts.
         """
-        settings = expert_settings(self._text_config)
-        stored = self._find_experts(name)
-        self._warn_of_narrower_inputs(stored.down[0])
-        return replace(
-            read_experts(self._tensors, stored, device, tensor_parallel, expert_parallel), **settings
-        )
+        gate = read_gate(self._text_config, name)
+        return self._read_experts(name, gate, device, tensor_parallel, expert_parallel)
+
+    def tensor(self, name: str, *, device: Device = "cpu") -> torch.Tensor:
+        """A tensor that is not quantised, such as a router's, a norm's or an embedding's, as it is stored.
+
+        Args:
+            name: such as "model.layers.0.mlp.gate.weight".
+            device: where the tensor goes.
+        """
+        module, _, leaf = name.rpartition(".")
+        if name not in self._tensors:
+            near = self._tensors.leaves.get(name) or self._tensors.leaves.get(module)
+            owner = name if name in self._tensors.leaves else module
+            raise self._tensors.error(name, "is missing" + (f"; {owner} has {sorted(near)}" if near else ""))
+        is_fp8 = self._tensors.header(name).dtype.startswith("F8") and "scale" not in leaf
+        if is_fp8 or (leaf in ("weight", "weight_packed", "qweight") and is_quantised(self._tensors, module)):
+            raise self._tensors.error(
+                name, "is quantised; read it with `linear` or `experts`, whose weights have `dequantize`"
+            )
+        return self._tensors.read(name).to(device)
 
     def layers(self) -> list[Layer]:
         """Every module, in the order of their numbers, checked against the files' headers. Reads no weights."""
@@ -132,12 +156,28 @@ class Checkpoint:
         return find_matrix(self._tensors, self._format, name)
 
     def _find_experts(self, name: str) -> StoredExperts:
-        stated = next((count for key in _EXPERT_COUNTS if (count := self._text_config.get(key, int))), 0)
-        return find_experts(self._tensors, self._format, name, max(stated, self._expert_counts.get(name, 0)))
+        count = self._expert_counts.get(name, 0)
+        counted_by = f"there is a {name}.{count - 1}"
+        key = next((key for key in _EXPERT_COUNTS if self._text_config.whole_number(key)), "")
+        if (stated := self._text_config.whole_number(key) or 0) > count:
+            count, counted_by = stated, f"{key} is {stated} in {self._config.file.name}"
+        return find_experts(self._tensors, self._format, name, count, counted_by)
+
+    def _read_experts(
+        self,
+        name: str,
+        gate: Gate,
+        device: Device,
+        tensor_parallel: Share = WHOLE,
+        expert_parallel: Share = WHOLE,
+    ) -> Experts:
+        stored = self._find_experts(name)
+        self._warn_of_narrower_inputs(stored.down[0], stacklevel=4)
+        return gate.onto(read_experts(self._tensors, stored, device, tensor_parallel, expert_parallel))
 
     def _has_stacks(self, name: str) -> bool:
-        stack = f"{name}.{STACKS[0]}"
-        return stack in self._tensors and is_narrow(self._tensors, stack)
+        stacks = stack_names(self._tensors, name) if name.endswith("experts") else []
+        return any(stack in self._tensors and is_narrow(self._tensors, stack) for stack in stacks)
 
     def _check_scales(self, name: str) -> None:
         """Refuses the values that reading a quantised layer would."""
@@ -158,7 +198,7 @@ class Checkpoint:
                 re.fullmatch(r"\.\d+(\..+)", n.removeprefix(layer)) for n in self._tensor_names(layer)
             )
             for role in sorted({found[1] for found in numbered if found}):
-                first, *others = (f"{layer}.{expert}{role}" for expert in range(count))
+                first, others = f"{layer}.0{role}", (f"{layer}.{expert}{role}" for expert in range(1, count))
                 wanted = list(self._tensors.header(first).shape)
                 for name in others:
                     if (shape := list(self._tensors.header(name).shape)) != wanted:
@@ -177,7 +217,7 @@ class Checkpoint:
             if not is_stack and name not in self._expert_counts:
                 matrix = self._find_linear(name)
                 return Layer(name, "linear", f"{list(matrix.shape)}, {matrix.description}", matrix.nbytes)
-            expert_settings(self._text_config)
+            read_gate(self._text_config, name)
             stored = self._find_experts(name)
         except CheckpointError as error:
             return Layer(name, "refused", str(error), 0)
@@ -187,17 +227,18 @@ class Checkpoint:
 
     def _refuse_stray_fp8(self, layer: str) -> None:
         for name in self._tensor_names(layer):
-            if (dtype := self._tensors.header(name).dtype).startswith("F8") and "scale" not in name:
+            header = self._tensors.header(name)
+            if (header.dtype.startswith("F8") and "scale" not in name) or not header.is_readable:
                 raise self._tensors.error(
-                    name, f"is {dtype}, but is not a linear layer's or an expert's weight"
+                    name, f"is {header.dtype}, but is not a linear layer's or an expert's weight"
                 )
 
-    def _warn_of_narrower_inputs(self, matrix: Matrix) -> None:
+    def _warn_of_narrower_inputs(self, matrix: Matrix, stacklevel: int = 3) -> None:
         if matrix.scheme.inputs == "unquantised":
             warnings.warn(
                 f"{self._format.file} quantises weights only; narrowgauge also rounds their inputs to FP8. "
                 "`narrowgauge check --text` measures the difference",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
 
 

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from narrowgauge.checkpoint._files import CheckpointError, read_json
+from narrowgauge.checkpoint._files import CheckpointError, brief, read_json
 
 CONFIG = "config.json"
 
 T = TypeVar("T")
+
+# Published names of architectures that transformers has under another.
+MODEL_TYPES = {"kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4"}
+
+_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
 class Settings:
     """A JSON object whose values are checked as they are taken."""
 
     def __init__(self, file: Path, values: dict[str, Any], prefix: str = "") -> None:
-        self.file, self.values, self._prefix = file, values, prefix
+        self.file, self.values, self.prefix = file, values, prefix
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
-        if value is not None and not isinstance(value, kind):
+        if value is not None and type(value) is not kind:
             self.refuse(key, f"its type must be {kind.__name__}")
         return value
 
@@ -31,19 +37,43 @@ class Settings:
         return names
 
     def section(self, key: str) -> Settings:
-        return Settings(self.file, self.get(key, dict) or {}, f"{self._prefix}{key}.")
+        return Settings(self.file, self.get(key, dict) or {}, f"{self.prefix}{key}.")
 
     def choice(self, key: str, *allowed: Any) -> Any:
+        """The allowed value that the setting equals, so 128 for 128.0, and "FP8" for "fp8"."""
         value = self.values.get(key)
+        by_spelling = {option.lower(): option for option in allowed if isinstance(option, str)}
+        value = by_spelling.get(value.lower(), value) if isinstance(value, str) else value
         if value not in allowed:
             self.refuse(key, f"narrowgauge runs {' or '.join(repr(v) for v in allowed if v is not None)}")
-        return value
+        return allowed[allowed.index(value)]
+
+    def whole_number(self, key: str) -> int | None:
+        value = self.values.get(key)
+        return int(value) if isinstance(value, float) and value.is_integer() else self.get(key, int)
 
     def refuse(self, key: str, rule: str) -> NoReturn:
-        raise CheckpointError(f"{self.file}: {self._prefix}{key} is {self.values.get(key)!r}; {rule}")
+        raise CheckpointError(f"{self.file}: {self.prefix}{key} is {brief(self.values.get(key))}; {rule}")
 
 
-def read_text_config(folder: Path) -> Settings:
-    """The language model's settings, which a model that also takes images nests."""
-    config = Settings(folder / CONFIG, read_json(folder / CONFIG))
-    return config.section("text_config") if config.values.get("text_config") else config
+def read_config(folder: Path) -> Settings:
+    return Settings(folder / CONFIG, read_json(folder / CONFIG))
+
+
+def text_config(config: Settings) -> Settings:
+    """The language model's settings, which a model that also takes images or sound nests."""
+    kind = config.values.get("model_type")
+    for key in _TEXT_SECTIONS:
+        if config.values.get(key):
+            config = config.section(key)
+    return Settings(config.file, {"model_type": kind} | config.values, config.prefix)
+
+
+def model_type(config: Settings) -> str:
+    name = config.get("model_type", str) or ""
+    return MODEL_TYPES.get(name, name)
+
+
+def layer_number(module: str) -> int | None:
+    found = re.search(r"(?:^|\.)layers\.(\d+)\.", module)
+    return int(found[1]) if found else None

@@ -6,17 +6,20 @@ own way, matter only where they choose between schemes.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from narrowgauge._qtensor import PER_BLOCK, Block
-from narrowgauge.checkpoint._config import CONFIG, Settings
+from narrowgauge.checkpoint._config import Settings, read_config, text_config
 from narrowgauge.checkpoint._files import read_json
+from narrowgauge.checkpoint._patterns import Targets
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+
+_E4M3 = ("e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3")
+_EMBEDDINGS = ("embed_tokens", "embed", "embeddings", "embed_in", "wte", "word_embeddings", "tok_embeddings")
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,10 @@ class Format:
 
 
 def read_format(folder: Path) -> Format:
-    config = Settings(folder / CONFIG, read_json(folder / CONFIG))
+    config = read_config(folder)
     for settings in (
         config.section("quantization_config"),
-        config.section("text_config").section("quantization_config"),
+        text_config(config).section("quantization_config"),
         config.section("compression_config"),
     ):
         if "quant_algo" in settings.values:
@@ -55,6 +58,10 @@ def read_format(folder: Path) -> Format:
         if settings.values.get("quant_method") == "modelopt" and (folder / MODELOPT_CONFIG).exists():
             break
         if settings.values:
+            # DeepSeek-V4 states it outside.
+            settings.values = {
+                "expert_dtype": text_config(config).values.get("expert_dtype")
+            } | settings.values
             return _READERS[settings.choice("quant_method", *_READERS)](settings)
     if (file := folder / MODELOPT_CONFIG).exists():
         return _modelopt(Settings(file, read_json(file)).section("quantization"))
@@ -66,14 +73,24 @@ def read_format(folder: Path) -> Format:
 
 
 def _fp8(settings: Settings) -> Format:
-    settings.choice("fmt", None, "e4m3")
+    settings.choice("fmt", None, *_E4M3)
+    if settings.values.get("weight_block_size") == [1, 32]:
+        settings.refuse("weight_block_size", "that is MXFP8, which narrowgauge does not run")
+    has_fp4_experts = settings.choice("expert_dtype", None, "fp8", "fp4") == "fp4"
     scheme = Scheme(
         "e4m3",
         PER_BLOCK if settings.choice("weight_block_size", None, list(PER_BLOCK)) else None,
         settings.choice("activation_scheme", None, "dynamic", "static") or "dynamic",
         settings.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0",
     )
-    return Format("fp8", settings.file, lambda module, dtype: scheme)
+
+    def scheme_of(module: str, dtype: str) -> Scheme:
+        # Conversions to FP8 have kept the setting, so the tensor decides.
+        if has_fp4_experts and ".experts." in f".{module}" and dtype != "F8_E4M3":
+            raise UnsupportedError("it is MXFP4 (expert_dtype is 'fp4'), which narrowgauge does not run")
+        return scheme
+
+    return Format("fp8", settings.file, scheme_of)
 
 
 def _w4afp8(settings: Settings) -> Format:
@@ -91,14 +108,25 @@ def _modelopt(settings: Settings) -> Format:
         "FP8": Scheme("e4m3", None, "static"),
         "FP8_PER_CHANNEL_PER_TOKEN": Scheme("e4m3", None, "dynamic"),
         "FP8_PB_WO": Scheme("e4m3", PER_BLOCK, "dynamic"),
+        "FP8_BLOCK_SCALES": Scheme("e4m3", PER_BLOCK, "dynamic"),
     }
     algorithm = settings.choice("quant_algo", *schemes, "MIXED_PRECISION")
     if algorithm in schemes:
         return Format("modelopt", settings.file, lambda module, dtype: schemes[algorithm])
     layers = settings.section("quantized_layers")
-    for layer in layers.values:
-        layers.section(layer).choice("quant_algo", "W4A8_AWQ", "FP8_BLOCK_SCALES")
-    return _w4afp8(settings)
+    listed = {name: layers.section(name).choice("quant_algo", *schemes, "W4A8_AWQ") for name in layers.values}
+    if set(listed.values()) <= {"W4A8_AWQ", "FP8_BLOCK_SCALES"}:
+        return _w4afp8(settings)
+
+    def scheme_of(module: str, dtype: str) -> Scheme:
+        name = module
+        while name and name not in listed:  # an entry may name all the experts of a layer
+            name = name.rpartition(".")[0]
+        if not name:
+            raise UnsupportedError("quantized_layers does not list it")
+        return schemes.get(listed[name]) or _w4afp8(layers.section(name)).scheme_of(module, dtype)
+
+    return Format("modelopt", settings.file, scheme_of)
 
 
 def _compressed_tensors(settings: Settings) -> Format:
@@ -106,24 +134,18 @@ def _compressed_tensors(settings: Settings) -> Format:
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.values.get(key):
             settings.refuse(key, "narrowgauge runs only checkpoints without one")
-    ignored = [_matcher(settings, "ignore", name) for name in settings.names("ignore")]
-    named: dict[str, Settings] = {}
-    patterns: list[tuple[Callable[[str], object], Settings]] = []
+    ignored = Targets(settings, "ignore", settings.names("ignore"))
     groups = settings.section("config_groups")
-    for group in map(groups.section, groups.values):
-        for target in group.names("targets"):
-            if target.startswith("re:"):
-                patterns.append((_matcher(group, "targets", target), group))
-            else:
-                named[target] = group
+    by_target = {t: group for group in map(groups.section, groups.values) for t in group.names("targets")}
+    targets = Targets(settings, "config_groups", by_target)
 
     def scheme_of(module: str, dtype: str) -> Scheme:
-        if any(matches(module) for matches in ignored):
+        kind = "Embedding" if module.rpartition(".")[2] in _EMBEDDINGS else "Linear"
+        if ignored.first(module, kind):
             raise UnsupportedError("the ignore list names it")
-        by_pattern = next((group for matches, group in patterns if matches(module)), None)
-        group = named.get(module) or by_pattern or named.get("Linear")
-        if group is None:
+        if (target := targets.first(module, kind) or targets.first(module, "Linear")) is None:
             raise UnsupportedError("none of the config_groups targets it")
+        group = by_target[target]
         return _group_scheme(group, group.get("format", str) or settings.get("format", str))
 
     return Format("compressed-tensors", settings.file, scheme_of, _obstacle_of_every(groups))
@@ -140,15 +162,6 @@ def _obstacle_of_every(groups: Settings) -> str | None:
             else:
                 return None
     return obstacle
-
-
-def _matcher(settings: Settings, key: str, target: str) -> Callable[[str], object]:
-    if not target.startswith("re:"):
-        return target.__eq__
-    try:
-        return re.compile(target.removeprefix("re:")).match
-    except re.error as error:
-        settings.refuse(key, f"{target!r} is not a regular expression: {error}")
 
 
 def _group_scheme(group: Settings, format: str | None) -> Scheme:
@@ -176,7 +189,7 @@ def _group_scheme(group: Settings, format: str | None) -> Scheme:
 
 def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
     number, strategy = _number_type(weights), weights.get("strategy", str)
-    group, block = weights.get("group_size", int), weights.values.get("block_structure")
+    group, block = weights.whole_number("group_size"), weights.values.get("block_structure")
     if number == "float8" and strategy in ("tensor", "channel"):
         return Scheme("e4m3", None, "unquantised")
     if number == "float8" and strategy == "block" and block in (list(PER_BLOCK), "128x128"):
@@ -185,6 +198,8 @@ def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
         unpacked = format in ("naive-quantized", "int-quantized")
         return Scheme("int4-bytes" if unpacked else "int4-words", (1, group), "unquantised")
     size = f" of {group or block}" if strategy in ("group", "tensor_group", "block") else ""
+    names = {("float4", 32): " (MXFP4)", ("float4", 16): " (NVFP4)", ("float8", 32): " (MXFP8)"}
+    size += names.get((number, group or 0), "")
     raise UnsupportedError(
         f"it has {number} weights with a scale per {strategy}{size}; narrowgauge runs FP8 with a scale per "
         "tensor, channel or 128 x 128 block, and int4 in groups of 64 or 128"
@@ -192,7 +207,7 @@ def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
 
 
 def _number_type(settings: Settings) -> str:
-    return f"{settings.get('type', str) or 'int'}{settings.get('num_bits', int) or 8}"
+    return f"{settings.get('type', str) or 'int'}{settings.whole_number('num_bits') or 8}"
 
 
 _READERS = {"fp8": _fp8, "w4afp8": _w4afp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import sys
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from narrowgauge.checkpoint._config import CONFIG
 from narrowgauge.checkpoint._files import INDEX, INPUT_SCALES_FILE, SINGLE_FILE, CheckpointError, read_index
 from narrowgauge.checkpoint._formats import read_format
 
@@ -21,7 +25,7 @@ def is_hub_id(name: str | os.PathLike[str]) -> bool:
 def find_settings(path_or_hub_id: str | os.PathLike[str], revision: str | None) -> Path:
     """The model's folder. Of a hub model only the settings and the tokenizer are downloaded."""
     if is_hub_id(path_or_hub_id):
-        folder = _download(str(path_or_hub_id), revision, _SETTINGS_AND_TOKENIZER)
+        folder = _download(str(path_or_hub_id), revision, _SETTINGS_AND_TOKENIZER, needed=CONFIG)
         format = read_format(folder)  # a refusal should come before the long download
         if format.obstacle:
             raise CheckpointError(f"{format.file}: {format.obstacle}")
@@ -41,16 +45,41 @@ def find_folder(path_or_hub_id: str | os.PathLike[str], revision: str | None) ->
     if not is_hub_id(path_or_hub_id):
         return folder
     # The single file is asked for first, because an index beside it is stale.
-    folder = _download(str(path_or_hub_id), revision, (SINGLE_FILE, INPUT_SCALES_FILE))
+    is_long = not any((folder / file).exists() for file in (SINGLE_FILE, INDEX))
+    folder = _download(str(path_or_hub_id), revision, (SINGLE_FILE, INPUT_SCALES_FILE), is_long=is_long)
     if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).exists():
         return folder
-    return _download(str(path_or_hub_id), revision, set(read_index(folder / INDEX).values()))
+    shards = set(read_index(folder / INDEX).values())
+    is_long = not all((folder / shard).exists() for shard in shards)
+    return _download(str(path_or_hub_id), revision, shards, is_long=is_long)
 
 
-def _download(hub_id: str, revision: str | None, patterns: Iterable[str]) -> Path:
+def _download(
+    hub_id: str,
+    revision: str | None,
+    patterns: Iterable[str],
+    *,
+    is_long: bool = False,
+    needed: str | None = None,
+) -> Path:
+    """If the hub cannot be reached, a cache that has the `needed` file will do."""
     import huggingface_hub
+    from huggingface_hub import utils
 
-    try:
-        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=[*patterns]))
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{hub_id}: is not a folder, and the hub did not supply it: {error}") from error
+    with contextlib.ExitStack() as restore:
+        if not (is_long and sys.stderr.isatty()) and not utils.are_progress_bars_disabled():
+            restore.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Cannot (dis|en)able progress bars")  # the environment decides
+            utils.disable_progress_bars()
+            restore.callback(utils.enable_progress_bars)
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=[*patterns])
+            )
+        except (OSError, ValueError) as error:
+            cached = getattr(error, "snapshot_path", None)
+            if needed and cached and Path(cached, needed).exists():
+                return Path(cached)
+            raise CheckpointError(
+                f"{hub_id}: is not a folder, and the hub did not supply it: {error}"
+            ) from error

@@ -15,12 +15,13 @@ from narrowgauge.checkpoint._formats import Format, Scheme, UnsupportedError
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 _WEIGHTS = ("weight_packed", "weight")
-_SCALES = ("weight_scale_inv", "weight_scale")
-_INPUT_SCALES = ("input_scale", "activation_scale")
+_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 # Outputs and the KV cache stay in 16 bits, so their scales have no use.
 UNUSED_LEAVES = ("output_scale", "output_zero_point", "k_scale", "v_scale", "q_scale", "kv_scale")
-QUANTISED_LEAVES = {"weight_packed", "qweight", *_SCALES}  # that only a quantised module has
+# That only a quantised module has. A norm or a router may have a "scale".
+QUANTISED_LEAVES = {"weight_packed", "qweight", *_SCALES} - {"scale"}
 _KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", "bias"}
 _WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
 # For each storage: the leaf, its dtypes, and the weights in one element.
@@ -44,6 +45,7 @@ class Matrix:
     input_scale: str | None
     bias: str | None = None
     pieces: tuple[str, ...] = ()  # of a stack that is not stored whole: equal runs of its rows, in order
+    transposed: bool = False  # its weights and scales are stored [..., K, N]
 
     @property
     def format(self) -> str:
@@ -101,6 +103,8 @@ def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
             f"a matrix of {dtypes[0]}",
         )
     shape = (header.shape[0], header.shape[1] * packing)
+    if 0 in shape:
+        raise tensors.error(weight, f"has shape {list(header.shape)}, so it is empty")
     if "weight_shape" in leaves and (stated := tensors.read(f"{module}.weight_shape").tolist()) != [*shape]:
         raise tensors.error(f"{module}.weight_shape", f"is {stated}, but {leaf} holds {[*shape]}")
     check_depth(
@@ -141,13 +145,24 @@ def find_one(tensors: Tensors, spellings: list[str], weight: str) -> str:
     return found[0]
 
 
-def scale_block(tensors: Tensors, scale: str, scheme: Scheme, shape: tuple[int, ...]) -> Block:
-    """The block that the scale's shape stands for, among those that the scheme allows."""
+def check_scale_dtype(tensors: Tensors, scale: str, scheme: Scheme) -> None:
     header = tensors.header(scale)
     if not header.is_float and not (scheme.exponent_scales and header.dtype == "U8"):
-        raise tensors.error(scale, f"has dtype {header.dtype}; a scale must be a float")
+        raise tensors.error(scale, f"has dtype {header.dtype}; a scale must be a float of 8 bits or more")
+
+
+def scale_block(
+    tensors: Tensors, scale: str, scheme: Scheme, shape: tuple[int, ...], transposed: bool = False
+) -> Block:
+    """The block that the scale's shape stands for, among those that the scheme allows."""
+
+    def as_stored(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return (*sizes[:-2], sizes[-1], sizes[-2]) if transposed else sizes
+
+    check_scale_dtype(tensors, scale, scheme)
+    header = tensors.header(scale)
     grids = {
-        block: scale_shape(shape, block)
+        block: as_stored(scale_shape(shape, block))
         for block in ([scheme.block] if scheme.block else [PER_TENSOR, PER_ROW])
     }
     for block, grid in grids.items():
@@ -157,7 +172,7 @@ def scale_block(tensors: Tensors, scale: str, scheme: Scheme, shape: tuple[int, 
             return block
     wanted = " or ".join(str(list(grid)) for grid in grids.values())
     raise tensors.error(
-        scale, f"has shape {list(header.shape)}; weights of shape {list(shape)} need {wanted}"
+        scale, f"has shape {list(header.shape)}; weights of shape {list(as_stored(shape))} need {wanted}"
     )
 
 
@@ -178,6 +193,8 @@ def read_data(tensors: Tensors, matrix: Matrix) -> torch.Tensor:
             rows.copy_(tensors.read(name))
         return data
     data = tensors.read(matrix.weight)
+    if matrix.transposed:
+        return data.mT  # made contiguous as each expert is copied
     if matrix.scheme.storage == "int4-words":
         data = data.view(torch.uint8).bitwise_xor_(0x88)
     if matrix.scheme.storage == "int4-bytes":
@@ -189,7 +206,13 @@ def read_data(tensors: Tensors, matrix: Matrix) -> torch.Tensor:
 
 def read_weight(tensors: Tensors, matrix: Matrix) -> QTensor:
     """The matrix on the CPU, with the values that are stored."""
-    scale = read_scale(tensors, matrix.scale).reshape(scale_shape(matrix.shape, matrix.block))
+    scale, grid = read_scale(tensors, matrix.scale), scale_shape(matrix.shape, matrix.block)
+    if scale.numel() == 1:
+        scale = scale.reshape(()).expand(grid).contiguous()
+    elif matrix.transposed:
+        scale = scale.reshape(*grid[:-2], grid[-1], grid[-2]).mT
+    else:
+        scale = scale.reshape(grid)
     return QTensor(read_data(tensors, matrix), scale, matrix.block, matrix.format)
 
 
@@ -217,6 +240,14 @@ def require_alike(tensors: Tensors, matrices: list[Matrix]) -> None:
             raise tensors.error(
                 lacking.weight, f"has no static input_scale, but there is {other.input_scale}"
             )
+
+
+def require_shape(tensors: Tensors, matrix: Matrix, wanted: tuple[int, ...], beside: Matrix) -> None:
+    if matrix.shape != wanted:
+        raise tensors.error(
+            matrix.weight,
+            f"holds weights of shape {list(matrix.shape)}; beside {beside.weight} it must be {list(wanted)}",
+        )
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

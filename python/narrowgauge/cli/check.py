@@ -16,12 +16,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import narrowgauge as ng
+from narrowgauge.cli.devices import choose_device
 from narrowgauge.cli.models import (
     add_model_arguments,
     find_model,
     load_model,
+    load_original,
     load_tokenizer,
     open_checkpoint,
+    quantize_model,
     require_known_tokens,
     with_progress,
 )
@@ -39,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to measure the accuracy on")
     parser.add_argument(
+        "--original",
+        metavar="MODEL",
+        help="the 16-bit model that a quantised MODEL was made from, for --text",
+    )
+    parser.add_argument(
         "--tokens", type=positive, default=4096, metavar="N", help="how much of it (default: %(default)s)"
     )
     parser.add_argument(
@@ -53,16 +61,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if `narrowgauge.transformers.load` would refuse the model."""
     folder = find_model(args, to_run=args.text is not None)
+    if args.original is not None:
+        _require_usable_original(args, folder)
     windows = _read_windows(folder, args) if args.text else None
     source = open_checkpoint(args)
     layers = source.layers()
     taken, refusals = _rehearse(source, layers)
-    model = load_model(source, args) if args.quantize and not refusals else None
-    if model is not None:
+    model = original = None
+    if args.quantize and not refusals:
+        model = load_original(source)
+        original = _original_perplexity(model, windows, args) if windows else None
+        model = quantize_model(model, args)
         taken = layers = _layers_in_memory(model)
 
     print(f"{source.folder}: {source.format if model is None else args.quantize}")
-    _print_layers(layers, {layer.name for layer in taken})
+    _print_layers(layers, {layer.name: layer for layer in taken})
     for refusal in refusals:
         print(f"refused: {refusal}")
     if refusals:
@@ -71,8 +84,34 @@ def run(args: argparse.Namespace) -> int:
     total, quantised = (decimal(sum(layer.nbytes for layer in some)) for some in (taken, ours))
     print(f"{total} in all, of which {quantised} in the {len(ours)} layers that narrowgauge runs")
     if windows:
-        _print_accuracy(load_model(source, args) if model is None else model, windows)
+        if args.original is not None:
+            original = _original_perplexity(load_original(args.original), windows, args)
+        _print_accuracy(load_model(source, args) if model is None else model, windows, original)
     return 0
+
+
+def _require_usable_original(args: argparse.Namespace, folder: Path) -> None:
+    from narrowgauge.checkpoint._formats import read_format
+    from narrowgauge.checkpoint._hub import find_settings
+
+    if args.text is None or args.quantize:
+        raise ValueError("--original needs --text, and a MODEL that is already quantised")
+    original = find_settings(args.original, None)
+    if (format := read_format(original).name) != "unquantised":
+        raise ValueError(f"--original is {args.original}, which is quantised ({format}); it must not be")
+    if load_tokenizer(original).get_vocab() != load_tokenizer(folder).get_vocab():
+        raise ValueError(f"--original is {args.original}, whose tokens are not those of {args.model}")
+
+
+def _original_perplexity(model: Any, windows: list[torch.Tensor], args: argparse.Namespace) -> float:
+    """On the CPU if the model would take over half of the GPU, where it need fit only once quantised."""
+    from narrowgauge.transformers._accuracy import perplexity
+
+    require_known_tokens(model, torch.cat(windows, dim=1))
+    device = choose_device(args.device)
+    if device.type == "cuda" and 2 * model.get_memory_footprint() < torch.cuda.mem_get_info(device)[0]:
+        model.to(device)
+    return perplexity(model, with_progress(windows, "Measuring the original"))
 
 
 def _rehearse(source: Checkpoint, layers: list[Layer]) -> tuple[list[Layer], list[str]]:
@@ -134,10 +173,10 @@ def _layers_in_memory(model: Any) -> list[Layer]:
     return layers
 
 
-def _print_layers(layers: list[Layer], taken: set[str]) -> None:
+def _print_layers(layers: list[Layer], taken: dict[str, Layer]) -> None:
     """Layers that differ only in their number share a row."""
     rows: dict[tuple[str, str, str], list[Layer]] = defaultdict(list)
-    for layer in layers:
+    for layer in (taken.get(layer.name, layer) for layer in layers):
         description = "refused" if layer.kind == "refused" else layer.description
         runner = _RUNNERS[layer.kind] if layer.name in taken else "not loaded"
         rows[_pattern(layer), description, runner].append(layer)
@@ -154,15 +193,20 @@ def _print_layers(layers: list[Layer], taken: set[str]) -> None:
     (console if console.is_terminal else Console(width=200)).print(table)
 
 
-def _print_accuracy(model: Any, windows: list[torch.Tensor]) -> None:
+def _print_accuracy(model: Any, windows: list[torch.Tensor], original: float | None) -> None:
     from narrowgauge.transformers._accuracy import compare
 
     require_known_tokens(model, torch.cat(windows, dim=1))
     found = compare(model, with_progress(windows, "Measuring"))
-    change = found.perplexity / found.reference_perplexity - 1
+
+    def against(other: float) -> str:
+        return f"perplexity       {found.perplexity:.3f} against {other:.3f} ({found.perplexity / other - 1:+.2%})"
+
+    print(f"\nThe whole loss, against the original model, over {found.tokens} tokens on {model.device}:")
+    print("not measured; name the 16-bit model with --original" if original is None else against(original))
     print(
-        f"\nAgainst the same weights, dequantised and run by torch, over {found.tokens} tokens on {model.device}:"
+        "\nThe kernels' share of it, against the same quantised weights run by torch on 16-bit activations:"
     )
-    print(f"perplexity       {found.perplexity:.3f} against {found.reference_perplexity:.3f} ({change:+.2%})")
+    print(against(found.reference_perplexity))
     print(f"KL divergence    {found.kl_divergence:.5f} nats per token")
     print(f"top-1 agreement  {found.top1_agreement:.2%}")

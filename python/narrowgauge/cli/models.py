@@ -1,4 +1,4 @@
-"""What `generate` and `check` share: naming a model, loading it, and showing progress."""
+"""What `generate`, `check` and `quantize` share: naming a model, loading it, and showing progress."""
 
 from __future__ import annotations
 
@@ -38,11 +38,15 @@ def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
     return track(items, description, console=console, transient=True, disable=not console.is_terminal)
 
 
-def find_model(args: argparse.Namespace, *, to_run: bool) -> Path:
-    """The model's folder, once the options are known to suit it. A hub model's weights are not yet there."""
+def require_transformers() -> None:
     for package in ("safetensors", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise ValueError(f"{package} is not installed; run `pip install 'narrowgauge[transformers]'`")
+
+
+def find_model(args: argparse.Namespace, *, to_run: bool) -> Path:
+    """The model's folder, once the options are known to suit it. A hub model's weights are not yet there."""
+    require_transformers()
     from narrowgauge.checkpoint._formats import read_format
     from narrowgauge.checkpoint._hub import find_settings
 
@@ -64,17 +68,25 @@ def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
 
 
 def load_model(source: Checkpoint, args: argparse.Namespace) -> Any:
-    device = choose_device(args.device)
-    import transformers
+    from narrowgauge.transformers import load
 
-    from narrowgauge.transformers import load, quantize
+    if args.quantize:
+        return quantize_model(load_original(source), args)
+    return load(source, choose_device(args.device), progress=partial(with_progress, description="Loading"))
 
-    if not Console(stderr=True).is_terminal:
-        transformers.utils.logging.disable_progress_bar()
-    if not args.quantize:
-        return load(source, device, progress=partial(with_progress, description="Loading"))
+
+def load_original(source: Checkpoint | str) -> Any:
+    """A 16-bit model, on the CPU."""
+    from narrowgauge.transformers import load
+
+    return load(source)
+
+
+def quantize_model(model: Any, args: argparse.Namespace) -> Any:
+    from narrowgauge.transformers import quantize
+
     progress = partial(with_progress, description="Quantising")
-    return quantize(load(source), args.quantize, device=device, progress=progress)
+    return quantize(model, args.quantize, device=choose_device(args.device), progress=progress)
 
 
 def load_tokenizer(folder: Path) -> Any:

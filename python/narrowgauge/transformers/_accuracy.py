@@ -1,4 +1,4 @@
-"""A quantised model beside its own weights, dequantised and run by plain torch on 16-bit activations."""
+"""A quantised model beside its original, and beside its own weights run by plain torch on 16-bit activations."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from narrowgauge import nn
+from narrowgauge.checkpoint._gate import Gate
 from narrowgauge.checkpoint._reshape import take
-from narrowgauge.transformers._experts import QuantizedExperts, gated
+from narrowgauge.transformers._experts import QuantizedExperts
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,16 @@ def compare(model: PreTrainedModel, windows: Iterable[Tensor]) -> Comparison:
     return Comparison(every.shape[1], *means[:2].exp().tolist(), *means[2:].tolist())
 
 
+@torch.no_grad()
+def perplexity(model: PreTrainedModel, windows: Iterable[Tensor]) -> float:
+    """Over the tokens that `compare` predicts."""
+    on_device = (window.to(model.device) for window in windows)
+    losses = [
+        functional.nll_loss(_log_probabilities(model, ids), ids[0, 1:], reduction="none") for ids in on_device
+    ]
+    return torch.cat(losses).double().mean().exp().item()
+
+
 def _log_probabilities(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return functional.log_softmax(model(ids, use_cache=False).logits[0, :-1].float(), dim=1)
 
@@ -52,16 +63,15 @@ def _log_probabilities(model: PreTrainedModel, ids: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _run_by_torch(model: PreTrainedModel) -> Iterator[None]:
     """Each matrix is dequantised as it is needed, so the reference takes no memory of its own."""
-    modules = [module for module in model.modules() if isinstance(module, (nn.Linear, QuantizedExperts))]
-    for module in modules:
-        vars(module)["forward"] = (
-            partial(_linear, module) if isinstance(module, nn.Linear) else partial(_experts, module)
-        )
+    runs = [(m, "forward", partial(_linear, m)) for m in model.modules() if isinstance(m, nn.Linear)]
+    runs += [(m, "routed", partial(_experts, m)) for m in model.modules() if isinstance(m, QuantizedExperts)]
+    for module, method, run in runs:
+        vars(module)[method] = run
     try:
         yield
     finally:
-        for module in modules:
-            del vars(module)["forward"]
+        for module, method, _ in runs:
+            del vars(module)[method]
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
@@ -69,14 +79,15 @@ def _linear(module: nn.Linear, x: Tensor) -> Tensor:
     return functional.linear(x, module.w.dequantize(x.dtype), bias)
 
 
-def _experts(
-    module: QuantizedExperts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    experts, dtype = module.experts, hidden_states.dtype
-    out = torch.zeros_like(hidden_states, dtype=torch.float32)
-    for expert in top_k_index.unique().tolist():
-        tokens, slots = torch.where(top_k_index == expert)
-        gate_up, down = (take(weight, expert).dequantize(dtype) for weight in (experts.gate_up, experts.down))
-        hidden = gated(hidden_states[tokens] @ gate_up.T, experts.activation, experts.limit)
-        out.index_add_(0, tokens, (hidden @ down.T).float() * top_k_weights[tokens, slots, None])
-    return out.to(dtype)
+def _experts(module: QuantizedExperts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    experts = module.experts
+    gate, out = Gate(experts.activation, experts.limit), torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, slots = torch.where(ids == expert)
+        gate_up, down = (
+            take(weight, expert).dequantize(x.dtype) for weight in (experts.gate_up, experts.down)
+        )
+        out.index_add_(
+            0, tokens, (gate(x[tokens] @ gate_up.T) @ down.T).float() * weights[tokens, slots, None]
+        )
+    return out.to(x.dtype)

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
-from narrowgauge.transformers._experts import UnsupportedExpertsError, gate_settings, is_experts
+from narrowgauge.checkpoint._gate import Gate
+from narrowgauge.transformers._experts import UnsupportedExpertsError, find_gate, is_llama4_experts
 from narrowgauge.transformers._frame import rehearse_frame
 from narrowgauge.transformers._settings import declared_drafts, place_after_last
 
@@ -21,10 +23,19 @@ _DRAFT_PART = re.compile(r"\.\d+\.(eh_proj|enorm|hnorm|shared_head)\b")
 
 @dataclass(frozen=True)
 class Fit:
-    """The layers that the model is made of, and the keywords of Experts for each layer of quantised experts."""
+    """What a model is made of.
+
+    Attributes:
+        layers: the checkpoint's layers that it takes.
+        gates: of each layer of quantised experts.
+        dequantised: why each quantised linear that narrowgauge will not run is given to the model in floats.
+        skeleton: the model on the meta device, less the modules that narrowgauge runs.
+    """
 
     layers: list[Layer]
-    gates: dict[str, dict[str, Any]]
+    gates: dict[str, Gate]
+    dequantised: dict[str, str]
+    skeleton: PreTrainedModel
 
 
 def fit(source: Checkpoint, config: PreTrainedConfig, layers: list[Layer]) -> Fit:
@@ -34,23 +45,29 @@ def fit(source: Checkpoint, config: PreTrainedConfig, layers: list[Layer]) -> Fi
         if layer.kind == "refused":
             raise CheckpointError(layer.description)
     model, report = rehearse_frame(source, config, layers)
+    linears = {layer.name for layer in layers if layer.kind == "linear"}
+    dequantised = {name: why for name, why in model.hf_quantizer.dequantised.items() if name in linears}
+    if dequantised:
+        model, report = rehearse_frame(source, config, layers, dequantised)
     _require_every_tensor(source, model, report)
 
     vacated = model.hf_quantizer.vacated
-    unplaced = [layer.name for layer in layers if layer.kind != "unquantised" and layer.name not in vacated]
+    placed = {*vacated, *dequantised}
+    unplaced = [layer.name for layer in layers if layer.kind != "unquantised" and layer.name not in placed]
     strays = {*report["unexpected_keys"], *(source._tensor_names(name)[0] for name in unplaced)}
     _refuse_strays(source, model, strays)
     gates = {}
     for layer in layers:
         if layer.name in vacated:
             _, original = vacated[layer.name]
-            if is_experts(original) != (layer.kind == "experts"):
+            if isinstance(original, torch.nn.Linear) != (layer.kind == "linear"):
                 raise _error(source, layer.name, f"cannot take the place of a {type(original).__name__}")
             if layer.kind == "linear":
                 _fit_linear(source, layer.name, original)
             else:
                 gates[layer.name] = _fit_experts(source, layer.name, original)
-    return Fit([layer for layer in layers if strays.isdisjoint(source._tensor_names(layer.name))], gates)
+    taken = [layer for layer in layers if strays.isdisjoint(source._tensor_names(layer.name))]
+    return Fit(taken, gates, dequantised, model)
 
 
 def _without_drafts(source: Checkpoint, config: PreTrainedConfig, layers: list[Layer]) -> list[Layer]:
@@ -89,7 +106,8 @@ def _refuse_strays(source: Checkpoint, model: PreTrainedModel, names: set[str]) 
     modules = dict(model.named_modules())
     stacks = tuple(f"{name}." for name, module in modules.items() if isinstance(module, torch.nn.ModuleList))
     for name in sorted(names):
-        for spelling in (name, f"{model.base_model_prefix}.{name}", model.hf_quantizer.renamed(name)):
+        prefix, renamed = f"{model.base_model_prefix}.", model.hf_quantizer.renamed(name)
+        for spelling in (s for n in (name, renamed) for s in (n, prefix + n, n.removeprefix(prefix))):
             if spelling.rpartition(".")[0] in modules or spelling.startswith(stacks):
                 raise source._tensors.error(
                     name, f"cannot be applied: by {CONFIG}, {type(model).__name__} has no such tensor"
@@ -105,16 +123,19 @@ def _fit_linear(source: Checkpoint, name: str, original: torch.nn.Linear) -> Non
         raise _error(source, name, f"has {'a' if matrix.bias else 'no'} bias; {CONFIG} says otherwise")
 
 
-def _fit_experts(source: Checkpoint, name: str, original: Any) -> dict[str, Any]:
+def _fit_experts(source: Checkpoint, name: str, original: Any) -> Gate:
     try:
-        settings = gate_settings(original)
+        gate = find_gate(original)
     except UnsupportedExpertsError as cause:
         raise _error(source, name, f"cannot be run: {cause}") from cause
     stored = source._find_experts(name)
-    shape, wanted = [stored.count, *stored.down[0].shape[-2:]], list(original.down_proj.shape)
+    down = original.down_proj.mT if is_llama4_experts(original) else original.down_proj
+    shape, wanted = [stored.count, *stored.down[0].shape[-2:]], list(down.shape)
     if shape != wanted:
         raise _error(source, name, f"has [E, H, I] = {shape}; by {CONFIG} it must be {wanted}")
-    return settings
+    if stored.count > MAX_EXPERTS:
+        raise _error(source, name, f"has {stored.count} experts; narrowgauge runs at most {MAX_EXPERTS}")
+    return gate
 
 
 def _error(source: Checkpoint, layer: str, cause: str) -> CheckpointError:

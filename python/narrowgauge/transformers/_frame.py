@@ -4,43 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
-from narrowgauge.checkpoint._matrix import UNUSED_LEAVES
+from narrowgauge.checkpoint._matrix import UNUSED_LEAVES, Matrix, read_weight
+from narrowgauge.checkpoint._stacks import STACKS, is_transposed
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig, RehearsalConfig
+from narrowgauge.transformers._settings import model_class
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """transformers indexes a tensor of a state dict to read it."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.read()[index]
 
 
 def load_frame(
     source: Checkpoint,
     config: PreTrainedConfig,
     layers: list[Layer],
+    dequantised: Mapping[str, str],
     dtype: torch.dtype,
     attention: str | None,
 ) -> PreTrainedModel:
     """On the CPU. `layers` must be known to fit."""
-    tensors = {name: source._tensors.lazy(name) for name in _unquantised_tensors(source, layers)}
-    settings = NarrowgaugeConfig(source.format, names) if (names := _quantised_names(layers)) else None
-    model, _ = _from_pretrained(config, tensors, settings, dtype=dtype, attn_implementation=attention)
+    names = _quantised_names(layers, dequantised)
+    settings = NarrowgaugeConfig(source.format, names, dequantised) if names else None
+    tensors = _wide_tensors(source, config, layers, dequantised)
+    with contextlib.nullcontext() if sys.stderr.isatty() else _without_bars():
+        model, _ = _from_pretrained(config, tensors, settings, dtype=dtype, attn_implementation=attention)
     return model
 
 
 def rehearse_frame(
-    source: Checkpoint, config: PreTrainedConfig, layers: list[Layer]
+    source: Checkpoint, config: PreTrainedConfig, layers: list[Layer], dequantised: Collection[str] = ()
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The same steps on the meta device, and transformers' report of the tensors that did not fit."""
-    tensors = {
-        name: torch.empty(source._tensors.header(name).shape, device="meta")
-        for name in _unquantised_tensors(source, layers)
-    }
-    settings = RehearsalConfig(source.format, _quantised_names(layers))
+    unread = _wide_tensors(source, config, layers, dequantised)
+    tensors = {name: torch.empty(tensor.shape, device="meta") for name, tensor in unread.items()}
+    settings = RehearsalConfig(source.format, _quantised_names(layers, dequantised))
     try:
         with _quietly():
             return _from_pretrained(config, tensors, settings, dtype=torch.bfloat16)
@@ -51,28 +67,52 @@ def rehearse_frame(
         ) from error
 
 
-def _quantised_names(layers: list[Layer]) -> list[str]:
-    return [layer.name for layer in layers if layer.kind != "unquantised"]
+def _quantised_names(layers: list[Layer], dequantised: Collection[str]) -> list[str]:
+    return [layer.name for layer in layers if layer.kind != "unquantised" and layer.name not in dequantised]
 
 
-def _unquantised_tensors(source: Checkpoint, layers: list[Layer]) -> list[str]:
-    return [
-        name
-        for layer in layers
-        if layer.kind == "unquantised"
-        for name in source._tensor_names(layer.name)
-        if name.rpartition(".")[2] not in UNUSED_LEAVES
-    ]
+def _wide_tensors(
+    source: Checkpoint, config: PreTrainedConfig, layers: list[Layer], dequantised: Collection[str]
+) -> dict[str, _Unread]:
+    stored, names, tensors = source._tensors, [], {}
+    for layer in layers:
+        if layer.name in dequantised:
+            matrix = source._find_linear(layer.name)
+            tensors[f"{layer.name}.weight"] = _Unread(matrix.shape, partial(_dequantised, source, matrix))
+            names += [matrix.bias] if matrix.bias else []
+        elif layer.kind == "unquantised":
+            names += [
+                n for n in source._tensor_names(layer.name) if n.rpartition(".")[2] not in UNUSED_LEAVES
+            ]
+    tensors |= {name: _Unread(stored.header(name).shape, partial(stored.read, name)) for name in names}
+    # transformers turns Qwen3-VL's stacks round only if their shape is wrong, and so misses a square one.
+    for layer in layers if config.model_type == "qwen3_vl_moe" else ():
+        stacks = [f"{layer.name}.{stack}" for stack in STACKS]
+        if all(name in tensors for name in stacks) and is_transposed(
+            *(tensors[name].shape for name in stacks)
+        ):
+            for name in stacks:
+                count, columns, rows = tensors[name].shape
+                tensors[name] = _Unread((count, rows, columns), partial(_transposed, source, name))
+    return tensors
+
+
+def _dequantised(source: Checkpoint, matrix: Matrix) -> torch.Tensor:
+    return read_weight(source._tensors, matrix).dequantize()
+
+
+def _transposed(source: Checkpoint, name: str) -> torch.Tensor:
+    return source._tensors.read(name).mT.contiguous()
 
 
 def _from_pretrained(
     config: PreTrainedConfig, tensors: dict[str, Any], settings: NarrowgaugeConfig | None, **options: Any
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    config = copy.deepcopy(config if model_class.config_class is type(config) else config.get_text_config())
+    architecture = model_class(config)
+    config = copy.deepcopy(config if architecture.config_class is type(config) else config.get_text_config())
     if settings is not None and any(name.rpartition(".")[2] == "lm_head" for name in settings.layers):
         config.tie_word_embeddings = False
-    model, report = model_class.from_pretrained(
+    model, report = architecture.from_pretrained(
         None,
         config=config,
         state_dict=tensors,
@@ -86,13 +126,21 @@ def _from_pretrained(
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """transformers would show a bar for weights that are not read, and say that it has initialised missing ones."""
-    verbosity = logging.get_verbosity()
+def _without_bars() -> Iterator[None]:
     hook = logging.set_tqdm_hook(lambda factory, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
-    logging.set_verbosity_error()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would show a bar for weights that are not read, and say that it has initialised missing ones."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with _without_bars():
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -10,7 +10,8 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import narrowgauge as ng
-from narrowgauge.checkpoint._experts import ACTIVATIONS, with_half_scales
+from narrowgauge.checkpoint._gate import ACTIVATIONS
+from narrowgauge.checkpoint._stacks import with_half_scales
 from narrowgauge.transformers._quantizer import METHOD, logger
 
 

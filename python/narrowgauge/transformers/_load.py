@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,9 +13,10 @@ from transformers import PreTrainedModel
 from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge._library import Device, init
 from narrowgauge.checkpoint import Checkpoint, Layer
-from narrowgauge.transformers._experts import QuantizedExperts
+from narrowgauge.transformers._experts import in_place_of
 from narrowgauge.transformers._fit import fit
 from narrowgauge.transformers._frame import load_frame
+from narrowgauge.transformers._quantizer import count_quantised_weights, logger
 from narrowgauge.transformers._settings import generation_config, model_config, open_model
 
 Progress = Callable[[Sequence[str]], Iterable[str]]
@@ -29,6 +31,8 @@ def load(
     progress: Progress = iter,
 ) -> PreTrainedModel:
     """A causal language model whose quantised linears and experts run on narrowgauge, as they are stored.
+
+    A quantised matrix that is no plain linear layer, such as an embedding, is dequantised, and that is logged.
 
     Args:
         path_or_hub_id: what `checkpoint.open` takes, or what it returned.
@@ -48,18 +52,23 @@ def load(
     found = fit(source, config, source.layers())
     dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
 
-    model = load_frame(source, config, found.layers, dtype, attn_implementation)
+    for reason in dict.fromkeys(found.dequantised.values()):
+        first, *others = (name for name, why in found.dequantised.items() if why == reason)
+        more = f" (and {len(others)} more)" if others else ""
+        logger.warning("%s%s is dequantised, and torch runs it: %s", first, more, reason)
+    model = load_frame(source, config, found.layers, found.dequantised, dtype, attn_implementation)
     model.to(device)
     vacated = model.hf_quantizer.vacated if getattr(model, "hf_quantizer", None) else {}
     for stored_name in progress(list(vacated)):
-        name, _ = vacated.pop(stored_name)
+        name, original = vacated.pop(stored_name)
         if gate := found.gates.get(stored_name):
-            experts = replace(source.experts(stored_name, device=device), **gate)
-            model.set_submodule(name, QuantizedExperts(experts))
+            model.set_submodule(name, in_place_of(original, source._read_experts(stored_name, gate, device)))
         else:
             model.set_submodule(name, source.linear(stored_name, device=device))
     if generation is not None:
         model.generation_config = generation
+    if getattr(model, "is_quantized", False):
+        count_quantised_weights(model)
     return model.eval().requires_grad_(False)
 
 
@@ -67,7 +76,12 @@ def rehearse(source: Checkpoint, layers: list[Layer], progress: Progress = iter)
     """Those of the checkpoint's layers that `load` takes, or else its refusal. Reads scales, but no weights."""
     config = model_config(source.folder)
     generation_config(source.folder)
-    taken = fit(source, config, layers).layers
-    for name in progress([layer.name for layer in taken if layer.kind != "unquantised"]):
+    found = fit(source, config, layers)
+    for name in progress([layer.name for layer in found.layers if layer.kind != "unquantised"]):
         source._check_scales(name)
-    return taken
+    return [_in_floats(source, layer) if layer.name in found.dequantised else layer for layer in found.layers]
+
+
+def _in_floats(source: Checkpoint, layer: Layer) -> Layer:
+    nbytes = 2 * math.prod(source._find_linear(layer.name).shape)
+    return replace(layer, kind="unquantised", description=f"{layer.description}; dequantised", nbytes=nbytes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,18 +13,18 @@ import narrowgauge as ng
 from narrowgauge._bounds import HALF_DTYPES, WIDTH_MULTIPLE
 from narrowgauge._checks import require_choice
 from narrowgauge._library import Device
-from narrowgauge.transformers._experts import (
-    QuantizedExperts,
-    UnsupportedExpertsError,
-    gate_settings,
-    is_experts,
-)
+from narrowgauge.transformers._experts import QuantizedExperts, UnsupportedExpertsError, find_gate, is_experts
 from narrowgauge.transformers._load import Progress
-from narrowgauge.transformers._quantizer import NarrowgaugeConfig, logger, mark_quantised
+from narrowgauge.transformers._plain import reason_for_wide_weight
+from narrowgauge.transformers._quantizer import (
+    NarrowgaugeConfig,
+    count_quantised_weights,
+    logger,
+    mark_quantised,
+)
 
 _FP8_BLOCKS = {"fp8-block": ng.PER_BLOCK, "fp8-channel": ng.PER_ROW}
 _INT4 = "w4a8"
-_KEPT_IN_FP32 = ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -52,6 +51,18 @@ def quantize(
     _require_unquantised(model)
     if device is not None:
         ng.init(device)
+    chosen, left_alone = choose_layers(model, scheme, skip)
+    mark_quantised(model, NarrowgaugeConfig(scheme, chosen, left_alone))
+    for name in progress(chosen):
+        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme))
+    count_quantised_weights(model)
+    return (model if device is None else model.to(device)).eval().requires_grad_(False)
+
+
+def choose_layers(
+    model: PreTrainedModel, scheme: str, skip: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The modules to quantise, and why each other one that holds matrices is left alone."""
     names = [name for name, module in model.named_modules() if _holds_matrices(module)]
     patterns = [skip] if isinstance(skip, str) else skip
     for pattern in patterns:
@@ -67,11 +78,15 @@ def quantize(
         elif reason := _obstacle(model.get_submodule(name), scheme):
             left_alone[name] = reason
             logger.warning("%s is not quantised: %s", name, reason)
-    chosen = [name for name in names if name not in left_alone]
-    mark_quantised(model, NarrowgaugeConfig(scheme, chosen, left_alone))
-    for name in progress(chosen):
-        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme))
-    return (model if device is None else model.to(device)).eval().requires_grad_(False)
+    return [name for name in names if name not in left_alone], left_alone
+
+
+def int4_group(modules: Sequence[torch.nn.Module]) -> int:
+    return 64 if any(weight.shape[-1] % 128 for module in modules for weight in _weights(module)) else 128
+
+
+def quantize_weight(weight: torch.Tensor, scheme: str, group: int) -> ng.QTensor:
+    return ng.quantize_int4(weight, group) if scheme == _INT4 else ng.quantize(weight, _FP8_BLOCKS[scheme])
 
 
 def _require_unquantised(model: PreTrainedModel) -> None:
@@ -98,23 +113,13 @@ def _reason_to_keep(model: PreTrainedModel, name: str, skip: Sequence[str]) -> s
         return "it is the output layer"
     if name.rpartition(".")[2] in _ROUTERS:
         return "it is a router"
-    # Such a module's callers often cast its input to its weight's dtype. The patterns match as in from_pretrained.
-    weights = [
-        f"{name}.{leaf}"
-        for leaf, w in model.get_submodule(name).named_parameters(recurse=False)
-        if w.dim() > 1
-    ]
-    for setting in _KEPT_IN_FP32:
-        for pattern in getattr(model, setting, None) or ():
-            if any(re.search(pattern.replace("*", ".*"), weight) for weight in weights):
-                return f"it is in the model's {setting}"
-    return None
+    return reason_for_wide_weight(model, name)
 
 
 def _obstacle(module: Any, scheme: str) -> str | None:
     if is_experts(module):
         try:
-            gate_settings(module)
+            find_gate(module)
         except UnsupportedExpertsError as error:
             return str(error)
     elif type(module) is not torch.nn.Linear:
@@ -133,12 +138,9 @@ def _weights(module: Any) -> list[torch.Tensor]:
 
 
 def _quantised(module: Any, scheme: str) -> torch.nn.Module:
-    weights = [weight.detach() for weight in _weights(module)]
-    if scheme == _INT4:
-        group = 64 if any(weight.shape[-1] % 128 for weight in weights) else 128
-        quantised = [ng.quantize_int4(weight, group) for weight in weights]
-    else:
-        quantised = [ng.quantize(weight, _FP8_BLOCKS[scheme]) for weight in weights]
+    quantised = [
+        quantize_weight(weight.detach(), scheme, int4_group([module])) for weight in _weights(module)
+    ]
     if is_experts(module):
-        return QuantizedExperts(ng.Experts(*quantised, **gate_settings(module)))
+        return QuantizedExperts(find_gate(module).onto(ng.Experts(*quantised)))
     return ng.nn.Linear(quantised[0], None if module.bias is None else module.bias.detach())

@@ -12,14 +12,16 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import Checkpoint, CheckpointError
-from narrowgauge.checkpoint._config import CONFIG, read_text_config
-from narrowgauge.checkpoint._files import read_json
+from narrowgauge.checkpoint._config import CONFIG, MODEL_TYPES, Settings, read_config, text_config
+from narrowgauge.checkpoint._files import brief, read_json
 from narrowgauge.checkpoint._formats import read_format
 from narrowgauge.checkpoint._hub import find_settings, is_hub_id
 from narrowgauge.checkpoint._screening import refuse_by_index
 
 _DECODER_LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(\d+)\.")
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+# transformers builds what a config asks for before any tensor is looked at.
+_LARGEST = {r"(num|n)_\w*layers?|depth": 1024, r"(num|n|moe_num)_\w*experts": 16384}
 # Settings that narrowgauge has taken over, and those by which a config can name code to download.
 _WITHHELD = (
     "quantization_config",
@@ -41,20 +43,37 @@ def open_model(path_or_hub_id: str | os.PathLike[str], revision: str | None = No
 
 
 def model_config(folder: Path) -> PreTrainedConfig:
-    settings = read_json(path := folder / CONFIG)
+    stored, path = read_config(folder), folder / CONFIG
+    _refuse_vast(stored)
+    settings = _for_transformers(stored.values)
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
-            f"{path}: model_type is {model_type!r}, which transformers {transformers.__version__} does not have; "
+            f"{path}: model_type is {brief(model_type)}, which transformers {transformers.__version__} does not have; "
             "a checkpoint's own code is never run"
         )
+    config_class = transformers.CONFIG_MAPPING[model_type]
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_withheld(settings))
+        config = config_class.from_dict(dict(settings))
+        depth = settings.get("num_hidden_layers")
+        if depth and "text_config" not in settings and getattr(config, "text_config", None) is not None:
+            # The text model's settings are not nested, and most classes would take their defaults instead.
+            text = {k: v for k, v in settings.items() if k != "model_type" and not k.endswith("_config")}
+            config = config_class.from_dict(settings | {"text_config": text})
     except Exception as error:  # its validators raise types of their own
         raise CheckpointError(f"{path}: {error}") from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if model_class(config) is None:
         raise CheckpointError(f"{path}: model_type is {model_type!r}; it must be a causal language model")
     return config
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """The class for text alone if transformers has one for this config, or else the one that also takes images."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    return None
 
 
 def generation_config(folder: Path) -> GenerationConfig | None:
@@ -77,13 +96,25 @@ def place_after_last(name: str, config: PreTrainedConfig) -> int | None:
 
 def declared_drafts(folder: Path) -> int:
     """How many layers for speculative decoding may follow the model's own."""
-    settings = read_text_config(folder)
+    settings = text_config(read_config(folder))
     return max(settings.get(key, int) or 0 for key in _DRAFT_COUNTS)
 
 
-def _without_withheld(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_withheld(value) if isinstance(value, dict) else value
+def _refuse_vast(settings: Settings) -> None:
+    for key, value in settings.values.items():
+        if isinstance(value, dict) and key not in _WITHHELD:
+            _refuse_vast(settings.section(key))
+        for keys, largest in _LARGEST.items():
+            if isinstance(value, (int, float)) and value > largest and re.fullmatch(keys, key):
+                settings.refuse(key, f"it must be at most {largest}")
+
+
+def _for_transformers(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {
+        key: _for_transformers(value) if isinstance(value, dict) else value
         for key, value in settings.items()
         if key not in _WITHHELD and not key.startswith("_")
     }
+    if isinstance(name := kept.get("model_type"), str) and name not in transformers.CONFIG_MAPPING:
+        kept["model_type"] = MODEL_TYPES.get(name, name)
+    return kept

@@ -1,0 +1,92 @@
+"""A setting that changes what an expert computes is honoured or refused."""
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from narrowgauge import checkpoint
+from narrowgauge.checkpoint import CheckpointError
+from support.checkpoints import E4M3, EXPERTS, FP8_BLOCK, FP8_STATIC, ROLES, W4AFP8, Files, relative_error
+
+
+def unit_layers(folder, **config):
+    """Two layers in which gate and up are 16 for a token of ones, and expert e then returns e + 1."""
+    files = Files(FP8_BLOCK, config)
+    for layer in range(2):
+        for expert in range(2):
+            for role, scale in zip(ROLES, (1 / 8, 1 / 8, (expert + 1) / 32768), strict=True):
+                module = f"model.layers.{layer}.mlp.experts.{expert}.{role}"
+                files.tensors[f"{module}.weight"] = torch.ones(128, 128).to(E4M3)
+                files.tensors[f"{module}.weight_scale_inv"] = torch.full((1, 1), scale)
+    return checkpoint.open(files.write(folder))
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ({"swiglu_limits": [0, 4]}, [1.5, 0.09375]),
+        ({"text_config": {"swiglu_limits": [None, 1.0, 7]}}, [1.5, 1.5 / 256]),
+        ({"expert_swiglu_limit_list": [4, 0]}, [0.09375, 1.5]),
+        ({"swiglu_limit": 4, "limit_after_act": True}, [0.09375] * 2),
+        ({"swiglu_limit": 4}, [0.09375 * torch.tensor(4.0).sigmoid().item()] * 2),
+        ({"model_type": "deepseek_v4"}, [1.5 * 100 / 256] * 2),
+        ({"swiglu_limits": [0, 0], "swiglu_limits_shared": [1, 1], "final_logit_softcapping": 1}, [1.5] * 2),
+    ],
+    ids=str,
+)
+def test_limits(device, tmp_path, config, wanted):
+    source = unit_layers(tmp_path, **config)
+    x = torch.ones(1, 128, dtype=torch.float16, device=device)
+    weights, ids = torch.full((1, 2), 0.5, device=device), torch.tensor([[0, 1]], device=device)
+    for layer, value in enumerate(wanted):
+        experts = source.experts(f"model.layers.{layer}.mlp.experts", device=device)
+        assert ng.moe(x, experts, weights, ids).flatten().tolist() == pytest.approx([value] * 128, rel=5e-3)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize(
+    ("settings", "add", "options"),
+    [
+        (FP8_BLOCK, "add_fp8", {"width": 192}),
+        (FP8_STATIC, "add_fp8", {"block": ng.PER_TENSOR, "input_scale": 1 / 64}),
+        (W4AFP8, "add_int4", {}),
+    ],
+    ids=["blocks", "static", "int4"],
+)
+def test_limit_after_the_activation_matches_float64(device, tmp_path, settings, add, options, world):
+    files = Files(settings, {"swiglu_limits": [0.25]}).add_experts(add, count=1, **options)
+    source = checkpoint.open(files.write(tmp_path))
+    x = torch.randn(8, 256, dtype=torch.bfloat16)
+    gate, up, down = (stack[0] for stack in files.expert_values())
+    hidden = torch.nn.functional.silu(x.double() @ gate.T).clamp(max=0.25) * (x.double() @ up.T).clamp(
+        -0.25, 0.25
+    )
+    routing = torch.ones(8, 1, device=device), torch.zeros(8, 1, dtype=torch.int32, device=device)
+    parts = (source.experts(EXPERTS, device=device, tensor_parallel=(rank, world)) for rank in range(world))
+    found = sum(ng.moe(x.to(device), part, *routing).float() for part in parts)
+    assert relative_error(found, hidden @ down.T) < 0.2  # a limit before the activation is off by over 0.35
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"hidden_act": "situ"}, "hidden_act is 'situ'"),
+        ({"hidden_act": "silu", "mlp_hidden_act": "relu2"}, "mlp_hidden_act is 'relu2'"),
+        ({"llm_config": {"hidden_act": "swigluoai"}}, "llm_config.hidden_act"),
+        ({"activation_situ_beta": 4.0}, "activation_situ_beta"),
+        ({"activation_clamp_value": 8}, "activation_clamp_value"),
+        ({"mlp_up_softcap": 25.0}, "mlp_up_softcap"),
+        ({"moe_swiglu_limit": 7}, "moe_swiglu_limit"),
+        ({"model_type": "gpt_oss", "hidden_act": "silu", "swiglu_limit": 7.0}, r"'gpt_oss'.*up \+ 1"),
+        ({"model_type": "minimax_m3_vl", "text_config": {"hidden_act": "silu"}}, "minimax_m3_vl"),
+        ({"swiglu_limits": [4]}, "no entry for model.layers.1"),
+        ({"swiglu_limits": [0, "4"]}, "positive number"),
+        ({"swiglu_limits": [0, 4], "swiglu_limit": 7}, "beside swiglu_limits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_gates_are_refused_by_name(tmp_path, config, cause):
+    source = unit_layers(tmp_path, **config)
+    with pytest.raises(CheckpointError, match=f"config.json: .*{cause}"):
+        source.experts("model.layers.1.mlp.experts")
+    assert source.layers()[1].kind == "refused"
