@@ -64,7 +64,7 @@ def test_limit_after_the_activation_matches_float64(device, tmp_path, settings, 
     routing = torch.ones(8, 1, device=device), torch.zeros(8, 1, dtype=torch.int32, device=device)
     parts = (source.experts(EXPERTS, device=device, tensor_parallel=(rank, world)) for rank in range(world))
     found = sum(ng.moe(x.to(device), part, *routing).float() for part in parts)
-    assert relative_error(found, hidden @ down.T) < 0.2  # a limit before the activation is off by over 0.35
+    assert relative_error(found, hidden @ down.T) < 0.2
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 UNUSED_LEAVES = ("output_scale", "output_zero_point", "k_scale", "v_scale", "q_scale", "kv_scale")
 # That only a quantised module has. A norm or a router may have a "scale".
 QUANTISED_LEAVES = {"weight_packed", "qweight", *_SCALES} - {"scale"}
-_KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", "bias"}
+BIASES = ("bias", "e_score_correction_bias")  # the second is a router's, and not added to its outputs
+_KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", *BIASES}
 _WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
 # For each storage: the leaf, its dtypes, and the weights in one element.
 _STORAGE = {

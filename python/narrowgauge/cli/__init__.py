@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import narrowgauge as ng
-from narrowgauge.cli import bench, check, generate, info, selftest
+from narrowgauge.cli import bench, check, generate, info, quantize, selftest
 
-_COMMANDS = {"generate": generate, "check": check, "bench": bench, "selftest": selftest}
+_COMMANDS = {"generate": generate, "check": check, "quantize": quantize, "bench": bench, "selftest": selftest}
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
 

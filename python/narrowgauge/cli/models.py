@@ -24,11 +24,15 @@ T = TypeVar("T")
 SCHEMES = ("fp8-block", "fp8-channel", "w4a8")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a checkpoint's folder, or its id on the Hugging Face hub"
+        "model", metavar=name, help="a checkpoint's folder, or its id on the Hugging Face hub"
     )
     parser.add_argument("--revision", help="the branch, tag or commit of a hub id")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser, "MODEL")
     parser.add_argument("--quantize", choices=SCHEMES, help="quantise a 16-bit model as it is loaded")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU that can be used)")
 

@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
-from narrowgauge.checkpoint._matrix import UNUSED_LEAVES, Matrix, read_weight
+from narrowgauge.checkpoint._matrix import BIASES, UNUSED_LEAVES, Matrix, read_weight
 from narrowgauge.checkpoint._stacks import STACKS, is_transposed
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig, RehearsalConfig
 from narrowgauge.transformers._settings import model_class
@@ -79,7 +79,7 @@ def _wide_tensors(
         if layer.name in dequantised:
             matrix = source._find_linear(layer.name)
             tensors[f"{layer.name}.weight"] = _Unread(matrix.shape, partial(_dequantised, source, matrix))
-            names += [matrix.bias] if matrix.bias else []
+            names += [name for leaf in BIASES if (name := f"{layer.name}.{leaf}") in stored]
         elif layer.kind == "unquantised":
             names += [
                 n for n in source._tensor_names(layer.name) if n.rpartition(".")[2] not in UNUSED_LEAVES

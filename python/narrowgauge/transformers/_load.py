@@ -79,7 +79,13 @@ def rehearse(source: Checkpoint, layers: list[Layer], progress: Progress = iter)
     found = fit(source, config, layers)
     for name in progress([layer.name for layer in found.layers if layer.kind != "unquantised"]):
         source._check_scales(name)
-    return [_in_floats(source, layer) if layer.name in found.dequantised else layer for layer in found.layers]
+    # transformers does not report what a model expects to be left over, such as a vision tower.
+    place_of = found.skeleton.hf_quantizer.place_of
+    return [
+        _in_floats(source, layer) if layer.name in found.dequantised else layer
+        for layer in found.layers
+        if layer.kind != "unquantised" or place_of(source._tensor_names(layer.name)[0])[0] is not None
+    ]
 
 
 def _in_floats(source: Checkpoint, layer: Layer) -> Layer:

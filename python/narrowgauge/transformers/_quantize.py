@@ -10,10 +10,17 @@ import torch
 from transformers import PreTrainedModel
 
 import narrowgauge as ng
-from narrowgauge._bounds import HALF_DTYPES, WIDTH_MULTIPLE
+from narrowgauge._bounds import HALF_DTYPES, MAX_EXPERTS, WIDTH_MULTIPLE
 from narrowgauge._checks import require_choice
 from narrowgauge._library import Device
-from narrowgauge.transformers._experts import QuantizedExperts, UnsupportedExpertsError, find_gate, is_experts
+from narrowgauge._qtensor import Block
+from narrowgauge.transformers._experts import (
+    UnsupportedExpertsError,
+    find_gate,
+    in_place_of,
+    is_experts,
+    is_llama4_experts,
+)
 from narrowgauge.transformers._load import Progress
 from narrowgauge.transformers._plain import reason_for_wide_weight
 from narrowgauge.transformers._quantizer import (
@@ -60,9 +67,13 @@ def quantize(
 
 
 def choose_layers(
-    model: PreTrainedModel, scheme: str, skip: Sequence[str]
+    model: PreTrainedModel, scheme: str, skip: Sequence[str], part: torch.nn.Module | None = None
 ) -> tuple[list[str], dict[str, str]]:
-    """The modules to quantise, and why each other one that holds matrices is left alone."""
+    """The modules to quantise, and why each other one that holds matrices is left alone.
+
+    Only modules within `part` are chosen.
+    """
+    within = set((model if part is None else part).modules())
     names = [name for name, module in model.named_modules() if _holds_matrices(module)]
     patterns = [skip] if isinstance(skip, str) else skip
     for pattern in patterns:
@@ -75,18 +86,25 @@ def choose_layers(
     for name in names:
         if reason := _reason_to_keep(model, name, patterns):
             left_alone[name] = reason
+        elif model.get_submodule(name) not in within:
+            left_alone[name] = "it is outside the text model"
         elif reason := _obstacle(model.get_submodule(name), scheme):
             left_alone[name] = reason
             logger.warning("%s is not quantised: %s", name, reason)
     return [name for name in names if name not in left_alone], left_alone
 
 
-def int4_group(modules: Sequence[torch.nn.Module]) -> int:
-    return 64 if any(weight.shape[-1] % 128 for module in modules for weight in _weights(module)) else 128
+def weight_layout(scheme: str, modules: Sequence[torch.nn.Module]) -> tuple[str, Block]:
+    """A format and a block that suit all the modules."""
+    if scheme != _INT4:
+        return "e4m3", _FP8_BLOCKS[scheme]
+    depths = (weight.shape[-1] for module in modules for weight in _weights(module))
+    return "int4", (1, 64 if any(depth % 128 for depth in depths) else 128)
 
 
-def quantize_weight(weight: torch.Tensor, scheme: str, group: int) -> ng.QTensor:
-    return ng.quantize_int4(weight, group) if scheme == _INT4 else ng.quantize(weight, _FP8_BLOCKS[scheme])
+def quantize_weight(weight: torch.Tensor, format: str, block: Block) -> ng.QTensor:
+    weight = weight.detach().contiguous()
+    return ng.quantize(weight, block) if format == "e4m3" else ng.quantize_int4(weight, block[1])
 
 
 def _require_unquantised(model: PreTrainedModel) -> None:
@@ -117,11 +135,13 @@ def _reason_to_keep(model: PreTrainedModel, name: str, skip: Sequence[str]) -> s
 
 
 def _obstacle(module: Any, scheme: str) -> str | None:
-    if is_experts(module):
+    if is_experts(module) or is_llama4_experts(module):
         try:
             find_gate(module)
         except UnsupportedExpertsError as error:
             return str(error)
+        if len(module.down_proj) > MAX_EXPERTS:
+            return f"it has {len(module.down_proj)} experts, and narrowgauge runs at most {MAX_EXPERTS}"
     elif type(module) is not torch.nn.Linear:
         return f"it is a {type(module).__name__}, not a torch.nn.Linear"
     multiple = 64 if scheme == _INT4 else WIDTH_MULTIPLE
@@ -134,13 +154,13 @@ def _obstacle(module: Any, scheme: str) -> str | None:
 
 
 def _weights(module: Any) -> list[torch.Tensor]:
+    if is_llama4_experts(module):
+        return [module.gate_up_proj.mT, module.down_proj.mT]
     return [module.gate_up_proj, module.down_proj] if is_experts(module) else [module.weight]
 
 
 def _quantised(module: Any, scheme: str) -> torch.nn.Module:
-    quantised = [
-        quantize_weight(weight.detach(), scheme, int4_group([module])) for weight in _weights(module)
-    ]
-    if is_experts(module):
-        return QuantizedExperts(find_gate(module).onto(ng.Experts(*quantised)))
+    quantised = [quantize_weight(weight, *weight_layout(scheme, [module])) for weight in _weights(module)]
+    if not isinstance(module, torch.nn.Linear):
+        return in_place_of(module, find_gate(module).onto(ng.Experts(*quantised)))
     return ng.nn.Linear(quantised[0], None if module.bias is None else module.bias.detach())

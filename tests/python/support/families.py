@@ -1,0 +1,143 @@
+"""Tiny models of published families, saved with their publishers' names, layouts and settings."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import narrowgauge as ng
+from support.checkpoints import FP8_BLOCK, compressed_tensors
+from support.models import ARCHITECTURES, COMMON
+
+TEXT = COMMON | {"num_hidden_layers": 1, "head_dim": 64, "pad_token_id": None}
+MLA = ARCHITECTURES["deepseek_v3"] | {"first_k_dense_replace": 0, "head_dim": 128}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+DELTA_NET = {
+    "num_experts": 2,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_expert_intermediate_size": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 8, 8]}}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 128, "index_topk": 8}
+FP8_CHANNEL = compressed_tensors({"type": "float", "num_bits": 8, "strategy": "channel"})
+
+# For each family: transformers' model_type, its text settings, and those of its vision tower.
+FAMILIES = {
+    "kimi_k2": ("deepseek_v3", MLA, None),
+    "glm5": ("glm_moe_dsa", MLA | INDEXER | {"qk_rope_head_dim": 64}, None),
+    "deepseek_v4": (
+        "deepseek_v4",
+        EXPERTS
+        | INDEXER
+        | {"n_routed_experts": 2, "num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 128}
+        | {"o_groups": 2, "o_lora_rank": 128, "swiglu_limit": 1.0, "mlp_layer_types": ["moe"]},
+        None,
+    ),
+    "minimax_m2": ("minimax_m2", {"num_local_experts": 2, "num_experts_per_tok": 2}, None),
+    "qwen3_next": ("qwen3_next", EXPERTS | DELTA_NET, None),
+    "qwen3_5": ("qwen3_5_moe", EXPERTS | DELTA_NET, QWEN_VISION),
+    "qwen3_vl": ("qwen3_vl_moe", EXPERTS | MROPE | {"num_experts": 2, "hidden_size": 256}, QWEN_VISION),
+    "llama4": (
+        "llama4",
+        {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size_mlp": 128},
+        VISION | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 32),
+    ),
+    "mistral3": ("mistral3", {"model_type": "ministral3"}, VISION | {"head_dim": 16}),
+    "step": (
+        "step3p7",
+        EXPERTS
+        | {
+            "n_routed_experts": 2,
+            "num_local_experts": 2,
+            "share_expert_dim": 128,
+            "mlp_layer_types": ["sparse"],
+        }
+        | {"swiglu_limits": [0.5], "moe_router_scaling_factor": 3.0, "sliding_window": 8, "pad_token_id": 1},
+        VISION,
+    ),
+    "granite": ("granitemoe", {"num_local_experts": 2, "num_experts_per_tok": 2}, None),
+}
+_QUANTISED = re.compile(r"(_proj\w*|\.w[123]|\.w[qo]_[ab]|\.wkv?|put_linear)(\.weight)?$")
+_LEFT = re.compile(r"vis(ion|ual)|projector|in_proj_(a|b|ba)\.|bias")
+
+
+def save_wide(family, folder):
+    """Saves a bf16 model, and returns transformers' own."""
+    model_type, text, vision = FAMILIES[family]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} does not have {model_type}")
+    text, auto = TEXT | text, transformers.AutoModelForCausalLM
+    if vision:
+        text = {"text_config": text, "vision_config": dict(vision), "tie_word_embeddings": False}
+        auto = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **text), dtype=torch.bfloat16)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        if weight.dim() > 1 and "conv" not in name:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def save_as_published(family, folder, also=()):
+    """Saves an FP8 model, with the modules `also` quantised, and returns transformers' model of the exact weights."""
+    model = save_wide(family, folder / "bf16")
+    block, stored, exact = ng.PER_ROW if family == "llama4" else ng.PER_BLOCK, {}, {}
+    for name, tensor in load_file(folder / "bf16" / "model.safetensors").items():
+        exact[name] = tensor.clone()
+        if not (_QUANTISED.search(name) or name.removesuffix(".weight") in also) or _LEFT.search(name):
+            stored[name] = exact[name]
+            continue
+        is_llama4_stack = family == "llama4" and tensor.dim() == 3
+        weight = ng.quantize(tensor.mT.contiguous() if is_llama4_stack else tensor, block, pow2=True)
+        exact[name] = (
+            (weight.dequantize().mT if is_llama4_stack else weight.dequantize()).bfloat16().contiguous()
+        )
+        stored |= _published(family, name, weight)
+    if family == "deepseek_v4":
+        stored = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
+    save_file(exact, folder / "bf16" / "model.safetensors", metadata={"format": "pt"})
+    save_file({name: t.contiguous().clone() for name, t in stored.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "bf16" / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | _settings(family)))
+    return type(model).from_pretrained(folder / "bf16", dtype=torch.bfloat16)
+
+
+def _published(family, name, weight):
+    module, _, leaf = name.rpartition(".")
+    if family == "deepseek_v4":
+        return {name: weight.data, f"{module}.scale": weight.scale.to(torch.float8_e8m0fnu)}
+    if family == "llama4" and leaf != "weight":
+        roles = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        return {
+            f"{module}.{expert}.{role}.{part}": piece
+            for part, stack in (("weight", weight.data), ("weight_scale", weight.scale))
+            for expert, matrix in enumerate(stack)
+            for role, piece in zip(roles, matrix.chunk(len(roles)), strict=True)
+        }
+    if family == "qwen3_vl" and leaf != "weight":
+        return {name: weight.data.mT, f"{name}_scale_inv": weight.scale.mT}
+    if family == "mistral3":
+        scale = weight.scale.amax()
+        data = (weight.dequantize() / scale).to(weight.data.dtype)
+        return {name: data, f"{name}_scale_inv": scale, f"{module}.activation_scale": torch.tensor(1 / 16)}
+    return {name: weight.data, name + ("_scale" if family == "llama4" else "_scale_inv"): weight.scale}
+
+
+def _settings(family):
+    quantization = {
+        "deepseek_v4": FP8_BLOCK | {"scale_fmt": "ue8m0"},
+        "minimax_m2": FP8_BLOCK | {"fmt": "float8_e4m3fn"},
+        "llama4": FP8_CHANNEL,
+        "mistral3": {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+    }
+    renamed = {"model_type": "kimi_k2"} if family == "kimi_k2" else {}
+    return renamed | {"quantization_config": quantization.get(family, FP8_BLOCK)}
