@@ -24,7 +24,7 @@ _Made = TypeVar("_Made")
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a product's operands are scaled and summed."""
+    """How a GEMM's operands are scaled and summed."""
 
     name: str
     activations: Block
@@ -123,7 +123,7 @@ class Stock:
     def _scales(
         self, shape: tuple[int, ...], block: Block, mean: float, seeded: torch.Generator
     ) -> torch.Tensor:
-        # They differ from block to block, so that a product that reads the wrong one fails its check.
+        # They differ from block to block, so that a GEMM that reads the wrong one fails its check.
         scale = torch.empty(scale_shape(shape, block), device=self.device)
         return scale.uniform_(0.75 * mean, 1.25 * mean, generator=seeded)
 
@@ -135,5 +135,6 @@ def _draw_e4m3(count: int, seeded: torch.Generator) -> torch.Tensor:
 
 def _draw_nibbles(count: int, seeded: torch.Generator) -> torch.Tensor:
     values = torch.empty(2, count, device=seeded.device).normal_(std=_INT4_DEVIATION, generator=seeded)
-    halves = values.round_().clamp_(-8, 7).to(torch.int8)
+    # Not -8, which `quantize_int4` never gives, and which would put Humming on a slower path.
+    halves = values.round_().clamp_(-7, 7).to(torch.int8)
     return (halves[0] & 15) | (halves[1] * 16)

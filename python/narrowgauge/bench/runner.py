@@ -1,6 +1,7 @@
 """Checks and times every cell, first with the library and then with each peer."""
 
 import functools
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +11,9 @@ import torch
 import narrowgauge as ng
 from narrowgauge._library import describe_device
 from narrowgauge.bench.check import TOLERANCE, Reference
-from narrowgauge.bench.limits import measure_limits
 from narrowgauge.bench.peers import PEERS
 from narrowgauge.bench.report import Cell, Report, Result
+from narrowgauge.bench.roofline import measure_roofline
 from narrowgauge.bench.suites import SUITES
 from narrowgauge.bench.suites.request import Request
 from narrowgauge.bench.timing import host_time_us, replay_of
@@ -56,7 +57,7 @@ class _Trial:
 
 
 class Benchmark:
-    """Measures the device's limits when it is made; `run` fills in the rest of `report`."""
+    """Measures the device's roofline when it is made; `run` fills in the rest of `report`."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -75,7 +76,7 @@ class Benchmark:
             runs=settings.runs,
             batch_invariant=settings.batch_invariant,
             cold_bytes=settings.request.cold_bytes,
-            limits=measure_limits(device),
+            limits=measure_roofline(device),
             cells=[cell for _, cell in self._cells],
         )
 
@@ -159,14 +160,24 @@ class Benchmark:
         for series, cell, trial in taken:
             self.report.peers[f"{name}, in {series.suite}"] = peer.descriptions[series.suite]
             yield f"{name}: {cell.title}, {cell.place}"
-            cell.peers[name] = trial.measure(peer.prepare, self._settings.runs, TOLERANCE)
+            ways = peer.configurations(trial.workload.calls[0])
+            runs = self._settings.runs
+            cell.peers |= _fastest(name, {way: trial.measure(ways[way], runs, TOLERANCE) for way in ways})
+
+
+def _fastest(peer: str, results: dict[str, Result]) -> dict[str, Result]:
+    """The best configuration under the peer's name, and each failed one, which might have been better, under its own."""
+    if not results:
+        return {peer: Result(failure="it has no kernel for this shape")}
+    best = min(results.values(), key=lambda result: result.time_us or math.inf)
+    failed = {
+        f"{peer} ({way})": result for way, result in results.items() if result.failure and result is not best
+    }
+    return {peer: best} | failed
 
 
 def _empty_cell(series: Series, size: int) -> Cell:
-    recorded = {peer: times[size] for peer, times in series.recorded.items() if size in times}
-    return Cell(
-        series.suite, series.shape, series.variant, series.axis, size, series.model, recorded=recorded
-    )
+    return Cell(series.suite, series.shape, series.variant, series.axis, size, series.model)
 
 
 def _forced_plan(request: str | None, plans: Sequence[str]) -> str | None:

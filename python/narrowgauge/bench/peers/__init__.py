@@ -2,7 +2,9 @@
 
 from narrowgauge.bench.peers.base import Peer
 from narrowgauge.bench.peers.deepgemm import DeepGemm
-from narrowgauge.bench.peers.torch_products import TorchBf16, TorchFp8, TorchPerTensor
+from narrowgauge.bench.peers.flashinfer import FlashInfer
+from narrowgauge.bench.peers.humming import Humming
+from narrowgauge.bench.peers.torch_gemms import TorchBf16, TorchFp8, TorchPerTensor
 from narrowgauge.bench.peers.vllm_triton import VllmTriton
 
 PEERS: dict[str, type[Peer]] = {
@@ -11,4 +13,6 @@ PEERS: dict[str, type[Peer]] = {
     "torch-tensor": TorchPerTensor,
     "deepgemm": DeepGemm,
     "vllm": VllmTriton,
+    "humming": Humming,
+    "flashinfer": FlashInfer,
 }
