@@ -254,6 +254,8 @@ def test_settings_that_are_not_run(files, tmp_path, settings, key):
             ["3.up_proj.weight", "must be [128, 256]"],
         ),
         (lambda f: f.tensors.update({f"{EXPERTS}.1.down_proj.bias": torch.ones(256)}), ["1.down_proj.bias"]),
+        (lambda f: f.tensors.update({f"{EXPERTS}.1.norm.weight": torch.ones(128)}), ["1.norm.weight"]),
+        (lambda f: f.config.update(model_type="llama4_text"), ["llama4_text", "multiplies the token"]),
         (
             lambda f: f.tensors.update({f"{EXPERTS}.1.w2.input_scale": torch.ones(1)}),
             ["no static input_scale"],

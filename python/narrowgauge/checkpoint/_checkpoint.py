@@ -15,7 +15,7 @@ import torch
 from narrowgauge import nn
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
-from narrowgauge.checkpoint._config import read_config, text_config
+from narrowgauge.checkpoint._config import model_type, read_config, text_config
 from narrowgauge.checkpoint._experts import StoredExperts, find_experts, read_experts
 from narrowgauge.checkpoint._files import CheckpointError, Tensors
 from narrowgauge.checkpoint._formats import read_format
@@ -123,6 +123,11 @@ class Checkpoint:
             expert_parallel: (rank, world), for this rank's run of E / world consecutive experts.
         """
         gate = read_gate(self._text_config, name)
+        if model_type(self._text_config).startswith("llama4"):
+            self._text_config.refuse(
+                "model_type",
+                "its router's weight multiplies the token, and `moe` multiplies the expert's output",
+            )
         return self._read_experts(name, gate, device, tensor_parallel, expert_parallel)
 
     def tensor(self, name: str, *, device: Device = "cpu") -> torch.Tensor:
@@ -161,7 +166,7 @@ class Checkpoint:
         key = next((key for key in _EXPERT_COUNTS if self._text_config.whole_number(key)), "")
         if (stated := self._text_config.whole_number(key) or 0) > count:
             count, counted_by = stated, f"{key} is {stated} in {self._config.file.name}"
-        return find_experts(self._tensors, self._format, name, count, counted_by)
+        return find_experts(self._tensors, self._format, name, count, counted_by, self._modules.get(name, []))
 
     def _read_experts(
         self,

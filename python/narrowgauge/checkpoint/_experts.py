@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge._experts import Experts
@@ -39,14 +40,25 @@ class StoredExperts:
         return len(self.down[0].shape) == 3
 
 
-def find_experts(tensors: Tensors, format: Format, module: str, count: int, counted_by: str) -> StoredExperts:
-    """`count` is how many experts have modules of their own, if any has, and `counted_by` is what says so."""
+def find_experts(
+    tensors: Tensors, format: Format, module: str, count: int, counted_by: str, held: list[str]
+) -> StoredExperts:
+    """`count` is how many experts have modules of their own, if any has, and `counted_by` is what says so.
+
+    `held` is every module that the checkpoint has for these experts.
+    """
     stacks = stack_names(tensors, module)
     members = (
         []
         if stacks and all(s in tensors for s in stacks)
         else _members(tensors, module, count, counted_by, stacks)
     )
+    used = {module, *(stack.rpartition(".")[0] for stack in stacks), *chain.from_iterable(members)}
+    for other in held:
+        # W4AFP8 keeps its input scales under Mixtral's names.
+        if other not in used and (leaves := tensors.leaves[other] - {"input_scale"}):
+            cause = "cannot be applied: narrowgauge's experts have no such tensor"
+            raise tensors.error(f"{other}.{min(leaves)}", cause)
     if stacks:
         *gate_up, last = find_stacks(tensors, format, stacks, members)
         return StoredExperts(last.shape[0], gate_up, [last])
