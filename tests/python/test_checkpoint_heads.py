@@ -47,6 +47,7 @@ def test_kv_heads_are_repeated_when_there_are_more_ranks(tmp_path):
         (GQA | {"v_head_dim": 16}, "self_attn.v_proj", 32, (2, 4), [(16, 32)]),
         (GQA | {"v_head_dim": 24, "swa_num_key_value_heads": 4}, "self_attn.v_proj", 96, (2, 4), [(48, 72)]),
         (GQA | {"per_layer_config": {"01": {"head_dim": 64}}}, "self_attn.k_proj", 128, (1, 4), [(0, 64)]),
+        ({key: float(n) for key, n in GQA.items()}, "self_attn.k_proj", 64, (3, 4), [(32, 64)]),
         ({"text_config": GQA}, "self_attn.k_proj", 64, (3, 4), [(32, 64)]),
         (DELTA_NET, "linear_attn.in_proj_qkv", 192, (1, 2), [(16, 32), (48, 64), (128, 192)]),
         (DELTA_NET, "linear_attn.in_proj_qkvz", 320, (1, 2), [(160, 320)]),
@@ -89,3 +90,10 @@ def test_slice_that_would_cut_a_head_is_refused(tmp_path, config, module, shape,
     with pytest.raises(ValueError, match=rf"tensor_parallel is \(0, 8\).*{rule}"):
         source.linear(name, tensor_parallel=(0, 8), **options)
     assert source.linear(name).w.shape == shape
+
+
+def test_count_of_heads_that_is_no_number_is_not_passed_over(tmp_path):
+    name = f"{LAYER}.self_attn.k_proj"
+    files = Files(FP8_BLOCK, GQA | {"num_attention_heads": "4"}).add_fp8(name, (64, 16))
+    with pytest.raises(checkpoint.CheckpointError, match="num_attention_heads is '4'; its type must be int"):
+        checkpoint.open(files.write(tmp_path)).linear(name, tensor_parallel=(0, 4))

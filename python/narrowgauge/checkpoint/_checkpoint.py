@@ -163,8 +163,8 @@ class Checkpoint:
     def _find_experts(self, name: str) -> StoredExperts:
         count = self._expert_counts.get(name, 0)
         counted_by = f"there is a {name}.{count - 1}"
-        key = next((key for key in _EXPERT_COUNTS if self._text_config.whole_number(key)), "")
-        if (stated := self._text_config.whole_number(key) or 0) > count:
+        key = next((key for key in _EXPERT_COUNTS if self._text_config.get(key, int)), "")
+        if (stated := self._text_config.get(key, int) or 0) > count:
             count, counted_by = stated, f"{key} is {stated} in {self._config.file.name}"
         return find_experts(self._tensors, self._format, name, count, counted_by, self._modules.get(name, []))
 

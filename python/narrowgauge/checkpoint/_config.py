@@ -25,7 +25,12 @@ class Settings:
         self.file, self.values, self.prefix = file, values, prefix
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        value = self.values.get(key)
+        return self.checked(key, self.values.get(key), kind)
+
+    def checked(self, key: str, value: Any, kind: type[T]) -> T | None:
+        """`value` is the setting, or one of its entries. 128.0 will do for 128."""
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if value is not None and type(value) is not kind:
             self.refuse(key, f"its type must be {kind.__name__}")
         return value
@@ -47,10 +52,6 @@ class Settings:
         if value not in allowed:
             self.refuse(key, f"narrowgauge runs {' or '.join(repr(v) for v in allowed if v is not None)}")
         return allowed[allowed.index(value)]
-
-    def whole_number(self, key: str) -> int | None:
-        value = self.values.get(key)
-        return int(value) if isinstance(value, float) and value.is_integer() else self.get(key, int)
 
     def refuse(self, key: str, rule: str) -> NoReturn:
         raise CheckpointError(f"{self.file}: {self.prefix}{key} is {brief(self.values.get(key))}; {rule}")

@@ -189,7 +189,7 @@ def _group_scheme(group: Settings, format: str | None) -> Scheme:
 
 def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
     number, strategy = _number_type(weights), weights.get("strategy", str)
-    group, block = weights.whole_number("group_size"), weights.values.get("block_structure")
+    group, block = weights.get("group_size", int), weights.values.get("block_structure")
     if number == "float8" and strategy in ("tensor", "channel"):
         return Scheme("e4m3", None, "unquantised")
     if number == "float8" and strategy == "block" and block in (list(PER_BLOCK), "128x128"):
@@ -207,7 +207,7 @@ def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
 
 
 def _number_type(settings: Settings) -> str:
-    return f"{settings.get('type', str) or 'int'}{settings.whole_number('num_bits') or 8}"
+    return f"{settings.get('type', str) or 'int'}{settings.get('num_bits', int) or 8}"
 
 
 _READERS = {"fp8": _fp8, "w4afp8": _w4afp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}

@@ -153,9 +153,13 @@ def _head_widths(settings: Settings) -> set[int]:
 
 
 def _numbers(settings: Settings, keys: re.Pattern[str]) -> set[int]:
-    found = (value for key, value in settings.values.items() if keys.search(key))
-    flat = (n for value in found for n in (value if isinstance(value, list) else [value]))
-    return {n for n in flat if type(n) is int and n > 0}
+    found = (
+        settings.checked(key, entry, int)
+        for key, value in settings.values.items()
+        if keys.search(key) and not isinstance(value, bool)
+        for entry in (value if isinstance(value, list) else [value])
+    )
+    return {n for n in found if n and n > 0}
 
 
 def _is_attention(module: str) -> bool:
