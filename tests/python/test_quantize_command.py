@@ -45,6 +45,17 @@ def assert_same_state(model, wanted):
         assert torch.equal(found[name].float(), tensor.float()), name
 
 
+def assert_plain_transformers_agrees(folder, model):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config["dequantize"] = True  # so that a machine with a GPU does the same
+    theirs, report = type(model).from_pretrained(folder, config=config, output_loading_info=True)
+    assert not any(report.values())
+    theirs.apply(quantization.disable_quantization)  # some releases would round the inputs
+    with _run_by_torch(model):
+        assert relative_error(logits(theirs), logits(model)) < 0.03
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_files_hold_what_quantising_in_memory_gives(wide, tmp_path, scheme):
     before, skip = contents(wide), "*.0.mlp.*"
@@ -58,13 +69,7 @@ def test_files_hold_what_quantising_in_memory_gives(wide, tmp_path, scheme):
     model = load(tmp_path)
     assert_same_state(model, quantize(load(wide), scheme, skip=[skip]))
 
-    pytest.importorskip("compressed_tensors")
-    config = transformers.AutoConfig.from_pretrained(tmp_path)
-    config.quantization_config["dequantize"] = True  # so that a machine with a GPU does the same
-    theirs, report = type(model).from_pretrained(tmp_path, config=config, output_loading_info=True)
-    assert not any(report.values())
-    with _run_by_torch(model):
-        assert relative_error(logits(theirs), logits(model)) < 0.03
+    assert_plain_transformers_agrees(tmp_path, model)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +81,25 @@ def test_experts_that_come_in_stacks(tmp_path, family, scheme):
     found, wanted = load(tmp_path / "out"), quantize(load(tmp_path / "in"), scheme)
     assert sum(isinstance(module, ng.nn.MoE) for module in found.modules()) == 1
     assert torch.equal(logits(found), logits(wanted))
+
+
+def test_plain_transformers_reads_granite_once_it_has_a_rule_for_the_experts(tmp_path):
+    from transformers import conversion_mapping as mapping
+    from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+
+    save_wide("granite", tmp_path / "in")
+    assert save(tmp_path / "in", tmp_path / "out", "w4a8") == 0
+    model, own = load(tmp_path / "out"), mapping.get_checkpoint_conversion_mapping("granitemoe")
+    gate, up, down = (f"experts.*.{role}_proj.weight" for role in ("gate", "up", "down"))
+    rules = [
+        WeightConverter([gate, up], "experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter(down, "experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
+    mapping.register_checkpoint_conversion_mapping("granitemoe", own + rules, overwrite=True)
+    try:
+        assert_plain_transformers_agrees(tmp_path / "out", model)
+    finally:
+        mapping.register_checkpoint_conversion_mapping("granitemoe", own, overwrite=True)
 
 
 def test_transformers_fp8_modules_take_the_stacks(tmp_path):

@@ -91,8 +91,8 @@ def _layouts(settings: Settings, module: str, rows: int) -> list[list[_Section]]
         return [[_Section(rows, n, "heads")] for n in _numbers(settings, _HEAD_COUNTS) if rows % n == 0]
     if role in _QKV and not kind.startswith(_QKV_OTHERWISE):
         return _qkv(settings, rows)
-    widths = (settings.get(key, int) or 0 for key in ("intermediate_size", "ffn_hidden_size"))
-    if _FUSED.search(role) or (role in _MAYBE_GATE_UP and rows / 2 in widths):
+    doubled = [2 * (settings.get(key, int) or 0) for key in ("intermediate_size", "ffn_hidden_size")]
+    if _FUSED.search(role) or (role in _MAYBE_GATE_UP and rows in doubled):
         return []
     if _numbers(settings, _HEAD_COUNTS):
         if role in _QUERIES:
@@ -115,7 +115,8 @@ def _kv_heads(settings: Settings, role: str, rows: int) -> set[int]:
     if counts := {n for n in stated if rows / n in widths}:
         return counts
     # Some kinds of layer have more heads than the config states.
-    width = (role in _VALUES and settings.get("v_head_dim", int)) or settings.get("head_dim", int)
+    own = settings.get("v_head_dim", int) if role in _VALUES else None
+    width = own or settings.get("head_dim", int)
     if width and width > 0 and rows % width == 0:
         return {rows // width}
     return {n for n in stated if rows % n == 0}

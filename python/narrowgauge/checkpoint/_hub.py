@@ -64,14 +64,18 @@ def _download(
 ) -> Path:
     """If the hub cannot be reached, a cache that has the `needed` file will do."""
     import huggingface_hub
-    from huggingface_hub import utils
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     with contextlib.ExitStack() as restore:
-        if not (is_long and sys.stderr.isatty()) and not utils.are_progress_bars_disabled():
+        if not (is_long and sys.stderr.isatty()) and not are_progress_bars_disabled():
             restore.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "Cannot (dis|en)able progress bars")  # the environment decides
-            utils.disable_progress_bars()
-            restore.callback(utils.enable_progress_bars)
+            disable_progress_bars()
+            restore.callback(enable_progress_bars)
         try:
             return Path(
                 huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=[*patterns])

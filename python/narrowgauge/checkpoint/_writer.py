@@ -107,7 +107,7 @@ def _write_shards(folder: Path, tensors: Iterable[Named], shard_bytes: int) -> i
         contents.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()  # or it would stay in memory beside the next
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(number)).rename(folder / file)

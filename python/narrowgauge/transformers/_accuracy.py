@@ -63,7 +63,8 @@ def _log_probabilities(model: PreTrainedModel, ids: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _run_by_torch(model: PreTrainedModel) -> Iterator[None]:
     """Each matrix is dequantised as it is needed, so the reference takes no memory of its own."""
-    runs = [(m, "forward", partial(_linear, m)) for m in model.modules() if isinstance(m, nn.Linear)]
+    runs: list[tuple[torch.nn.Module, str, partial[Tensor]]] = []
+    runs += [(m, "forward", partial(_linear, m)) for m in model.modules() if isinstance(m, nn.Linear)]
     runs += [(m, "routed", partial(_experts, m)) for m in model.modules() if isinstance(m, QuantizedExperts)]
     for module, method, run in runs:
         vars(module)[method] = run

@@ -47,7 +47,7 @@ def is_llama4_experts(module: torch.nn.Module) -> bool:
 
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether the module follows transformers' interface for stacked experts."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+    return hasattr(module, "_apply_gate") and isinstance(getattr(module, "down_proj", None), Tensor)
 
 
 def find_gate(module: Any) -> Gate:
@@ -55,8 +55,8 @@ def find_gate(module: Any) -> Gate:
     if is_llama4_experts(module):
         return _gate_like(lambda gate_up: module.act_fn(gate_up[:, :1]) * gate_up[:, 1:], [])
     obstacles = {
-        "have no gate": not module.has_gate,
-        "have biases": module.has_bias,
+        "have no gate": not getattr(module, "has_gate", True),
+        "have biases": getattr(module, "has_bias", False),
         "are stored transposed": getattr(module, "is_transposed", False),
         "interleave gate and up": not getattr(module, "is_concatenated", True),
         "have a norm of their own": getattr(module, "has_post_expert_norm", False),

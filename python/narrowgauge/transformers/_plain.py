@@ -25,7 +25,7 @@ def reason_for_wide_weight(model: PreTrainedModel, name: str) -> str | None:
                 return f"it is in the model's {setting}"
     owner, _, attribute = name.rpartition(".")
     parent = model.get_submodule(owner)
-    if not isinstance(parent, PreTrainedModel) and attribute in _read_directly(type(parent)):
+    if not isinstance(parent, PreTrainedModel) and attribute in _read_directly(parent.__class__):
         return f"{type(parent).__name__} reads its weight directly"
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -54,12 +55,12 @@ def model_config(folder: Path) -> PreTrainedConfig:
         )
     config_class = transformers.CONFIG_MAPPING[model_type]
     try:
-        config = config_class.from_dict(dict(settings))
+        config = config_class.from_dict(copy.deepcopy(settings))  # it changes what it is given
         depth = settings.get("num_hidden_layers")
         if depth and "text_config" not in settings and getattr(config, "text_config", None) is not None:
             # The text model's settings are not nested, and most classes would take their defaults instead.
             text = {k: v for k, v in settings.items() if k != "model_type" and not k.endswith("_config")}
-            config = config_class.from_dict(settings | {"text_config": text})
+            config = config_class.from_dict(settings | {"text_config": copy.deepcopy(text)})
     except Exception as error:  # its validators raise types of their own
         raise CheckpointError(f"{path}: {error}") from error
     if model_class(config) is None:

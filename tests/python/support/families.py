@@ -32,6 +32,7 @@ FP8_CHANNEL = compressed_tensors({"type": "float", "num_bits": 8, "strategy": "c
 # For each family: transformers' model_type, its text settings, and those of its vision tower.
 FAMILIES = {
     "kimi_k2": ("deepseek_v3", MLA, None),
+    "deepseek_v32": ("deepseek_v32", MLA | INDEXER | {"qk_rope_head_dim": 64}, None),
     "glm5": ("glm_moe_dsa", MLA | INDEXER | {"qk_rope_head_dim": 64}, None),
     "deepseek_v4": (
         "deepseek_v4",
@@ -74,6 +75,8 @@ def save_wide(family, folder):
     model_type, text, vision = FAMILIES[family]
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} does not have {model_type}")
+    if model_type == "deepseek_v4" and transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers 5.17 cannot run its own deepseek_v4 in bf16")
     text, auto = TEXT | text, transformers.AutoModelForCausalLM
     if vision:
         text = {"text_config": text, "vision_config": dict(vision), "tie_word_embeddings": False}
