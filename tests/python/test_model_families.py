@@ -73,6 +73,11 @@ def test_linear_whose_weight_the_model_reads_is_left_in_floats():
     assert logits(model).isfinite().all()
 
 
+def test_config_that_holds_infinity(tmp_path):
+    tiny_model("mamba2", num_hidden_layers=1, num_heads=4, n_groups=1).save_pretrained(tmp_path)
+    assert list(load(tmp_path).config.time_step_limit) == [0, float("inf")]
+
+
 def test_square_stack_that_is_stored_transposed_and_not_quantised(tmp_path):
     twin, file = save_wide("qwen3_vl", tmp_path), tmp_path / "model.safetensors"
     stacks = {

@@ -46,7 +46,8 @@ def open_model(path_or_hub_id: str | os.PathLike[str], revision: str | None = No
 def model_config(folder: Path) -> PreTrainedConfig:
     stored, path = read_config(folder), folder / CONFIG
     _refuse_vast(stored)
-    settings = _for_transformers(stored.values)
+    # transformers writes infinity in a way of its own.
+    settings = _for_transformers(PreTrainedConfig._decode_special_floats(stored.values))
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
