@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 #include <functional>
 #include <iostream>
@@ -13,6 +14,7 @@
 #include <regex>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "plan/sm90_time.hpp"
@@ -32,20 +34,24 @@ struct Timing {
 };
 using Calls = std::map<std::string, std::vector<Timing>>;  // each call's plans
 
-std::vector<Row> read_table(const std::string& path) {
-  std::ifstream file(path);
-  require(file.good(), "cannot read ", path);
-  std::vector<std::string> names;
+// The rows of every format's table of one kind.
+std::vector<Row> read_tables(const std::string& folder, std::string_view ending) {
   std::vector<Row> rows;
-  for (std::string line; std::getline(file, line);) {
-    std::istringstream cells(line);
-    if (names.empty()) {
-      for (std::string name; std::getline(cells, name, ',');) names.push_back(name);
-    } else {
-      Row& row = rows.emplace_back();
-      for (const std::string& name : names) std::getline(cells, row[name], ',');
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (!entry.path().string().ends_with(ending)) continue;
+    std::ifstream file(entry.path());
+    std::vector<std::string> names;
+    for (std::string line; std::getline(file, line);) {
+      std::istringstream cells(line);
+      if (names.empty()) {
+        for (std::string name; std::getline(cells, name, ',');) names.push_back(name);
+      } else {
+        Row& row = rows.emplace_back();
+        for (const std::string& name : names) std::getline(cells, row[name], ',');
+      }
     }
   }
+  require(!rows.empty(), folder, " has no table named *", ending);
   return rows;
 }
 
@@ -64,25 +70,27 @@ Weights weights_of(const std::string& scheme, int groups, int n, int k) {
 Calls read_gemms(const std::string& folder) {
   constexpr int kMaskedCapacity = 1024;
   Calls calls;
-  for (const Row& row : read_table(folder + "/gemms.csv")) {
+  for (const Row& row : read_tables(folder, "_gemms.csv")) {
     const std::string& scheme = row.at("scheme");
     const int masked = std::stoi(row.at("masked_groups")), groups = std::max(masked, 1);
     const int m = std::stoi(row.at("m")), n = std::stoi(row.at("n")), k = std::stoi(row.at("k"));
     std::string text(GemmPlan::kName);
     for (const char* field : {"tile_m", "tile_n", "split_k", "multicast", "promote"})
       text += concat(' ', field, '=', row.at(field));
-    GemmProblem problem{.a = {.dtype = NG_E4M3,
-                              .groups = groups,
-                              .rows = masked > 0 ? kMaskedCapacity : m,
-                              .cols = k,
-                              .scales = {.block_cols = scheme.ends_with("block") ? kScaleBlock : k}},
-                        .b = weights_of(scheme, groups, n, k),
-                        .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
-                        .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
+    GemmProblem problem{
+        .a = {.dtype = NG_E4M3,
+              .groups = groups,
+              .rows = masked > 0 ? kMaskedCapacity : m,
+              .cols = k,
+              .scales = {.block_cols = scheme.ends_with("block") ? kScaleBlock : k}},
+        .b = weights_of(scheme, groups, n, k),
+        .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
+        .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
     const GemmPlan plan = choose_plan(problem, kH100);
     problem.options.plan = {};
     calls[concat(scheme, ' ', masked, " x ", m, " x ", n, " x ", k)].push_back(
-        {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); }, std::stod(row.at("us"))});
+        {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
+         std::stod(row.at("us"))});
   }
   return calls;
 }
@@ -90,21 +98,19 @@ Calls read_gemms(const std::string& folder) {
 // The planner does not know the routing, so a call's two routings are two calls with one estimate.
 Calls read_layers(const std::string& folder) {
   Calls calls;
-  for (const Row& row : read_table(folder + "/layers.csv")) {
+  for (const Row& row : read_tables(folder, "_layers.csv")) {
     const auto size = [&](const char* name) { return std::stoi(row.at(name)); };
     MoeProblem problem;
     problem.gate_up = weights_of(row.at("scheme"), size("experts"), 2 * size("intermediate"), size("hidden"));
     problem.down = weights_of(row.at("scheme"), size("experts"), size("hidden"), size("intermediate"));
     problem.x.rows = size("tokens");
     problem.ids.cols = size("top_k");
-    const auto timing = [&](const auto& open, const char* column) {
-      const auto plan = complete(open, problem, kH100);
-      return Timing{[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
-                    std::stod(row.at(column))};
-    };
     calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"), " I=", size("intermediate"),
-                 " T=", size("tokens"), ' ', row.at("routing"))] = {timing(PairPlan{}, "pairs_us"),
-                                                                    timing(TilePlan{}, "tiles_us")};
+                 " T=", size("tokens"), ' ', row.at("routing"))] = {
+        {[=](const Costs& costs) { return estimate_pair_time(problem, kH100, costs); },
+         std::stod(row.at("pairs_us"))},
+        {[=](const Costs& costs) { return estimate_tile_time(problem, costs); },
+         std::stod(row.at("tiles_us"))}};
   }
   return calls;
 }
@@ -137,13 +143,20 @@ double badness(const Calls& calls, const Costs& costs) {
 // Coordinate descent by factors, so that every constant stays positive.
 Costs improve(const Calls& calls, const Costs& start) {
   auto values = std::bit_cast<Values>(start);
-  double least_badness = badness(calls, start);
+  // Few calls bear on some constants, so each has to earn a move from where it was.
+  const auto score = [&, first = values] {
+    constexpr double kPriceOfMoving = 0.003;
+    double moved = 0;
+    for (size_t i = 0; i < values.size(); ++i) moved += std::pow(std::log(values[i] / first[i]), 2);
+    return badness(calls, std::bit_cast<Costs>(values)) + kPriceOfMoving * moved;
+  };
+  double least_badness = score();
   for (const double step : {1.1, 1.03, 1.01}) {
     for (bool moved = true; std::exchange(moved, false);) {
       for (double& value : values) {
         for (const double factor : {step, 1 / step}) {
           const double before = std::exchange(value, value * factor);
-          const double tried = badness(calls, std::bit_cast<Costs>(values));
+          const double tried = score();
           const bool better = tried < least_badness - 1e-6;
           if (better) least_badness = tried;
           if (!better) value = before;
@@ -160,12 +173,14 @@ bool report(const char* title, const Calls& calls, const Costs& costs) {
   std::vector<std::pair<double, std::string>> losses;
   double sum = 0;
   for (const auto& [name, plans] : calls) {
-    const Timing chosen = std::ranges::min(plans, {}, [&](const Timing& plan) { return plan.estimate(costs); });
+    const Timing chosen =
+        std::ranges::min(plans, {}, [&](const Timing& plan) { return plan.estimate(costs); });
     sum += std::log(losses.emplace_back(chosen.us / best_us(plans), name).first);
   }
   std::ranges::sort(losses, std::greater());
   const double mean = std::exp(sum / static_cast<double>(calls.size()));
-  std::printf("%zu %s: the chosen plan takes %.4f of the best one's time; at worst\n", calls.size(), title, mean);
+  std::printf("%zu %s: the chosen plan takes %.4f of the best one's time; at worst\n", calls.size(), title,
+              mean);
   for (size_t i = 0; i < 5; ++i) std::printf("  %.3f  %s\n", losses.at(i).first, losses.at(i).second.c_str());
   return mean <= kAcceptedMeanLoss && losses.front().first <= kAcceptedWorstLoss;
 }
