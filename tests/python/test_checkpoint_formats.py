@@ -160,7 +160,8 @@ def test_stacked_experts(tmp_path, name):
     gate, up, down = (values[2:] for values in files.expert_values())
     assert_holds(experts.gate_up, torch.cat([gate, up], dim=1))
     assert_holds(experts.down, down)
-    assert experts.input_scales == ((4, 4) if name == "fp8 static" else (None, None))
+    for scale in experts.input_scales:
+        assert scale.tolist() == [2, 3] if name == "fp8 static" else scale is None
 
 
 def test_w4afp8_as_published(tmp_path):
@@ -179,7 +180,7 @@ def test_w4afp8_as_published(tmp_path):
     assert source.format == "w4afp8"
     assert [layer.kind for layer in source.layers()] == ["experts", "linear"]
     experts = source.experts(EXPERTS, expert_parallel=(0, 2))
-    assert experts.input_scales == (5, 13)
+    assert [scale.tolist() for scale in experts.input_scales] == [[2, 3], [10, 11]]
     assert_holds(experts.down, files.expert_values()[2][:2])
     assert source.linear("model.layers.0.mlp.shared_experts.up_proj").w.block == ng.PER_BLOCK
 
@@ -337,14 +338,6 @@ def test_transposed_stacks_with_one_scale_for_all_experts(tmp_path):
     experts = checkpoint.open(files.write(tmp_path)).experts(EXPERTS)
     assert_holds(experts.down, files.tensors[f"{EXPERTS}.down_proj"].double().mT / 2)
     assert experts.input_scales == (2, 2)
-
-
-def test_fp4_experts_are_refused_by_name_and_the_fp8_linears_beside_them_are_read(tmp_path):
-    files = Files(FP8_BLOCK, {"expert_dtype": "fp4"}).add_experts("add_int4").add_fp8("a", (16, 16))
-    source = checkpoint.open(files.write(tmp_path))
-    assert_holds(source.linear("a").w, files.values["a"])
-    with pytest.raises(checkpoint.CheckpointError, match="0.gate_proj.weight .* MXFP4"):
-        source.experts(EXPERTS)
 
 
 def test_unquantised_tensors_are_read_as_they_are_stored(device, tmp_path):

@@ -30,6 +30,8 @@ def unit_layers(folder, **config):
         ({"swiglu_limit": 4, "limit_after_act": True}, [0.09375] * 2),
         ({"swiglu_limit": 4}, [0.09375 * torch.tensor(4.0).sigmoid().item()] * 2),
         ({"model_type": "deepseek_v4"}, [1.5 * 100 / 256] * 2),
+        ({"hidden_act": "relu2", "swiglu_limit": 2}, [1.5 * 8 / 256] * 2),
+        ({"model_type": "minimax_m3_vl", "text_config": {"hidden_act": "silu"}}, [1.5 * 7 * 8 / 256] * 2),
         ({"swiglu_limits": [0, 0], "swiglu_limits_shared": [1, 1], "final_logit_softcapping": 1}, [1.5] * 2),
     ],
     ids=str,
@@ -70,15 +72,14 @@ def test_limit_after_the_activation_matches_float64(device, tmp_path, settings, 
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"hidden_act": "situ"}, "hidden_act is 'situ'"),
-        ({"hidden_act": "silu", "mlp_hidden_act": "relu2"}, "mlp_hidden_act is 'relu2'"),
-        ({"llm_config": {"hidden_act": "swigluoai"}}, "llm_config.hidden_act"),
+        ({"hidden_act": "situ"}, "activation_situ_beta is None"),
+        ({"hidden_act": "silu", "mlp_hidden_act": "relu"}, "mlp_hidden_act is 'relu'"),
+        ({"llm_config": {"hidden_act": "swigluoai", "swiglu_beta": 2}}, "llm_config.swiglu_beta"),
         ({"activation_situ_beta": 4.0}, "activation_situ_beta"),
         ({"activation_clamp_value": 8}, "activation_clamp_value"),
         ({"mlp_up_softcap": 25.0}, "mlp_up_softcap"),
         ({"moe_swiglu_limit": 7}, "moe_swiglu_limit"),
-        ({"model_type": "gpt_oss", "hidden_act": "silu", "swiglu_limit": 7.0}, r"'gpt_oss'.*up \+ 1"),
-        ({"model_type": "minimax_m3_vl", "text_config": {"hidden_act": "silu"}}, "minimax_m3_vl"),
+        ({"model_type": "muse_spark"}, "'muse_spark'; its experts have a norm"),
         ({"swiglu_limits": [4]}, "no entry for model.layers.1"),
         ({"swiglu_limits": [0, "4"]}, "positive number"),
         ({"swiglu_limits": [0, 4], "swiglu_limit": 7}, "beside swiglu_limits"),
@@ -90,3 +91,24 @@ def test_other_gates_are_refused_by_name(tmp_path, config, cause):
     with pytest.raises(CheckpointError, match=f"config.json: .*{cause}"):
         source.experts("model.layers.1.mlp.experts")
     assert source.layers()[1].kind == "refused"
+
+
+def test_each_expert_keeps_its_own_static_scales(device, tmp_path):
+    """Expert 0's hidden values are 4096 times the other's, so its scale would leave that one few bits."""
+    files = Files(FP8_STATIC).add_experts("add_fp8", count=2, block=ng.PER_TENSOR, input_scale=1 / 64)
+    for name, leaf in (("up_proj", "weight_scale_inv"), ("down_proj", "input_scale")):
+        files.tensors[f"{EXPERTS}.0.{name}.{leaf}"] *= 4096
+    experts = checkpoint.open(files.write(tmp_path)).experts(EXPERTS, device=device)
+    assert [scale.tolist() for scale in experts.input_scales] == [[1 / 64], [64, 1 / 64]]
+    x = torch.randn(8, 256, dtype=torch.bfloat16)
+    gate, up, down = (stack[1] for stack in files.expert_values())
+    wanted = (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+    routing = torch.ones(8, 1, device=device), torch.ones(8, 1, dtype=torch.int32, device=device)
+    assert relative_error(ng.moe(x.to(device), experts, *routing), wanted) < 0.08
+
+
+def test_expert_that_calibration_never_reached_takes_the_largest_scale(tmp_path):
+    files = Files(FP8_STATIC).add_experts("add_fp8", count=3, block=ng.PER_TENSOR, input_scale=1.0)
+    for expert, scale in enumerate((2.0, 0.0)):
+        files.tensors[f"{EXPERTS}.{expert}.down_proj.input_scale"] = torch.tensor(scale)
+    assert checkpoint.open(files.write(tmp_path)).experts(EXPERTS).input_scales[1].tolist() == [2, 2, 1]

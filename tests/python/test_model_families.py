@@ -21,6 +21,8 @@ from narrowgauge.transformers._accuracy import _run_by_torch  # noqa: E402
 from support.families import FAMILIES, save_as_published, save_wide  # noqa: E402
 from support.models import LOGITS_ERROR, logits, tiny_model  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*quantises weights only")
+
 # With 16-bit inputs only bf16's rounding is left.
 SAME_WEIGHTS = 0.03
 
@@ -41,7 +43,7 @@ def test_family(tmp_path, family):
     assert model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2, min_new_tokens=2).shape == (1, 5)
 
 
-@pytest.mark.parametrize("family", ["llama4", "step"])
+@pytest.mark.parametrize("family", ["llama4", "step", "gpt_oss", "nemotron_h", "minimax_m3"])
 def test_experts_of_other_kinds_are_quantised_in_memory(device, tmp_path, family):
     twin = save_wide(family, tmp_path)
     model = quantize(load(tmp_path), "fp8-channel", device=device)

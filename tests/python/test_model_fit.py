@@ -219,7 +219,7 @@ class TestHubModel:
             ({"model_type": "homemade"}, "own code is never run"),
             ({"model_type": "vit"}, "must be a causal language model"),
             ({"hidden_size": "wide"}, "hidden_size"),
-            ({"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
+            ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
             ({"quantization_config": FP8_BLOCK | {"fmt": "e5m2"}}, "e5m2"),
             ({"quantization_config": compressed_tensors({"symmetric": False})}, "group_0 .* zero points"),
             ({"quantization_config": compressed_tensors(ignore=["re:.*q_proj"])}, "q_proj.* ignore list"),

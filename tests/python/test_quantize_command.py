@@ -18,7 +18,7 @@ from narrowgauge.transformers._accuracy import _run_by_torch  # noqa: E402
 from support.families import save_wide  # noqa: E402
 from support.models import logits, tiny_model  # noqa: E402
 
-SCHEMES = ["fp8-block", "fp8-channel", "w4a8"]
+SCHEMES = ["fp8-block", "fp8-channel", "w4a8", "mxfp4"]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,13 @@ def test_files_hold_what_quantising_in_memory_gives(wide, tmp_path, scheme):
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme"), [*(("granite", s) for s in SCHEMES), ("llama4", "w4a8"), ("step", "fp8-block")]
+    ("family", "scheme"),
+    [
+        *(("granite", s) for s in SCHEMES),
+        ("llama4", "w4a8"),
+        ("step", "fp8-block"),
+        ("nemotron_h", "fp8-channel"),
+    ],
 )
 def test_experts_that_come_in_stacks(tmp_path, family, scheme):
     save_wide(family, tmp_path / "in")
@@ -100,6 +106,16 @@ def test_plain_transformers_reads_granite_once_it_has_a_rule_for_the_experts(tmp
         assert_plain_transformers_agrees(tmp_path / "out", model)
     finally:
         mapping.register_checkpoint_conversion_mapping("granitemoe", own, overwrite=True)
+
+
+def test_gpt_oss_is_saved_in_its_own_format(tmp_path, capsys):
+    save_wide("gpt_oss", tmp_path / "in")
+    assert save(tmp_path / "in", tmp_path / "out", "fp8-channel") == 2
+    assert "only mxfp4" in capsys.readouterr().err
+    assert save(tmp_path / "in", tmp_path / "out", "mxfp4") == 0
+    model = load(tmp_path / "out")
+    assert_same_state(model, quantize(load(tmp_path / "in"), "mxfp4", skip=["*.self_attn.*"]))
+    assert_plain_transformers_agrees(tmp_path / "out", model)
 
 
 def test_transformers_fp8_modules_take_the_stacks(tmp_path):

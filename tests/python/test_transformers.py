@@ -20,8 +20,8 @@ from support.models import (  # noqa: E402
     tiny_model,
 )
 
-SCHEMES = ["fp8-block", "fp8-channel", "w4a8"]
-PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16"]
+SCHEMES = ["fp8-block", "fp8-channel", "w4a8", "mxfp4"]
+PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16", "MXFP4A16", "MXFP8"]
 
 
 def assert_only_the_output_layer_is_wide(model):
@@ -118,7 +118,9 @@ def test_quantize(device, architecture, scheme):
             continue
         for leaf, weight in pairs.items():
             original = twin.get_parameter(f"{name}.{leaf}")
-            assert relative_error(weight.dequantize(), original) < (0.15 if scheme == "w4a8" else 0.04)
+            assert relative_error(weight.dequantize(), original) < (
+                0.04 if scheme.startswith("fp8") else 0.15
+            )
             original.copy_(weight.dequantize())
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
@@ -157,9 +159,9 @@ def test_experts_get_the_gate_that_the_model_computes():
     assert quantised(hidden_act="gelu_new").model.layers[0].mlp.experts.experts.activation == "gelu_tanh"
     assert quantised(hidden_act="gelu").model.layers[0].mlp.experts.experts.activation == "gelu"
     reasons = quantised(hidden_act="relu").config.quantization_config.left_alone
-    assert "not SiLU or GELU" in reasons["model.layers.0.mlp.experts"]
+    assert "not SiLU, GELU" in reasons["model.layers.0.mlp.experts"]
     gpt_oss = quantize(tiny_model("gpt_oss", num_local_experts=4), "fp8-block")
-    assert "biases" in gpt_oss.config.quantization_config.left_alone["model.layers.0.mlp.experts"]
+    assert "rows alternate" in gpt_oss.config.quantization_config.left_alone["model.layers.0.mlp.experts"]
 
 
 def test_quantize_refuses_before_it_changes_anything(tmp_path):

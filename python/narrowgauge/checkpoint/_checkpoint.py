@@ -15,8 +15,9 @@ import torch
 from narrowgauge import nn
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
-from narrowgauge.checkpoint._config import model_type, read_config, text_config
-from narrowgauge.checkpoint._experts import StoredExperts, find_experts, read_experts
+from narrowgauge.checkpoint._assembly import read_experts
+from narrowgauge.checkpoint._config import read_config, text_config
+from narrowgauge.checkpoint._experts import StoredExperts, find_experts
 from narrowgauge.checkpoint._files import CheckpointError, Tensors
 from narrowgauge.checkpoint._formats import read_format
 from narrowgauge.checkpoint._gate import Gate, read_gate
@@ -60,7 +61,7 @@ class Checkpoint:
     Attributes:
         folder: where the files are.
         config: the content of config.json.
-        format: "fp8", "compressed-tensors", "modelopt", "w4afp8" or "unquantised".
+        format: "fp8", "compressed-tensors", "modelopt", "w4afp8", "mxfp4", "mxfp8" or "unquantised".
     """
 
     def __init__(self, folder: Path) -> None:
@@ -114,7 +115,7 @@ class Checkpoint:
         tensor_parallel: Share = WHOLE,
         expert_parallel: Share = WHOLE,
     ) -> Experts:
-        """The routed experts of an MoE layer, with the activation and the limit that config.json gives it.
+        """The routed experts of an MoE layer, with the activation and other settings that config.json gives it.
 
         Args:
             name: the module, such as "model.layers.0.mlp.experts".
@@ -123,11 +124,6 @@ class Checkpoint:
             expert_parallel: (rank, world), for this rank's run of E / world consecutive experts.
         """
         gate = read_gate(self._text_config, name)
-        if model_type(self._text_config).startswith("llama4"):
-            self._text_config.refuse(
-                "model_type",
-                "its router's weight multiplies the token, and `moe` multiplies the expert's output",
-            )
         return self._read_experts(name, gate, device, tensor_parallel, expert_parallel)
 
     def tensor(self, name: str, *, device: Device = "cpu") -> torch.Tensor:
@@ -143,7 +139,12 @@ class Checkpoint:
             owner = name if name in self._tensors.leaves else module
             raise self._tensors.error(name, "is missing" + (f"; {owner} has {sorted(near)}" if near else ""))
         is_fp8 = self._tensors.header(name).dtype.startswith("F8") and "scale" not in leaf
-        if is_fp8 or (leaf in ("weight", "weight_packed", "qweight") and is_quantised(self._tensors, module)):
+        is_stack = self._has_stacks(module) and name in stack_names(self._tensors, module)
+        if (
+            is_fp8
+            or is_stack
+            or (leaf in ("weight", "weight_packed", "qweight") and is_quantised(self._tensors, module))
+        ):
             raise self._tensors.error(
                 name, "is quantised; read it with `linear` or `experts`, whose weights have `dequantize`"
             )
@@ -166,7 +167,10 @@ class Checkpoint:
         key = next((key for key in _EXPERT_COUNTS if self._text_config.get(key, int)), "")
         if (stated := self._text_config.get(key, int) or 0) > count:
             count, counted_by = stated, f"{key} is {stated} in {self._config.file.name}"
-        return find_experts(self._tensors, self._format, name, count, counted_by, self._modules.get(name, []))
+        gate = read_gate(self._text_config, name)
+        return find_experts(
+            self._tensors, self._format, gate, name, count, counted_by, self._modules.get(name, [])
+        )
 
     def _read_experts(
         self,
@@ -178,7 +182,7 @@ class Checkpoint:
     ) -> Experts:
         stored = self._find_experts(name)
         self._warn_of_narrower_inputs(stored.down[0], stacklevel=4)
-        return gate.onto(read_experts(self._tensors, stored, device, tensor_parallel, expert_parallel))
+        return read_experts(self._tensors, stored, gate, device, tensor_parallel, expert_parallel)
 
     def _has_stacks(self, name: str) -> bool:
         stacks = stack_names(self._tensors, name) if name.endswith("experts") else []
@@ -193,7 +197,7 @@ class Checkpoint:
             by_input = [[self._find_linear(name)]]
         for matrices in by_input:
             for matrix in matrices:
-                read_scale(self._tensors, matrix.scale)
+                read_scale(self._tensors, matrix.scale, matrix.scale_dtype)
             read_input_scale(self._tensors, matrices)
 
     def _refuse_uneven_experts(self) -> None:
@@ -222,7 +226,6 @@ class Checkpoint:
             if not is_stack and name not in self._expert_counts:
                 matrix = self._find_linear(name)
                 return Layer(name, "linear", f"{list(matrix.shape)}, {matrix.description}", matrix.nbytes)
-            read_gate(self._text_config, name)
             stored = self._find_experts(name)
         except CheckpointError as error:
             return Layer(name, "refused", str(error), 0)

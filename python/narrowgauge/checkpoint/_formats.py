@@ -11,12 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from narrowgauge._formats import MX_GROUP
 from narrowgauge._qtensor import PER_BLOCK, Block
-from narrowgauge.checkpoint._config import Settings, read_config, text_config
+from narrowgauge.checkpoint._config import Settings, model_type, read_config, text_config
 from narrowgauge.checkpoint._files import read_json
 from narrowgauge.checkpoint._patterns import Targets
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+PER_MX_GROUP: Block = (1, MX_GROUP)
+PER_MX_BLOCK: Block = (MX_GROUP, MX_GROUP)
 
 _E4M3 = ("e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3")
 _EMBEDDINGS = ("embed_tokens", "embed", "embeddings", "embed_in", "wte", "word_embeddings", "tok_embeddings")
@@ -27,10 +30,24 @@ class Scheme:
     """How one matrix is stored, and how its inputs are scaled."""
 
     # "int4" is two weights in a byte, "int4-bytes" is one, and "int4-words" is eight of q + 8 in 32 bits.
-    storage: Literal["e4m3", "int4", "int4-bytes", "int4-words"]
+    storage: Literal["e4m3", "int4", "int4-bytes", "int4-words", "e2m1"]
     block: Block | None  # None: one scale, or one for each row
     inputs: Literal["dynamic", "static", "static if stored", "unquantised"]
     exponent_scales: bool = False  # a scale stored as a byte b means 2^(b - 127)
+
+    @property
+    def format(self) -> str:
+        """As QTensor calls it."""
+        return self.storage.partition("-")[0]
+
+    @property
+    def is_mx(self) -> bool:
+        """Whether every scale is a power of two, held in a byte."""
+        return self.format != "int4" and self.block in (PER_MX_GROUP, PER_MX_BLOCK)
+
+
+_MXFP4 = Scheme("e2m1", PER_MX_GROUP, "unquantised")
+_MXFP8 = Scheme("e4m3", PER_MX_GROUP, "dynamic")
 
 
 class UnsupportedError(Exception):
@@ -53,15 +70,17 @@ def read_format(folder: Path) -> Format:
         text_config(config).section("quantization_config"),
         config.section("compression_config"),
     ):
+        if settings.values.get("moe_quant_algo"):
+            settings.refuse("moe_quant_algo", "narrowgauge runs only checkpoints without one")
         if "quant_algo" in settings.values:
             return _modelopt(settings)
         if settings.values.get("quant_method") == "modelopt" and (folder / MODELOPT_CONFIG).exists():
             break
         if settings.values:
-            # DeepSeek-V4 states it outside.
-            settings.values = {
-                "expert_dtype": text_config(config).values.get("expert_dtype")
-            } | settings.values
+            # DeepSeek-V4 states it outside, or leaves it to its model code.
+            text = text_config(config)
+            usual = "fp4" if model_type(text).startswith("deepseek_v4") else None
+            settings.values = {"expert_dtype": text.values.get("expert_dtype", usual)} | settings.values
             return _READERS[settings.choice("quant_method", *_READERS)](settings)
     if (file := folder / MODELOPT_CONFIG).exists():
         return _modelopt(Settings(file, read_json(file)).section("quantization"))
@@ -74,12 +93,11 @@ def read_format(folder: Path) -> Format:
 
 def _fp8(settings: Settings) -> Format:
     settings.choice("fmt", None, *_E4M3)
-    if settings.values.get("weight_block_size") == [1, 32]:
-        settings.refuse("weight_block_size", "that is MXFP8, which narrowgauge does not run")
+    block = settings.choice("weight_block_size", None, *map(list, (PER_BLOCK, PER_MX_GROUP, PER_MX_BLOCK)))
     has_fp4_experts = settings.choice("expert_dtype", None, "fp8", "fp4") == "fp4"
     scheme = Scheme(
         "e4m3",
-        PER_BLOCK if settings.choice("weight_block_size", None, list(PER_BLOCK)) else None,
+        (block[0], block[1]) if block else None,
         settings.choice("activation_scheme", None, "dynamic", "static") or "dynamic",
         settings.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0",
     )
@@ -87,14 +105,25 @@ def _fp8(settings: Settings) -> Format:
     def scheme_of(module: str, dtype: str) -> Scheme:
         # Conversions to FP8 have kept the setting, so the tensor decides.
         if has_fp4_experts and ".experts." in f".{module}" and dtype != "F8_E4M3":
-            raise UnsupportedError("it is MXFP4 (expert_dtype is 'fp4'), which narrowgauge does not run")
+            return replace(_MXFP4, inputs=scheme.inputs)
         return scheme
 
     return Format("fp8", settings.file, scheme_of)
 
 
+def _mxfp4(settings: Settings) -> Format:
+    return Format("mxfp4", settings.file, lambda module, dtype: _MXFP4)
+
+
+def _mxfp8(settings: Settings) -> Format:
+    settings.choice("fmt", None, *_E4M3)
+    settings.choice("weight_block_size", None, list(PER_MX_GROUP))
+    settings.choice("activation_scheme", None, "dynamic")
+    return Format("mxfp8", settings.file, lambda module, dtype: _MXFP8)
+
+
 def _w4afp8(settings: Settings) -> Format:
-    experts = Scheme("int4", (1, settings.choice("group_size", None, 64, 128) or 128), "static if stored")
+    experts = Scheme("int4", (1, settings.choice("group_size", None, 32, 64, 128) or 128), "static if stored")
     others = Scheme("e4m3", PER_BLOCK, "dynamic")
 
     def scheme_of(module: str, dtype: str) -> Scheme:
@@ -109,6 +138,7 @@ def _modelopt(settings: Settings) -> Format:
         "FP8_PER_CHANNEL_PER_TOKEN": Scheme("e4m3", None, "dynamic"),
         "FP8_PB_WO": Scheme("e4m3", PER_BLOCK, "dynamic"),
         "FP8_BLOCK_SCALES": Scheme("e4m3", PER_BLOCK, "dynamic"),
+        "MXFP8": _MXFP8,
     }
     algorithm = settings.choice("quant_algo", *schemes, "MIXED_PRECISION")
     if algorithm in schemes:
@@ -194,15 +224,16 @@ def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
         return Scheme("e4m3", None, "unquantised")
     if number == "float8" and strategy == "block" and block in (list(PER_BLOCK), "128x128"):
         return Scheme("e4m3", PER_BLOCK, "unquantised")
-    if number == "int4" and strategy == "group" and group is not None and group in (64, 128):
+    if number in ("float8", "float4") and strategy == "group" and group == MX_GROUP:
+        return replace(_MXFP8 if number == "float8" else _MXFP4, inputs="unquantised")
+    if number == "int4" and strategy == "group" and group is not None and group in (32, 64, 128):
         unpacked = format in ("naive-quantized", "int-quantized")
         return Scheme("int4-bytes" if unpacked else "int4-words", (1, group), "unquantised")
     size = f" of {group or block}" if strategy in ("group", "tensor_group", "block") else ""
-    names = {("float4", 32): " (MXFP4)", ("float4", 16): " (NVFP4)", ("float8", 32): " (MXFP8)"}
-    size += names.get((number, group or 0), "")
+    size += " (NVFP4)" if (number, group) == ("float4", 16) else ""
     raise UnsupportedError(
         f"it has {number} weights with a scale per {strategy}{size}; narrowgauge runs FP8 with a scale per "
-        "tensor, channel or 128 x 128 block, and int4 in groups of 64 or 128"
+        "tensor, channel or 128 x 128 block, int4 in groups of 32, 64 or 128, MXFP4 and MXFP8"
     )
 
 
@@ -210,4 +241,11 @@ def _number_type(settings: Settings) -> str:
     return f"{settings.get('type', str) or 'int'}{settings.get('num_bits', int) or 8}"
 
 
-_READERS = {"fp8": _fp8, "w4afp8": _w4afp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}
+_READERS = {
+    "fp8": _fp8,
+    "mxfp4": _mxfp4,
+    "mxfp8": _mxfp8,
+    "w4afp8": _w4afp8,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+}

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from narrowgauge._experts import Experts
-from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, QTensor
 from narrowgauge.checkpoint._config import Settings, layer_number, model_type
-from narrowgauge.checkpoint._reshape import with_row_scales
+
+T = TypeVar("T")
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -23,14 +24,16 @@ ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "relu2": "relu2",
 }
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda gate: gate.relu().square(),
 }
 
-_RULE = "narrowgauge's experts compute SiLU or GELU of gate times up, with or without a limit"
+_SPELLINGS = ACTIVATIONS | {"swigluoai": "swiglu_oai", "swiglu_oai": "swiglu_oai", "situ": "situ"}
 # The most specific comes first.
 _ACTIVATION_KEYS = (
     "moe_hidden_act",
@@ -47,76 +50,111 @@ _GATE_SETTING = re.compile(
     r"|^(mlp|ffn|moe|expert)_(?!router).*(softcap|clamp|clip)"
 )
 # What a model's code does although its config need not say so, by the start of its model_type.
-_DEFAULT_LIMITS = {"deepseek_v4": 10.0, "glm5_next": 10.0, "hy_v4": 10.0}
-_GELU_MODELS = ("gemma", "diffusion_gemma")
+_DEFAULT_LIMITS = {"deepseek_v4": 10.0, "glm5_next": 10.0, "hy_v4": 10.0, "gpt_oss": 7.0, "minimax_m3": 7.0}
+_DEFAULT_ACTIVATIONS = {
+    "gemma": "gelu_new",
+    "diffusion_gemma": "gelu_new",
+    "nemotron_h": "relu2",
+    "kimi_k3": "situ",
+}
+_OAI_MODELS = ("gpt_oss", "minimax_m3")  # whatever their hidden_act says
+_OAI_ALPHA = 1.702
 _OTHER_EXPERTS = {
-    ("gpt_oss", "minimax_m3", "openai_privacy_filter"): "compute gate * sigmoid(1.702 gate) * (up + 1)",
-    ("inkling2", "kimi_k3"): "cap gate and up with tanh",
-    ("nemotron_h", "ergo"): "compute ReLU squared, with no gate",
-    ("muse_spark",): "have a norm of their own",
+    ("openai_privacy_filter",): "run in float32",
+    ("inkling2",): "cap gate and up in a way of their own",
+    ("muse_spark", "ergo"): "have a norm of their own",
 }
 
 
 @dataclass(frozen=True)
 class Gate:
-    """act(gate) * up. A limit caps up on both sides, and gate from above, before or after the activation."""
+    """The settings of `Experts` that a model decides, and the same function in plain torch."""
 
     activation: str
     limit: float | None = None
-    limit_after_activation: bool = False
+    limit_after: bool = False
+    alpha: float | None = None  # swiglu_oai's slope, or situ's cap on gate
+    beta: float | None = None  # situ's cap on up
+    gated: bool = True
+    weight_on_input: bool = False
+    interleaved: bool = False
 
     def __call__(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        act, bound = FUNCTIONS[self.activation], self.limit or torch.inf
-        gate = act(gate).clamp(max=bound) if self.limit_after_activation else act(gate.clamp(max=bound))
-        return gate * up.clamp(-bound, bound)
+        if not self.gated:
+            return self._gate(gate_up)
+        gate, up = (gate_up[..., ::2], gate_up[..., 1::2]) if self.interleaved else gate_up.chunk(2, dim=-1)
+        up = up.clamp(-self.limit, self.limit) if self.limit else up
+        if self.activation == "swiglu_oai":
+            up = up + 1
+        elif self.beta:
+            up = self.beta * (up / self.beta).tanh()
+        return self._gate(gate) * up
 
-    def onto(self, experts: Experts) -> Experts:
-        """The same weights, set to compute this gate."""
-        if self.limit is None or not self.limit_after_activation:
-            return replace(experts, activation=self.activation, limit=self.limit)
-        # min(act(g), l) = act(min(g, m)) where act(m) = l. The kernels cap up at m too, so up is stretched
-        # by m / l, and down takes that back.
-        limit = self._input_at_limit(self.limit)
-        stretch = limit / self.limit
-        if experts.down.block == PER_BLOCK and experts.down.shape[2] % BLOCK_SIDE:
-            experts = experts.shard(0, 1)  # gives up its own scale blocks
-        gate_up, down = experts.gate_up, experts.down
-        gate_up = gate_up if gate_up.block == PER_BLOCK else with_row_scales(gate_up)
-        gate_scale, up_scale = gate_up.scale.chunk(2, dim=1)
-        scale = torch.cat([gate_scale, up_scale * stretch], dim=1)
-        tokens, hidden = experts.input_scales
-        return Experts(
-            QTensor(gate_up.data, scale, gate_up.block, gate_up.format),
-            QTensor(down.data, down.scale / stretch, down.block, down.format),
-            activation=self.activation,
-            limit=limit,
-            input_scales=(tokens, None if hidden is None else hidden * stretch),
-        )
+    def _gate(self, gate: Tensor) -> Tensor:
+        bound = self.limit or torch.inf
+        return self._act(gate).clamp(max=bound) if self.limit_after else self._act(gate.clamp(max=bound))
 
-    def _input_at_limit(self, limit: float) -> float:
-        low, high = limit, 2 * limit  # x / 2 <= act(x) <= x
-        for _ in range(50):
-            middle = (low + high) / 2
-            value = FUNCTIONS[self.activation](torch.tensor(middle, dtype=torch.float64, device="cpu"))
-            low, high = (middle, high) if value < limit else (low, middle)
-        return high
+    def _act(self, gate: Tensor) -> Tensor:
+        if self.alpha is None:
+            return FUNCTIONS[self.activation](gate)
+        if self.activation == "situ":
+            return self.alpha * (gate / self.alpha).tanh() * gate.sigmoid()
+        return gate * (self.alpha * gate).sigmoid()
+
+    @classmethod
+    def of(cls, experts: Experts) -> Gate:
+        """Of experts that were made from a Gate, and so state their parameters."""
+        return cls(**{field.name: getattr(experts, field.name) for field in fields(cls)})
 
 
 def read_gate(config: Settings, module: str) -> Gate:
     """The gate of the routed experts `module`. Refuses a setting that it would not honour."""
     kind = model_type(config)
-    key = next((key for key in _ACTIVATION_KEYS if config.values.get(key)), "hidden_act")
-    default = "gelu_new" if kind.startswith(_GELU_MODELS) else "silu"
-    activation = ACTIVATIONS[config.choice(key, None, *ACTIVATIONS) or default]
-    for key, value in config.values.items():
-        is_read = key in ("swiglu_limit", *_LAYER_LIMITS) or "share" in key  # shared experts are linears
-        if not is_read and _GATE_SETTING.search(key) and (any(value) if isinstance(value, list) else value):
-            config.refuse(key, _RULE)
     for kinds, what in _OTHER_EXPERTS.items():
         if kind.startswith(kinds):
-            config.refuse("model_type", f"its experts {what}, and {_RULE}")
+            config.refuse("model_type", f"its experts {what}, which narrowgauge's do not")
+    activation, parameters = _read_activation(config, kind)
+    for key, value in config.values.items():
+        is_read = (
+            key in ("swiglu_limit", *_LAYER_LIMITS, *parameters) or "share" in key
+        )  # shared experts are linears
+        if not is_read and _GATE_SETTING.search(key) and (any(value) if isinstance(value, list) else value):
+            config.refuse(key, f"narrowgauge's experts have no such setting for the activation {activation}")
+    limit, after = _read_limit(config, kind, module)
+    alpha, beta, *_ = *parameters.values(), None, None
+    return Gate(
+        activation,
+        limit,
+        after,
+        alpha,
+        beta,
+        gated=not kind.startswith("nemotron_h"),
+        weight_on_input=kind.startswith("llama4"),
+        interleaved=kind == "gpt_oss",
+    )
 
+
+def _read_activation(config: Settings, kind: str) -> tuple[str, dict[str, float]]:
+    """Its name, and its parameters by their keys."""
+    key = next((key for key in _ACTIVATION_KEYS if config.values.get(key)), "hidden_act")
+    name = _SPELLINGS[config.choice(key, None, *_SPELLINGS) or _usual(_DEFAULT_ACTIVATIONS, kind) or "silu"]
+    if kind.startswith(_OAI_MODELS) and name == "silu":
+        name = "swiglu_oai"
+    usual: dict[str, float | None] = {}
+    if name == "swiglu_oai":
+        usual = {"swiglu_alpha": _OAI_ALPHA}
+    elif name == "situ":
+        usual = {"activation_situ_beta": None, "activation_situ_linear_beta": None}
+    parameters = {}
+    for key, value in usual.items():
+        if (found := _positive(config, key, config.values.get(key, value))) is None:
+            config.refuse(key, f"the activation {name} needs a positive number")
+        parameters[key] = found
+    return name, parameters
+
+
+def _read_limit(config: Settings, kind: str, module: str) -> tuple[float | None, bool]:
+    """The layer's limit, and whether it comes after the activation."""
     after = config.get("limit_after_act", bool)
     for key in _LAYER_LIMITS:
         if any(limits := config.get(key, list) or []):
@@ -124,15 +162,21 @@ def read_gate(config: Settings, module: str) -> Gate:
                 config.refuse("swiglu_limit", f"it cannot be applied beside {key}")
             if (layer := layer_number(module)) is None or layer >= len(limits):
                 config.refuse(key, f"it has no entry for {module}")
-            return Gate(activation, _limit(config, key, limits[layer]), after is not False)
-    usual = next((limit for start, limit in _DEFAULT_LIMITS.items() if kind.startswith(start)), None)
-    limit = _limit(config, "swiglu_limit", config.values.get("swiglu_limit", usual))
-    return Gate(activation, limit, bool(after))
+            limit = _positive(config, key, limits[layer])
+            return limit, limit is not None and after is not False
+    limit = _positive(
+        config, "swiglu_limit", config.values.get("swiglu_limit", _usual(_DEFAULT_LIMITS, kind))
+    )
+    return limit, limit is not None and bool(after)
 
 
-def _limit(config: Settings, key: str, value: object) -> float | None:
+def _usual(table: dict[str, T], kind: str) -> T | None:
+    return next((value for start, value in table.items() if kind.startswith(start)), None)
+
+
+def _positive(config: Settings, key: str, value: object) -> float | None:
     if not value or value == math.inf:
         return None
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not 1e-30 < value < 1e30:
-        config.refuse(key, "a limit must be a positive number that float32 holds, or 0 for none")
+        config.refuse(key, "it must be a positive number that float32 holds, or 0 for none")
     return value

@@ -11,7 +11,13 @@ from narrowgauge._library import Device
 from narrowgauge.checkpoint._config import Settings
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._heads import require_whole_heads, rows_of
-from narrowgauge.checkpoint._matrix import Matrix, read_input_scale, read_weight, require_alike
+from narrowgauge.checkpoint._matrix import (
+    Matrix,
+    read_input_scale,
+    read_weight,
+    require_alike,
+    with_one_scale_dtype,
+)
 from narrowgauge.checkpoint._parallel import Share, span_of
 from narrowgauge.checkpoint._reshape import cut_columns, cut_rows, join_rows
 
@@ -22,7 +28,7 @@ def read_linear(
     require_choice("split", split, dict.fromkeys(("outputs", "inputs")))
     require_alike(tensors, parts)
     weights, biases = [], []
-    for part in parts:
+    for part in with_one_scale_dtype(parts):
         runs, columns = _spans(tensors, config, part, parts[0], share, split)
         weight = read_weight(tensors, part)
         if len(columns) < part.shape[1]:

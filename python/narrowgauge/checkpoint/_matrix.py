@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
 from narrowgauge.checkpoint._files import Tensors
-from narrowgauge.checkpoint._formats import Format, Scheme, UnsupportedError
+from narrowgauge.checkpoint._formats import PER_MX_BLOCK, PER_MX_GROUP, Format, Scheme, UnsupportedError
 
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -25,13 +25,16 @@ QUANTISED_LEAVES = {"weight_packed", "qweight", *_SCALES} - {"scale"}
 BIASES = ("bias", "e_score_correction_bias")  # the second is a router's, and not added to its outputs
 _KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", *BIASES}
 _WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
-# For each storage: the leaf, its dtypes, and the weights in one element.
-_STORAGE = {
-    "e4m3": ("weight", ("F8_E4M3",), 1),
-    "int4": ("weight", ("I8", "U8"), 2),
-    "int4-bytes": ("weight", ("I8",), 1),
-    "int4-words": ("weight_packed", ("I32",), 8),
+# For each storage: the leaves that may hold it, and for each dtype the weights in one element.
+STORAGE = {
+    "e4m3": (("weight",), {"F8_E4M3": 1}),
+    "int4": (("weight",), {"I8": 2, "U8": 2}),
+    "int4-bytes": (("weight",), {"I8": 1}),
+    "int4-words": (("weight_packed",), {"I32": 8}),
+    "e2m1": (_WEIGHTS, {"U8": 2, "I8": 2}),
 }
+_DATA_DTYPES = {"e4m3": torch.float8_e4m3fn, "int4": torch.int8, "e2m1": torch.uint8}
+_HALF_SCALES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Matrix:
     block: Block
     weight: str
     scale: str
+    scale_dtype: torch.dtype  # once it is read
     input_scale: str | None
     bias: str | None = None
     pieces: tuple[str, ...] = ()  # of a stack that is not stored whole: equal runs of its rows, in order
@@ -50,12 +54,12 @@ class Matrix:
 
     @property
     def format(self) -> str:
-        return "e4m3" if self.scheme.storage == "e4m3" else "int4"
+        return self.scheme.format
 
     @property
     def nbytes(self) -> int:
         weights = math.prod(self.shape) // (1 if self.format == "e4m3" else 2)
-        return weights + 4 * math.prod(scale_shape(self.shape, self.block))
+        return weights + self.scale_dtype.itemsize * math.prod(scale_shape(self.shape, self.block))
 
     @property
     def description(self) -> str:
@@ -65,6 +69,10 @@ class Matrix:
 
 
 def describe_weights(format: str, block: Block) -> str:
+    if format != "int4" and block in (PER_MX_GROUP, PER_MX_BLOCK):
+        return (
+            "MXFP4" if format == "e2m1" else "MXFP8" + (" in 32 x 32 blocks" if block == PER_MX_BLOCK else "")
+        )
     names = {PER_TENSOR: "per tensor", PER_ROW: "per channel", PER_BLOCK: "in 128 x 128 blocks"}
     return f"{'FP8' if format == 'e4m3' else 'int4'} {names.get(block, f'in groups of {block[1]}')}"
 
@@ -96,35 +104,42 @@ def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
     scheme = scheme_for(tensors, format, module, weight, header.dtype)
     _refuse_other_tensors(tensors, module)
 
-    leaf, dtypes, packing = _STORAGE[scheme.storage]
-    if weight != f"{module}.{leaf}" or header.dtype not in dtypes or len(header.shape) != 2:
+    holders, packing = STORAGE[scheme.storage]
+    if (
+        (leaf := weight.rpartition(".")[2]) not in holders
+        or header.dtype not in packing
+        or len(header.shape) != 2
+    ):
         raise tensors.error(
             weight,
-            f"is {header.dtype} {list(header.shape)}; by {format.file.name} the module's {leaf} must be "
-            f"a matrix of {dtypes[0]}",
+            f"is {header.dtype} {list(header.shape)}; by {format.file.name} the module's {' or '.join(holders)} "
+            f"must be a matrix of {' or '.join(packing)}",
         )
-    shape = (header.shape[0], header.shape[1] * packing)
+    shape = (header.shape[0], header.shape[1] * packing[header.dtype])
     if 0 in shape:
         raise tensors.error(weight, f"has shape {list(header.shape)}, so it is empty")
     if "weight_shape" in leaves and (stated := tensors.read(f"{module}.weight_shape").tolist()) != [*shape]:
         raise tensors.error(f"{module}.weight_shape", f"is {stated}, but {leaf} holds {[*shape]}")
-    check_depth(
-        tensors,
-        weight,
-        shape[1],
-        WIDTH_MULTIPLE if scheme.storage == "e4m3" else (scheme.block or PER_BLOCK)[1],
-    )
+    check_depth(tensors, weight, shape[1], scheme)
 
     scale = find_one(tensors, [f"{module}.{leaf}" for leaf in _SCALES], weight)
     bias = f"{module}.bias" if "bias" in leaves else None
-    if bias and (is_narrow(tensors, bias) or tensors.header(bias).shape != shape[:1]):
-        found = tensors.header(bias)
-        raise tensors.error(bias, f"is {found.dtype} {list(found.shape)}; it must be {shape[0]} floats")
-    block = scale_block(tensors, scale, scheme, shape)
-    return Matrix(scheme, shape, block, weight, scale, _find_input_scale(tensors, module, scheme), bias)
+    if bias:
+        check_bias(tensors, bias, shape[:1])
+    block, scale_dtype = scale_block(tensors, scale, scheme, shape), held_scale_dtype(tensors, scale, scheme)
+    return Matrix(
+        scheme, shape, block, weight, scale, scale_dtype, _find_input_scale(tensors, weight, scheme), bias
+    )
 
 
-def check_depth(tensors: Tensors, weight: str, depth: int, multiple: int) -> None:
+def check_bias(tensors: Tensors, bias: str, shape: tuple[int, ...]) -> None:
+    if is_narrow(tensors, bias) or tensors.header(bias).shape != shape:
+        found, wanted = tensors.header(bias), " x ".join(map(str, shape))
+        raise tensors.error(bias, f"is {found.dtype} {list(found.shape)}; it must be {wanted} floats")
+
+
+def check_depth(tensors: Tensors, weight: str, depth: int, scheme: Scheme) -> None:
+    multiple = scheme.block[1] if scheme.block and scheme.block != PER_BLOCK else WIDTH_MULTIPLE
     if depth % multiple:
         raise tensors.error(
             weight, f"has rows of {depth} weights; they must be a multiple of {multiple} long"
@@ -148,8 +163,23 @@ def find_one(tensors: Tensors, spellings: list[str], weight: str) -> str:
 
 def check_scale_dtype(tensors: Tensors, scale: str, scheme: Scheme) -> None:
     header = tensors.header(scale)
-    if not header.is_float and not (scheme.exponent_scales and header.dtype == "U8"):
+    if not header.is_float and not ((scheme.exponent_scales or scheme.is_mx) and header.dtype == "U8"):
         raise tensors.error(scale, f"has dtype {header.dtype}; a scale must be a float of 8 bits or more")
+
+
+def held_scale_dtype(tensors: Tensors, scale: str, scheme: Scheme) -> torch.dtype:
+    """float32, except for groups of 32, where that would add a tenth or more to the memory."""
+    if scheme.is_mx:
+        return torch.float8_e8m0fnu
+    stored = _HALF_SCALES.get(tensors.header(scale).dtype, torch.float32)
+    return stored if scheme.block == PER_MX_GROUP else torch.float32
+
+
+def with_one_scale_dtype(matrices: list[Matrix]) -> list[Matrix]:
+    """So that joining their scales rounds none."""
+    if len({matrix.scale_dtype for matrix in matrices}) == 1:
+        return matrices
+    return [replace(matrix, scale_dtype=torch.float32) for matrix in matrices]
 
 
 def scale_block(
@@ -177,11 +207,17 @@ def scale_block(
     )
 
 
-def read_scale(tensors: Tensors, name: str) -> torch.Tensor:
-    scale = tensors.read(name)
-    scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
-    if not scale.isfinite().all():
+def read_scale(tensors: Tensors, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    stored = tensors.read(name)
+    stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
+    is_exponent = stored.dtype == torch.float8_e8m0fnu
+    if not (stored.view(torch.uint8) != 255 if is_exponent else stored.float().isfinite()).all():
         raise tensors.error(name, "holds NaN or infinity")
+    scale = stored.to(dtype)
+    if dtype == torch.float8_e8m0fnu and not is_exponent and not torch.equal(scale.double(), stored.double()):
+        raise tensors.error(
+            name, "holds a value that is no power of two, as a scale of 32 FP8 or FP4 weights must be"
+        )
     return scale
 
 
@@ -202,12 +238,13 @@ def read_data(tensors: Tensors, matrix: Matrix) -> torch.Tensor:
         if data.min() < -8 or data.max() > 7:
             raise tensors.error(matrix.weight, "holds values outside -8 to 7, so it is not int4")
         data = data[:, 1::2] << 4 | data[:, ::2] & 15
-    return data if matrix.format == "e4m3" else data.view(torch.int8)
+    return data.view(_DATA_DTYPES[matrix.format]).view(*matrix.shape[:-1], -1)
 
 
 def read_weight(tensors: Tensors, matrix: Matrix) -> QTensor:
     """The matrix on the CPU, with the values that are stored."""
-    scale, grid = read_scale(tensors, matrix.scale), scale_shape(matrix.shape, matrix.block)
+    scale = read_scale(tensors, matrix.scale, matrix.scale_dtype)
+    grid = scale_shape(matrix.shape, matrix.block)
     if scale.numel() == 1:
         scale = scale.reshape(()).expand(grid).contiguous()
     elif matrix.transposed:
@@ -266,7 +303,8 @@ def _refuse_other_tensors(tensors: Tensors, module: str) -> None:
             raise tensors.error(f"{module}.{leaf}", "cannot be applied: narrowgauge does not run zero points")
 
 
-def _find_input_scale(tensors: Tensors, module: str, scheme: Scheme) -> str | None:
+def _find_input_scale(tensors: Tensors, weight: str, scheme: Scheme) -> str | None:
+    module = weight.rpartition(".")[0]
     spellings = [f"{module}.{leaf}" for leaf in _INPUT_SCALES]
     parent, _, role = module.rpartition(".")
     if scheme.inputs == "static if stored" and role in MIXTRAL_NAMES:
@@ -274,7 +312,7 @@ def _find_input_scale(tensors: Tensors, module: str, scheme: Scheme) -> str | No
     if scheme.inputs == "static" or (
         scheme.inputs == "static if stored" and any(n in tensors for n in spellings)
     ):
-        name = find_one(tensors, spellings, f"{module}.{_STORAGE[scheme.storage][0]}")
+        name = find_one(tensors, spellings, weight)
         check_input_scale(tensors, name, 1)
         return name
     return None

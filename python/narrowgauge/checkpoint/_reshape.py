@@ -26,8 +26,11 @@ def with_row_scales(weight: QTensor) -> QTensor:
 def join_rows(parts: Sequence[QTensor]) -> QTensor:
     if len(parts) == 1:
         return parts[0]
-    blocks_line_up = all(part.block[0] == BLOCK_SIDE for part in parts) and not any(
-        part.shape[-2] % BLOCK_SIDE for part in parts[:-1]
+    side = parts[0].block[0]
+    blocks_line_up = (
+        side != WHOLE_AXIS
+        and all(part.block[0] == side for part in parts)
+        and not any(part.shape[-2] % side for part in parts[:-1])
     )
     if not blocks_line_up:
         parts = [with_row_scales(part) for part in parts]
@@ -38,7 +41,7 @@ def join_rows(parts: Sequence[QTensor]) -> QTensor:
 
 
 def cut_rows(weight: QTensor, rows: range) -> QTensor:
-    if weight.block[0] == BLOCK_SIDE and rows.start % BLOCK_SIDE:
+    if weight.block[0] != WHOLE_AXIS and rows.start % weight.block[0]:
         weight = with_row_scales(weight)
     scale = weight.scale[_blocks(rows, weight.block[0])]
     return QTensor(weight.data[rows.start : rows.stop].clone(), scale.clone(), weight.block, weight.format)

@@ -7,16 +7,20 @@ from dataclasses import replace
 
 import torch
 
-from narrowgauge._bounds import WIDTH_MULTIPLE
-from narrowgauge._qtensor import PER_ROW, PER_TENSOR, QTensor
+from narrowgauge._formats import MX_GROUP
+from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, QTensor
 from narrowgauge.checkpoint._files import Header, Tensors
 from narrowgauge.checkpoint._formats import Format
+from narrowgauge.checkpoint._gate import Gate
 from narrowgauge.checkpoint._matrix import (
+    STORAGE,
     Matrix,
+    check_bias,
     check_depth,
     check_input_scale,
     check_scale_dtype,
     find_one,
+    held_scale_dtype,
     read_data,
     read_scale,
     read_weight,
@@ -24,23 +28,28 @@ from narrowgauge.checkpoint._matrix import (
     require_shape,
     scale_block,
     scheme_for,
+    with_one_scale_dtype,
 )
 
 STACKS = ("gate_up_proj", "down_proj")
+UNGATED_STACKS = ("up_proj", "down_proj")
 # Step and Granite have no module "experts". Their stacks are the weights of these modules of the MoE block.
 BLOCK_STACKS = {
     "moe": ("gate_proj", "up_proj", "down_proj"),
     "block_sparse_moe": ("input_linear", "output_linear"),
 }
 
-_SCALES = ("_scale_inv", "_scale", "_weight_scale")
+_SCALES = ("_scale_inv", "_scale", "_weight_scale", "_scales")
+_BLOCKS = "_blocks"  # gpt-oss's weights, [E, N, K / 32, 16]
 _INPUT_SCALES = ("_activation_scale", "_input_scale")
 
 
 def stack_names(tensors: Tensors, module: str) -> list[str]:
     """The stacks that the experts `module` has, down last. None if each expert has its own tensors."""
-    if any(leaf.startswith(STACKS) for leaf in tensors.leaves.get(module, ())):
-        return [f"{module}.{stack}" for stack in STACKS]
+    leaves = tensors.leaves.get(module, ())
+    if any(leaf.startswith(STACKS) for leaf in leaves):
+        stacks = UNGATED_STACKS if "up_proj" in leaves else STACKS
+        return [f"{module}.{stack}{_BLOCKS if stack + _BLOCKS in leaves else ''}" for stack in stacks]
     block = module.removesuffix(".experts")
     modules = [f"{block}.{role}" for role in BLOCK_STACKS.get(block.rpartition(".")[2], ())]
     return [f"{m}.weight" for m in modules] if any(m in tensors.leaves for m in modules) else []
@@ -51,9 +60,15 @@ def is_transposed(gate_up: tuple[int, ...], down: tuple[int, ...]) -> bool:
     return len(down) == 3 and gate_up == (down[0], down[2], 2 * down[1])
 
 
-def find_stacks(tensors: Tensors, format: Format, names: list[str], members: list[list[str]]) -> list[Matrix]:
+def find_stacks(
+    tensors: Tensors, format: Format, gate: Gate, names: list[str], members: list[list[str]]
+) -> list[Matrix]:
     """`members` are the modules of each expert, if their weights are stored apart from the stacked scales."""
-    known = {name for weight in names for name in (weight, *_companions(weight, _SCALES + _INPUT_SCALES))}
+    known = {
+        name
+        for weight in names
+        for name in (weight, _bias_of(weight), *_companions(weight, _SCALES + _INPUT_SCALES))
+    }
     for module in sorted({name.rpartition(".")[0] for name in names}):
         for leaf in sorted(tensors.leaves.get(module, ())):
             if f"{module}.{leaf}" not in known:
@@ -62,19 +77,34 @@ def find_stacks(tensors: Tensors, format: Format, names: list[str], members: lis
     stored = [
         (tensors.header(name), ())
         if name in tensors or not members
-        else _header_of_pieces(tensors, [e[2:] if name == names[-1] else e[:2] for e in members])
+        else _header_of_pieces(tensors, [e[-1:] if name == names[-1] else e[:-1] for e in members])
         for name in names
     ]
-    transposed = len(names) == 2 and is_transposed(*(header.shape for header, _ in stored))
+    if names[0].endswith(_BLOCKS) and not gate.interleaved:
+        raise tensors.error(
+            names[0], "is in gpt-oss's layout, but model_type is not gpt_oss, so its order is unknown"
+        )
+    # Only FP8 is ever stored transposed, and packed shapes could look as if they were.
+    transposed = (
+        len(names) == 2
+        and stored[0][0].dtype == "F8_E4M3"
+        and is_transposed(*(header.shape for header, _ in stored))
+    )
     *gate_up, down = stacks = [
         _find_stack(tensors, format, name, header, pieces, transposed)
         for name, (header, pieces) in zip(names, stored, strict=True)
     ]
     count, hidden, intermediate = down.shape
     for matrix in gate_up:
-        require_shape(tensors, matrix, (count, 2 * intermediate // len(gate_up), hidden), down)
+        require_shape(tensors, matrix, (count, (1 + gate.gated) * intermediate // len(gate_up), hidden), down)
     require_alike(tensors, stacks)
-    return stacks
+    if gate.interleaved and len(gate_up) == 1 and gate_up[0].block == PER_BLOCK:
+        raise tensors.error(
+            gate_up[0].scale, "is of 128 x 128 blocks, in which gate and up rows cannot alternate"
+        )
+    if gate.interleaved and _has_half_scales(tensors, gate_up[0]):
+        raise tensors.error(gate_up[0].scale, "has a scale for each half, but gate and up rows alternate")
+    return with_one_scale_dtype(stacks)
 
 
 def read_stack(tensors: Tensors, matrix: Matrix) -> QTensor:
@@ -96,9 +126,19 @@ def _has_half_scales(tensors: Tensors, matrix: Matrix) -> bool:
 def _companions(weight: str, suffixes: tuple[str, ...]) -> list[str]:
     """Of "a.weight", "a.weight_scale" and "a.input_scale"; of "a.stack", "a.stack_scale" and "a.stack_input_scale"."""
     if not weight.endswith(".weight"):
-        return [weight + suffix for suffix in suffixes]
+        return [weight.removesuffix(_BLOCKS) + suffix for suffix in suffixes]
     module = weight.removesuffix("weight")
-    return [module + s[1:] if s in _INPUT_SCALES else weight + s for s in suffixes if s != "_weight_scale"]
+    return [
+        module + s[1:] if s in _INPUT_SCALES else weight + s
+        for s in suffixes
+        if s not in ("_weight_scale", "_scales")
+    ]
+
+
+def _bias_of(weight: str) -> str:
+    if weight.endswith(".weight"):
+        return weight.removesuffix("weight") + "bias"
+    return weight.removesuffix(_BLOCKS) + "_bias"
 
 
 def _header_of_pieces(tensors: Tensors, members: list[list[str]]) -> tuple[Header, tuple[str, ...]]:
@@ -119,21 +159,31 @@ def _find_stack(
 ) -> Matrix:
     dtype, shape = header
     scheme = scheme_for(tensors, format, weight.removesuffix(".weight"), weight, dtype)
-    if dtype != "F8_E4M3" or len(shape) != 3 or 0 in shape:
+    if scheme.format == "int4":
         raise tensors.error(
-            weight, f"is {dtype} {list(shape)}; stacked experts must be F8_E4M3 with three axes, none empty"
+            weight, f"is a stack; by {format.file.name} it is int4, which has a module for each expert"
         )
-    if scheme.storage != "e4m3":
-        raise tensors.error(weight, f"is {dtype}; by {format.file.name} it must be int4")
-    shape = (shape[0], shape[2], shape[1]) if transposed else shape
-    check_depth(tensors, weight, shape[2], WIDTH_MULTIPLE)
+    packing = STORAGE[scheme.storage][1]
+    if weight.endswith(_BLOCKS) and len(shape) == 4 and shape[3] * packing.get(dtype, 0) == MX_GROUP:
+        shape = (*shape[:2], shape[2] * shape[3])
+    if dtype not in packing or len(shape) != 3 or 0 in shape or (pieces and scheme.format != "e4m3"):
+        raise tensors.error(
+            weight,
+            f"is {dtype} {list(header.shape)}; by {format.file.name} stacked experts must be "
+            f"{' or '.join(packing)} with three axes, none empty",
+        )
+    shape = (shape[0], shape[2], shape[1]) if transposed else (*shape[:2], shape[2] * packing[dtype])
+    check_depth(tensors, weight, shape[2], scheme)
+    if bias := _bias_of(weight) if _bias_of(weight) in tensors else None:
+        check_bias(tensors, bias, shape[:2])
     input_scale = None
     if scheme.inputs == "static":
         input_scale = find_one(tensors, _companions(weight, _INPUT_SCALES), weight)
         check_input_scale(tensors, input_scale, shape[0])
     scale = find_one(tensors, _companions(weight, _SCALES), weight)
     check_scale_dtype(tensors, scale, scheme)
-    matrix = Matrix(scheme, shape, PER_ROW, weight, scale, input_scale, pieces=pieces, transposed=transposed)
+    scale_dtype = held_scale_dtype(tensors, scale, scheme)
+    matrix = Matrix(scheme, shape, PER_ROW, weight, scale, scale_dtype, input_scale, bias, pieces, transposed)
     if _has_half_scales(tensors, matrix):
         return matrix
     if scheme.block is None and math.prod(tensors.header(scale).shape) == 1:

@@ -28,9 +28,21 @@ def stored_as(name: str, weight: QTensor) -> list[Named]:
     if weight.format == "e4m3":
         suffix = "_scale_inv" if weight.block == PER_BLOCK else "_scale"
         return [(name, weight.data), (name + suffix, weight.scale)]
+    if weight.format == "e2m1":
+        return [(f"{name}_packed", weight.data), (f"{name}_scale", weight.scale.view(torch.uint8))]
     words = (weight.data.view(torch.uint8) ^ 0x88).view(torch.int32)  # of q + 8
     shape = torch.tensor(weight.shape)
     return [(f"{name}_packed", words), (f"{name}_scale", weight.scale), (f"{name}_shape", shape)]
+
+
+def stored_as_gpt_oss(name: str, stack: QTensor) -> list[Named]:
+    """An MXFP4 stack in the one format in which that model's readers take it."""
+    blocks = stack.data.unflatten(-1, (stack.scale.shape[-1], -1))
+    return [(f"{name}_blocks", blocks), (f"{name}_scales", stack.scale.view(torch.uint8))]
+
+
+def gpt_oss_config(unquantised: list[str]) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": unquantised}
 
 
 def quantization_config(format: str, block: Block, unquantised: list[str]) -> dict[str, Any]:
@@ -43,13 +55,18 @@ def quantization_config(format: str, block: Block, unquantised: list[str]) -> di
             "modules_to_not_convert": unquantised,
         }
     fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
-    int4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": block[1]}
-    storage = "float-quantized" if format == "e4m3" else "pack-quantized"
+    grouped = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": block[1]}
+    storage, weights = {
+        "e4m3": ("float-quantized", fp8 | {"strategy": "channel"}),
+        "int4": ("pack-quantized", grouped | {"type": "int"}),
+        "e2m1": ("mxfp4-pack-quantized", grouped | {"type": "float", "scale_dtype": "torch.uint8"}),
+    }[format]
     group = {
         "targets": ["Linear"],
         "format": storage,
-        "weights": (fp8 | {"strategy": "channel"} if format == "e4m3" else int4) | {"dynamic": False},
-        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+        "weights": weights | {"dynamic": False},
+        # MXFP4 is published for its weights alone, and each engine chooses its activations.
+        "input_activations": None if format == "e2m1" else fp8 | {"strategy": "token", "dynamic": True},
     }
     return {
         "quant_method": "compressed-tensors",

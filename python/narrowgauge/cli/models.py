@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SCHEMES = ("fp8-block", "fp8-channel", "w4a8")
+SCHEMES = ("fp8-block", "fp8-channel", "w4a8", "mxfp4")
 
 
 def add_source_arguments(parser: argparse.ArgumentParser, name: str) -> None:

@@ -82,13 +82,11 @@ def _linear(module: nn.Linear, x: Tensor) -> Tensor:
 
 def _experts(module: QuantizedExperts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     experts = module.experts
-    gate, out = Gate(experts.activation, experts.limit), torch.zeros_like(x, dtype=torch.float32)
+    gate, out = Gate.of(experts), torch.zeros_like(x, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, slots = torch.where(ids == expert)
-        gate_up, down = (
-            take(weight, expert).dequantize(x.dtype) for weight in (experts.gate_up, experts.down)
-        )
-        out.index_add_(
-            0, tokens, (gate(x[tokens] @ gate_up.T) @ down.T).float() * weights[tokens, slots, None]
-        )
+        gate_up, down = (take(w, expert).dequantize(x.dtype) for w in (experts.gate_up, experts.down))
+        first, second = (None if bias is None else bias[expert].to(x.dtype) for bias in experts.biases)
+        result = functional.linear(gate(functional.linear(x[tokens], gate_up, first)), down, second)
+        out.index_add_(0, tokens, result.float() * weights[tokens, slots, None])
     return out.to(x.dtype)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -53,36 +55,55 @@ def is_experts(module: torch.nn.Module) -> bool:
 def find_gate(module: Any) -> Gate:
     """What `module` computes between its two GEMMs."""
     if is_llama4_experts(module):
-        return _gate_like(lambda gate_up: module.act_fn(gate_up[:, :1]) * gate_up[:, 1:], [])
-    obstacles = {
-        "have no gate": not getattr(module, "has_gate", True),
-        "have biases": getattr(module, "has_bias", False),
-        "are stored transposed": getattr(module, "is_transposed", False),
-        "interleave gate and up": not getattr(module, "is_concatenated", True),
-        "have a norm of their own": getattr(module, "has_post_expert_norm", False),
-    }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise UnsupportedExpertsError(f"its experts {obstacle}")
-    stated = (getattr(module, name, None) for name in ("limit", "swiglu_limit"))
-    return _gate_like(module._apply_gate, [float(limit) for limit in stated if limit])
+        return _gate_like(
+            lambda gate_up: module.act_fn(gate_up[:, :1]) * gate_up[:, 1:], [*map(Gate, FUNCTIONS)]
+        )
+    if getattr(module, "has_post_expert_norm", False):
+        raise UnsupportedExpertsError("its experts have a norm of their own")
+    if not _has_gate(module):
+        return _gate_like(module.act_fn, [Gate(name, gated=False) for name in FUNCTIONS])
+    limits = [(None, False), *product(_stated(module, "limit", "swiglu_limit"), (False, True))]
+    gates = [Gate(name, *limit) for limit in limits for name in FUNCTIONS]
+    alphas = _stated(module, "alpha", "swiglu_alpha")
+    gates += [Gate("swiglu_oai", *limit, alpha=alpha) for limit in limits for alpha in alphas]
+    return replace(
+        _gate_like(module._apply_gate, gates), interleaved=not getattr(module, "is_concatenated", True)
+    )
 
 
-def _gate_like(function: Callable[[Tensor], Tensor], limits: list[float]) -> Gate:
+def stacks_of(module: Any) -> list[Tensor]:
+    """Views of an experts module's weights, [E, N, K]."""
+    stacks = [module.gate_up_proj if _has_gate(module) else module.up_proj, module.down_proj]
+    is_transposed = is_llama4_experts(module) or getattr(module, "is_transposed", False)
+    return [stack.mT for stack in stacks] if is_transposed else stacks
+
+
+def biases_of(module: Any) -> list[Tensor]:
+    if not getattr(module, "has_bias", False):
+        return []
+    return [module.gate_up_proj_bias if _has_gate(module) else module.up_proj_bias, module.down_proj_bias]
+
+
+def _has_gate(module: Any) -> bool:
+    return bool(getattr(module, "has_gate", True))
+
+
+def _stated(module: Any, *names: str) -> list[float]:
+    return [float(value) for name in names if (value := getattr(module, name, None))]
+
+
+def _gate_like(function: Callable[[Tensor], Tensor], gates: list[Gate]) -> Gate:
     """Models spell their gates in many ways, so the gate is run and not read."""
     points = torch.tensor([-1e4, -9, -2.5, -1, -0.25, 0.5, 1.5, 2.5, 6, 20, 1e4], device="cpu")
-    gate_up = torch.cartesian_prod(points, points)
+    gate_up = torch.cartesian_prod(points, points)  # with one unit, interleaving changes nothing
     try:
         found = function(gate_up.clone())
     except RuntimeError as error:
         raise UnsupportedExpertsError(
             f"its experts' gate is not a function of single values: {error}"
         ) from error
-    for limit, after in ((None, False), *((limit, after) for limit in limits for after in (False, True))):
-        for gate in (Gate(name, limit, after) for name in FUNCTIONS):
-            wanted = gate(gate_up)
-            if found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-4, atol=1e-4):
-                return gate
-    raise UnsupportedExpertsError(
-        "its experts' gate is not SiLU or GELU of gate times up, with or without a limit"
-    )
+    for gate in gates:
+        wanted = gate(gate_up)
+        if found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-4, atol=1e-4):
+            return gate
+    raise UnsupportedExpertsError("its experts' activation is not SiLU, GELU, ReLU squared or gpt-oss's")

@@ -13,7 +13,7 @@ from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
 from narrowgauge.checkpoint._gate import Gate
-from narrowgauge.transformers._experts import UnsupportedExpertsError, find_gate, is_llama4_experts
+from narrowgauge.transformers._experts import UnsupportedExpertsError, biases_of, find_gate, stacks_of
 from narrowgauge.transformers._frame import rehearse_frame
 from narrowgauge.transformers._settings import declared_drafts, place_after_last
 
@@ -129,10 +129,20 @@ def _fit_experts(source: Checkpoint, name: str, original: Any) -> Gate:
     except UnsupportedExpertsError as cause:
         raise _error(source, name, f"cannot be run: {cause}") from cause
     stored = source._find_experts(name)
-    down = original.down_proj.mT if is_llama4_experts(original) else original.down_proj
+    down = stacks_of(original)[-1]
     shape, wanted = [stored.count, *stored.down[0].shape[-2:]], list(down.shape)
     if shape != wanted:
         raise _error(source, name, f"has [E, H, I] = {shape}; by {CONFIG} it must be {wanted}")
+    if gate.gated != stored.gated:
+        raise _error(
+            source,
+            name,
+            f"has {'a' if stored.gated else 'no'} gate; {type(original).__name__} says otherwise",
+        )
+    for matrix in stored.gate_up + stored.down:
+        if bool(matrix.bias) != bool(biases_of(original)):
+            fault = f"has {'a' if matrix.bias else 'no'} bias; {type(original).__name__} says otherwise"
+            raise source._tensors.error(matrix.weight, fault)
     if stored.count > MAX_EXPERTS:
         raise _error(source, name, f"has {stored.count} experts; narrowgauge runs at most {MAX_EXPERTS}")
     return gate

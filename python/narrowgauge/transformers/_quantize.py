@@ -14,12 +14,15 @@ from narrowgauge._bounds import HALF_DTYPES, MAX_EXPERTS, WIDTH_MULTIPLE
 from narrowgauge._checks import require_choice
 from narrowgauge._library import Device
 from narrowgauge._qtensor import Block
+from narrowgauge.checkpoint._formats import PER_MX_GROUP
 from narrowgauge.transformers._experts import (
     UnsupportedExpertsError,
+    biases_of,
     find_gate,
     in_place_of,
     is_experts,
     is_llama4_experts,
+    stacks_of,
 )
 from narrowgauge.transformers._load import Progress
 from narrowgauge.transformers._plain import reason_for_wide_weight
@@ -30,8 +33,13 @@ from narrowgauge.transformers._quantizer import (
     mark_quantised,
 )
 
-_FP8_BLOCKS = {"fp8-block": ng.PER_BLOCK, "fp8-channel": ng.PER_ROW}
-_INT4 = "w4a8"
+# For each scheme: its format, its block, and what K must be a multiple of.
+_SCHEMES = {
+    "fp8-block": ("e4m3", ng.PER_BLOCK, WIDTH_MULTIPLE),
+    "fp8-channel": ("e4m3", ng.PER_ROW, WIDTH_MULTIPLE),
+    "w4a8": ("int4", (1, 128), 64),
+    "mxfp4": ("e2m1", PER_MX_GROUP, PER_MX_GROUP[1]),
+}
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -49,12 +57,13 @@ def quantize(
     narrowgauge cannot run are also logged.
 
     Args:
-        scheme: "fp8-block", "fp8-channel" or "w4a8" (int4 in groups of 128, or of 64 where only that divides K).
+        scheme: "fp8-block", "fp8-channel", "mxfp4" or "w4a8" (int4 in groups of 128, or of 64 where only that
+            divides K).
         skip: shell patterns of modules to leave alone, such as "model.layers.0.*".
         device: moves the model there a layer at a time, so it need fit only once quantised.
         progress: wraps the list of layers as they are quantised, as `tqdm` does.
     """
-    require_choice("scheme", scheme, dict.fromkeys((*_FP8_BLOCKS, _INT4)))
+    require_choice("scheme", scheme, _SCHEMES)
     _require_unquantised(model)
     if device is not None:
         ng.init(device)
@@ -96,14 +105,15 @@ def choose_layers(
 
 def weight_layout(scheme: str, modules: Sequence[torch.nn.Module]) -> tuple[str, Block]:
     """A format and a block that suit all the modules."""
-    if scheme != _INT4:
-        return "e4m3", _FP8_BLOCKS[scheme]
+    format, block, multiple = _SCHEMES[scheme]
     depths = (weight.shape[-1] for module in modules for weight in _weights(module))
-    return "int4", (1, 64 if any(depth % 128 for depth in depths) else 128)
+    return format, (1, multiple) if format == "int4" and any(depth % block[1] for depth in depths) else block
 
 
 def quantize_weight(weight: torch.Tensor, format: str, block: Block) -> ng.QTensor:
     weight = weight.detach().contiguous()
+    if format == "e2m1":
+        return ng.quantize_mxfp4(weight)
     return ng.quantize(weight, block) if format == "e4m3" else ng.quantize_int4(weight, block[1])
 
 
@@ -137,14 +147,16 @@ def _reason_to_keep(model: PreTrainedModel, name: str, skip: Sequence[str]) -> s
 def _obstacle(module: Any, scheme: str) -> str | None:
     if is_experts(module) or is_llama4_experts(module):
         try:
-            find_gate(module)
+            gate = find_gate(module)
         except UnsupportedExpertsError as error:
             return str(error)
+        if gate.interleaved and _SCHEMES[scheme][1] == ng.PER_BLOCK:
+            return "its gate and up rows alternate, which 128 x 128 blocks do not allow"
         if len(module.down_proj) > MAX_EXPERTS:
             return f"it has {len(module.down_proj)} experts, and narrowgauge runs at most {MAX_EXPERTS}"
     elif type(module) is not torch.nn.Linear:
         return f"it is a {type(module).__name__}, not a torch.nn.Linear"
-    multiple = 64 if scheme == _INT4 else WIDTH_MULTIPLE
+    multiple = _SCHEMES[scheme][2]
     for weight in _weights(module):
         if weight.dtype not in HALF_DTYPES:
             return f"the model keeps it in {weight.dtype}"
@@ -154,13 +166,14 @@ def _obstacle(module: Any, scheme: str) -> str | None:
 
 
 def _weights(module: Any) -> list[torch.Tensor]:
-    if is_llama4_experts(module):
-        return [module.gate_up_proj.mT, module.down_proj.mT]
-    return [module.gate_up_proj, module.down_proj] if is_experts(module) else [module.weight]
+    return stacks_of(module) if is_experts(module) or is_llama4_experts(module) else [module.weight]
 
 
 def _quantised(module: Any, scheme: str) -> torch.nn.Module:
-    quantised = [quantize_weight(weight, *weight_layout(scheme, [module])) for weight in _weights(module)]
-    if not isinstance(module, torch.nn.Linear):
-        return in_place_of(module, find_gate(module).onto(ng.Experts(*quantised)))
-    return ng.nn.Linear(quantised[0], None if module.bias is None else module.bias.detach())
+    layout = weight_layout(scheme, [module])
+    if isinstance(module, torch.nn.Linear):
+        bias = None if module.bias is None else module.bias.detach()
+        return ng.nn.Linear(quantize_weight(module.weight, *layout), bias)
+    first, second = [bias.detach().float() for bias in biases_of(module)] or (None, None)
+    weights = (quantize_weight(stack, *layout) for stack in stacks_of(module))
+    return in_place_of(module, ng.Experts(*weights, biases=(first, second), **vars(find_gate(module))))

@@ -144,5 +144,7 @@ def _num_parameters(
         if isinstance(module, nn.Linear):
             count += math.prod(module.w.shape) + (0 if module.bias is None else module.bias.numel())
         elif isinstance(module, nn.MoE):
-            count += 3 * math.prod(module.experts.down.shape)
+            experts = module.experts
+            count += math.prod(experts.gate_up.shape) + math.prod(experts.down.shape)
+            count += sum(bias.numel() for bias in experts.biases if bias is not None)
     return count

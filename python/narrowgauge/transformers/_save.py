@@ -11,9 +11,16 @@ from transformers import PreTrainedModel
 
 from narrowgauge._qtensor import PER_BLOCK, Block
 from narrowgauge.checkpoint import Checkpoint
-from narrowgauge.checkpoint._stacks import STACKS, is_transposed, stack_names
-from narrowgauge.checkpoint._writer import Named, quantization_config, stored_as, write_folder
-from narrowgauge.transformers._experts import is_llama4_experts
+from narrowgauge.checkpoint._stacks import STACKS, UNGATED_STACKS, is_transposed, stack_names
+from narrowgauge.checkpoint._writer import (
+    Named,
+    gpt_oss_config,
+    quantization_config,
+    stored_as,
+    stored_as_gpt_oss,
+    write_folder,
+)
+from narrowgauge.transformers._experts import biases_of, is_llama4_experts
 from narrowgauge.transformers._fit import fit
 from narrowgauge.transformers._load import Progress
 from narrowgauge.transformers._quantize import choose_layers, quantize_weight, weight_layout
@@ -40,8 +47,15 @@ def save_quantised(
     text = model.get_decoder() if getattr(model.config, "vision_config", None) else model
     chosen, left_alone = choose_layers(model, scheme, skip, text)
     names = [name for layer in layers for name in source._tensor_names(layer.name)]
-    matrices = [name for name in names if len(source._tensors.header(name).shape) > 1]
-    modules = _modules_to_quantise(model, chosen, matrices)
+    matrices = [n for n in names if len(source._tensors.header(n).shape) > 1 and not n.endswith("bias")]
+    # Experts with biases are gpt-oss's. Its format is MXFP4, and quantises nothing else.
+    biased = [name for name in chosen if biases_of(model.get_submodule(name))]
+    if biased and scheme != "mxfp4":
+        raise ValueError(
+            f"{source.folder}: {biased[0]} has biases, which only mxfp4 can store; use that scheme, "
+            "or leave the experts alone with --skip '*.experts'"
+        )
+    modules = _modules_to_quantise(model, biased or chosen, matrices)
     if not modules:
         raise ValueError(f"{source.folder}: has no layer left that {scheme} can quantise")
     format, block = weight_layout(scheme, [model.get_submodule(name) for name in set(modules.values())])
@@ -49,7 +63,10 @@ def save_quantised(
     rearranged: dict[str, Rearrangement] = {}
     for layer in layers:
         if (stacks := stack_names(source._tensors, layer.name)) and stacks[0] in modules:
-            rearranged |= _rearrangements(source, model, layer.name, stacks, block)
+            if biased:
+                rearranged |= {stack: partial(_turned, stack) for stack in stacks}
+            else:
+                rearranged |= _rearrangements(source, model, layer.name, stacks, block)
     if block == PER_BLOCK and any(
         n % 128 for name in modules for n in source._tensors.header(name).shape[-2:]
     ):
@@ -59,7 +76,12 @@ def save_quantised(
     # Engines look a module up by the checkpoint's name for it, and transformers by its own.
     unquantised = {*chosen, *left_alone} - {*modules.values()}
     unquantised |= {name.rpartition(".")[0] for name in matrices if name not in modules} - {""}
-    config = source.config | {"quantization_config": quantization_config(format, block, sorted(unquantised))}
+    left = sorted(unquantised)
+    settings = gpt_oss_config(left) if biased else quantization_config(format, block, left)
+    config, store = (
+        source.config | {"quantization_config": settings},
+        stored_as_gpt_oss if biased else stored_as,
+    )
 
     def tensors() -> Iterator[Named]:
         for name in progress(names):
@@ -71,7 +93,7 @@ def save_quantised(
                 if not all(bound.isfinite() for bound in matrix.aminmax()):
                     raise source._tensors.error(name, "holds NaN or infinity")
                 floats = matrix.float() if matrix.dtype == torch.float64 else matrix
-                yield from stored_as(piece, quantize_weight(floats, format, block))
+                yield from store(piece, quantize_weight(floats, format, block))
 
     shard_bytes = min(source._tensors.largest_file(), _LARGEST_SHARD)
     return len(set(modules.values())), write_folder(out, source.folder, config, tensors(), shard_bytes)
@@ -105,12 +127,17 @@ def _rearrangements(
             logger.warning_once(f"{subject}, so it cannot read this checkpoint. narrowgauge reads it.")
     shapes = [source._tensors.header(stack).shape for stack in stacks]
     transposed = len(stacks) == 2 and is_transposed(*shapes)
-    roles = zip(stacks, _ROLES[len(stacks)], strict=True)
+    is_ungated = stacks[0] == f"{layer}.{UNGATED_STACKS[0]}"
+    roles = zip(stacks, _ROLES[3][1:] if is_ungated else _ROLES[len(stacks)], strict=True)
     return {stack: partial(_each_expert, layer, held, transposed) for stack, held in roles}
 
 
 def _whole(name: str, stack: torch.Tensor) -> list[Named]:
     return [(name, stack)]
+
+
+def _turned(name: str, stack: torch.Tensor) -> list[Named]:
+    return [(name, stack.mT)]
 
 
 def _each_expert(

@@ -14,6 +14,8 @@ FP8_BLOCK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_bloc
 FP8_STATIC = {"quant_method": "fp8", "activation_scheme": "static"}
 FP8_DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 W4AFP8 = {"quant_method": "w4afp8"}
+MXFP8 = {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def compressed_tensors(weights=None, inputs=None, **settings):
@@ -24,6 +26,32 @@ def compressed_tensors(weights=None, inputs=None, **settings):
         "input_activations": {"type": "float", "num_bits": 8, "dynamic": True} | (inputs or {}),
     }
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}} | settings
+
+
+def weight_only(number, format):
+    """Kimi's settings: "int" or "float" weights of 4 bits, in groups of 32."""
+    settings = compressed_tensors({"type": number, "group_size": 32}, format=format)
+    settings["config_groups"]["group_0"]["input_activations"] = None
+    return settings
+
+
+def in_groups_of_32(weight, format, rows=1):
+    """Rounds a matrix or a stack. Returns its data as it is stored, its scales' e8m0 bytes, and its values."""
+    blocks = weight.float().unflatten(-1, (-1, 32)).unflatten(-3, (-1, rows))
+    largest = {"e2m1": 6, "int4": 7, "e4m3": 448}[format]
+    exponents = (blocks.abs().amax(dim=(-3, -1), keepdim=True) / largest).log2().ceil()
+    scaled = (blocks / exponents.exp2()).reshape(weight.shape)
+    if format == "e2m1":
+        codes = (scaled[..., None] - E2M1).abs().argmin(dim=-1)
+        data, rounded = (codes[..., 1::2] * 16 + codes[..., ::2]).to(torch.uint8), E2M1[codes]
+    elif format == "int4":
+        rounded = scaled.round()
+        data = ((rounded.long() + 8).unflatten(-1, (-1, 8)) << 4 * torch.arange(8)).sum(dim=-1).int()
+    else:
+        data = scaled.to(E4M3)
+        rounded = data.float()
+    values = (rounded.view(blocks.shape) * exponents.exp2()).reshape(weight.shape)
+    return data, (exponents[..., 0, :, 0] + 127).to(torch.uint8), values
 
 
 def spread(scale, shape, block):
@@ -64,6 +92,17 @@ class Files:
         else:
             packed = (integers[:, 1::2] * 16 + integers[:, ::2] % 16).to(torch.int8)
             self.tensors |= {f"{module}.weight": packed, f"{module}.weight_scale_inv": scale}
+        return self
+
+    def add_groups_of_32(self, module, shape, format, leaves, dtypes=(None, None), rows=1):
+        """`leaves` are the names of the data and of the scales, and `dtypes` what each is stored as."""
+        sizes = torch.randint(-1, 2, (shape[0], shape[1] // 32)).exp2().repeat_interleave(32, dim=1)
+        data, scale, values = in_groups_of_32(torch.randn(shape) * sizes / 16, format, rows)
+        self.values[module] = values.double()
+        self.tensors[f"{module}.{leaves[0]}"] = data.view(dtypes[0] or data.dtype)
+        self.tensors[f"{module}.{leaves[1]}"] = (
+            scale.view(torch.float8_e8m0fnu).to(dtypes[1]) if dtypes[1] else scale
+        )
         return self
 
     def add_experts(self, add, count=4, hidden=256, width=128, roles=ROLES, **options):

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import narrowgauge as ng
-from support.checkpoints import FP8_BLOCK, compressed_tensors
+from support.checkpoints import FP8_BLOCK, MXFP8, compressed_tensors, in_groups_of_32, weight_only
 from support.models import ARCHITECTURES, COMMON
 
 TEXT = COMMON | {"num_hidden_layers": 1, "head_dim": 64, "pad_token_id": None}
@@ -65,7 +65,38 @@ FAMILIES = {
         VISION,
     ),
     "granite": ("granitemoe", {"num_local_experts": 2, "num_experts_per_tok": 2}, None),
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 96, "swiglu_limit": 1.0},
+        None,
+    ),
+    "kimi_k25": ("kimi_k25", MLA, VISION),
+    "minimax_m3": (
+        "minimax_m3_vl",
+        {
+            "num_local_experts": 2,
+            "num_experts_per_tok": 2,
+            "shared_intermediate_size": 128,
+            "swiglu_limit": 1.0,
+        },
+        VISION,
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        EXPERTS
+        | {"n_routed_experts": 2, "moe_shared_expert_intermediate_size": 128, "moe_latent_size": 64}
+        | {
+            "mamba_num_heads": 4,
+            "n_groups": 1,
+            "ssm_state_size": 16,
+            "chunk_size": 8,
+            "use_mamba_kernels": False,
+        }
+        | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
+        None,
+    ),
 }
+FAMILIES |= dict.fromkeys(("deepseek_v4_fp4", "deepseek_v4_blocks_of_32"), FAMILIES["deepseek_v4"])
 _QUANTISED = re.compile(r"(_proj\w*|\.w[123]|\.w[qo]_[ab]|\.wkv?|put_linear)(\.weight)?$")
 _LEFT = re.compile(r"vis(ion|ual)|projector|in_proj_(a|b|ba)\.|bias")
 
@@ -91,7 +122,7 @@ def save_wide(family, folder):
 
 
 def save_as_published(family, folder, also=()):
-    """Saves an FP8 model, with the modules `also` quantised, and returns transformers' model of the exact weights."""
+    """Saves a quantised model, with the modules `also` quantised, and returns transformers' model of the exact weights."""
     model = save_wide(family, folder / "bf16")
     block, stored, exact = ng.PER_ROW if family == "llama4" else ng.PER_BLOCK, {}, {}
     for name, tensor in load_file(folder / "bf16" / "model.safetensors").items():
@@ -99,13 +130,17 @@ def save_as_published(family, folder, also=()):
         if not (_QUANTISED.search(name) or name.removesuffix(".weight") in also) or _LEFT.search(name):
             stored[name] = exact[name]
             continue
+        if found := _in_groups_of_32(family, name, tensor):
+            stored |= found[0]
+            exact[name] = found[1].bfloat16().contiguous()
+            continue
         is_llama4_stack = family == "llama4" and tensor.dim() == 3
         weight = ng.quantize(tensor.mT.contiguous() if is_llama4_stack else tensor, block, pow2=True)
         exact[name] = (
             (weight.dequantize().mT if is_llama4_stack else weight.dequantize()).bfloat16().contiguous()
         )
         stored |= _published(family, name, weight)
-    if family == "deepseek_v4":
+    if family.startswith("deepseek_v4"):
         stored = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
     save_file(exact, folder / "bf16" / "model.safetensors", metadata={"format": "pt"})
     save_file({name: t.contiguous().clone() for name, t in stored.items()}, folder / "model.safetensors")
@@ -114,9 +149,31 @@ def save_as_published(family, folder, also=()):
     return type(model).from_pretrained(folder / "bf16", dtype=torch.bfloat16)
 
 
+def _in_groups_of_32(family, name, tensor):
+    """The stored tensors and the values, unless the family has this weight in FP8 with larger blocks."""
+    module, is_expert = name.removesuffix(".weight"), ".experts." in name
+    if family in ("gpt_oss", "kimi_k25") and not is_expert:
+        return {name: tensor}, tensor
+    if family == "gpt_oss":
+        data, scale, values = in_groups_of_32(tensor.mT, "e2m1")
+        return {f"{name}_blocks": data.unflatten(-1, (-1, 16)), f"{name}_scales": scale}, values.mT
+    if family == "kimi_k25":
+        data, scale, values = in_groups_of_32(tensor, "int4")
+        scale, shape = scale.view(torch.float8_e8m0fnu).bfloat16(), torch.tensor(tensor.shape).int()
+        return {f"{name}_packed": data, f"{name}_scale": scale, f"{name}_shape": shape}, values
+    if family == "minimax_m3":
+        data, scale, values = in_groups_of_32(tensor, "e4m3")
+        return {name: data, f"{name}_scale_inv": scale}, values
+    if family == "deepseek_v4_blocks_of_32" or (family == "deepseek_v4_fp4" and is_expert):
+        data, scale, values = in_groups_of_32(tensor, *(("e2m1", 1) if is_expert else ("e4m3", 32)))
+        data = data.view(torch.int8) if is_expert else data
+        return {name: data, f"{module}.scale": scale.view(torch.float8_e8m0fnu)}, values
+    return None
+
+
 def _published(family, name, weight):
     module, _, leaf = name.rpartition(".")
-    if family == "deepseek_v4":
+    if family.startswith("deepseek_v4"):
         return {name: weight.data, f"{module}.scale": weight.scale.to(torch.float8_e8m0fnu)}
     if family == "llama4" and leaf != "weight":
         roles = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
@@ -128,19 +185,30 @@ def _published(family, name, weight):
         }
     if family == "qwen3_vl" and leaf != "weight":
         return {name: weight.data.mT, f"{name}_scale_inv": weight.scale.mT}
-    if family == "mistral3":
+    if family in ("mistral3", "nemotron_h"):
         scale = weight.scale.amax()
         data = (weight.dequantize() / scale).to(weight.data.dtype)
-        return {name: data, f"{name}_scale_inv": scale, f"{module}.activation_scale": torch.tensor(1 / 16)}
+        leaves = (
+            ("weight_scale_inv", "activation_scale")
+            if family == "mistral3"
+            else ("weight_scale", "input_scale")
+        )
+        return {name: data, f"{module}.{leaves[0]}": scale, f"{module}.{leaves[1]}": torch.tensor(1 / 16)}
     return {name: weight.data, name + ("_scale" if family == "llama4" else "_scale_inv"): weight.scale}
 
 
 def _settings(family):
     quantization = {
         "deepseek_v4": FP8_BLOCK | {"scale_fmt": "ue8m0"},
+        "deepseek_v4_fp4": FP8_BLOCK | {"scale_fmt": "ue8m0"},
+        "deepseek_v4_blocks_of_32": FP8_BLOCK | {"scale_fmt": "ue8m0", "weight_block_size": [32, 32]},
+        "gpt_oss": {"quant_method": "mxfp4"},
+        "kimi_k25": weight_only("int", "pack-quantized"),
+        "minimax_m3": MXFP8,
+        "nemotron_h": {"quant_method": "modelopt", "quant_algo": "FP8"},
         "minimax_m2": FP8_BLOCK | {"fmt": "float8_e4m3fn"},
         "llama4": FP8_CHANNEL,
         "mistral3": {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
     }
-    renamed = {"model_type": "kimi_k2"} if family == "kimi_k2" else {}
-    return renamed | {"quantization_config": quantization.get(family, FP8_BLOCK)}
+    others = {"kimi_k2": {"model_type": "kimi_k2"}, "deepseek_v4_fp4": {"expert_dtype": "fp4"}}
+    return others.get(family, {}) | {"quantization_config": quantization.get(family, FP8_BLOCK)}
