@@ -43,6 +43,8 @@ def test_kv_heads_are_repeated_when_there_are_more_ranks(tmp_path):
         (GQA, "shared_mlp.input_linear", 64, (0, 2), [(0, 16), (32, 48)]),
         (GQA, "self_attn.q_proj", 256, (3, 4), [(192, 256)]),  # with each head's output gate
         (GQA, "self_attn.kv_a_proj_with_mqa", 160, (1, 2), [(0, 160)]),
+        (GQA, "self_attn.index_k_proj", 32, (1, 2), [(0, 32)]),
+        (GQA, "self_attn.index_q_proj", 32, (2, 4), [(16, 32)]),
         (GQA, "self_attn.indexer.wk", 32, (1, 2), [(0, 32)]),
         (GQA | {"v_head_dim": 16}, "self_attn.v_proj", 32, (2, 4), [(16, 32)]),
         (GQA | {"v_head_dim": 24, "swa_num_key_value_heads": 4}, "self_attn.v_proj", 96, (2, 4), [(48, 72)]),

@@ -18,6 +18,8 @@ from narrowgauge.transformers._accuracy import _run_by_torch  # noqa: E402
 from support.families import save_wide  # noqa: E402
 from support.models import logits, tiny_model  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*quantises weights only")
+
 SCHEMES = ["fp8-block", "fp8-channel", "w4a8", "mxfp4"]
 
 

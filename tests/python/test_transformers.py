@@ -6,7 +6,15 @@ import torch
 import narrowgauge as ng
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import CheckpointError
-from support.checkpoints import EXPERTS, W4AFP8, Files, assert_holds, compressed_tensors, relative_error
+from support.checkpoints import (
+    EXPERTS,
+    W4AFP8,
+    Files,
+    assert_holds,
+    compressed_tensors,
+    in_groups_of_32,
+    relative_error,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -213,6 +221,23 @@ def test_experts_implementation_reads_transformers_own_fp8_modules(device, tmp_p
     experts = theirs.model.layers[1].mlp.experts
     assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(x, ids, weights), wanted)
     assert torch.equal(experts(x, ids, weights), wanted)
+
+
+def test_experts_implementation_runs_mxfp4_with_transformers_own_gate(device):
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+
+    sizes = {"num_local_experts": 1, "hidden_size": 128, "intermediate_size": 128}
+    config = transformers.MixtralConfig(**sizes, swiglu_alpha=1.5, swiglu_limit=1.0)
+    module, values = FP8Experts(config, (128, 128), scale_fmt="ue8m0"), []
+    for name in ("gate_up_proj", "down_proj"):
+        data, scale, exact = in_groups_of_32(torch.randn(getattr(module, name).shape) / 8, "e2m1")
+        setattr(module, name, torch.nn.Parameter(data.view(torch.int8), requires_grad=False))
+        setattr(module, f"{name}_scale_inv", torch.nn.Parameter(scale, requires_grad=False))
+        values.append(exact[0])
+    x, weights, ids = torch.randn(5, 128, dtype=torch.bfloat16), torch.ones(5, 1), torch.zeros(5, 1).long()
+    wanted = module._apply_gate(x.float() @ values[0].T) @ values[1].T
+    run = torch.compile(ALL_FP8_EXPERTS_FUNCTIONS["narrowgauge"], fullgraph=True, backend="eager")
+    assert relative_error(run(*(each.to(device) for each in (module, x, ids, weights))), wanted) < 0.08
 
 
 def test_experts_implementation_does_not_quantise_by_stealth():

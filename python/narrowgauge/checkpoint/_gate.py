@@ -60,8 +60,8 @@ _DEFAULT_ACTIVATIONS = {
 _OAI_MODELS = ("gpt_oss", "minimax_m3")  # whatever their hidden_act says
 _OAI_ALPHA = 1.702
 _OTHER_EXPERTS = {
-    ("openai_privacy_filter",): "run in float32",
-    ("inkling2",): "cap gate and up in a way of their own",
+    ("openai_privacy_filter",): "keep their hidden activations in float32",
+    ("inkling2",): "have caps and an order of rows of their own",
     ("muse_spark", "ergo"): "have a norm of their own",
 }
 

@@ -12,7 +12,8 @@ from narrowgauge.checkpoint._parallel import Share, span_of
 _QUERIES = ("q_proj", "wq", "query", "q_b_proj", "wq_b", "kv_b_proj", "wkv_b")
 _KEYS, _VALUES = ("k_proj", "wk", "key"), ("v_proj", "wv", "value")
 _OUTPUTS = ("o_proj", "wo", "out_proj", "dense", "proj")
-_SHARED_KV = ("kv_a_proj_with_mqa", "wkv_a", "wkv", "kv_proj")  # one head or latent that every rank needs
+# One head or latent that every rank needs.
+_SHARED_KV = ("kv_a_proj_with_mqa", "wkv_a", "wkv", "kv_proj", "index_k_proj")
 _GATE_UP = ("gate_up_proj", "input_linear", "w13", "w12")
 _QKV = ("qkv_proj", "W_pack", "Wqkv", "qkv")
 _QKV_BY_HEAD = ("bloom", "gpt_neox", "gpt_neox_japanese", "persimmon", "minimax")  # q, k, v of each in turn
@@ -85,6 +86,12 @@ def _layouts(settings: Settings, module: str, rows: int) -> list[list[_Section]]
         return _delta_net(settings, role, rows)
     if role in _SHARED_KV or (role in _KEYS and ".indexer." in module):
         return [[_Section(rows, 1, "KV heads", repeats=True)]]
+    if role == "index_q_proj":  # MiniMax-M3's has a head for each KV head
+        return [
+            [_Section(rows, n, "KV heads", repeats=True)]
+            for n in _numbers(settings, _KV_COUNTS)
+            if rows % n == 0
+        ]
     if role in ("wo_a", "o_a_proj") and (groups := settings.get("o_groups", int)):
         return [[_Section(rows, groups, "groups")]] if rows % groups == 0 else []
     if role in (*_QKV, "query_key_value") and kind in _QKV_BY_HEAD:
