@@ -201,7 +201,8 @@ def test_faulty_static_scale(tmp_path, scale, cause):
         (compressed_tensors({"symmetric": False}), "zero points"),
         (compressed_tensors({"actorder": "group"}), "activation order"),
         (compressed_tensors(inputs={"type": "int"}), "int8 activations"),
-        (compressed_tensors({"group_size": 32}), "per group of 32"),
+        (compressed_tensors({"group_size": 16}), "per group of 16"),
+        (compressed_tensors({"type": "float", "strategy": "tensor_group", "group_size": 16}), "NVFP4"),
         (compressed_tensors({"num_bits": 8}), "int8 weights"),
         (compressed_tensors({"type": "float"}), "float4 weights"),
         (compressed_tensors(ignore=["re:a$"]), "ignore list"),
@@ -225,7 +226,8 @@ def test_scheme_that_is_not_run(tmp_path, settings, cause):
         ({"load_in_4bit": True}, "quant_method is None"),
         ({"quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4"}}}, "NVFP4"),
-        (FP8_BLOCK | {"weight_block_size": [1, 32]}, "weight_block_size is [1, 32]"),
+        (FP8_BLOCK | {"weight_block_size": [1, 64]}, "weight_block_size is [1, 64]"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo is 'NVFP4'"),
         (FP8_BLOCK | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (compressed_tensors(transform_config={"config_groups": {}}), "transform_config"),
         (compressed_tensors(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config.format"),
@@ -244,7 +246,7 @@ def test_settings_that_are_not_run(files, tmp_path, settings, key):
     ("change", "words"),
     [
         (lambda f: f.config.update(num_experts=5), ["4.gate_proj.weight", "missing"]),
-        (lambda f: f.config.update(hidden_act="relu2"), ["hidden_act is 'relu2'"]),
+        (lambda f: f.config.update(hidden_act="relu"), ["hidden_act is 'relu'"]),
         (lambda f: f.config.update(swiglu_alpha=1.702), ["swiglu_alpha"]),
         (lambda f: f.config.update(swiglu_limit="7"), ["config.json", "swiglu_limit is '7'"]),
         (lambda f: f.config.update(swiglu_limit=-7), ["config.json", "swiglu_limit is -7"]),
@@ -253,7 +255,8 @@ def test_settings_that_are_not_run(files, tmp_path, settings, key):
             lambda f: f.add_int4(f"{EXPERTS}.3.up_proj", (128, 128)),
             ["3.up_proj.weight", "must be [128, 256]"],
         ),
-        (lambda f: f.tensors.update({f"{EXPERTS}.1.down_proj.bias": torch.ones(256)}), ["1.down_proj.bias"]),
+        (lambda f: f.tensors.update({f"{EXPERTS}.1.down_proj.bias": torch.ones(255)}), ["1.down_proj.bias"]),
+        (lambda f: f.tensors.update({f"{EXPERTS}.1.norm.weight": torch.ones(128)}), ["1.norm.weight"]),
         (
             lambda f: f.tensors.update({f"{EXPERTS}.1.w2.input_scale": torch.ones(1)}),
             ["no static input_scale"],
@@ -275,12 +278,12 @@ def test_int8_is_not_taken_for_int4(tmp_path):
         ).linear("a")
 
 
-def test_transposed_stacks_are_refused(tmp_path):
+def test_stacks_that_fit_neither_way_round(tmp_path):
     files = Files(FP8_BLOCK)
-    for name, (rows, columns) in (("gate_up_proj", (2, 2)), ("down_proj", (1, 2))):
+    for name, (rows, columns) in (("gate_up_proj", (2, 2)), ("down_proj", (2, 2))):
         files.tensors[f"{EXPERTS}.{name}"] = torch.ones(2, 128 * rows, 128 * columns).to(E4M3)
         files.tensors[f"{EXPERTS}.{name}_scale_inv"] = torch.ones(2, rows, columns)
-    with raises("gate_up_proj", "[2, 256, 256]", "[2, 512, 128]"):
+    with raises("gate_up_proj", "[2, 256, 256]", "[2, 512, 256]"):
         checkpoint.open(files.write(tmp_path)).experts(EXPERTS)
 
 
@@ -327,3 +330,24 @@ def test_work_grows_linearly_with_the_tensors(tmp_path):
     lines_run(1)  # fills caches
     few, some, many = map(lines_run, (10, 20, 30))
     assert many - some == pytest.approx(some - few, rel=0.01)
+
+
+def test_offline_cache_that_lacks_a_file_of_no_use(files, tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(hub_id, revision, allow_patterns):
+        assert hub.utils.are_progress_bars_disabled()
+        if "*.txt" in allow_patterns or not (tmp_path / "model.safetensors").exists():
+            error = FileNotFoundError("the cached snapshot is incomplete")
+            error.snapshot_path = str(tmp_path)
+            raise error
+        return str(tmp_path)
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    files.write(tmp_path)
+    before = hub.utils.are_progress_bars_disabled()
+    assert_holds(checkpoint.open("owner/name").linear("a").w, files.values["a"])
+    assert hub.utils.are_progress_bars_disabled() == before
+    (tmp_path / "model.safetensors").unlink()
+    with raises("owner/name", "incomplete"):
+        checkpoint.open("owner/name")

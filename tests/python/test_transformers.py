@@ -6,7 +6,15 @@ import torch
 import narrowgauge as ng
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import CheckpointError
-from support.checkpoints import EXPERTS, W4AFP8, Files, assert_holds, compressed_tensors, relative_error
+from support.checkpoints import (
+    EXPERTS,
+    W4AFP8,
+    Files,
+    assert_holds,
+    compressed_tensors,
+    in_groups_of_32,
+    relative_error,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -20,8 +28,8 @@ from support.models import (  # noqa: E402
     tiny_model,
 )
 
-SCHEMES = ["fp8-block", "fp8-channel", "w4a8"]
-PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16"]
+SCHEMES = ["fp8-block", "fp8-channel", "w4a8", "mxfp4"]
+PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16", "MXFP4A16", "MXFP8"]
 
 
 def assert_only_the_output_layer_is_wide(model):
@@ -118,7 +126,9 @@ def test_quantize(device, architecture, scheme):
             continue
         for leaf, weight in pairs.items():
             original = twin.get_parameter(f"{name}.{leaf}")
-            assert relative_error(weight.dequantize(), original) < (0.15 if scheme == "w4a8" else 0.04)
+            assert relative_error(weight.dequantize(), original) < (
+                0.04 if scheme.startswith("fp8") else 0.15
+            )
             original.copy_(weight.dequantize())
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
@@ -157,9 +167,9 @@ def test_experts_get_the_gate_that_the_model_computes():
     assert quantised(hidden_act="gelu_new").model.layers[0].mlp.experts.experts.activation == "gelu_tanh"
     assert quantised(hidden_act="gelu").model.layers[0].mlp.experts.experts.activation == "gelu"
     reasons = quantised(hidden_act="relu").config.quantization_config.left_alone
-    assert "not SiLU or GELU" in reasons["model.layers.0.mlp.experts"]
+    assert "not SiLU, GELU" in reasons["model.layers.0.mlp.experts"]
     gpt_oss = quantize(tiny_model("gpt_oss", num_local_experts=4), "fp8-block")
-    assert "biases" in gpt_oss.config.quantization_config.left_alone["model.layers.0.mlp.experts"]
+    assert "rows alternate" in gpt_oss.config.quantization_config.left_alone["model.layers.0.mlp.experts"]
 
 
 def test_quantize_refuses_before_it_changes_anything(tmp_path):
@@ -211,6 +221,23 @@ def test_experts_implementation_reads_transformers_own_fp8_modules(device, tmp_p
     experts = theirs.model.layers[1].mlp.experts
     assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(x, ids, weights), wanted)
     assert torch.equal(experts(x, ids, weights), wanted)
+
+
+def test_experts_implementation_runs_mxfp4_with_transformers_own_gate(device):
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+
+    sizes = {"num_local_experts": 1, "hidden_size": 128, "intermediate_size": 128}
+    config = transformers.MixtralConfig(**sizes, swiglu_alpha=1.5, swiglu_limit=1.0)
+    module, values = FP8Experts(config, (128, 128), scale_fmt="ue8m0"), []
+    for name in ("gate_up_proj", "down_proj"):
+        data, scale, exact = in_groups_of_32(torch.randn(getattr(module, name).shape) / 8, "e2m1")
+        setattr(module, name, torch.nn.Parameter(data.view(torch.int8), requires_grad=False))
+        setattr(module, f"{name}_scale_inv", torch.nn.Parameter(scale, requires_grad=False))
+        values.append(exact[0])
+    x, weights, ids = torch.randn(5, 128, dtype=torch.bfloat16), torch.ones(5, 1), torch.zeros(5, 1).long()
+    wanted = module._apply_gate(x.float() @ values[0].T) @ values[1].T
+    run = torch.compile(ALL_FP8_EXPERTS_FUNCTIONS["narrowgauge"], fullgraph=True, backend="eager")
+    assert relative_error(run(*(each.to(device) for each in (module, x, ids, weights))), wanted) < 0.08
 
 
 def test_experts_implementation_does_not_quantise_by_stealth():

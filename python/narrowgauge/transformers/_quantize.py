@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,21 +10,36 @@ import torch
 from transformers import PreTrainedModel
 
 import narrowgauge as ng
-from narrowgauge._bounds import HALF_DTYPES, WIDTH_MULTIPLE
+from narrowgauge._bounds import HALF_DTYPES, MAX_EXPERTS, WIDTH_MULTIPLE
 from narrowgauge._checks import require_choice
 from narrowgauge._library import Device
+from narrowgauge._qtensor import Block
+from narrowgauge.checkpoint._formats import PER_MX_GROUP
 from narrowgauge.transformers._experts import (
-    QuantizedExperts,
     UnsupportedExpertsError,
-    gate_settings,
+    biases_of,
+    find_gate,
+    in_place_of,
     is_experts,
+    is_llama4_experts,
+    stacks_of,
 )
 from narrowgauge.transformers._load import Progress
-from narrowgauge.transformers._quantizer import NarrowgaugeConfig, logger, mark_quantised
+from narrowgauge.transformers._plain import reason_for_wide_weight
+from narrowgauge.transformers._quantizer import (
+    NarrowgaugeConfig,
+    count_quantised_weights,
+    logger,
+    mark_quantised,
+)
 
-_FP8_BLOCKS = {"fp8-block": ng.PER_BLOCK, "fp8-channel": ng.PER_ROW}
-_INT4 = "w4a8"
-_KEPT_IN_FP32 = ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules")
+# For each scheme: its format, its block, and what K must be a multiple of.
+_SCHEMES = {
+    "fp8-block": ("e4m3", ng.PER_BLOCK, WIDTH_MULTIPLE),
+    "fp8-channel": ("e4m3", ng.PER_ROW, WIDTH_MULTIPLE),
+    "w4a8": ("int4", (1, 128), 64),
+    "mxfp4": ("e2m1", PER_MX_GROUP, PER_MX_GROUP[1]),
+}
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -43,15 +57,32 @@ def quantize(
     narrowgauge cannot run are also logged.
 
     Args:
-        scheme: "fp8-block", "fp8-channel" or "w4a8" (int4 in groups of 128, or of 64 where only that divides K).
+        scheme: "fp8-block", "fp8-channel", "mxfp4" or "w4a8" (int4 in groups of 128, or of 64 where only that
+            divides K).
         skip: shell patterns of modules to leave alone, such as "model.layers.0.*".
         device: moves the model there a layer at a time, so it need fit only once quantised.
         progress: wraps the list of layers as they are quantised, as `tqdm` does.
     """
-    require_choice("scheme", scheme, dict.fromkeys((*_FP8_BLOCKS, _INT4)))
+    require_choice("scheme", scheme, _SCHEMES)
     _require_unquantised(model)
     if device is not None:
         ng.init(device)
+    chosen, left_alone = choose_layers(model, scheme, skip)
+    mark_quantised(model, NarrowgaugeConfig(scheme, chosen, left_alone))
+    for name in progress(chosen):
+        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme))
+    count_quantised_weights(model)
+    return (model if device is None else model.to(device)).eval().requires_grad_(False)
+
+
+def choose_layers(
+    model: PreTrainedModel, scheme: str, skip: Sequence[str], part: torch.nn.Module | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """The modules to quantise, and why each other one that holds matrices is left alone.
+
+    Only modules within `part` are chosen.
+    """
+    within = set((model if part is None else part).modules())
     names = [name for name, module in model.named_modules() if _holds_matrices(module)]
     patterns = [skip] if isinstance(skip, str) else skip
     for pattern in patterns:
@@ -64,14 +95,26 @@ def quantize(
     for name in names:
         if reason := _reason_to_keep(model, name, patterns):
             left_alone[name] = reason
+        elif model.get_submodule(name) not in within:
+            left_alone[name] = "it is outside the text model"
         elif reason := _obstacle(model.get_submodule(name), scheme):
             left_alone[name] = reason
             logger.warning("%s is not quantised: %s", name, reason)
-    chosen = [name for name in names if name not in left_alone]
-    mark_quantised(model, NarrowgaugeConfig(scheme, chosen, left_alone))
-    for name in progress(chosen):
-        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme))
-    return (model if device is None else model.to(device)).eval().requires_grad_(False)
+    return [name for name in names if name not in left_alone], left_alone
+
+
+def weight_layout(scheme: str, modules: Sequence[torch.nn.Module]) -> tuple[str, Block]:
+    """A format and a block that suit all the modules."""
+    format, block, multiple = _SCHEMES[scheme]
+    depths = (weight.shape[-1] for module in modules for weight in _weights(module))
+    return format, (1, multiple) if format == "int4" and any(depth % block[1] for depth in depths) else block
+
+
+def quantize_weight(weight: torch.Tensor, format: str, block: Block) -> ng.QTensor:
+    weight = weight.detach().contiguous()
+    if format == "e2m1":
+        return ng.quantize_mxfp4(weight)
+    return ng.quantize(weight, block) if format == "e4m3" else ng.quantize_int4(weight, block[1])
 
 
 def _require_unquantised(model: PreTrainedModel) -> None:
@@ -98,28 +141,22 @@ def _reason_to_keep(model: PreTrainedModel, name: str, skip: Sequence[str]) -> s
         return "it is the output layer"
     if name.rpartition(".")[2] in _ROUTERS:
         return "it is a router"
-    # Such a module's callers often cast its input to its weight's dtype. The patterns match as in from_pretrained.
-    weights = [
-        f"{name}.{leaf}"
-        for leaf, w in model.get_submodule(name).named_parameters(recurse=False)
-        if w.dim() > 1
-    ]
-    for setting in _KEPT_IN_FP32:
-        for pattern in getattr(model, setting, None) or ():
-            if any(re.search(pattern.replace("*", ".*"), weight) for weight in weights):
-                return f"it is in the model's {setting}"
-    return None
+    return reason_for_wide_weight(model, name)
 
 
 def _obstacle(module: Any, scheme: str) -> str | None:
-    if is_experts(module):
+    if is_experts(module) or is_llama4_experts(module):
         try:
-            gate_settings(module)
+            gate = find_gate(module)
         except UnsupportedExpertsError as error:
             return str(error)
+        if gate.interleaved and _SCHEMES[scheme][1] == ng.PER_BLOCK:
+            return "its gate and up rows alternate, which 128 x 128 blocks do not allow"
+        if len(module.down_proj) > MAX_EXPERTS:
+            return f"it has {len(module.down_proj)} experts, and narrowgauge runs at most {MAX_EXPERTS}"
     elif type(module) is not torch.nn.Linear:
         return f"it is a {type(module).__name__}, not a torch.nn.Linear"
-    multiple = 64 if scheme == _INT4 else WIDTH_MULTIPLE
+    multiple = _SCHEMES[scheme][2]
     for weight in _weights(module):
         if weight.dtype not in HALF_DTYPES:
             return f"the model keeps it in {weight.dtype}"
@@ -129,16 +166,14 @@ def _obstacle(module: Any, scheme: str) -> str | None:
 
 
 def _weights(module: Any) -> list[torch.Tensor]:
-    return [module.gate_up_proj, module.down_proj] if is_experts(module) else [module.weight]
+    return stacks_of(module) if is_experts(module) or is_llama4_experts(module) else [module.weight]
 
 
 def _quantised(module: Any, scheme: str) -> torch.nn.Module:
-    weights = [weight.detach() for weight in _weights(module)]
-    if scheme == _INT4:
-        group = 64 if any(weight.shape[-1] % 128 for weight in weights) else 128
-        quantised = [ng.quantize_int4(weight, group) for weight in weights]
-    else:
-        quantised = [ng.quantize(weight, _FP8_BLOCKS[scheme]) for weight in weights]
-    if is_experts(module):
-        return QuantizedExperts(ng.Experts(*quantised, **gate_settings(module)))
-    return ng.nn.Linear(quantised[0], None if module.bias is None else module.bias.detach())
+    layout = weight_layout(scheme, [module])
+    if isinstance(module, torch.nn.Linear):
+        bias = None if module.bias is None else module.bias.detach()
+        return ng.nn.Linear(quantize_weight(module.weight, *layout), bias)
+    first, second = [bias.detach().float() for bias in biases_of(module)] or (None, None)
+    weights = (quantize_weight(stack, *layout) for stack in stacks_of(module))
+    return in_place_of(module, ng.Experts(*weights, biases=(first, second), **vars(find_gate(module))))
