@@ -31,6 +31,22 @@ struct Request {
   }
 };
 
+// Folded scales count as constant.
+bool has_constant_scales(const GemmProblem& problem) {
+  return !scales_vary_along_k(problem.a) && (problem.b.has_late_scales() || folds_scales(problem.b.format));
+}
+
+// The `promote` of a plan that does not name it, or kOpen for either. With counted rows, a choice would let
+// expected_rows change a result: MXFP4 has a kernel without promotion for any count, and FP8 has not.
+int usual_promotion(const Request& request) {
+  const GemmProblem& problem = request.problem;
+  if (!problem.options.fast_accumulate) return 1;
+  if (!is_counted(problem.grouping)) return plan::kOpen;
+  const bool skips = folds_scales(problem.b.format) && has_constant_scales(problem) && !request.gated() &&
+                     !problem.options.batch_invariant && problem.options.plan.empty();
+  return skips ? 0 : 1;
+}
+
 // The rule that keeps a plan's shape from serving a problem, or null.
 const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   const GemmProblem& problem = request.problem;
@@ -45,8 +61,7 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
   if (kernel.has(kUnpromoted)) {
     if (!problem.options.fast_accumulate || problem.options.batch_invariant)
       return "promote=0 needs fast_accumulate, without batch_invariant";
-    if (scales_vary_along_k(problem.a) || !problem.b.has_late_scales())
-      return "promote=0 needs scales that do not vary along K";
+    if (!has_constant_scales(problem)) return "promote=0 needs scales that do not vary along K";
   }
   if (plan.split_k * plan.multicast > kMaxCluster || max_wave(plan, problem, request.device) == 0)
     return "split_k x multicast must be at most 4, and at most the SMs in use";
@@ -119,16 +134,14 @@ bool agrees(int forced, int value) { return forced == plan::kOpen || forced == v
 template <class Visit>
 void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit) {
   const GemmProblem& problem = request.problem;
-  // With counted rows, the choice would let expected_rows change a result.
-  const bool may_skip_promotion = problem.options.fast_accumulate && !is_counted(problem.grouping);
+  const int promote = forced.promote != plan::kOpen ? forced.promote : usual_promotion(request);
   GemmPlan plan = forced;
   for (const Kernel& kernel : kKernels) {
     if (kernel.format != problem.b.format || !is_gemm(kernel.family)) continue;
     plan.kernel = &kernel;
     plan.tile_n = kernel.tile_n;
     plan.promote = kernel.has(kUnpromoted) ? 0 : 1;
-    if (!agrees(forced.tile_n, plan.tile_n) || !agrees(forced.promote, plan.promote)) continue;
-    if (plan.promote == 0 && forced.promote != 0 && !may_skip_promotion) continue;
+    if (!agrees(forced.tile_n, plan.tile_n) || !agrees(promote, plan.promote)) continue;
     const auto range = [&](int given, Feature feature, int most) {
       if (given != plan::kOpen) return std::pair{given, given};
       return std::pair{1, kernel.has(feature) && request.dense() ? most : 1};

@@ -92,6 +92,7 @@ inline constexpr auto kKernels = [] {
 
       {kMxfp4,    kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales | kEveryLoop,  12},
       {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales | kEveryLoop,   12},
+      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128},     kRowScales | kUnpromoted,           12},
       {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales | kEveryLoop,   8},
       {kMxfp4,    kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
       {kMxfp4,    kE4m3, kPairDown,  16,  {8},                   kRowScales,                         12},

@@ -43,7 +43,8 @@ double k_tile_time(const GemmPlan& plan, const Weights& weights, double rows, do
     return busy > 0.5 && plan.split_k <= 2 ? costs.small_direct_sharing : costs.small_direct;
   }
   if (needs_decoding(weights.format))
-    return (costs.decoded + costs.decoded_m * height) * (plan.tile_n == kMaxTileN ? 1 : costs.decoded_half);
+    return (costs.decoded + costs.decoded_m * height) * (plan.tile_n == kMaxTileN ? 1 : costs.decoded_half) *
+           (plan.promote != 0 ? 1 : costs.unpromoted);
   if (rows <= kSmallTileM) return costs.swap_ab + costs.swap_ab_m * height;
   return (costs.direct + costs.direct_n * plan.tile_n / kMaxTileN) * (plan.tile_n == 160 ? costs.n160 : 1) *
          (1 + costs.clock_drop * busy) * (plan.promote != 0 ? 1 : costs.unpromoted);

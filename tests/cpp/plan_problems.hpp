@@ -39,7 +39,8 @@ inline View view_of(const Encoding& encoding, int64_t groups, int64_t rows, int6
           .groups = groups,
           .rows = rows,
           .cols = cols,
-          .scales = {.block_rows = side(encoding.block_rows, rows),
+          .scales = {.col_stride = 1,
+                     .block_rows = side(encoding.block_rows, rows),
                      .block_cols = side(encoding.block_cols, cols),
                      .dtype = encoding.scale_format}};
 }

@@ -59,7 +59,8 @@ void expect_launchable(const GemmPlan& plan, const GemmProblem& problem, const D
   ASSERT_LE(cluster, kMaxCluster);
   if (is_empty(problem)) return;
 
-  const GemmSchedule schedule = schedule_for(plan, problem, device, gated);
+  const GemmSchedule schedule =
+      schedule_for(plan, problem, device, gated ? static_cast<int>(problem.b.rows / 2) : 0);
   const int ctas = schedule.wave * plan.split_k;
   EXPECT_GE(ctas, 1);
   EXPECT_LE(ctas, device.ctas_for(problem.options));
@@ -72,9 +73,14 @@ void expect_launchable(const GemmPlan& plan, const GemmProblem& problem, const D
   EXPECT_LT(m_tiles * schedule.n_tiles.value + 2 * schedule.wave, kTwoTo31);
 }
 
+// FP8 tokens are read in place, except beside MXFP4.
+size_t most_token_bytes(const View& tokens, const Weights& weights) {
+  return tokens.dtype == NG_E4M3 && weights.dtype != NG_E2M1 ? 0 : most_quantized_bytes(tokens);
+}
+
 void expect_within_limits(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
   expect_launchable(plan, plan::as_quantized(problem), device, false);
-  const size_t activations = problem.a.dtype == NG_E4M3 ? 0 : most_quantized_bytes(problem.a);
+  const size_t activations = most_token_bytes(problem.a, problem.b);
   EXPECT_LE(workspace_bytes(plan, problem), is_empty(problem) ? 0 : activations + kOwnWorkspace);
 }
 
@@ -82,8 +88,7 @@ void expect_within_limits(const GemmPlan& plan, const MaskedMoeProblem& layer, c
   const GemmProblem down = plan::down_gemm(layer, nullptr);
   expect_launchable(plan, plan::as_quantized(plan::up_gemm(layer)), device, true);
   expect_launchable(plan, down, device, false);
-  const size_t activations =
-      (layer.x.dtype == NG_E4M3 ? 0 : most_quantized_bytes(layer.x)) + most_quantized_bytes(down.a);
+  const size_t activations = most_token_bytes(layer.x, layer.gate_up) + most_quantized_bytes(down.a);
   EXPECT_LE(workspace_bytes(plan, layer), layer.x.rows == 0 ? 0 : activations + kOwnWorkspace);
 }
 
@@ -118,7 +123,7 @@ TEST(Sm90GemmPlan, EveryMaskedLayerHasPlansThatFitBothGemms) {
         for (const Encoding& x : kActivations) {
           for (const float* hidden_scale : {static_cast<const float*>(nullptr), &kScale}) {
             MaskedMoeProblem layer = masked_layer_of(sizes, x, weights, options);
-            layer.hidden_scale = hidden_scale;
+            layer.hidden_scale = {hidden_scale};
             EXPECT_NO_THROW(expect_good_plans(layer, device));
             ASSERT_FALSE(HasFailure()) << describe(plan::up_gemm(layer), device);
           }

@@ -71,7 +71,7 @@ void check_dense_tiles(const GemmSchedule& schedule, const GemmProblem& problem)
 void walk(const GemmProblem& problem, const std::string& text, const Device& device, std::mt19937& random) {
   SCOPED_TRACE(concat(describe(problem, device), ", ", text));
   const GemmPlan plan = forced(problem, text, device);
-  const GemmSchedule schedule = schedule_for(plan, problem, device, false);
+  const GemmSchedule schedule = schedule_for(plan, problem, device, 0);
   ASSERT_EQ(schedule.n_tiles.value, ceil_div(problem.b.rows, plan.tile_n));
   check_clusters(schedule, static_cast<int>(ceil_div(problem.b.cols, kScaleBlock)));
   if (problem.grouping == Grouping::kNone || problem.grouping == Grouping::kBands) {
@@ -133,7 +133,7 @@ TEST(Sm90GemmSchedule, LastTileOfAHugeGemmEndsAtItsCorner) {
     const GemmProblem problem = gemm_of(sizes);
     for (const std::string& text : list_plans(problem, kH100)) {
       const GemmPlan plan = forced(problem, text);
-      const GemmSchedule schedule = schedule_for(plan, problem, kH100, false);
+      const GemmSchedule schedule = schedule_for(plan, problem, kH100, 0);
       TilePlace tile = schedule.dense_tile(schedule.dense_tiles() - 1);
       if (tile.rows <= 0) tile = schedule.dense_tile(schedule.dense_tiles() - 2);
       EXPECT_LE(tile.rows, plan.tile_m) << text;
@@ -147,7 +147,7 @@ TEST(Sm90GemmSchedule, GatedTileTakesABlockOfChannelsFromEachHalf) {
   for (const int channels : {16, 128, 144, 2048}) {
     const GemmProblem problem = gemm_of({64, 2 * channels, 512, Grouping::kCounts, 4});
     const GemmPlan plan = forced(problem, "sm90-gemm tile_n=256 tile_m=64");
-    EXPECT_EQ(schedule_for(plan, problem, kH100, true).n_tiles.value, ceil_div(channels, kScaleBlock));
+    EXPECT_EQ(schedule_for(plan, problem, kH100, channels).n_tiles.value, ceil_div(channels, kScaleBlock));
   }
 }
 

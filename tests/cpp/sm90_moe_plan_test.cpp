@@ -47,7 +47,7 @@ void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const
   const int ctas = device.ctas_for(problem.options);
   EXPECT_LE(pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages), device.shared_bytes);
   EXPECT_LE(pair_down_shared_bytes(problem.down.format, plan.down_stages), device.shared_bytes);
-  EXPECT_EQ(scales_in_k_tile(problem.down.format), 1);
+  EXPECT_LE(problem.tokens(), plan.down->max_tile_m());
   EXPECT_LE(problem.tokens(), kMaxDecodeTokens);
   EXPECT_LE(problem.tokens() * problem.top_k(), std::min(ctas, kMaxDecodePairs));
   EXPECT_LE(ceil_div(problem.hidden(), kScaleBlock), kMaxDecodeKTiles);
@@ -184,8 +184,11 @@ TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   expect_refusal(decode, "sm90-tiles fetch=200", "128 or 256");
   expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By128}, 1), "sm90-tiles tile_m=144",
                  "the tallest of its kernel");
-  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-pairs",
-                 "no kernels for this weight format");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 9), "sm90-pairs",
+                 "8 beside groups under 128");
+  MoeProblem transposed = layer_of({256, 8, 7168, 256, test::kMxfp4}, 1);
+  transposed.down.scales.col_stride = 7168;
+  expect_refusal(transposed, "sm90-pairs", "scales to be contiguous");
   expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
   expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
 }

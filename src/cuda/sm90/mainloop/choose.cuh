@@ -78,16 +78,18 @@ __device__ __forceinline__ void multiply_decoded(SwapAbTile<kTileM, kHalves>& ti
   }
   const auto multiply = [&](auto token_scales) NG_INLINE {
     if constexpr (folds_scales(Config::kFormat)) {
-      multiply_folded<kTokens, token_scales()>(tile, shape, warp, stage);
+      multiply_folded<kTokens, token_scales(), !Config::has(kUnpromoted)>(tile, shape, warp, stage);
     } else {
       multiply_grouped<typename Config::Traits, kTokens, token_scales()>(tile, shape, warp, stage);
     }
   };
-  // With one group, a K tile's token scales double the cost of promotion.
-  if constexpr (Config::has(kEveryLoop) || Config::kScalesInKTile == 1) {
-    if (shape.token_scales != TokenScaling::kByKTile) return multiply(std::false_type{});
+  if constexpr (Config::has(kUnpromoted)) {
+    multiply(std::false_type{});
+  } else if constexpr (Config::has(kEveryLoop) || Config::kScalesInKTile == 1) {
+    shape.token_scales == TokenScaling::kByKTile ? multiply(std::true_type{}) : multiply(std::false_type{});
+  } else {
+    multiply(std::true_type{});
   }
-  multiply(std::true_type{});
 }
 
 // Each size of accumulators has an epilogue of its own, so there are few.

@@ -8,11 +8,12 @@
 
 namespace ng::sm90 {
 
-// A step is one half of the tile, or both if the registers hold their accumulators twice.
-template <int kTokens, bool kTokenScales, int kTileM, int kHalves>
+// A step is one half of the tile, or both if the registers hold their accumulators twice. Without
+// kPromotes, the sums stay in the tensor core.
+template <int kTokens, bool kTokenScales, bool kPromotes, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                 int warp, Stage& stage) {
-  constexpr int kSize = kTokens / 2, kAtOnce = kTokens <= kSmallTileM ? kHalves : 1;
+  constexpr int kSize = kTokens / 2, kAtOnce = kTokens <= kSmallTileM || !kPromotes ? kHalves : 1;
   // Whether there are registers for the token scales while an MMA runs.
   constexpr bool kRoomy = kTokens <= (kHalves == 2 ? 6 : 2) * kStepM;
   const int own_offset = OwnGroups::offset(warp);
@@ -42,24 +43,29 @@ __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& til
       }
 
       Fragment<kTileK> weights[kAtOnce];
-      float mma_accum[kAtOnce][kSize];
+      float own_accum[kAtOnce][kSize];
+      const auto mma_accum = [&](int i) -> auto& {
+        return kPromotes ? own_accum[i] : reinterpret_cast<float(&)[kSize]>(tile.accum[i * tile.kHalfSize]);
+      };
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) groups[i].decode(weights[i]);
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        issue_mma(mma_accum[i], weights[i], walk.address() + kHalves * OwnGroups::kHalfBytes / 16);
+        issue_mma(mma_accum(i), weights[i], walk.address() + kHalves * OwnGroups::kHalfBytes / 16,
+                  kPromotes ? 0 : 1);
       ptx::wgmma_commit_group();
 
       TokenScales<kTokens, kTokenScales> token_scales;
       if (kRoomy) token_scales = {scales, tile.own_m()};
       if (last) walk.look_ahead();
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(mma_accum[i]);
+      for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(mma_accum(i));
       if (last) walk.move_on();
       if (!kRoomy) token_scales = {scales, tile.own_m()};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) tile.promote(mma_accum[i], first + i, {1.0F, 1.0F}, token_scales);
+      for (int i = 0; kPromotes && i < kAtOnce; ++i)
+        tile.promote(own_accum[i], first + i, {1.0F, 1.0F}, token_scales);
     }
     if (!walk.more()) break;
     scales = walk.scales();
