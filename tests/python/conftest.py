@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
     left_out = set()
     for cases in sweeps.values():
         for turn, formats in enumerate(cases.values()):
-            period = min(len(cases), len(formats))
+            period = min(len(cases), 2 * len(formats))  # a long sweep has them in half of its cases
             left_out |= {item for place, item in enumerate(formats) if (place - turn) % period}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -123,7 +123,8 @@ def test_parameters_that_cannot_apply_are_refused(argument, value, settings):
 def test_every_finite_bf16_gate(device, activation):
     gate = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16).float()
     gate = torch.where(gate.isfinite() & (gate.abs() > 1e-30), gate, 0).view(512, 128)
-    assert_accurate(torch.cat([gate, torch.full_like(gate, 0.75)], dim=1), activation=activation)
+    up = torch.full_like(gate, -0.25 if activation == "swiglu_oai" else 0.75)  # a factor of 0.75
+    assert_accurate(torch.cat([gate, up], dim=1), activation=activation)
 
 
 @pytest.mark.parametrize("block", [None, ng.PER_ROW, ng.PER_GROUP], ids=str)

@@ -78,7 +78,7 @@ def test_bad_operands(device, argument, value, change, kind):
     [
         ("47", lambda bias: bias[1:]),
         (r"\[1\]", lambda bias: bias[:1]),
-        (RANK, lambda bias: bias.expand(5, 48)),
+        (RANK, lambda bias: bias.expand(4, 5, 48)),
         ("float64", lambda bias: bias.double()),
         ("int32", lambda bias: bias.int()),
         ("meta", lambda bias: bias.to("meta")),

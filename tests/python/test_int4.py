@@ -207,7 +207,7 @@ def test_rows_past_2_31_and_no_rows(device):
         ("w", "int8", lambda w: {"w": w.to(torch.int8)}),
         ("w", "256", lambda w: {"w": w[0]}),
         ("(w|K)", "192", lambda w: {"w": w[:, :192]}),
-        ("group", "32", lambda w: {"group": 32}),
+        ("group", "16", lambda w: {"group": 16}),
         ("group", "256", lambda w: {"group": 256}),
         ("group", "-1", lambda w: {"group": -1}),
         ("group", "128.0", lambda w: {"group": 128.0}),
@@ -225,7 +225,7 @@ def test_refusals_of_quantize_int4(device, argument, value, change):
         ("nibbles", "None", lambda nibbles, scale: {"nibbles": None}),
         ("nibbles", "int32", lambda nibbles, scale: {"nibbles": nibbles.view(torch.int32)}),
         ("nibbles", "128", lambda nibbles, scale: {"nibbles": nibbles[0], "scale": scale[0]}),
-        ("scale", "4, 8", lambda nibbles, scale: {"scale": scale.repeat(1, 4)}),
+        ("scale", "4, 16", lambda nibbles, scale: {"scale": scale.repeat(1, 8)}),
         ("scale", "4, 1", lambda nibbles, scale: {"scale": scale[:, :1]}),
         ("scale", "4, 3", lambda nibbles, scale: {"scale": scale.new_ones(4, 3)}),
         ("scale", "4, 0", lambda nibbles, scale: {"scale": scale[:, :0]}),
@@ -260,11 +260,11 @@ def test_out_may_not_partly_overlap_the_nibbles(device):
     [
         ("data", "e4m3", {"data": torch.ones(4, 128).to(torch.float8_e4m3fn)}),
         ("data", "96|192", {"data": torch.ones(4, 96, dtype=torch.int8)}),
-        ("block", "32", {"block": (1, 32), "scale": torch.ones(4, 8)}),
+        ("block", "16", {"block": (1, 16), "scale": torch.ones(4, 16)}),
         ("block", "128, 128", {"block": ng.PER_BLOCK, "scale": torch.ones(1, 2)}),
         ("block", "-1", {"block": ng.PER_ROW, "scale": torch.ones(4, 1)}),
         ("scale", "4, 1", {"scale": torch.ones(4, 1)}),
-        ("scale", "bfloat16", {"scale": torch.ones(4, 2).bfloat16()}),
+        ("scale", "float64", {"scale": torch.ones(4, 2).double()}),
     ],
 )
 def test_refusals_of_a_qtensor(argument, value, change, name):

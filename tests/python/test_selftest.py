@@ -60,9 +60,9 @@ def write_past_the_end(_, out):
 
 
 def flipping_low_bits(*runs):
-    """Far less than any tolerance of a layer."""
+    """Far less than any tolerance of a layer, except for a row of zeros."""
     counter = itertools.count()
-    return lambda _, out: bits(out[..., :1]).bitwise_xor_(int(next(counter) in runs))
+    return lambda _, out: bits(out[..., :1]).bitwise_xor_((out[..., :1] != 0) & (next(counter) in runs))
 
 
 def test_a_right_library_passes(device, selftest):
@@ -86,9 +86,9 @@ def test_a_fault_of_one_plan_is_named_and_repeated_by_the_printed_command(selfte
             out.mul_(1.25)
 
     plant(spoil)
-    _, text = selftest("--part cases --seed 7 --count 2")
+    _, text = selftest("--part cases --seed 8 --count 2")
     failure, options = re.search(
-        r"(?s)(cases: trial 1 of seed 7 .*?)To repeat it: narrowgauge selftest (.*?)\n", text
+        r"(?s)(cases: trial 1 of seed 8 .*?)To repeat it: narrowgauge selftest (.*?)\n", text
     ).groups()
     assert re.search(r"the library's choice.*: right", failure)
     status, again = selftest(options)
@@ -136,7 +136,9 @@ def test_bits_that_do_not_repeat_are_found(selftest, plant, monkeypatch, options
 def test_a_wrong_conversion_is_found(selftest, monkeypatch, kind, name):
     def spoiled(*args, **kwargs):
         result = function(*args, **kwargs)
-        bits(result[1] if name == "route" else tensors_in(result)[0])[..., 0].bitwise_xor_(64)
+        bits(result[1] if name == "route" else tensors_in(result)[0])[..., 0].bitwise_xor_(
+            4 if kind == "mxfp4" else 64
+        )
         return result
 
     function = getattr(ng, name)

@@ -9,9 +9,9 @@ from narrowgauge.selftest.trial import Trial
 _CONVERSIONS = {
     "quantize": quantize_case,
     "int4": int4_case,
-    "mxfp4": mxfp4_case,
     "act_and_mul": activation_case,
     "route": route_case,
+    "mxfp4": mxfp4_case,
 }
 KINDS = ["dense", "moe", "linear", "grouped", "masked", "masked_moe", "banded", *_CONVERSIONS]
 KINDS += ["moe", "dense", "moe", "linear", "grouped", "moe", "masked", "masked_moe", "dense", "moe"]
