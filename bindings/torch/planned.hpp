@@ -41,7 +41,7 @@ class Stack {
   Stack(const Schema& schema, const StableIValue* values) : schema_(schema), values_(values) {}
   Stack(const Stack&) = delete;
   Stack& operator=(const Stack&) = delete;
-  ~Stack();  // frees those that a refusal left there
+  ~Stack();  // NOLINT(bugprone-exception-escape): frees those that a refusal left there
 
   template <class T>
   T take() {
@@ -71,7 +71,7 @@ class PlannedCall : public Stack, public Call {
   // Takes the scales and the layout of `data`. Scales of type OptionalTensor may be absent.
   template <class Scale = Tensor>
   const ng_tensor* take_quantized(const char* name, const char* scale_name, Tensor data, Use use = {}) {
-    OptionalTensor scale = take<Scale>();
+    OptionalTensor scale = take<Scale>();  // NOLINT(modernize-use-auto): Scale may be Tensor
     const auto layout = take<int64_t>();
     if (!scale) return add(name, std::move(data), use);
     const auto side = [](int64_t digits) { return digits % 1000 == 0 ? NG_WHOLE_AXIS : digits % 1000; };
