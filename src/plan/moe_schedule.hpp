@@ -27,9 +27,9 @@ struct alignas(16) Work {
   int expert;
   int first_row;  // among the pairs sorted by expert; for kCombine, among the tokens
   int rows;
-  int n_tile;
-  int stages;  // of the pipeline: K tiles, or runs of tokens
-  int place;   // of `n_tile` in the ring
+  int n_tile, n_tiles;  // only a down ticket may have several
+  int stages;           // of the pipeline, for each: K tiles, or runs of tokens
+  int place;            // of `n_tile` in the ring
   Condition input;
   int finished;  // the counter to raise afterwards
   int slab;
@@ -42,7 +42,9 @@ struct MoeSchedule {
   Divisor up_n_tiles;
   int up_k_tiles, down_n_tiles;
   int slabs;
-  Divisor slab_n_tiles, last_slab_n_tiles;
+  Divisor slab_n_tiles;
+  int run;  // N tiles in a down ticket, unless its slab ends first
+  Divisor slab_runs, last_slab_runs;
   Divisor ring;        // slabs of expert outputs that exist at once
   int combine_delay;   // down tickets between a slab's last and its combine's first, so that it rarely waits
   int combine_spread;  // down tickets that a slab's combines are mixed into
@@ -83,27 +85,27 @@ struct MoeSchedule {
 
     // After `delay` down tickets beyond a slab's last, its combines are mixed evenly into the next `spread`.
     // All of them precede the slab that reuses their place in the ring.
-    const int slab_tiles = m_tiles * slab_n_tiles.value;
-    const int down_tiles = m_tiles * down_n_tiles;
-    const int delay = least(combine_delay, (ring.value - 1) * slab_tiles);
-    const int first_mixed = slab_tiles + delay;
-    if (ticket < least(first_mixed, down_tiles)) return down_work(ticket, slab_tiles, table, find_expert);
-    if (down_tiles <= first_mixed) return combine_work(ticket - down_tiles, m_tiles);
+    const int slab_tickets = m_tiles * slab_runs.value;
+    const int down_tickets = (slabs - 1) * slab_tickets + m_tiles * last_slab_runs.value;
+    const int delay = least(combine_delay, (ring.value - 1) * slab_tickets);
+    const int first_mixed = slab_tickets + delay;
+    if (ticket < least(first_mixed, down_tickets)) return down_work(ticket, slab_tickets, table, find_expert);
+    if (down_tickets <= first_mixed) return combine_work(ticket - down_tickets, m_tiles);
 
-    const int period = slab_tiles + slab_combines();
+    const int period = slab_tickets + slab_combines();
     const int round = (ticket - first_mixed) / period;
     const int in_round = ticket - first_mixed - round * period;
-    const int round_begin = first_mixed + round * slab_tiles;
-    if (round_begin >= down_tiles) return combine_work(ticket - down_tiles, m_tiles);
-    const int round_tiles = least(slab_tiles, down_tiles - round_begin);
-    if (in_round >= round_tiles + slab_combines()) return combine_work(ticket - down_tiles, m_tiles);
+    const int round_begin = first_mixed + round * slab_tickets;
+    if (round_begin >= down_tickets) return combine_work(ticket - down_tickets, m_tiles);
+    const int round_tickets = least(slab_tickets, down_tickets - round_begin);
+    if (in_round >= round_tickets + slab_combines()) return combine_work(ticket - down_tickets, m_tiles);
 
-    const int mixed =
-        least(least(combine_spread, round_tiles), (ring.value - 1) * slab_tiles - delay) + slab_combines();
+    const int mixed = least(least(combine_spread, round_tickets), (ring.value - 1) * slab_tickets - delay) +
+                      slab_combines();
     const int combines = combines_among(in_round, mixed);
     if (combines_among(in_round + 1, mixed) > combines)
       return combine_work(round * slab_combines() + combines, m_tiles);
-    return down_work(round_begin + in_round - combines, slab_tiles, table, find_expert);
+    return down_work(round_begin + in_round - combines, slab_tickets, table, find_expert);
   }
 
  private:
@@ -114,8 +116,8 @@ struct MoeSchedule {
     return count * slab_combines() / mixed;
   }
 
-  [[nodiscard]] NG_HOST_DEVICE Divisor n_tiles_of(int slab) const {
-    return slab + 1 < slabs ? slab_n_tiles : last_slab_n_tiles;
+  [[nodiscard]] NG_HOST_DEVICE Divisor runs_of(int slab) const {
+    return slab + 1 < slabs ? slab_runs : last_slab_runs;
   }
   [[nodiscard]] NG_HOST_DEVICE int place_of(int slab) const {
     return (slab - ring.quotient(slab) * ring.value) * slab_n_tiles.value;
@@ -139,6 +141,7 @@ struct MoeSchedule {
                                             FindExpert find_expert) const {
     Work work{};
     work.kind = WorkKind::kUp;
+    work.n_tiles = 1;
     locate(work, ticket, up_n_tiles, table, find_expert);
     work.stages = up_k_tiles;
     work.finished = up_counter(work.expert);
@@ -146,12 +149,15 @@ struct MoeSchedule {
   }
 
   template <class FindExpert>
-  [[nodiscard]] NG_HOST_DEVICE Work down_work(int index, int slab_tiles, const GroupTable& table,
+  [[nodiscard]] NG_HOST_DEVICE Work down_work(int index, int slab_tickets, const GroupTable& table,
                                               FindExpert find_expert) const {
     Work work{};
     work.kind = WorkKind::kDown;
-    work.slab = index < slab_tiles ? 0 : index / slab_tiles;
-    const int tiles = locate(work, index - work.slab * slab_tiles, n_tiles_of(work.slab), table, find_expert);
+    work.slab = index < slab_tickets ? 0 : index / slab_tickets;
+    const int tiles = locate(work, index - work.slab * slab_tickets, runs_of(work.slab), table, find_expert);
+    work.n_tile *= run;
+    work.n_tiles =
+        least(run, least(slab_n_tiles.value, down_n_tiles - work.slab * slab_n_tiles.value) - work.n_tile);
     work.place = place_of(work.slab) + work.n_tile;
     work.n_tile += work.slab * slab_n_tiles.value;
     work.stages = up_n_tiles.value;
@@ -163,13 +169,14 @@ struct MoeSchedule {
   [[nodiscard]] NG_HOST_DEVICE Work combine_work(int index, int m_tiles) const {
     Work work{};
     work.n_tile = n_tile_combines.quotient(index);
+    work.n_tiles = 1;
     work.kind = work.n_tile < down_n_tiles ? WorkKind::kCombine : WorkKind::kStop;
     work.slab = slab_n_tiles.quotient(work.n_tile);
     work.first_row = (index - work.n_tile * n_tile_combines.value) * combine_stages * stage_tokens.value;
     work.rows = least(combine_stages * stage_tokens.value, tokens - work.first_row);
     work.stages = stage_tokens.quotient(work.rows - 1) + 1;
     work.place = place_of(work.slab) + work.n_tile - work.slab * slab_n_tiles.value;
-    work.input = {down_counter(work.slab), m_tiles * n_tiles_of(work.slab).value};
+    work.input = {down_counter(work.slab), m_tiles * runs_of(work.slab).value};
     work.finished = combine_counter(work.slab);
     return work;
   }

@@ -281,8 +281,8 @@ GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, cons
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
   GemmLayout layout{};
   const int spare_bytes = plan.has_full_tiles() ? kConsumerWarps * kChunkBytes : 0;
-  layout.stages =
-      stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b, plan.tile_m, plan.tile_n, gated);
+  layout.stages = stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b,
+                               scale_pitch(problem.b, plan.split_k > 1), plan.tile_m, plan.tile_n, gated);
   if (!scales_vary_along_k(problem.a) && problem.b.has_late_scales()) {
     // One batch of ones serves every slot.
     layout.stages.end = layout.stages.first_scales + std::exchange(layout.stages.batch_bytes, 0);

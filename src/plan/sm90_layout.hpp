@@ -35,10 +35,18 @@ NG_HOST_DEVICE constexpr int scale_span(int bytes_in_k_tile) {
   return kScaleBatch * bytes_in_k_tile < 16 ? 16 : kScaleBatch * bytes_in_k_tile;
 }
 
-// The bytes that a unit of weight rows has in a batch. Group scales have room for a skew.
-constexpr int scale_pitch(const Weights& weights) {
+// The bytes that a unit of weight rows has in a batch. Group scales have room for a skew, unless each span
+// lies in whole pieces of 16 bytes, or in one. `split`: a CTA may start at any K tile.
+inline int scale_pitch(const Weights& weights, bool split) {
   if (!is_group_scaled(weights.format)) return kScaleBatch * 4;
-  return scale_span(static_cast<int>(bytes_of(weights.scales.dtype, scales_in_k_tile(weights.format)))) + 16;
+  const Scales& scales = weights.scales;
+  const int64_t in_k_tile = bytes_of(scales.dtype, scales_in_k_tile(weights.format));
+  const int64_t starts = reinterpret_cast<intptr_t>(scales.data) |
+                         bytes_of(scales.dtype, scales.row_stride | scales.group_stride) |
+                         (split ? in_k_tile : 0) | 16;
+  const int64_t alignment = starts & -starts;
+  const bool fits = alignment == 16 || in_k_tile * ceil_div(weights.cols, kTileK) <= alignment;
+  return scale_span(static_cast<int>(in_k_tile)) + (fits ? 0 : 16);
 }
 
 // A stage is one K tile: weights, then tokens. A batch of scales has those of each unit of weight rows, last
@@ -54,8 +62,8 @@ struct StageLayout {
 };
 
 // `gated`: store_hidden borrows a stage.
-constexpr StageLayout stage_layout(int start, int stages, const Weights& weights, int tile_m, int tile_n,
-                                   bool gated) {
+constexpr StageLayout stage_layout(int start, int stages, const Weights& weights, int pitch, int tile_m,
+                                   int tile_n, bool gated) {
   StageLayout layout{};
   layout.stages = stages;
   layout.first_stage = round_up(start, kSwizzleBytes);
@@ -64,7 +72,7 @@ constexpr StageLayout stage_layout(int start, int stages, const Weights& weights
   layout.stage_bytes = round_up(std::max(bytes, borrowed), kSwizzleBytes);
   layout.first_scales = layout.first_stage + stages * layout.stage_bytes;
   layout.unit_shift = promotes_by_row(weights) ? 0 : 4;
-  layout.scale_pitch = scale_pitch(weights);
+  layout.scale_pitch = pitch;
   const int weight_bytes = (tile_n >> layout.unit_shift) * layout.scale_pitch;
   layout.first_token_scale = layout.first_scales + weight_bytes;
   // The loop for decoded weights reads the scales of all the rows that its registers hold.

@@ -16,6 +16,12 @@ int down_n_tiles(const MoeProblem& problem) { return ceil_div(problem.hidden(), 
 
 bool has_light_stages(const MoeProblem& problem) { return info_of(problem.down.format).bits < 8; }
 
+// A job has room for one N tile's late scales and bias, and finds its rows' scales once.
+bool takes_runs(const MoeProblem& problem) {
+  return is_group_scaled(problem.down.format) && problem.down.scales.block_rows == 1 &&
+         !problem.down_bias.present();
+}
+
 int stage_pairs(const TilePlan& plan, const MoeProblem& problem) {
   return stages_for(plan, problem).stage_bytes / kExpertOutputBytes >= kMaxStagePairs ? kMaxStagePairs
                                                                                       : kMaxStagePairs / 2;
@@ -70,6 +76,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   }
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
+  choose(plan.run, 1);
 
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
   const int64_t slab_pairs = int64_t{pairs} * plan.slab;
@@ -119,6 +126,8 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
   if (std::ranges::count(plan.kernel->tile_m, plan.tile_m) == 0)
     return "tile_m must be 16, 32, 48, 64, or the tallest of its kernel";
   if (!std::has_single_bit(static_cast<unsigned>(plan.fetch))) return "fetch must be 64, 128 or 256";
+  if (plan.run > 1 && !takes_runs(problem))
+    return "run must be 1, unless each row of down has group scales and no bias";
   if (plan.burst == 3 || plan.burst > plan.stages) return "burst must be 1, 2 or 4, and at most the stages";
   if (shared_bytes(plan, problem) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
@@ -127,9 +136,8 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
 }
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem) {
-  const Weights& wider =
-      scale_pitch(problem.gate_up) > scale_pitch(problem.down) ? problem.gate_up : problem.down;
-  return stage_layout(kMoeControlBytes, plan.stages, wider, plan.tile_m, kMaxTileN, true);
+  const int pitch = std::max(scale_pitch(problem.gate_up, false), scale_pitch(problem.down, false));
+  return stage_layout(kMoeControlBytes, plan.stages, problem.down, pitch, plan.tile_m, kMaxTileN, true);
 }
 
 int first_bias(const TilePlan& plan, const MoeProblem& problem) {
@@ -153,7 +161,9 @@ MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int to
       .down_n_tiles = down_n_tiles(problem),
       .slabs = ceil_div(down_n_tiles(problem), plan.slab),
       .slab_n_tiles = Divisor::of(plan.slab),
-      .last_slab_n_tiles = Divisor::of((down_n_tiles(problem) - 1) % plan.slab + 1),
+      .run = plan.run,
+      .slab_runs = Divisor::of(ceil_div(plan.slab, plan.run)),
+      .last_slab_runs = Divisor::of((down_n_tiles(problem) - 1) % plan.slab / plan.run + 1),
       .ring = Divisor::of(plan.ring),
       .combine_delay = plan.delay,
       // The schedule multiplies a ticket among the mixed ones by the combines, in 32 bits.

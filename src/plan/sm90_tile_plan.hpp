@@ -18,6 +18,7 @@ struct TilePlan {
   int tile_m = plan::kOpen;       // at most
   int stages = plan::kOpen;
   int slab = plan::kOpen;            // N tiles across a slab of down
+  int run = plan::kOpen;             // N tiles in a down ticket
   int ring = plan::kOpen;            // slabs of expert outputs that exist at once
   int delay = plan::kOpen;           // tickets by which a combine trails its slab
   int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
@@ -38,6 +39,7 @@ struct TilePlan {
                       Field{"tile_m", &TilePlan::tile_m, kStepM, kMaxTileM, "width"},
                       Field{"stages", &TilePlan::stages, kMinStages, kMaxStages},
                       Field{"slab", &TilePlan::slab, 1, kMany},
+                      Field{"run", &TilePlan::run, 1, 64},
                       Field{"ring", &TilePlan::ring, 1, kMany},
                       Field{"delay", &TilePlan::delay, 0, kMany},
                       Field{"spread", &TilePlan::spread, 0, kMany},

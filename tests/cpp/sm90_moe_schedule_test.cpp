@@ -154,10 +154,12 @@ class Walk {
     await(free);
     for (int row = work.first_row; row < work.first_row + work.rows; ++row) {
       for (const auto& column : hidden_) ASSERT_TRUE(covers(work.input, column[row]));
-      Output& output = ring_.at(work.place)[sorted_[row]];
-      ASSERT_TRUE(output.column == kNone || covers(free, output.read_by)) << "overwritten too early";
-      output = {.column = work.n_tile, .written_by = work.finished};
-      ++multiplied_.at(work.n_tile)[row];
+      for (int i = 0; i < work.n_tiles; ++i) {
+        Output& output = ring_.at(work.place + i)[sorted_[row]];
+        ASSERT_TRUE(output.column == kNone || covers(free, output.read_by)) << "overwritten too early";
+        output = {.column = work.n_tile + i, .written_by = work.finished};
+        ++multiplied_.at(work.n_tile + i)[row];
+      }
     }
   }
 
@@ -202,11 +204,13 @@ void walk(const Sizes& sizes, const std::string& text, Routing routing, std::mt1
 
 // Forces most fields, and leaves the rest to be chosen.
 std::string random_plan(std::mt19937& random, const Encoding& weights = test::kPerBlock) {
+  const WeightFormat format = test::weights_of(weights, 1, 128, 128).format;
   std::string text(TilePlan::kName);
   const auto force = [&](const char* field, std::initializer_list<int> values) {
     if (random() % 5 != 0) text += concat(' ', field, '=', one_of(random, values));
   };
-  force("tile_m", {16, 32, 48, 64, weights.format == NG_INT4 ? kFullTileM : kMaxTileM});
+  force("tile_m", {16, 32, 48, 64, find_kernel(format, Family::kMoe)->max_tile_m()});
+  if (is_group_scaled(format)) force("run", {1, 2, 3, 4, 64});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});
   force("delay", {0, 1, 2, 7, 66, 264, 1 << 20});

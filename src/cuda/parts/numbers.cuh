@@ -105,10 +105,33 @@ __device__ __forceinline__ auto with_scale_dtype(ng_format dtype, Body body) {
   return body(dtype == NG_FLOAT16 ? NG_FLOAT16 : NG_BFLOAT16);
 }
 
+// A bias as it is stored. Nothing waits for the load until the value is asked for.
+class StoredBias {
+ public:
+  __device__ __forceinline__ void load(const Epilogue& epilogue, int group, int n) {
+    const int64_t offset = group * epilogue.bias_group_stride + n * epilogue.bias_stride;
+    const bool wide = epilogue.bias_dtype == NG_FLOAT32;
+    asm volatile(
+        "{\n.reg .pred wide;\nsetp.ne.b32 wide, %2, 0;\n@wide ld.global.b32 %0, [%1];\n@!wide ld.global.u16 "
+        "%0, [%1];\n}"
+        : "=r"(bits_)
+        : "l"(static_cast<const uint8_t*>(epilogue.bias) + offset * (wide ? 4 : 2)),
+          "r"(static_cast<int>(wide)));
+  }
+
+  __device__ __forceinline__ float value(const Epilogue& epilogue) const {
+    return epilogue.bias_dtype == NG_FLOAT32 ? __uint_as_float(bits_)
+                                             : unpack_pair(bits_, epilogue.bias_dtype).x;
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
 __device__ __forceinline__ float load_bias(const Epilogue& epilogue, int group, int n) {
-  return epilogue.bias == nullptr ? 0.0F
-                                  : load_float(epilogue.bias, epilogue.bias_dtype,
-                                               group * epilogue.bias_group_stride + n * epilogue.bias_stride);
+  StoredBias bias;
+  if (epilogue.bias != nullptr) bias.load(epilogue, group, n);
+  return bias.value(epilogue);
 }
 
 // Neighbours in an fp32, bf16 or fp16 array, aligned to their size or to 16 bytes.

@@ -65,6 +65,11 @@ __device__ __forceinline__ float* bias_of(const MoeParams& params, int slot) {
   return reinterpret_cast<float*>(shared_memory + params.first_bias) + slot * kMaxTileN;
 }
 
+template <class Config>
+__device__ __forceinline__ int n_tiles_of(const Work& work) {
+  return Config::kGroupScaled ? uniform(work.n_tiles) : 1;
+}
+
 // A down tile reads consecutive rows of the hidden activations; an up tile gathers its pairs' tokens.
 struct SourceRow {
   const MoeParams& params;
@@ -129,7 +134,7 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
       const auto rows = WeightRows::of<Config>(gemm, work.expert, work.n_tile);
       if (!Config::kGroupScaled && gemm.epilogue.late_weight_scales) job.late_scales.load<Config>(gemm, rows);
       if (gemm.epilogue.bias != nullptr)
-        copy_bias<kMaxTileN, 4>(bias_of(params, at.slot), gemm.epilogue, rows);
+        copy_bias<kMaxTileN, 8>(bias_of(params, at.slot), gemm.epilogue, rows);
     }
     ptx::cp_async_mbarrier_arrive(at.full());
     at.publish();
@@ -137,7 +142,7 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
     // A combine may have to wait for its slab, so the next ticket is not drawn before it has begun.
     const int due =
         work.kind == WorkKind::kCombine ? min(params.lookahead, work.stages - 1) : params.lookahead;
-    ticket = tickets.next(work.stages, due, params.lookahead);
+    ticket = tickets.next(work.n_tiles * work.stages, due, params.lookahead);
   }
 }
 
@@ -160,19 +165,21 @@ __device__ __forceinline__ void wait_for_hidden(const MoeParams& params, const W
 }
 
 template <class Config>
-__device__ __forceinline__ void load_tile(const MoeParams& params, const Job& job, ProducerStage& stage) {
+__device__ __forceinline__ void load_tiles(const MoeParams& params, const Job& job, ProducerStage& stage) {
   const Work& work = job.work;
   const bool down = job.kind() == WorkKind::kDown;
   const GatheredTokens tokens(down ? params.up.epilogue.hidden : params.tokens, uniform(work.rows),
                               SourceRow{params, job}, control().row_offsets);
-  const WeightLoader<Config> weights{
-      .map = down ? &params.down_map : &params.gate_up_map,
-      .rows =
-          WeightRows::of<Config>(down ? params.down : params.up, uniform(work.expert), uniform(work.n_tile)),
-      .bytes = WeightLoader<Config>::kBytes,
-      .by_runs = true,
-      .must_last = uniform(work.shares_weights) != 0};
-  load_operands(stage, weights, tokens, {.first = 0, .end = uniform(work.stages), .burst = params.burst});
+  WeightLoader<Config> weights{.map = down ? &params.down_map : &params.gate_up_map,
+                               .rows = WeightRows::of<Config>(down ? params.down : params.up,
+                                                              uniform(work.expert), uniform(work.n_tile)),
+                               .bytes = WeightLoader<Config>::kBytes,
+                               .by_runs = true,
+                               .must_last = uniform(work.shares_weights) != 0};
+  const Pace pace{.first = 0, .end = uniform(work.stages), .burst = params.burst};
+#pragma unroll 1
+  for (int left = n_tiles_of<Config>(work); left > 0; --left, weights.rows.next_tile())
+    load_operands(stage, weights, tokens, pace);
 }
 
 template <class Config>
@@ -190,7 +197,7 @@ __device__ __forceinline__ void produce_operands(const MoeParams& params) {
     if (job.kind() == WorkKind::kDown)
       copy_words(job.pairs, params.sorted_pairs + job.work.first_row, job.work.rows);
     wait_for_hidden(params, job.work, all_up_finished);
-    load_tile<Config>(params, job, stage);
+    load_tiles<Config>(params, job, stage);
   }
   ptx::cp_async_wait_all();
 }
@@ -214,15 +221,18 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
     }
     const gpu::Gemm& gemm = gemm_of(params, work);
     const int k_tiles = uniform(work.stages);
-    const ScaleSpan span{WeightRows::of<Config>(gemm, work.expert, work.n_tile), 0, work.rows, 0, k_tiles};
-    load_scales(params.stages, batch, k_tiles, AnyScaleCopier<Config, SourceRow>(gemm, span, {params, job}));
+    ScaleSpan span{WeightRows::of<Config>(gemm, work.expert, work.n_tile), 0, work.rows, 0, k_tiles};
+#pragma unroll 1
+    for (int left = n_tiles_of<Config>(work); left > 0; --left, span.weight_rows.next_tile())
+      load_scales(params.stages, batch, k_tiles,
+                  AnyScaleCopier<Config, SourceRow>(gemm, span, {params, job}));
   }
   ptx::cp_async_wait_all();
 }
 
 // ---- 5. The consumers
 
-// Of one up or down tile.
+// Of one up or down job.
 template <class Config>
 struct Consumer {
   const MoeParams& params;
@@ -230,6 +240,7 @@ struct Consumer {
   Stage& stage;
   bool up;
   int rows = uniform(job.work.rows);
+  int done = 0;  // N tiles
 
   __device__ __forceinline__ void run(int warp) {
     const bool constant_scales = up ? params.constant_token_scales : params.constant_hidden_scales;
@@ -239,7 +250,10 @@ struct Consumer {
                           .block_end = up ? params.up.epilogue.block_end() : kScaleBlock,
                           .row_scales = RowScales::of<Config>(up ? params.up : params.down, job.work.expert,
                                                               job.work.n_tile, 0, stage.layout, warp)};
-    run_tile<Config>(shape, warp, stage, *this);
+    const int n_tiles = n_tiles_of<Config>(job.work);
+#pragma unroll 1
+    do run_tile<Config>(shape, warp, stage, *this);
+    while (++done < n_tiles);
   }
 
   // The epilogue.
@@ -258,7 +272,7 @@ struct Consumer {
                     folds_scales(Config::kFormat)},
                    tile, stage);
     if (borrows_stage) leave_stage(tile, stage);
-    if (!up) store_expert_outputs(params, job.work.place, job.pairs, rows, tile);
+    if (!up) store_expert_outputs(params, job.work.place + done, job.pairs, rows, tile);
   }
 };
 

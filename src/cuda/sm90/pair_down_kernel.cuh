@@ -161,13 +161,17 @@ __device__ __forceinline__ void add_biases(const PairParams& params, const Contr
   for (int index = warp; index < pairs; index += kConsumerWarps) {
     const SortedPair sorted = shared.sorted[index];
     const int token = params.top_k.quotient(sorted.pair);
+    const gpu::Epilogue& epilogue = params.down.epilogue;
+    gpu::StoredBias biases[kMaxDownStrips][2];
 #pragma unroll
-    for (int strip = 0; strip < kMaxDownStrips; ++strip) {
-      const int column = first_column + min(strip, n_strips - 1) * kStripRows + lane_index() / 4;
-      const float2 bias{gpu::load_bias(params.down.epilogue, sorted.expert, column),
-                        gpu::load_bias(params.down.epilogue, sorted.expert, column + 8)};
-      add_to_token(sums[strip], token, {sorted.weight * bias.x, sorted.weight * bias.y});
-    }
+    for (int i = 0; i < 2 * kMaxDownStrips; ++i)
+      biases[i / 2][i % 2].load(epilogue, sorted.expert,
+                                first_column + min(i, 2 * n_strips - 1) * 8 + lane_index() / 4);
+#pragma unroll
+    for (int strip = 0; strip < kMaxDownStrips; ++strip)
+      add_to_token(sums[strip], token,
+                   {sorted.weight * biases[strip][0].value(epilogue),
+                    sorted.weight * biases[strip][1].value(epilogue)});
   }
 }
 

@@ -160,10 +160,14 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
                                         Strips<Config> strips, int warp, const uint8_t* vectors) {
   const gpu::Epilogue& epilogue = params.up.epilogue;
   const int k_tiles = ceil_div(params.up.k, kTileK);
+  // Each is loaded a whole round of turns ahead.
+  gpu::StoredBias bias;
+  const auto load_bias = [&](int channel) {
+    if (epilogue.bias != nullptr && channel < share.end)
+      bias.load(epilogue, share.expert, own_weight_row(epilogue, channel));
+  };
+  load_bias(share.begin + 8 * ((warp - share.begin / 8) & (kConsumerWarps - 1)));
   for (int channel = share.begin; channel < share.end; channel += 8) {
-    const bool activates = warp == channel / 8 % kConsumerWarps, biased = epilogue.bias != nullptr;
-    float bias = 0.0F;
-    if (biased && activates) bias = gpu::load_bias(epilogue, share.expert, own_weight_row(epilogue, channel));
     float2 gate_up{};
 #pragma unroll 1
     for (int first = 0; first < k_tiles; first += kConsumerWarps) {
@@ -174,15 +178,16 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
     auto& warp_sums = shared.warp_sums[channel / 8 % 2];
     warp_sums[warp][lane_index() / 4] = gate_up;
     sync_consumers();
-    if (!activates) continue;
+    if (warp != channel / 8 % kConsumerWarps) continue;
     float gate = 0.0F, up = 0.0F;
     for (const auto& sums : warp_sums) {
       gate += sums[lane_index() % 8].x;
       up += sums[lane_index() % 8].y;
     }
-    if (biased) {
-      gate += bias;
-      up += __shfl_down_sync(kWholeWarp, bias, 8);
+    if (epilogue.bias != nullptr) {
+      gate += bias.value(epilogue);
+      up += __shfl_down_sync(kWholeWarp, bias.value(epilogue), 8);
+      load_bias(channel + 8 * kConsumerWarps);
     }
     gpu::with_formula(epilogue.gate,
                       [&](auto formula) NG_INLINE { gate = gpu::gated<formula()>(gate, up, epilogue.gate); });

@@ -23,9 +23,16 @@ __device__ __forceinline__ void copy_late_scale(float& to, bool late, const gpu:
 
 template <int kTileN, int kInFlight>
 __device__ __forceinline__ void copy_bias(float* to, const gpu::Epilogue& epilogue, const WeightRows& rows) {
-#pragma unroll kInFlight
-  for (int n = lane_index(); n < kTileN; n += gpu::kLanes)
-    to[n] = gpu::load_bias(epilogue, rows.group, rows.at(n));
+#pragma unroll 1
+  for (int first = lane_index(); first < kTileN; first += kInFlight * gpu::kLanes) {
+    gpu::StoredBias biases[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (epilogue.bias != nullptr) biases[i].load(epilogue, rows.group, rows.at(first + i * gpu::kLanes));
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) to[first + i * gpu::kLanes] = biases[i].value(epilogue);
+  }
 }
 
 struct LateWeightScales {

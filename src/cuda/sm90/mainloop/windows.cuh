@@ -13,7 +13,8 @@ using Mxfp4 = gpu::Traits<WeightFormat::kMxfp4>;
 // Of a thread's two rows in one half.
 class Windows {
  public:
-  // A window goes only to scales from 2^-40 to 2^10, so that sums in its unit stay within FP32's range.
+  // A window goes only to scales from 2^-40 to 2^10, so that sums in its unit stay within FP32's range. A row
+  // that has any other is pinned to a unit of 1 from then on.
   static constexpr int kLeastScale = 127 - 40, kMostScale = 127 + 10;
   static constexpr int kHeadroom = 3;  // above the largest scale that has been seen
 
@@ -27,7 +28,7 @@ class Windows {
   // Of a scale above the window's floor.
   __device__ __forceinline__ int rise(int row, int scale) const {
     int result;  // scale - floor
-    asm("dp2a.lo.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(floors_), "r"(0xFF << 8 * row), "r"(scale));
+    asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(floors_), "r"(0xFF << 16 * row), "r"(scale));
     return result;
   }
   __device__ __forceinline__ static bool holds(int rise) {
@@ -35,9 +36,9 @@ class Windows {
   }
 
   __device__ __forceinline__ void move(int row, int binades) { floors_ += binades * (1 << 16 * row); }
-  __device__ __forceinline__ int floor(int row) const {
-    return static_cast<int>(row == 0 ? floors_ & 0xFFFF : floors_ >> 16);
-  }
+  __device__ __forceinline__ void pin(int row, bool now) { floors_ |= now ? 0x100 << 16 * row : 0; }
+  __device__ __forceinline__ bool is_pinned(int row) const { return (floors_ & 0x100 << 16 * row) != 0; }
+  __device__ __forceinline__ int floor(int row) const { return static_cast<int>(floors_ >> 16 * row & 0xFF); }
   __device__ __forceinline__ float2 units() const {
     return {power_of_two(unit_exponent(0)), power_of_two(unit_exponent(1))};
   }
@@ -51,7 +52,7 @@ class Windows {
 
  private:
   static constexpr uint32_t kBoth = 0x10001;
-  uint32_t floors_;  // the least e8m0 byte of each, in 16 bits
+  uint32_t floors_;  // 16 bits for each: its least e8m0 byte, and above that whether it is pinned
 };
 
 // A thread's group of weights in its two rows of one half.
@@ -154,15 +155,15 @@ __device__ __forceinline__ void refit(Tile& tile, int half, OwnGroups& groups, W
     const int scale = own_scales[r] = groups.rises[r] + windows.floor(r);
     const bool matters = ((bits.x | bits.y | bits.z | bits.w) & 0x77777777) != 0 || scale == 255;
     // The quad's largest scale, and 255 less its smallest.
-    uint32_t range = matters && scale >= Windows::kLeastScale && scale <= Windows::kMostScale
-                         ? scale | (255 - scale) << 16
-                         : 0;
+    uint32_t range = matters ? scale | (255 - scale) << 16 : 0;
     range = __vmaxu2(range, __shfl_xor_sync(gpu::kWholeWarp, range, 1));
     range = __vmaxu2(range, __shfl_xor_sync(gpu::kWholeWarp, range, 2));
-    const int top = windows.rise(r, range & 0xFFFF), bottom = windows.rise(r, 255 - (range >> 16));
-    const bool stays = range == 0 || (Windows::holds(top) && Windows::holds(bottom));
-    moves[r] =
-        stays ? 0 : max(top, min(top + Windows::kHeadroom, bottom + Mxfp4::kMostRise)) - Mxfp4::kMostRise;
+    const int largest = range & 0xFFFF, smallest = 255 - (range >> 16);
+    windows.pin(r, largest > Windows::kMostScale || smallest < Windows::kLeastScale);
+    const int top = windows.rise(r, largest), bottom = windows.rise(r, smallest);
+    moves[r] = max(top, min(top + Windows::kHeadroom, bottom + Mxfp4::kMostRise)) - Mxfp4::kMostRise;
+    if (range == 0 || (Windows::holds(top) && Windows::holds(bottom))) moves[r] = 0;
+    if (windows.is_pinned(r)) moves[r] = -windows.unit_exponent(r);
     windows.move(r, moves[r]);
     groups.rises[r] -= moves[r];
     const bool is_far = matters && !Windows::holds(groups.rises[r]);

@@ -142,8 +142,9 @@ struct RowScales {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < Config::kTileN / kHalfN * 2; ++i) {
-      const int row = i / 2 * kHalfN + 16 * warp + i % 2 * 8 + lane / 4;
-      const unsigned skew = (start + static_cast<unsigned>(rows.at(row) >> table.row_shift) * stride) & mask;
+      const int in_half = 16 * warp + i % 2 * 8 + lane / 4, row = i / 2 * kHalfN + in_half;
+      const unsigned skew =
+          (start + static_cast<unsigned>(rows.in_run(i / 2, in_half) >> table.row_shift) * stride) & mask;
       const int offset = static_cast<int>(skew) + (lane % Config::kScalesInKTile << table.shift) -
                          (row + 1) * layout.scale_pitch;
       result.offsets[i / 2] = i % 2 == 0 ? offset : __byte_perm(result.offsets[i / 2], offset, 0x5410);

@@ -25,8 +25,17 @@ struct WeightRows {
     return {group, {first, first + (gated ? gemm.epilogue.up_offset : kRun)}, kRun, step, gemm.n - 1};
   }
 
+  // Of a GEMM that is not gated.
+  __device__ __forceinline__ void next_tile() {
+    first[0] += 2 * run;
+    first[1] += 2 * run;
+  }
+
+  __device__ __forceinline__ int in_run(int which, int row) const {
+    return min(first[which] + row * step, last);
+  }
   __device__ __forceinline__ int at(int row) const {
-    return min(row < run ? first[0] + row * step : first[1] + (row - run) * step, last);
+    return row < run ? in_run(0, row) : in_run(1, row - run);
   }
 };
 
@@ -102,11 +111,11 @@ class GatheredTokens {
     first_row_ = lane_index() / 8 * 4;
     const int chunk = lane_index() % 8;
     in_stage_ = first_row_ * kTokenBytes + (chunk ^ (first_row_ % 8)) * 16;
-    from_ = source.data + chunk * 16;
+    start_ = source.data + chunk * 16;
   }
 
-  // For K tiles 0, 1, 2 and so on.
-  __device__ __forceinline__ void load(const Stage& stage, int offset, int /*k_tile*/) {
+  __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
+    const uint8_t* from = start_ + k_tile * kTokenBytes;
     const uint32_t to = stage.address() + offset + in_stage_;
 #pragma unroll
     for (int batch = 0; batch < kMaxTileM; batch += 2 * kStepM) {
@@ -118,10 +127,9 @@ class GatheredTokens {
       for (int i = 0; i < 8; ++i) {
         const int row = batch + i / 4 * kStepM + i % 4;
         if (row < kMaxTileM && row < rows_ - first_row_)
-          ptx::cp_async_16((to ^ (i % 4 * 16)) + row * kTokenBytes, from_ + own[i]);
+          ptx::cp_async_16((to ^ (i % 4 * 16)) + row * kTokenBytes, from + own[i]);
       }
     }
-    from_ += kTokenBytes;
     // wgmma reads the rows on the strength of this barrier alone: a proxy fence would stall every K tile.
     ptx::cp_async_mbarrier_arrive(stage.full());
   }
@@ -130,7 +138,7 @@ class GatheredTokens {
   const Offsets& offsets_;
   int rows_, first_row_;
   uint32_t in_stage_;
-  const uint8_t* from_;
+  const uint8_t* start_;
 };
 
 // When a tile's K tiles are loaded.
