@@ -77,6 +77,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
   choose(plan.run, 1);
+  choose(plan.lag, kMaxPassPairs);
 
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
   const int64_t slab_pairs = int64_t{pairs} * plan.slab;
@@ -128,7 +129,7 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
   if (!std::has_single_bit(static_cast<unsigned>(plan.fetch))) return "fetch must be 64, 128 or 256";
   if (plan.run > 1 && !takes_runs(problem))
     return "run must be 1, unless each row of down has group scales and no bias";
-  if (plan.burst == 3 || plan.burst > plan.stages) return "burst must be 1, 2 or 4, and at most the stages";
+  if (plan.burst == 3 || plan.burst >= plan.stages) return "burst must be 1, 2 or 4, and below the stages";
   if (shared_bytes(plan, problem) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
   }
@@ -164,6 +165,8 @@ MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int to
       .run = plan.run,
       .slab_runs = Divisor::of(ceil_div(plan.slab, plan.run)),
       .last_slab_runs = Divisor::of((down_n_tiles(problem) - 1) % plan.slab / plan.run + 1),
+      .lag = plan.lag,
+      .lag_round = Divisor::of(ceil_div(problem.intermediate(), kHalfN) + ceil_div(plan.slab, plan.run)),
       .ring = Divisor::of(plan.ring),
       .combine_delay = plan.delay,
       // The schedule multiplies a ticket among the mixed ones by the combines, in 32 bits.

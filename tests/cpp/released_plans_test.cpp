@@ -14,12 +14,14 @@ namespace {
 
 constexpr portable::Device kL40S{142, 101376};
 
-// No field has moved, so only their names may differ.
+// No field has moved, so only their names may differ, and new ones follow.
 template <class Problem, class Device>
 void expect_selected(const Problem& problem, const Device& device, const std::string& text) {
   const std::regex field_name(" \\w+=");
-  EXPECT_EQ(std::regex_replace(text_of(forced(problem, text, device)), field_name, " "),
-            std::regex_replace(text, field_name, " "));
+  const std::string values = std::regex_replace(text, field_name, " ") + ' ';
+  const std::string selected =
+      std::regex_replace(text_of(forced(problem, text, device)), field_name, " ") + ' ';
+  EXPECT_EQ(selected.substr(0, values.size()), values);
 }
 
 TEST(ReleasedPlans, OfAGemm) {

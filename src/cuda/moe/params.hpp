@@ -78,6 +78,7 @@ struct PairParams : Layer {
   int strips;       // that a down CTA owns along N
   int pdl_trigger;  // stages still to load when an up CTA lets the down kernel start
   Divisor down_k_tiles;
+  bool up_straddles, down_straddles;  // a fetch of L2 serves two stages, and must last until the second
 };
 
 }  // namespace ng::gpu

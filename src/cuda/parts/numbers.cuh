@@ -94,15 +94,23 @@ __device__ __forceinline__ float load_scale(const uint8_t* address, ng_format dt
   return dtype == NG_E8M0 ? decode_e8m0(*address) : load_float(address, dtype, 0);
 }
 
-// Calls body(dtype) in one branch for each size of scale that the format can have, so that it is compiled
-// with that knowledge.
-template <WeightFormat kFormat, class Body>
-__device__ __forceinline__ auto with_scale_dtype(ng_format dtype, Body body) {
-  constexpr bool kFloats = info_of(kFormat).scale_dtypes.has(NG_FLOAT32),
-                 kE8m0 = info_of(kFormat).scale_dtypes.has(NG_E8M0);
-  if (kFloats && dtype == NG_FLOAT32) return body(NG_FLOAT32);
-  if (!kFloats || (kE8m0 && dtype == NG_E8M0)) return body(NG_E8M0);
-  return body(dtype == NG_FLOAT16 ? NG_FLOAT16 : NG_BFLOAT16);
+// The same in shared memory, without a branch, which would cost a main loop more than the load.
+template <WeightFormat kFormat>
+__device__ __forceinline__ float load_shared_scale(const uint8_t* address, ng_format dtype) {
+  constexpr auto kDtypes = info_of(kFormat).scale_dtypes;
+  if constexpr (!kDtypes.has(NG_FLOAT32)) return decode_e8m0(*address);
+  if (kDtypes.has(NG_E8M0) && dtype == NG_E8M0) return decode_e8m0(*address);
+  float value = 0.0F;  // or ptxas takes it to be live from the kernel's start
+  asm volatile(
+      "{\n.reg .pred wide, half;\n.reg .b16 low, high;\n"
+      "setp.eq.b32 wide, %2, %3;\nsetp.eq.b32 half, %2, %4;\n"
+      "@wide ld.shared.b32 %0, [%1];\n@!wide ld.shared.u16 %0, [%1];\n"
+      "mov.b32 {low, high}, %0;\n@!wide shl.b32 %0, %0, 16;\n@half cvt.f32.f16 %0, low;\n}"
+      : "+r"(reinterpret_cast<uint32_t&>(value))
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(address))), "r"(static_cast<int>(dtype)),
+        "n"(static_cast<int>(NG_FLOAT32)), "n"(static_cast<int>(NG_FLOAT16))
+      : "memory");
+  return value;
 }
 
 // A bias as it is stored. Nothing waits for the load until the value is asked for.
@@ -114,7 +122,7 @@ class StoredBias {
     asm volatile(
         "{\n.reg .pred wide;\nsetp.ne.b32 wide, %2, 0;\n@wide ld.global.b32 %0, [%1];\n@!wide ld.global.u16 "
         "%0, [%1];\n}"
-        : "=r"(bits_)
+        : "+r"(bits_)
         : "l"(static_cast<const uint8_t*>(epilogue.bias) + offset * (wide ? 4 : 2)),
           "r"(static_cast<int>(wide)));
   }
@@ -129,9 +137,9 @@ class StoredBias {
 };
 
 __device__ __forceinline__ float load_bias(const Epilogue& epilogue, int group, int n) {
-  StoredBias bias;
-  if (epilogue.bias != nullptr) bias.load(epilogue, group, n);
-  return bias.value(epilogue);
+  if (epilogue.bias == nullptr) return 0.0F;
+  return load_float(epilogue.bias, epilogue.bias_dtype,
+                    group * epilogue.bias_group_stride + n * epilogue.bias_stride);
 }
 
 // Neighbours in an fp32, bf16 or fp16 array, aligned to their size or to 16 bytes.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cstdlib>
 
 #include "core/problem.hpp"
 
@@ -14,7 +15,9 @@ struct ScaleTable {
   int64_t group_stride = 0, row_stride = 0;
   int64_t k_stride = 0;  // from one scale along K to the next
   int row_shift = 0;
-  bool varies_along_k = false;
+  // Whether a row's scales are contiguous, and rows so near that their distance in bytes has room in 32 bits.
+  bool has_plain_rows = false;
+  int row_bytes = 0;
   int vector = 1;  // FP32 neighbours along K that can be loaded at once: 1, 2 or 4
 
   ScaleTable() = default;
@@ -29,16 +32,14 @@ struct ScaleTable {
         row_shift(view.scales.block_rows == 1    ? 0
                   : view.scales.block_rows == 32 ? 5
                                                  : 7),
-        varies_along_k(scales_vary_along_k(view)) {
+        has_plain_rows((k_stride == 1 || !scales_vary_along_k(view)) && std::abs(row_stride) < 1 << 22),
+        row_bytes(static_cast<int>(row_stride << shift)) {
     // A lone row has no stride to show that its last vector lies within it.
     const int64_t strides = row_stride | group_stride;
     const uint64_t offsets = (strides != 0 ? strides : ceil_div(view.cols, view.scales.block_cols)) |
                              reinterpret_cast<uintptr_t>(data) / sizeof(float);
     if (k_stride == 1) vector = offsets % 4 == 0 ? 4 : offsets % 2 == 0 ? 2 : 1;
   }
-
-  // A stride of 0 may also repeat one scale along K, so it does not say that there is only one.
-  [[nodiscard]] NG_HOST_DEVICE bool has_contiguous_rows() const { return k_stride == 1 || !varies_along_k; }
 
   [[nodiscard]] NG_HOST_DEVICE int64_t offset(int group, int row, int k = 0) const {
     return group * group_stride + k * k_stride + (row >> row_shift) * row_stride;

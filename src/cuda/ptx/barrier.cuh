@@ -46,6 +46,16 @@ __device__ __forceinline__ void mbarrier_arrive_warp(uint64_t* barrier, IsChosen
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// The same if `wanted`, which holds in every lane or in none, without a branch.
+__device__ __forceinline__ void mbarrier_arrive_warp_if(uint64_t* barrier, bool wanted) {
+  __syncwarp();
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(
+          shared_address(barrier)),
+      "r"(static_cast<int>(wanted & (kArrivalWeight > 1 || threadIdx.x % 32 == 0)))
+      : "memory");
+}
+
 __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint64_t* barrier, int bytes) {
   mbarrier_top_up(barrier);
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),

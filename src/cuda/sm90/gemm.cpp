@@ -42,6 +42,9 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   if (gated || plan.multicast > 1) {
     add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n / 2,
             gated ? layer->channel_step() : 1);
+  } else if (folds_scales(weights.format)) {
+    // Rows past the last must be zeros, or they would send their warp down the slow path.
+    add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n);
   } else {
     add_box(params.weight_boxes, params.weight_maps, weights, (weights.rows - 1) % plan.tile_n + 1);
     add_box(params.weight_boxes, params.weight_maps, weights, std::min<int64_t>(weights.rows, plan.tile_n));

@@ -21,6 +21,11 @@ gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
           .experts = problem.experts()};
 }
 
+// Whether long rows start anywhere within a cache line.
+bool straddles_fetches(const Weights& weights) {
+  return weights.cols > kConsumerWarps * kTileK && bytes_of(weights.dtype, weights.row_stride) % 128 != 0;
+}
+
 // All but the tensor maps, whose boxes depend on the kernel. `tokens` and `hidden` are in the workspace, if
 // anywhere.
 void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& tokens, const View& hidden) {
@@ -43,6 +48,8 @@ void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placem
   params.hidden = static_cast<float*>(workspace);
   params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
   params.strips = plan.strips;
+  params.up_straddles = straddles_fetches(problem.gate_up);
+  params.down_straddles = straddles_fetches(problem.down);
   params.pdl_trigger = plan.pdl_trigger;
   params.down_k_tiles = Divisor::of(ceil_div(problem.intermediate(), kTileK));
 

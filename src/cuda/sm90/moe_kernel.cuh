@@ -120,9 +120,11 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
   __syncwarp();
 
   const GroupTable experts = gpu::group_table_at(expert_table(params), schedule.experts);
+  const int most_tiles =
+      schedule.lag < experts.tile_begin[schedule.experts] ? gpu::most_tiles(experts, schedule.experts) : 0;
   JobCursor at(control().jobs);
   for (int ticket = tickets.take();;) {
-    const Work work = schedule.work(ticket, experts, gpu::GroupFinder{experts, schedule.experts});
+    const Work work = schedule.work(ticket, experts, most_tiles, gpu::GroupFinder{experts, schedule.experts});
     Job& job = at.acquire();
     if (lane_index() == 0) job.work = work;
     if (work.kind == WorkKind::kUp) copy_words(job.pairs, params.sorted_pairs + work.first_row, work.rows);
@@ -219,9 +221,10 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
       free_slab = slab;
       gpu::wait_for(params.counters, params.schedule.ring_is_free(free_slab));
     }
-    const gpu::Gemm& gemm = gemm_of(params, work);
+    const gpu::Gemm& gemm = job.kind() == WorkKind::kDown ? params.down : params.up;
     const int k_tiles = uniform(work.stages);
-    ScaleSpan span{WeightRows::of<Config>(gemm, work.expert, work.n_tile), 0, work.rows, 0, k_tiles};
+    ScaleSpan span{WeightRows::of<Config>(gemm, uniform(work.expert), uniform(work.n_tile)), 0, work.rows, 0,
+                   k_tiles};
 #pragma unroll 1
     for (int left = n_tiles_of<Config>(work); left > 0; --left, span.weight_rows.next_tile())
       load_scales(params.stages, batch, k_tiles,

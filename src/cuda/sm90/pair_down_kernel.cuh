@@ -76,7 +76,7 @@ __device__ __forceinline__ void produce(const PairParams& params, Control& share
       const int vector = min(own + i, vectors - 1);
       const int sorted = k_tiles.quotient(vector);
       expert[i] = shared.sorted[sorted].expert;
-      read_again[i] = shared.sorted[sorted + 1].expert == expert[i];
+      read_again[i] = params.down_straddles || shared.sorted[sorted + 1].expert == expert[i];
       k_tile[i] = vector - sorted * k_tiles.value;
     }
     const int own_k_tile = second_strip ? k_tile[1] : k_tile[0];

@@ -84,7 +84,8 @@ template <class Config>
 __device__ __forceinline__ void produce(const PairParams& params, const Share& share, Strips<Config> strips,
                                         int producer) {
   const int k_tiles = ceil_div(params.up.k, kTileK);
-  const auto policy = share.shares_expert ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
+  const auto policy =
+      share.shares_expert || params.up_straddles ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
   const gpu::ScaleTable& scales = params.up.weight_scales;
   const gpu::Epilogue& epilogue = params.up.epilogue;
   const int64_t k_tile_bytes = scales.k_stride * Config::kScalesInKTile << scales.shift;

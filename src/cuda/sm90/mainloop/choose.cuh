@@ -73,7 +73,8 @@ template <class Config, int kTokens, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_decoded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                  int warp, Stage& stage) {
   if constexpr (kTokens < kTileM) {
-    constexpr int kNext = Config::has(kEveryLoop) ? kTokens + kStepM : least(2 * kTokens, kTileM);
+    constexpr int kNext =
+        Config::has(kEveryLoop) ? round_up(kTokens + 1, kStepM) : least(2 * kTokens, kTileM);
     if (shape.rows > kTokens) return multiply_decoded<Config, kNext>(tile, shape, warp, stage);
   }
   const auto multiply = [&](auto token_scales) NG_INLINE {
@@ -93,7 +94,8 @@ __device__ __forceinline__ void multiply_decoded(SwapAbTile<kTileM, kHalves>& ti
 }
 
 // Each size of accumulators has an epilogue of its own, so there are few.
-template <class Config, int kFewest = kStepM, int kTileM = kStepM, class Consumer>
+template <class Config, int kFewest = Config::has(kEveryLoop) ? kStepM / 2 : kStepM, int kTileM = kStepM,
+          class Consumer>
 __device__ __forceinline__ void run_decoded(const TileShape& shape, int warp, Stage& stage,
                                             Consumer& consumer) {
   if constexpr (kTileM < Config::kMostRows) {

@@ -17,14 +17,17 @@ __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& til
   // Whether there are registers for the token scales while an MMA runs.
   constexpr bool kRoomy = kTokens <= (kHalves == 2 ? 6 : 2) * kStepM;
   const int own_offset = OwnGroups::offset(warp);
-  KWalk walk(shape, stage);
-  KTileScales scales = walk.scales();
+  const int token = tile.own_m();
+  BatchWalk walk(shape, stage);
+  walk.start_batch();
   Windows windows[kHalves];
 #pragma unroll
-  for (int half = 0; half < kHalves; ++half) windows[half].open(shape.row_scales, half, scales);
+  for (int half = 0; half < kHalves; ++half) windows[half].open(shape.row_scales, half, walk.scales());
 
 #pragma unroll 1
   while (true) {
+    const KTileScales scales = walk.scales();
+    const uint8_t* memory = walk.memory();
 #pragma unroll
     for (int first = 0; first < kHalves; first += kAtOnce) {
       const bool last = first + kAtOnce == kHalves;
@@ -32,14 +35,13 @@ __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& til
       bool fit = true;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        groups[i].load(stage.memory() + own_offset, shape.row_scales, first + i, scales, windows[first + i]);
+        groups[i].load(memory + own_offset, shape.row_scales, first + i, scales, windows[first + i]);
         fit &= groups[i].fit();
       }
       if (__builtin_expect(!__all_sync(gpu::kWholeWarp, fit), false)) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          refit<kSize, kTokenScales>(tile, first + i, groups[i], windows[first + i], shape, scales,
-                                     stage.memory());
+          refit<kSize, kTokenScales>(tile, first + i, groups[i], windows[first + i], shape, scales, memory);
       }
 
       Fragment<kTileK> weights[kAtOnce];
@@ -52,26 +54,27 @@ __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& til
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        issue_mma(mma_accum(i), weights[i], walk.address() + kHalves * OwnGroups::kHalfBytes / 16,
-                  kPromotes ? 0 : 1);
+        issue_mma(mma_accum(i), weights[i],
+                  ptx::shared_address(memory) / 16 + kHalves * OwnGroups::kHalfBytes / 16, kPromotes ? 0 : 1);
       ptx::wgmma_commit_group();
 
       TokenScales<kTokens, kTokenScales> token_scales;
-      if (kRoomy) token_scales = {scales, tile.own_m()};
-      if (last) walk.look_ahead();
+      if (kRoomy) token_scales = {scales, token};
+      if (last) walk.wait_for_next();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(mma_accum(i));
       if (last) walk.move_on();
-      if (!kRoomy) token_scales = {scales, tile.own_m()};
+      if (!kRoomy) token_scales = {scales, token};
 #pragma unroll
       for (int i = 0; kPromotes && i < kAtOnce; ++i)
         tile.promote(own_accum[i], first + i, {1.0F, 1.0F}, token_scales);
     }
+    if (__builtin_expect(walk.more_in_batch(), true)) continue;
     if (!walk.more()) break;
-    scales = walk.scales();
+    walk.start_batch();
   }
 
-  if (!kTokenScales) apply_constant_token_scales(tile, shape, scales);
+  if (!kTokenScales) apply_constant_token_scales(tile, shape, walk.scales().batch);
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) tile.template scale_rows<kSize>(half, windows[half].units());
 }

@@ -22,6 +22,17 @@ struct GroupedSteps {
   static constexpr int group_of(int step, int mma) { return (step * kMmas + mma) % kGroups; }
 };
 
+template <int kSize>
+__device__ __forceinline__ void add_group(float (&sums)[kSize], const float (&mma_accum)[kSize],
+                                          float2 row_scales, bool first) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    const float scale = i / 2 % 2 == 0 ? row_scales.x : row_scales.y;
+    sums[i] = first ? mma_accum[i] * scale : fmaf(mma_accum[i], scale, sums[i]);
+  }
+  pin<kSize>(sums);
+}
+
 // With token scales, a K tile's four groups are added up first, so that those are applied once.
 template <class Traits, int kTokens, bool kTokenScales, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
@@ -29,78 +40,69 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
   using Steps = GroupedSteps<Traits, kTokens, kHalves>;
   constexpr int kMmas = Steps::kMmas, kGroups = Steps::kGroups, kSize = kTokens / 2;
   constexpr int kHalfBytes = kHalfN * Traits::kRowBytes;
-  // Whether there are registers for the token scales while an MMA runs, or beside new weights.
-  constexpr bool kRoomy = !kTokenScales || kTokens <= (kHalves == 2 ? kSmallTileM : 2 * kStepM);
+  // Whether there are registers for the token scales while an MMA runs.
+  constexpr bool kRoomy = kTokens <= (kHalves == 2 ? kSmallTileM : 2 * kStepM);
   const FragmentReader<Traits> reader;
-  Fragment<Traits::kGroupK> weights[kMmas];
-  const auto decode = [&](int step) {
-#pragma unroll
-    for (int i = 0; i < kMmas; ++i)
-      reader.read(weights[i],
-                  stage.memory() + Steps::half_of(step, i) * kHalfBytes + warp * 16 * Traits::kRowBytes,
-                  Steps::group_of(step, i));
-  };
-
-  KWalk walk(shape, stage);
-  KTileScales scales;
+  const int token = tile.own_m();
+  float2 own_scales[kHalves];  // of the thread's two rows; its quad has four neighbours along K
   float mma_accum[kMmas][kSize] = {};
-  decode(0);
+  BatchWalk walk(shape, stage);
 #pragma unroll 1
   do {
-    float2 own_scales[kHalves];  // of the thread's two rows, for the group that its place in the quad names
-    float k_tile_sums[kSize];
+    walk.start_batch();
 #pragma unroll
-    for (int step = 0; step < Steps::kCount; ++step) {
-      const bool last = step + 1 == Steps::kCount;
-      ptx::wgmma_fence();
+    for (int half = 0; kGroups == 1 && half < kHalves; ++half)
+      own_scales[half] = shape.row_scales.load<Traits>(half, walk.scales());
+#pragma unroll 1
+    do {
+      const KTileScales scales = walk.scales();
+      const uint8_t* own_rows = walk.memory() + warp * 16 * Traits::kRowBytes;
+      const uint32_t tokens = ptx::shared_address(walk.memory()) / 16 + kHalves * kHalfBytes / 16;
+      float k_tile_sums[kSize];
 #pragma unroll
-      for (int i = 0; i < kMmas; ++i) {
-        const uint32_t tokens =
-            walk.address() + (kHalves * kHalfBytes + Steps::group_of(step, i) * Traits::kGroupK) / 16;
-        issue_mma(mma_accum[i], weights[i], tokens, Steps::kCount > 1 ? walk.in_place() : 0);
-      }
-      ptx::wgmma_commit_group();
+      for (int step = 0; step < Steps::kCount; ++step) {
+        const bool last = step + 1 == Steps::kCount;
+        Fragment<Traits::kGroupK> weights[kMmas];
+#pragma unroll
+        for (int i = 0; i < kMmas; ++i) {
+          const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
+          if (kGroups > 1 && group == 0) own_scales[half] = shape.row_scales.load<Traits>(half, scales);
+          reader.read(weights[i], own_rows + half * kHalfBytes, group);
+        }
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kMmas; ++i)
+          issue_mma(mma_accum[i], weights[i], tokens + Steps::group_of(step, i) * Traits::kGroupK / 16,
+                    Steps::kCount > 1 ? walk.in_place() : 0);
+        ptx::wgmma_commit_group();
 
-      if (step == 0) scales = walk.scales();
-      if (Steps::group_of(step, 0) == 0)
-        shape.row_scales.load<Traits, Steps::kHalvesAtOnce>(own_scales, Steps::half_of(step, 0), scales);
-      float2 row_scales[kMmas];
+        float2 row_scales[kMmas];
 #pragma unroll
-      for (int i = 0; i < kMmas; ++i) {
-        row_scales[i] = own_scales[Steps::half_of(step, i)];
-        if (kGroups > 1) row_scales[i] = from_quad_lane(row_scales[i], Steps::group_of(step, i));
-      }
-      TokenScales<kTokens, kTokenScales> token_scales;
-      if (kRoomy) token_scales = {scales, tile.own_m()};
-      if (last) walk.look_ahead();
+        for (int i = 0; i < kMmas; ++i)
+          row_scales[i] = from_quad_lane(own_scales[Steps::half_of(step, i)],
+                                         kGroups > 1 ? Steps::group_of(step, i) : scales.k_tile);
+        TokenScales<kTokens, kTokenScales> token_scales;
+        if (kRoomy) token_scales = {scales, token};
+        if (last) walk.wait_for_next();
 #pragma unroll
-      for (int i = 0; i < kMmas; ++i) ptx::wgmma_wait_group<0>(mma_accum[i]);
-      if (last) walk.move_on();
+        for (int i = 0; i < kMmas; ++i) ptx::wgmma_wait_group<0>(mma_accum[i]);
+        if (last) walk.move_on();
 
-      // Decoding and promoting use different pipes of the SM, and the compiler interleaves them.
-      const bool decodes = !last || walk.more();
-      if (kRoomy && decodes) decode((step + 1) % Steps::kCount);
-      if (!kRoomy) token_scales = {scales, tile.own_m()};
+        if (!kRoomy) token_scales = {scales, token};
 #pragma unroll
-      for (int i = 0; i < kMmas; ++i) {
-        const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
-        if constexpr (kTokenScales && kGroups > 2) {
-#pragma unroll
-          for (int j = 0; j < kSize; ++j) {
-            const float scale = j / 2 % 2 == 0 ? row_scales[i].x : row_scales[i].y;
-            k_tile_sums[j] =
-                group == 0 ? mma_accum[i][j] * scale : fmaf(mma_accum[i][j], scale, k_tile_sums[j]);
+        for (int i = 0; i < kMmas; ++i) {
+          const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
+          if constexpr (kTokenScales && kGroups > 2) {
+            add_group(k_tile_sums, mma_accum[i], row_scales[i], group == 0);
+            if (group + 1 == kGroups) tile.promote(k_tile_sums, half, {1.0F, 1.0F}, token_scales);
+          } else {
+            tile.promote(mma_accum[i], half, row_scales[i], token_scales);
           }
-          pin<kSize>(k_tile_sums);
-          if (group + 1 == kGroups) tile.promote(k_tile_sums, half, {1.0F, 1.0F}, token_scales);
-        } else {
-          tile.promote(mma_accum[i], half, row_scales[i], token_scales);
         }
       }
-      if (!kRoomy && decodes) decode((step + 1) % Steps::kCount);
-    }
+    } while (walk.more_in_batch());
   } while (walk.more());
-  if (!kTokenScales) apply_constant_token_scales(tile, shape, scales);
+  if (!kTokenScales) apply_constant_token_scales(tile, shape, walk.scales().batch);
 }
 
 }  // namespace ng::sm90

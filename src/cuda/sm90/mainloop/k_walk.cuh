@@ -35,9 +35,9 @@ struct TokenScales {
 // After a loop that left them out.
 template <class Tile>
 __device__ __forceinline__ void apply_constant_token_scales(Tile& tile, const TileShape& shape,
-                                                            const KTileScales& last) {
+                                                            const float* batch) {
   if (shape.token_scales == TokenScaling::kConstant)
-    transform(tile, [&](float sum, int, int m) { return sum * last.token(m); });
+    transform(tile, [&](float sum, int, int m) { return sum * batch[kScaleBatch * m]; });
 }
 
 // Whatever a warp does between one MMA's end and the next one's start leaves the tensor cores to the other
@@ -90,6 +90,55 @@ class KWalk {
   uint32_t address_;
   Cursor done_;
   bool ready_ = false;
+};
+
+// The same for the loops that decode their weights. They are bound by the instructions that a warp issues, so
+// this has few, and no branch but the loops' own:
+//
+//   do { start_batch(); do { ...; start the last MMA; wait_for_next(); wait for it; move_on(); promote }
+//                       while (more_in_batch()); } while (more());
+class BatchWalk {
+ public:
+  __device__ __forceinline__ BatchWalk(const TileShape& shape, Stage& stage)
+      : stage_(stage), k_tiles_(shape.k_tiles), memory_(stage.memory()) {
+    stage.wait_full();
+  }
+
+  __device__ __forceinline__ ~BatchWalk() { stage_.leave_scales(); }
+
+  __device__ __forceinline__ const uint8_t* memory() const { return memory_; }
+  __device__ __forceinline__ KTileScales scales() const { return scales_; }
+
+  __device__ __forceinline__ void start_batch() {
+    if (scales_.k_tile != 0) stage_.leave_scales();
+    stage_.wait_for_scales();
+    scales_.batch = stage_.scales();
+    batch_end_ = min(scales_.k_tile + kScaleBatch, k_tiles_);
+  }
+
+  // While it holds one stage, so a burst must leave a stage out.
+  __device__ __forceinline__ void wait_for_next() {
+    done_ = stage_;
+    if (scales_.k_tile + 1 < k_tiles_) stage_.advance();
+    stage_.wait_full();
+  }
+
+  __device__ __forceinline__ void move_on() {
+    memory_ = stage_.memory();
+    ++scales_.k_tile;
+    stage_.release_if(more(), done_);
+  }
+
+  __device__ __forceinline__ bool more_in_batch() const { return scales_.k_tile < batch_end_; }
+  __device__ __forceinline__ bool more() const { return scales_.k_tile < k_tiles_; }
+  __device__ __forceinline__ int in_place() const { return opaque_zero(scales_.k_tile); }
+
+ private:
+  Stage& stage_;
+  unsigned k_tiles_, batch_end_ = 0;
+  const uint8_t* memory_;
+  KTileScales scales_{};
+  Cursor done_;
 };
 
 }  // namespace ng::sm90

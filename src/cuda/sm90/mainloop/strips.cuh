@@ -52,9 +52,7 @@ struct Strips : Cursor {
     return memory + stages * kConsumerWarps * kStripBytes + slot * kStageRows * (kScaleBytes + 1);
   }
   __device__ __forceinline__ uint8_t& skew(int row) const { return scales()[kStageRows * kScaleBytes + row]; }
-  __device__ __forceinline__ bool has_floats() const {
-    return info_of(Config::kFormat).scale_dtypes.has(NG_FLOAT32) && gemm.weight_scales.dtype == NG_FLOAT32;
-  }
+  __device__ __forceinline__ bool has_floats() const { return gemm.weight_scales.dtype == NG_FLOAT32; }
 
   // A producer warp's share of a stage, the first `strips` of its own. For each, copy(i, destination,
   // barrier) starts the weights. Lane 16i + r brings the scales of strip i's row r, which are at `scale` and
@@ -67,7 +65,7 @@ struct Strips : Cursor {
     const auto own_skew = static_cast<int>(reinterpret_cast<uintptr_t>(scale) % 4);
     uint64_t* full = &barriers.full[slot];
     barriers.wait_empty(*this);
-    if (!has_floats()) {
+    if (Config::kNeedsDecoding || !has_floats()) {
       skew(row) = own_skew;
       __syncwarp();
     }
@@ -93,32 +91,26 @@ struct Strips : Cursor {
     advance(stages);
   }
 
-  // Of `row` and the eighth after it, for the group that the thread's place in its quad names.
-  __device__ __forceinline__ float2 own_scales(int row) const {
+  // For the group that the thread's place in its quad names.
+  __device__ __forceinline__ float own_scale(int row) const {
     const uint8_t* words = scales() + row * kScaleBytes;
-    const int group = threadIdx.x % kGroups;
-    const auto load = [&](ng_format dtype) {
-      const auto of = [&](int next) {
-        const int start = dtype == NG_FLOAT32 ? 0 : skew(row + next);
-        return gpu::load_scale(words + next * kScaleBytes + start +
-                                   group * (dtype == NG_FLOAT32 ? 4
-                                            : dtype == NG_E8M0  ? 1
-                                                                : 2),
-                               dtype);
-      };
-      return float2{of(0), of(8)};
-    };
-    return gpu::with_scale_dtype<Config::kFormat>(gemm.weight_scales.dtype, load);
+    if (!Config::kNeedsDecoding && has_floats()) return *reinterpret_cast<const float*>(words);
+    const gpu::ScaleTable& table = gemm.weight_scales;
+    return gpu::load_shared_scale<Config::kFormat>(words + skew(row) + (threadIdx.x % kGroups << table.shift),
+                                                   table.dtype);
   }
 
   // With g = lane / 4, returns the scaled results of the strip's rows g and g + 8. Frees the stage.
   __device__ __forceinline__ float2 multiply(const uint8_t* vectors, int warp, float vector_scale) {
     const int lane = threadIdx.x % gpu::kLanes;
+    const int row = warp * kStripRows + lane / 4;
     float mma_accum[kGroups][4];
+    float2 own;
     if constexpr (Config::kNeedsDecoding) {
       Fragment<Config::kGroupK> rows[kGroups];
       const FragmentReader<typename Config::Traits> reader;
       barriers.wait_full(*this);
+      own = {own_scale(row), own_scale(row + 8)};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) reader.read(rows[group], weights(warp), group);
       ptx::wgmma_fence();
@@ -131,9 +123,8 @@ struct Strips : Cursor {
       barriers.wait_full(*this);
       start_mma(mma_accum[0], ptx::shared_address(weights(warp / 4 * 4)) / 16,
                 ptx::shared_address(vectors) / 16);
+      own = {own_scale(row), own_scale(row + 8)};
     }
-    const int row = warp * kStripRows + lane / 4;
-    float2 own = own_scales(row);
     own = {own.x * vector_scale, own.y * vector_scale};
     float2 group_scales[kGroups];
 #pragma unroll

@@ -27,6 +27,11 @@ struct ScaleBytes {
   __device__ __forceinline__ int span() const { return scale_span(in_k_tile); }
 };
 
+// Where rows share their scales, only the first of each sixteen gets them.
+__device__ __forceinline__ int rows_in_slot(const gpu::ScaleTable& table) {
+  return table.row_shift == 0 ? 1 : kUnitRows;
+}
+
 // The producer's side, for one tile.
 template <class Config>
 class GroupScaleCopier {
@@ -41,37 +46,48 @@ class GroupScaleCopier {
   __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
     const int pitch = layout.scale_pitch;
     const ScaleBytes<Config> bytes(table_.shift);
-    if (table_.has_contiguous_rows()) {
+    if (table_.has_plain_rows) {
       copy_pieces(to, pitch, min(bytes.span(), (left_ + bytes.in_k_tile - 1) & -bytes.in_k_tile));
     } else {
       copy_elements(to, pitch, bytes.span());
     }
     // A span of two batches is copied for both.
-    second_ = !second_ && bytes.span() > kScaleBatch * bytes.in_k_tile;
-    if (second_) return;
+    used_ = (used_ + kScaleBatch * bytes.in_k_tile) & (bytes.span() - 1);
+    if (used_ != 0) return;
     left_ -= bytes.span();
     start_ += bytes.span() * table_.k_stride;
   }
 
  private:
-  __device__ __forceinline__ const uint8_t* row_start(int row) const {
-    return start_ + (rows_.at(row) >> table_.row_shift) * (table_.row_stride << table_.shift);
-  }
-
+  // This warp's instructions delay the consumers'. A lane's rows are 16 or 32 apart, and so have one skew.
+  // Past the last row it repeats its last.
   __device__ __forceinline__ void copy_pieces(uint32_t to, int pitch, int wanted) const {
-    const auto offsets =
-        static_cast<int>(reinterpret_cast<uintptr_t>(start_) | table_.row_stride << table_.shift) | 16;
+    constexpr int kRun = Config::kTileN / 2;
+    const auto offsets = static_cast<int>(reinterpret_cast<uintptr_t>(start_) | table_.row_bytes) | 16;
     const int reach = wanted + 16 - (offsets & -offsets);  // at the largest skew
     // Neighbouring lanes take neighbouring pieces, which L2 serves together.
-    const int lane_shift = reach > 16 ? 1 : 0, live = min(wanted, left_);
+    const int lane_shift = reach > 16 ? 1 : 0, apart = gpu::kLanes >> lane_shift;
+    const int count = table_.row_shift == 0 ? kRun / gpu::kLanes << lane_shift : 1, live = min(wanted, left_);
+    const int stride = apart * rows_.step * table_.row_bytes;
 #pragma unroll 1
-    for (int piece = (lane_index() & lane_shift) * 16; piece < reach; piece += 32) {
-#pragma unroll 2
-      for (int row = lane_index() >> lane_shift; row < Config::kTileN; row += gpu::kLanes >> lane_shift) {
-        const uint8_t* from = row_start(row);
+    for (int pieces = 0; pieces < reach; pieces += 32) {
+#pragma unroll 1
+      for (int run = 0; run < 2; ++run) {
+        const int lane = lane_index();
+        const int own = (lane >> lane_shift) * rows_in_slot(table_),
+                  piece = pieces + (lane & lane_shift) * 16;
+        int row = min((run == 0 ? rows_.first[0] : rows_.first[1]) + own * rows_.step, rows_.last);
+        const uint8_t* from = start_ + int64_t{row >> table_.row_shift} * table_.row_bytes;
         const auto skew = static_cast<int>(reinterpret_cast<uintptr_t>(from) % 16);
-        ptx::cp_async_16_alone(to - (row + 1) * pitch + piece, from + (piece - skew),
-                               __vimin_s32_relu(skew + live - piece, 16));
+        const int bytes = __vimin_s32_relu(skew + live - piece, 16);
+        from += piece - skew;
+        uint32_t slot = to - (run * kRun + own + 1) * pitch + piece;
+#pragma unroll 1
+        for (int i = 0; i < count; ++i, slot -= apart * pitch) {
+          if (own < kRun && piece < reach) ptx::cp_async_16_alone(slot, from, bytes);
+          row += apart * rows_.step;
+          if (row <= rows_.last) from += stride;
+        }
       }
     }
   }
@@ -82,7 +98,9 @@ class GroupScaleCopier {
     for (int at = 0; at < span; at += 1 << table_.shift) {
 #pragma unroll 1
       for (int row = lane_index(); row < Config::kTileN; row += gpu::kLanes) {
-        const uint8_t* from = row_start(row) + (at < left_ ? at * table_.k_stride : 0);
+        const uint8_t* from = start_ +
+                              (rows_.at(row) >> table_.row_shift) * (table_.row_stride << table_.shift) +
+                              (at < left_ ? at * table_.k_stride : 0);
         const uint32_t own = to - (row + 1) * pitch + at;
         auto* narrow = static_cast<uint8_t*>(__cvta_shared_to_generic(own));
         if (table_.dtype == NG_FLOAT32) {
@@ -101,7 +119,7 @@ class GroupScaleCopier {
   const WeightRows& rows_;
   const uint8_t* start_;  // of the span, in row 0
   int left_;              // bytes of a row from there on
-  bool second_ = false;
+  int used_ = 0;          // of the span
 };
 
 // The scales of one K tile.
@@ -122,7 +140,8 @@ struct KTileScales {
   }
 };
 
-// The consumers' side. Thread t of a quad reads the scales of group t, in its rows of a swap-AB tile.
+// The consumers' side, for a thread's rows of a swap-AB tile. Thread t of a quad reads the tth of four scales
+// along K, or of the two that a K tile has.
 struct RowScales {
   uint32_t offsets[2];  // of each half's two rows, in 16 bits: the largest loops have no more registers
   int shift;
@@ -136,17 +155,17 @@ struct RowScales {
     const auto rows = WeightRows::of<Config>(gemm, group, n_tile);
     const auto start = static_cast<int>(
         reinterpret_cast<uintptr_t>(table.address(group, 0, first_k_tile * Config::kScalesInKTile)));
-    const int stride = static_cast<int>(table.row_stride) << table.shift,
-              mask = table.has_contiguous_rows() ? 15 : 0;
+    const int lane = lane_index(), mask = table.has_plain_rows ? 15 : 0;
+    const int in_span = lane % (Config::kScalesInKTile == 2 ? 2 : 4) << table.shift;
     RowScales result{.shift = table.shift, .dtype = table.dtype};
-    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < Config::kTileN / kHalfN * 2; ++i) {
-      const int in_half = 16 * warp + i % 2 * 8 + lane / 4, row = i / 2 * kHalfN + in_half;
+      constexpr bool kMayShare = info_of(Config::kFormat).block_n[1] != 0;
+      const int row = (16 * warp + i % 2 * 8 + lane / 4) & -(kMayShare ? rows_in_slot(table) : 1);
+      const unsigned source = rows.first[i / 2] + row * rows.step;
       const unsigned skew =
-          (start + static_cast<unsigned>(rows.in_run(i / 2, in_half) >> table.row_shift) * stride) & mask;
-      const int offset = static_cast<int>(skew) + (lane % Config::kScalesInKTile << table.shift) -
-                         (row + 1) * layout.scale_pitch;
+          (start + (kMayShare ? source >> table.row_shift : source) * table.row_bytes) & mask;
+      const int offset = static_cast<int>(skew) + in_span - (i / 2 * kHalfN + row + 1) * layout.scale_pitch;
       result.offsets[i / 2] = i % 2 == 0 ? offset : __byte_perm(result.offsets[i / 2], offset, 0x5410);
     }
     return result;
@@ -163,16 +182,10 @@ struct RowScales {
            (scales.k_tile * bytes.in_k_tile & (bytes.span() - 1)) + offset;
   }
 
-  // Those of kHalves halves from `first` on.
-  template <class Traits, int kHalves>
-  __device__ __forceinline__ void load(float2* of_half, int first, const KTileScales& scales) const {
-    const auto load_all = [&](ng_format known) {
-#pragma unroll
-      for (int half = first; half < first + kHalves; ++half)
-        of_half[half] = {gpu::load_scale(address<Traits>(half, 0, scales), known),
-                         gpu::load_scale(address<Traits>(half, 1, scales), known)};
-    };
-    gpu::with_scale_dtype<Traits::kFormat>(dtype, load_all);
+  template <class Traits>
+  __device__ __forceinline__ float2 load(int half, const KTileScales& scales) const {
+    return {gpu::load_shared_scale<Traits::kFormat>(address<Traits>(half, 0, scales), dtype),
+            gpu::load_shared_scale<Traits::kFormat>(address<Traits>(half, 1, scales), dtype)};
   }
 };
 

@@ -59,7 +59,9 @@ class Tickets {
   __device__ __forceinline__ int next(int stages, int due, int lookahead) {
     published_ += stages;
     if (!drawn_ahead_) {
-      while (backlog() > due) __nanosleep(100);
+      // Polling takes issue slots from the consumers, so the sleep follows what is left: no stage is quicker.
+      constexpr int kStageNs = 100;
+      for (int early; (early = backlog() - due) > 0;) __nanosleep(kStageNs * early);
       draw();
     }
     const int ticket = take();

@@ -50,6 +50,9 @@ struct Stage : Cursor {
   __device__ __forceinline__ void wait_full() const { barriers().stages.wait_full(*this); }
   __device__ __forceinline__ void release(Cursor at) const { barriers().stages.release(at); }
   __device__ __forceinline__ void release() const { release(*this); }
+  __device__ __forceinline__ void release_if(bool wanted, Cursor at) const {
+    ptx::mbarrier_arrive_warp_if(&barriers().stages.empty[at.slot], wanted);
+  }
   __device__ __forceinline__ void advance() { Cursor::advance(layout.stages); }
   __device__ __forceinline__ void advance_within_lap(int stages) {
     slot += stages;
