@@ -45,8 +45,6 @@ struct MoeSchedule {
   Divisor slab_n_tiles;
   int run;  // N tiles in a down ticket, unless its slab ends first
   Divisor slab_runs, last_slab_runs;
-  int lag;             // M tiles by which the first slab trails the up tiles
-  Divisor lag_round;   // an M tile's tickets in both
   Divisor ring;        // slabs of expert outputs that exist at once
   int combine_delay;   // down tickets between a slab's last and its combine's first, so that it rarely waits
   int combine_spread;  // down tickets that a slab's combines are mixed into
@@ -78,12 +76,10 @@ struct MoeSchedule {
                              : Condition{combine_counter(slab - ring.value), slab_combines()};
   }
 
-  // `find_expert(t)` returns the expert that owns M tile t. No expert has more than `most_tiles` of them.
+  // `find_expert(t)` returns the expert that owns M tile t.
   template <class FindExpert>
-  [[nodiscard]] NG_HOST_DEVICE Work work(int ticket, const GroupTable& table, int most_tiles,
-                                         FindExpert find_expert) const {
+  [[nodiscard]] NG_HOST_DEVICE Work work(int ticket, const GroupTable& table, FindExpert find_expert) const {
     const int m_tiles = table.tile_begin[experts];
-    ticket = in_phases(ticket, m_tiles, lag > most_tiles ? lag : most_tiles);
     if (ticket < up_tickets(m_tiles)) return up_work(ticket, table, find_expert);
     ticket -= up_tickets(m_tiles);
 
@@ -113,18 +109,6 @@ struct MoeSchedule {
   }
 
  private:
-  // Short down tiles are bound by their instructions, and up tiles by memory. So from M tile `trail` on, each
-  // one's up tickets are followed by the first slab of the one `trail` before. Returns the ticket's number
-  // without that.
-  [[nodiscard]] NG_HOST_DEVICE int in_phases(int ticket, int m_tiles, int trail) const {
-    if (trail >= m_tiles || ticket < up_tickets(trail)) return ticket;
-    const int round = lag_round.quotient(ticket - up_tickets(trail));
-    if (round >= m_tiles - trail) return ticket;
-    const int in_round = ticket - up_tickets(trail) - round * lag_round.value;
-    if (in_round < up_n_tiles.value) return up_tickets(trail + round) + in_round;
-    return up_tickets(m_tiles) + round * slab_runs.value + in_round - up_n_tiles.value;
-  }
-
   // How many of the first `count` of `mixed` tickets are combines. Each further ticket adds at most one.
   [[nodiscard]] NG_HOST_DEVICE int combines_among(int count, int mixed) const {
     if (count >= mixed) return slab_combines();

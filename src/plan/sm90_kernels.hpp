@@ -35,7 +35,7 @@ struct Kernel {
   MmaType mma;
   Family family;
   int tile_n;
-  std::array<int, 5> tile_m;  // what a plan may ask for, rising, or a pair kernel's most tokens; then 0
+  std::array<int, 6> tile_m;  // what a plan may ask for, rising, or a pair kernel's most tokens; then 0
   unsigned features;
   int stages;  // the most that pay
 
@@ -49,53 +49,53 @@ inline constexpr auto kKernels = [] {
   constexpr MmaType kE4m3 = MmaType::kE4m3;
   // clang-format off
   return std::to_array<Kernel>({
-      // format   MMA    family      N    M                      features                            stages
-      {kFp8,      kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               8},
-      {kFp8,      kE4m3, kLargeM,    64,  {128},                 kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    96,  {128},                 kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    128, {128},                 kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    160, {128},                 kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    192, {128},                 kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    256, {128},                 kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    128, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
-      {kFp8,      kE4m3, kLargeM,    192, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
-      {kFp8,      kE4m3, kLargeM,    256, {128},                 kSplitK | kMulticast | kUnpromoted, 8},
-      {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},     kGated,                             8},
-      {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144}, kGated,                             4},
-      {kFp8,      kE4m3, kPairUp,    16,  {16},                  kGated | kRowScales,                4},
-      {kFp8,      kE4m3, kPairDown,  16,  {16},                  kRowScales,                         8},
+      // format   MMA    family      N    M                           features                            stages
+      {kFp8,      kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               8},
+      {kFp8,      kE4m3, kLargeM,    64,  {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    96,  {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    128, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    160, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    192, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    256, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,    128, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,    192, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,    256, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},          kGated,                             8},
+      {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144},      kGated,                             4},
+      {kFp8,      kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                4},
+      {kFp8,      kE4m3, kPairDown,  16,  {16},                       kRowScales,                         8},
 
-      {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales | kEveryLoop,  12},
-      {kInt4G128, kE4m3, kVariableM, 128, {128},                 kSplitK | kRowScales,               8},
-      {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales | kEveryLoop,   12},
-      {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G128, kE4m3, kPairUp,    16,  {16},                  kGated | kRowScales,                8},
-      {kInt4G128, kE4m3, kPairDown,  16,  {16},                  kRowScales,                         16},
+      {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G128, kE4m3, kVariableM, 128, {128},                      kSplitK | kRowScales,               8},
+      {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G128, kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                8},
+      {kInt4G128, kE4m3, kPairDown,  16,  {16},                       kRowScales,                         16},
 
-      {kInt4G64,  kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales,               12},
-      {kInt4G64,  kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales,                12},
-      {kInt4G64,  kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales,                8},
-      {kInt4G64,  kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
-      {kInt4G64,  kE4m3, kPairDown,  16,  {8},                   kRowScales,                         14},
+      {kInt4G64,  kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               12},
+      {kInt4G64,  kE4m3, kVariableM, 256, {16, 32, 64, 128},          kGated | kRowScales,                12},
+      {kInt4G64,  kE4m3, kMoe,       256, {16, 32, 48, 64, 128},      kGated | kRowScales,                8},
+      {kInt4G64,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                8},
+      {kInt4G64,  kE4m3, kPairDown,  16,  {8},                        kRowScales,                         14},
 
-      {kInt4G32,  kE4m3, kSmallM,    128, {16, 32},              kSplitK | kRowScales | kEveryLoop,  12},
-      {kInt4G32,  kE4m3, kVariableM, 256, {16, 32, 64, 96},      kGated | kRowScales | kEveryLoop,   12},
-      {kInt4G32,  kE4m3, kMoe,       256, {16, 32, 48, 64, 96},  kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G32,  kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
-      {kInt4G32,  kE4m3, kPairDown,  16,  {8},                   kRowScales,                         12},
+      {kInt4G32,  kE4m3, kSmallM,    128, {16, 32},                   kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G32,  kE4m3, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G32,  kE4m3, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G32,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                8},
+      {kInt4G32,  kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
 
-      {kMxfp8,    kE4m3, kSmallM,    128, {16, 32},              kSplitK | kRowScales,               8},
-      {kMxfp8,    kE4m3, kVariableM, 256, {16, 32, 64, 96},      kGated | kRowScales,                8},
-      {kMxfp8,    kE4m3, kMoe,       256, {16, 32, 48, 64, 96},  kGated | kRowScales,                4},
-      {kMxfp8,    kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                4},
-      {kMxfp8,    kE4m3, kPairDown,  16,  {8},                   kRowScales,                         7},
+      {kMxfp8,    kE4m3, kSmallM,    128, {16, 32},                   kSplitK | kRowScales,               8},
+      {kMxfp8,    kE4m3, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales,                8},
+      {kMxfp8,    kE4m3, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales,                4},
+      {kMxfp8,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                4},
+      {kMxfp8,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         7},
 
-      {kMxfp4,    kE4m3, kSmallM,    128, {16, 32, 64},          kSplitK | kRowScales | kEveryLoop,  12},
-      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128},     kGated | kRowScales | kEveryLoop,   12},
-      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128},     kRowScales | kUnpromoted,           12},
-      {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128}, kGated | kRowScales | kEveryLoop,   8},
-      {kMxfp4,    kE4m3, kPairUp,    16,  {8},                   kGated | kRowScales,                8},
-      {kMxfp4,    kE4m3, kPairDown,  16,  {8},                   kRowScales,                         12},
+      {kMxfp4,    kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
+      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kRowScales | kUnpromoted,           12},
+      {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
+      {kMxfp4,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                8},
+      {kMxfp4,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
   });
   // clang-format on
 }();

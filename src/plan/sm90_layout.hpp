@@ -123,7 +123,7 @@ inline constexpr int kMaxDownStrips = 4;      // across a down CTA's share of N
 inline constexpr int kStripRows = 16;
 inline constexpr int kMinStripStages = 3;
 inline constexpr int kMaxStripStages = 16;
-inline constexpr int kStripControlBytes = 3072;
+inline constexpr int kStripControlBytes = 5120;
 inline constexpr int kDownVectorBytes = 2 * 32 * kTokenBytes;
 
 // A row has its weights, a word for each of its scales, and a byte for their skew.

@@ -16,6 +16,10 @@ int down_n_tiles(const MoeProblem& problem) { return ceil_div(problem.hidden(), 
 
 bool has_light_stages(const MoeProblem& problem) { return info_of(problem.down.format).bits < 8; }
 
+bool has_short_tiles(const MoeProblem& problem) {
+  return has_light_stages(problem) && problem.intermediate() <= 4 * kTileK;
+}
+
 // A job has room for one N tile's late scales and bias, and finds its rows' scales once.
 bool takes_runs(const MoeProblem& problem) {
   return is_group_scaled(problem.down.format) && problem.down.scales.block_rows == 1 &&
@@ -47,9 +51,9 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
 
   int64_t widest = std::max<int64_t>(
       (kModestWorkspace - hidden_bytes - int64_t{plan.pass_tokens} * problem.hidden()) / n_tile_bytes, 4);
-  if (plan.in_l2 != 0) {
+  // Short tiles of 4-bit weights go by too quickly to hide a combine, which then only holds them up.
+  if (plan.in_l2 != 0 && !has_short_tiles(problem)) {
     // Nothing hides the last slab's combine, so all but the smallest batches have several slabs.
-    // Tiles of 4-bit weights go by too quickly to hide a combine as well, so they have fewer slabs.
     const int small = kSmallSlabBytes * (has_light_stages(problem) ? 4 : 1);
     const int64_t slab_bytes =
         std::clamp<int64_t>(n_tiles * n_tile_bytes / 4, small, std::max(device.l2_bytes / 6, small));
@@ -76,12 +80,18 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   }
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
-  choose(plan.run, 1);
-  choose(plan.lag, kMaxPassPairs);
+  // A ticket should be worth about eight K tiles, but each CTA should get several.
+  const int64_t down_tiles = std::min(pairs, problem.experts()) * int64_t{down_n_tiles(problem)};
+  const int64_t run =
+      std::min<int64_t>(ceil_div(8 * kTileK, problem.intermediate()), down_tiles / (4 * ctas));
+  choose(plan.run, takes_runs(problem) && has_short_tiles(problem)
+                       ? static_cast<int>(std::clamp<int64_t>(run, 1, 4))
+                       : 1);
 
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
   const int64_t slab_pairs = int64_t{pairs} * plan.slab;
-  const bool crowded = plan.in_l2 != 0 && 5 * slab_pairs * kExpertOutputBytes > device.l2_bytes;
+  const bool crowded =
+      plan.in_l2 != 0 && !has_short_tiles(problem) && 5 * slab_pairs * kExpertOutputBytes > device.l2_bytes;
   choose(plan.delay, crowded ? ctas * 2 / 3 : 2 * ctas);
   choose(plan.spread, 1 << 14);
   const bool light = has_light_stages(problem);
@@ -125,7 +135,7 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
 
 const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
   if (std::ranges::count(plan.kernel->tile_m, plan.tile_m) == 0)
-    return "tile_m must be 16, 32, 48, 64, or the tallest of its kernel";
+    return "tile_m must be 16, 32, 48, 64, or a taller one that its kernel has";
   if (!std::has_single_bit(static_cast<unsigned>(plan.fetch))) return "fetch must be 64, 128 or 256";
   if (plan.run > 1 && !takes_runs(problem))
     return "run must be 1, unless each row of down has group scales and no bias";
@@ -165,8 +175,6 @@ MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int to
       .run = plan.run,
       .slab_runs = Divisor::of(ceil_div(plan.slab, plan.run)),
       .last_slab_runs = Divisor::of((down_n_tiles(problem) - 1) % plan.slab / plan.run + 1),
-      .lag = plan.lag,
-      .lag_round = Divisor::of(ceil_div(problem.intermediate(), kHalfN) + ceil_div(plan.slab, plan.run)),
       .ring = Divisor::of(plan.ring),
       .combine_delay = plan.delay,
       // The schedule multiplies a ticket among the mixed ones by the combines, in 32 bits.

@@ -19,7 +19,6 @@ struct TilePlan {
   int stages = plan::kOpen;
   int slab = plan::kOpen;            // N tiles across a slab of down
   int run = plan::kOpen;             // N tiles in a down ticket
-  int lag = plan::kOpen;             // M tiles by which the first slab trails the up tiles
   int ring = plan::kOpen;            // slabs of expert outputs that exist at once
   int delay = plan::kOpen;           // tickets by which a combine trails its slab
   int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
@@ -49,8 +48,7 @@ struct TilePlan {
                       Field{"burst", &TilePlan::burst, 1, 4},
                       Field{"in_l2", &TilePlan::in_l2, 0, 1},
                       Field{"sorters", &TilePlan::sort_ctas, 1, 256},
-                      Field{"run", &TilePlan::run, 1, 64},
-                      Field{"lag", &TilePlan::lag, 1, kMaxPassPairs}};
+                      Field{"run", &TilePlan::run, 1, 64}};
   }
 };
 

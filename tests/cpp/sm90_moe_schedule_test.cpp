@@ -66,7 +66,6 @@ class Walk {
     for (int expert = 0; expert < problem.experts(); ++expert) {
       tile_begin_[expert + 1] =
           tile_begin_[expert] + RowTiling::of(tile_m_).tiles_for(row_begin_[expert + 1]);
-      most_tiles_ = std::max(most_tiles_, tile_begin_[expert + 1] - tile_begin_[expert]);
       row_begin_[expert + 1] += row_begin_[expert];
     }
     const TileWorkspace workspace = workspace_for(plan, problem);
@@ -103,8 +102,7 @@ class Walk {
   };
 
   [[nodiscard]] Work work_of(int ticket) const {
-    return schedule_.work(ticket, {row_begin_.data(), tile_begin_.data()}, most_tiles_,
-                          group_finder(tile_begin_));
+    return schedule_.work(ticket, {row_begin_.data(), tile_begin_.data()}, group_finder(tile_begin_));
   }
 
   // The condition must hold already, so the ticket waits only for earlier ones. It must hold only just, and
@@ -190,7 +188,7 @@ class Walk {
   std::vector<std::vector<int>> multiplied_;  // [down column][sorted row], how often
   std::vector<std::vector<int>> combined_;    // [down column][token], how often
   std::vector<std::vector<Output>> ring_;     // [place][pair]
-  int most_tiles_ = 0, up_tiles_ = 0, latest_slab_ = 0;
+  int up_tiles_ = 0, latest_slab_ = 0;
 };
 
 // Walks the call's last pass, which may be shorter than the plan's.
@@ -214,7 +212,6 @@ std::string random_plan(std::mt19937& random, const Encoding& weights = test::kP
   force("tile_m", {16, 32, 48, 64, find_kernel(format, Family::kMoe)->max_tile_m()});
   if (is_group_scaled(format)) force("run", {1, 2, 3, 4, 64});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
-  force("lag", {1, 1, 2, 5, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});
   force("delay", {0, 1, 2, 7, 66, 264, 1 << 20});
   force("spread", {0, 1, 2, 5, 100, 1 << 20});

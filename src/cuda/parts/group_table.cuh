@@ -10,14 +10,6 @@ __device__ __forceinline__ GroupTable group_table_at(const int* table, int group
   return {table, table + groups + 1};
 }
 
-// That any one group has.
-__device__ __forceinline__ int most_tiles(const GroupTable& table, int groups) {
-  int most = 0;
-  for (int group = lane_index(); group < groups; group += kLanes)
-    most = max(most, table.tile_begin[group + 1] - table.tile_begin[group]);
-  return __reduce_max_sync(kWholeWarp, most);
-}
-
 struct GroupFinder {
   const GroupTable& table;
   int groups;

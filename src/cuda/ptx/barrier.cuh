@@ -50,9 +50,12 @@ __device__ __forceinline__ void mbarrier_arrive_warp(uint64_t* barrier, IsChosen
 __device__ __forceinline__ void mbarrier_arrive_warp_if(uint64_t* barrier, bool wanted) {
   __syncwarp();
   asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(
-          shared_address(barrier)),
-      "r"(static_cast<int>(wanted & (kArrivalWeight > 1 || threadIdx.x % 32 == 0)))
+      "{\n.reg .pred chosen, p;\n"
+      "elect.sync _|chosen, 0xFFFFFFFF;\n"
+      "setp.ne.or.b32 chosen, %2, 1, chosen;\n"
+      "setp.ne.and.b32 p, %1, 0, chosen;\n"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(shared_address(barrier)),
+      "r"(static_cast<int>(wanted)), "n"(kArrivalWeight)
       : "memory");
 }
 

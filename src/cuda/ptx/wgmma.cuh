@@ -37,7 +37,8 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_NAMES_32 NG_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NG_NAMES_48 NG_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NG_NAMES_64 NG_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define NG_NAMES_80 NG_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NG_NAMES_72 NG_NAMES_64 ",%32,%33,%34,%35"
+#define NG_NAMES_80 NG_NAMES_72 ",%36,%37,%38,%39"
 #define NG_NAMES_96 NG_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NG_NAMES_112 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define NG_NAMES_128 NG_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
@@ -55,6 +56,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_SUMS_32 NG_SUMS_16, NG_8(8)
 #define NG_SUMS_48 NG_SUMS_32, NG_8(16)
 #define NG_SUMS_64 NG_32(0)
+#define NG_SUMS_72 NG_SUMS_64, NG_4(32)
 #define NG_SUMS_80 NG_SUMS_64, NG_8(32)
 #define NG_SUMS_96 NG_SUMS_80, NG_8(40)
 #define NG_SUMS_112 NG_SUMS_96, NG_8(48)
@@ -97,6 +99,7 @@ NG_WGMMA_FROM_REGISTERS(16, "%8", "%9", "{%10,%11,%12,%13}")
 NG_WGMMA_FROM_REGISTERS(32, "%16", "%17", "{%18,%19,%20,%21}")
 NG_WGMMA_FROM_REGISTERS(48, "%24", "%25", "{%26,%27,%28,%29}")
 NG_WGMMA_FROM_REGISTERS(64, "%32", "%33", "{%34,%35,%36,%37}")
+NG_WGMMA_FROM_REGISTERS(72, "%36", "%37", "{%38,%39,%40,%41}")
 NG_WGMMA_FROM_REGISTERS(80, "%40", "%41", "{%42,%43,%44,%45}")
 NG_WGMMA_FROM_REGISTERS(96, "%48", "%49", "{%50,%51,%52,%53}")
 NG_WGMMA_FROM_REGISTERS(112, "%56", "%57", "{%58,%59,%60,%61}")

@@ -29,6 +29,12 @@ struct Config : gpu::Sizes<kWeights> {
 
 extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
 
+// For loops: the compiler would otherwise reread a slow special register in each turn.
+__device__ __forceinline__ uint8_t* shared_memory_in_register() {
+  return static_cast<uint8_t*>(
+      __cvta_shared_to_generic(static_cast<uint32_t>(uniform(ptx::shared_address(shared_memory)))));
+}
+
 __device__ __forceinline__ void sync_consumers() { ptx::bar_sync(1, kConsumerThreads); }
 
 }  // namespace ng::sm90

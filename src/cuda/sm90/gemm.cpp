@@ -24,7 +24,7 @@ void add_box(Boxes<kCount>& boxes, std::span<CUtensorMap> maps, const View& oper
 // In rising order. Only where the rows are counted on the device are they not known exactly.
 std::array<int, 5> tile_heights(const GemmProblem& problem, const GemmSchedule& schedule) {
   if (is_counted(problem.grouping) && needs_decoding(problem.b.format))
-    return {kStepM, 2 * kStepM, kSmallTileM, 6 * kStepM, kFullTileM};
+    return {kStepM, 2 * kStepM, kSmallTileM, 6 * kStepM, kMaxTileM};
   if (is_counted(problem.grouping)) return {kStepM, 2 * kStepM, kSmallTileM, kFullTileM, kMaxTileM};
   const int first = schedule.dense_tile(0).rows;
   const int last = schedule.rows - (schedule.m_tiles - 1) * schedule.row_tiling.step.value;

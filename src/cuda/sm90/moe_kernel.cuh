@@ -120,11 +120,9 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
   __syncwarp();
 
   const GroupTable experts = gpu::group_table_at(expert_table(params), schedule.experts);
-  const int most_tiles =
-      schedule.lag < experts.tile_begin[schedule.experts] ? gpu::most_tiles(experts, schedule.experts) : 0;
   JobCursor at(control().jobs);
   for (int ticket = tickets.take();;) {
-    const Work work = schedule.work(ticket, experts, most_tiles, gpu::GroupFinder{experts, schedule.experts});
+    const Work work = schedule.work(ticket, experts, gpu::GroupFinder{experts, schedule.experts});
     Job& job = at.acquire();
     if (lane_index() == 0) job.work = work;
     if (work.kind == WorkKind::kUp) copy_words(job.pairs, params.sorted_pairs + work.first_row, work.rows);

@@ -182,7 +182,8 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
   HiddenLane hidden;
   hidden.load(params, shared, 0, vectors);
   for (int round = 0; round * kVectorsAtOnce < vectors; ++round) {
-    uint8_t* bytes = shared_memory + kStripControlBytes + round % 2 * kDownVectorBytes / 2;
+    uint8_t* bytes =
+        reinterpret_cast<uint8_t*>(&shared) + kStripControlBytes + round % 2 * kDownVectorBytes / 2;
     const gpu::QuantizedLane quantized = gpu::quantize_group(
         hidden.values, gpu::FixedScale(params.up.epilogue.hidden_scale.of(hidden.expert)));
     store_vector(bytes, threadIdx.x / gpu::kGroupLanes, quantized.bytes);
@@ -200,8 +201,9 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 #pragma unroll
       for (int strip = 0; strip < kMaxDownStrips; ++strip) {
         if (strip >= n_strips) break;
-        add_to_token(sums[strip], vector.token,
-                     strips.multiply(bytes + first * kTokenBytes, warp, vector.scale));
+        add_to_token(
+            sums[strip], vector.token,
+            from_quad_lane(strips.multiply(bytes + first * kTokenBytes, warp, vector.scale), warp / 2));
       }
     }
     if (Config::kNeedsDecoding) hidden.load(params, shared, (round + 1) * kVectorsAtOnce, vectors);
@@ -241,8 +243,9 @@ __device__ __forceinline__ void add_up_and_store(const PairParams& params, const
 template <class Config>
 __global__ void __maxnreg__(kDownRegisters) kernel(const __grid_constant__ PairParams params) {
   ptx::griddepcontrol_launch_dependents();
-  auto& shared = *reinterpret_cast<Control*>(shared_memory);
-  uint8_t* stages = shared_memory + kStripControlBytes + kDownVectorBytes;
+  uint8_t* memory = shared_memory_in_register();
+  auto& shared = *reinterpret_cast<Control*>(memory);
+  uint8_t* stages = memory + kStripControlBytes + kDownVectorBytes;
   Strips<Config> strips(shared.ring, params.down, stages, params.stages);
   const int warp = gpu::warp_index();
   if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.down_map);

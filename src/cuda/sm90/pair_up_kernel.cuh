@@ -23,7 +23,7 @@ struct Control {
   StripBarriers ring;
   uint32_t largest_magnitudes[kConsumerWarps];
   float token_scales[kMaxDecodeKTiles];
-  float2 warp_sums[2][kConsumerWarps][kStripRows / 2];
+  float2 warp_sums[kConsumerWarps][kConsumerWarps][kStripRows / 2];
 };
 static_assert(sizeof(Control) <= kStripControlBytes);
 
@@ -155,53 +155,54 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
   sync_consumers();
 }
 
-// The warps share out K, and take turns to add up their sums and activate.
+// The warps share out K. After eight runs of channels, each adds up the sums of one and activates them.
 template <class Config>
 __device__ __forceinline__ void consume(const PairParams& params, Control& shared, const Share& share,
                                         Strips<Config> strips, int warp, const uint8_t* vectors) {
+  constexpr int kRoundChannels = 8 * kConsumerWarps;
   const gpu::Epilogue& epilogue = params.up.epilogue;
   const int k_tiles = ceil_div(params.up.k, kTileK);
-  // Each is loaded a whole round of turns ahead.
-  gpu::StoredBias bias;
-  const auto load_bias = [&](int channel) {
-    if (epilogue.bias != nullptr && channel < share.end)
-      bias.load(epilogue, share.expert, own_weight_row(epilogue, channel));
-  };
-  load_bias(share.begin + 8 * ((warp - share.begin / 8) & (kConsumerWarps - 1)));
-  for (int channel = share.begin; channel < share.end; channel += 8) {
-    float2 gate_up{};
+  for (int round = share.begin; round < share.end; round += kRoundChannels) {
+    const int own_channel = round + 8 * warp, runs = min(share.end - round, kRoundChannels) / 8;
+    gpu::StoredBias bias;
+    if (epilogue.bias != nullptr && warp < runs)
+      bias.load(epilogue, share.expert, own_weight_row(epilogue, own_channel));
+    if (round != share.begin) sync_consumers();
 #pragma unroll 1
-    for (int first = 0; first < k_tiles; first += kConsumerWarps) {
-      const float2 result =
-          strips.multiply(vectors + first * kTokenBytes, warp, shared.token_scales[first + warp]);
-      if (first + warp < k_tiles) gate_up = {gate_up.x + result.x, gate_up.y + result.y};
+    for (int run = 0; run < runs; ++run) {
+      float2 gate_up{};
+#pragma unroll 1
+      for (int first = 0; first < k_tiles; first += kConsumerWarps) {
+        const float2 result =
+            strips.multiply(vectors + first * kTokenBytes, warp, shared.token_scales[first + warp]);
+        if (first + warp < k_tiles) gate_up = {gate_up.x + result.x, gate_up.y + result.y};
+      }
+      if (strips.has_results(warp)) shared.warp_sums[run][warp][lane_index() / 4] = gate_up;
     }
-    auto& warp_sums = shared.warp_sums[channel / 8 % 2];
-    warp_sums[warp][lane_index() / 4] = gate_up;
     sync_consumers();
-    if (warp != channel / 8 % kConsumerWarps) continue;
+    if (warp >= runs) continue;
     float gate = 0.0F, up = 0.0F;
-    for (const auto& sums : warp_sums) {
+    for (const auto& sums : shared.warp_sums[warp]) {
       gate += sums[lane_index() % 8].x;
       up += sums[lane_index() % 8].y;
     }
     if (epilogue.bias != nullptr) {
       gate += bias.value(epilogue);
       up += __shfl_down_sync(kWholeWarp, bias.value(epilogue), 8);
-      load_bias(channel + 8 * kConsumerWarps);
     }
     gpu::with_formula(epilogue.gate,
                       [&](auto formula) NG_INLINE { gate = gpu::gated<formula()>(gate, up, epilogue.gate); });
-    if (lane_index() < 8) params.hidden[share.pair * epilogue.channels + channel + lane_index()] = gate;
+    if (lane_index() < 8) params.hidden[share.pair * epilogue.channels + own_channel + lane_index()] = gate;
   }
 }
 
 template <class Config>
 __global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ PairParams params) {
   ptx::setmaxnreg_inc<kUpRegisters>();  // changes nothing, but makes the compiler reserve them all
-  auto& shared = *reinterpret_cast<Control*>(shared_memory);
+  uint8_t* memory = shared_memory_in_register();
+  auto& shared = *reinterpret_cast<Control*>(memory);
   const int k_tiles = ceil_div(params.up.k, kTileK);
-  uint8_t* vectors = shared_memory + kStripControlBytes;
+  uint8_t* vectors = memory + kStripControlBytes;
   Strips<Config> strips(shared.ring, params.up, vectors + round_up(k_tiles, kConsumerWarps) * kTokenBytes,
                         params.stages);
   const int warp = gpu::warp_index();

@@ -36,10 +36,11 @@ struct SwapAbTile {
   }
 
   // `row_scales` are those of the thread's two weight rows, and token_scale(i) is that of its ith token.
+  // The MMA had the `chunk`th of a half's runs of tokens.
   template <int kMmaSize, class TokenScale>
   __device__ __forceinline__ void promote(const float (&mma_accum)[kMmaSize], int half, float2 row_scales,
-                                          TokenScale token_scale) {
-    float* own = accum + half * kHalfSize;
+                                          TokenScale token_scale, int chunk = 0) {
+    float* own = accum + half * kHalfSize + chunk * kMmaSize;
 #pragma unroll
     for (int i = 0; i < kMmaSize; ++i) {
       const float row_scale = i / 2 % 2 == 0 ? row_scales.x : row_scales.y;

@@ -73,8 +73,9 @@ template <class Config, int kTokens, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_decoded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                  int warp, Stage& stage) {
   if constexpr (kTokens < kTileM) {
-    constexpr int kNext =
-        Config::has(kEveryLoop) ? round_up(kTokens + 1, kStepM) : least(2 * kTokens, kTileM);
+    constexpr int kNext = Config::has(kEveryLoop) || kTokens == kFullTileM
+                              ? round_up(kTokens + 1, kStepM)
+                              : least(2 * kTokens, least(kTileM, kFullTileM));
     if (shape.rows > kTokens) return multiply_decoded<Config, kNext>(tile, shape, warp, stage);
   }
   const auto multiply = [&](auto token_scales) NG_INLINE {
@@ -99,7 +100,7 @@ template <class Config, int kFewest = Config::has(kEveryLoop) ? kStepM / 2 : kSt
 __device__ __forceinline__ void run_decoded(const TileShape& shape, int warp, Stage& stage,
                                             Consumer& consumer) {
   if constexpr (kTileM < Config::kMostRows) {
-    constexpr int kNext = least(kTileM == kStepM ? kSmallTileM : kFullTileM, Config::kMostRows);
+    constexpr int kNext = least(kTileM == kStepM ? kSmallTileM : kMaxTileM, Config::kMostRows);
     if (shape.rows > kTileM)
       return run_decoded<Config, kTileM + (Config::has(kEveryLoop) || kTileM == kStepM ? 1 : 2) * kStepM,
                          kNext>(shape, warp, stage, consumer);

@@ -14,6 +14,7 @@ template <int kTokens, bool kTokenScales, bool kPromotes, int kTileM, int kHalve
 __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                 int warp, Stage& stage) {
   constexpr int kSize = kTokens / 2, kAtOnce = kTokens <= kSmallTileM || !kPromotes ? kHalves : 1;
+  constexpr int kChunks = chunks_for(kTokens), kChunkTokens = kTokens / kChunks;
   // Whether there are registers for the token scales while an MMA runs.
   constexpr bool kRoomy = kTokens <= (kHalves == 2 ? 6 : 2) * kStepM;
   const int own_offset = OwnGroups::offset(warp);
@@ -30,7 +31,6 @@ __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& til
     const uint8_t* memory = walk.memory();
 #pragma unroll
     for (int first = 0; first < kHalves; first += kAtOnce) {
-      const bool last = first + kAtOnce == kHalves;
       OwnGroups groups[kAtOnce];
       bool fit = true;
 #pragma unroll
@@ -45,29 +45,34 @@ __device__ __forceinline__ void multiply_folded(SwapAbTile<kTileM, kHalves>& til
       }
 
       Fragment<kTileK> weights[kAtOnce];
-      float own_accum[kAtOnce][kSize];
-      const auto mma_accum = [&](int i) -> auto& {
-        return kPromotes ? own_accum[i] : reinterpret_cast<float(&)[kSize]>(tile.accum[i * tile.kHalfSize]);
-      };
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) groups[i].decode(weights[i]);
-      ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        issue_mma(mma_accum(i), weights[i],
-                  ptx::shared_address(memory) / 16 + kHalves * OwnGroups::kHalfBytes / 16, kPromotes ? 0 : 1);
-      ptx::wgmma_commit_group();
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const bool last = first + kAtOnce == kHalves && chunk + 1 == kChunks;
+        const uint32_t tokens = ptx::shared_address(memory) / 16 +
+                                (kHalves * OwnGroups::kHalfBytes + chunk * kChunkTokens * kTokenBytes) / 16;
+        using Accum = float[kChunkTokens / 2];
+        Accum own_accum[kAtOnce];
+        const auto mma_accum = [&](int i) -> Accum& {
+          return kPromotes ? own_accum[i] : reinterpret_cast<Accum*>(tile.accum + i * tile.kHalfSize)[chunk];
+        };
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) issue_mma(mma_accum(i), weights[i], tokens, kPromotes ? 0 : 1);
+        ptx::wgmma_commit_group();
 
-      TokenScales<kTokens, kTokenScales> token_scales;
-      if (kRoomy) token_scales = {scales, token};
-      if (last) walk.wait_for_next();
+        TokenScales<kChunkTokens, kTokenScales> token_scales;
+        if (kRoomy) token_scales = {scales, token + chunk * kChunkTokens};
+        if (last) walk.wait_for_next();
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(mma_accum(i));
-      if (last) walk.move_on();
-      if (!kRoomy) token_scales = {scales, token};
+        for (int i = 0; i < kAtOnce; ++i) ptx::wgmma_wait_group<0>(mma_accum(i));
+        if (last) walk.move_on();
+        if (!kRoomy) token_scales = {scales, token + chunk * kChunkTokens};
 #pragma unroll
-      for (int i = 0; kPromotes && i < kAtOnce; ++i)
-        tile.promote(own_accum[i], first + i, {1.0F, 1.0F}, token_scales);
+        for (int i = 0; kPromotes && i < kAtOnce; ++i)
+          tile.promote(own_accum[i], first + i, {1.0F, 1.0F}, token_scales, chunk);
+      }
     }
     if (__builtin_expect(walk.more_in_batch(), true)) continue;
     if (!walk.more()) break;

@@ -38,15 +38,28 @@ template <class Traits, int kTokens, bool kTokenScales, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                  int warp, Stage& stage) {
   using Steps = GroupedSteps<Traits, kTokens, kHalves>;
-  constexpr int kMmas = Steps::kMmas, kGroups = Steps::kGroups, kSize = kTokens / 2;
-  constexpr int kHalfBytes = kHalfN * Traits::kRowBytes;
+  constexpr int kMmas = Steps::kMmas, kGroups = Steps::kGroups, kHalfBytes = kHalfN * Traits::kRowBytes;
+  constexpr int kChunks = chunks_for(kTokens), kChunkTokens = kTokens / kChunks;
   // Whether there are registers for the token scales while an MMA runs.
   constexpr bool kRoomy = kTokens <= (kHalves == 2 ? kSmallTileM : 2 * kStepM);
+  // A long promotion and the next step's decoding use different pipes of the SM, and can be interleaved.
+  constexpr bool kDecodesAhead = kGroups == 1 && kTokens > 2 * kStepM && !kTokenScales;
   const FragmentReader<Traits> reader;
   const int token = tile.own_m();
+  Fragment<Traits::kGroupK> weights[kMmas];
   float2 own_scales[kHalves];  // of the thread's two rows; its quad has four neighbours along K
-  float mma_accum[kMmas][kSize] = {};
+  float mma_accum[kMmas][kChunkTokens / 2] = {};
   BatchWalk walk(shape, stage);
+  const auto decode = [&](int step) {
+#pragma unroll
+    for (int i = 0; i < kMmas; ++i) {
+      const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
+      if (kGroups > 1 && group == 0) own_scales[half] = shape.row_scales.load<Traits>(half, walk.scales());
+      reader.read(weights[i], walk.memory() + half * kHalfBytes + warp * 16 * Traits::kRowBytes, group);
+    }
+  };
+
+  if (kDecodesAhead) decode(0);
 #pragma unroll 1
   do {
     walk.start_batch();
@@ -56,24 +69,19 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
 #pragma unroll 1
     do {
       const KTileScales scales = walk.scales();
-      const uint8_t* own_rows = walk.memory() + warp * 16 * Traits::kRowBytes;
       const uint32_t tokens = ptx::shared_address(walk.memory()) / 16 + kHalves * kHalfBytes / 16;
-      float k_tile_sums[kSize];
+      float k_tile_sums[kTokens / 2];
 #pragma unroll
-      for (int step = 0; step < Steps::kCount; ++step) {
-        const bool last = step + 1 == Steps::kCount;
-        Fragment<Traits::kGroupK> weights[kMmas];
-#pragma unroll
-        for (int i = 0; i < kMmas; ++i) {
-          const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
-          if (kGroups > 1 && group == 0) own_scales[half] = shape.row_scales.load<Traits>(half, scales);
-          reader.read(weights[i], own_rows + half * kHalfBytes, group);
-        }
+      for (int turn = 0; turn < Steps::kCount * kChunks; ++turn) {
+        const int step = turn / kChunks, chunk = turn % kChunks;
+        const bool last = turn + 1 == Steps::kCount * kChunks;
+        if (!kDecodesAhead && chunk == 0) decode(step);
         ptx::wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kMmas; ++i)
-          issue_mma(mma_accum[i], weights[i], tokens + Steps::group_of(step, i) * Traits::kGroupK / 16,
-                    Steps::kCount > 1 ? walk.in_place() : 0);
+        for (int i = 0; i < kMmas; ++i) {
+          const int offset = chunk * kChunkTokens * kTokenBytes + Steps::group_of(step, i) * Traits::kGroupK;
+          issue_mma(mma_accum[i], weights[i], tokens + offset / 16, Steps::kCount > 1 ? walk.in_place() : 0);
+        }
         ptx::wgmma_commit_group();
 
         float2 row_scales[kMmas];
@@ -81,14 +89,15 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
         for (int i = 0; i < kMmas; ++i)
           row_scales[i] = from_quad_lane(own_scales[Steps::half_of(step, i)],
                                          kGroups > 1 ? Steps::group_of(step, i) : scales.k_tile);
-        TokenScales<kTokens, kTokenScales> token_scales;
+        TokenScales<kChunkTokens, kTokenScales> token_scales;
         if (kRoomy) token_scales = {scales, token};
         if (last) walk.wait_for_next();
 #pragma unroll
         for (int i = 0; i < kMmas; ++i) ptx::wgmma_wait_group<0>(mma_accum[i]);
         if (last) walk.move_on();
 
-        if (!kRoomy) token_scales = {scales, token};
+        if (kDecodesAhead && chunk + 1 == kChunks) decode((step + 1) % Steps::kCount);
+        if (!kRoomy) token_scales = {scales, token + chunk * kChunkTokens};
 #pragma unroll
         for (int i = 0; i < kMmas; ++i) {
           const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
@@ -96,7 +105,7 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
             add_group(k_tile_sums, mma_accum[i], row_scales[i], group == 0);
             if (group + 1 == kGroups) tile.promote(k_tile_sums, half, {1.0F, 1.0F}, token_scales);
           } else {
-            tile.promote(mma_accum[i], half, row_scales[i], token_scales);
+            tile.promote(mma_accum[i], half, row_scales[i], token_scales, chunk);
           }
         }
       }

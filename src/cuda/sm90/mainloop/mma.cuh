@@ -10,6 +10,10 @@ namespace ng::sm90 {
 
 inline constexpr int kMmaK = 32;  // of one instruction
 
+// The MMAs that share out a swap-AB tile's tokens. The tallest has no registers for all their accumulators
+// twice.
+constexpr int chunks_for(int tokens) { return tokens > kFullTileM ? 2 : 1; }
+
 // 64 rows at `a` times 2 x kSize rows at `b`. Both are shared addresses in sixteenths.
 template <int kSize>
 __device__ __forceinline__ void start_mma(float (&mma_accum)[kSize], uint32_t a, uint32_t b,

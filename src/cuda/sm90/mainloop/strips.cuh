@@ -41,6 +41,7 @@ struct Strips : Cursor {
   const gpu::Gemm& gemm;
   uint8_t* memory;
   int stages;
+  FragmentReader<typename Config::Traits> reader;
 
   __device__ __forceinline__ Strips(StripBarriers& ring, const gpu::Gemm& of, uint8_t* start, int count)
       : barriers(ring), gemm(of), memory(start), stages(count) {}
@@ -100,7 +101,9 @@ struct Strips : Cursor {
                                                    table.dtype);
   }
 
-  // With g = lane / 4, returns the scaled results of the strip's rows g and g + 8. Frees the stage.
+  __device__ __forceinline__ static bool has_results(int warp) { return lane_index() % 4 == warp / 2; }
+
+  // Lane 4g + warp / 2 gets the scaled results of the strip's rows g and g + 8. Frees the stage.
   __device__ __forceinline__ float2 multiply(const uint8_t* vectors, int warp, float vector_scale) {
     const int lane = threadIdx.x % gpu::kLanes;
     const int row = warp * kStripRows + lane / 4;
@@ -108,7 +111,6 @@ struct Strips : Cursor {
     float2 own;
     if constexpr (Config::kNeedsDecoding) {
       Fragment<Config::kGroupK> rows[kGroups];
-      const FragmentReader<typename Config::Traits> reader;
       barriers.wait_full(*this);
       own = {own_scale(row), own_scale(row + 8)};
 #pragma unroll
@@ -142,7 +144,7 @@ struct Strips : Cursor {
       sums = {fmaf(warp % 2 == 0 ? four[0] : four[1], group_scales[group].x, sums.x),
               fmaf(warp % 2 == 0 ? four[2] : four[3], group_scales[group].y, sums.y)};
     }
-    return from_quad_lane(sums, warp / 2);
+    return sums;
   }
 };
 static_assert(kStripsPerProducer * kStripRows == gpu::kLanes);

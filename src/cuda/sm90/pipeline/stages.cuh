@@ -20,13 +20,9 @@ __device__ __forceinline__ Pipeline& pipeline() { return *reinterpret_cast<Pipel
 struct Stage : Cursor {
   const StageLayout& layout;
   Cursor batch;  // a consumer's place in the ring of scales
-  // Of shared memory. The compiler would otherwise reread a slow special register in each loop.
-  uint8_t* base;
+  uint8_t* base = shared_memory_in_register();
 
-  __device__ __forceinline__ explicit Stage(const StageLayout& of)
-      : layout(of),
-        base(static_cast<uint8_t*>(
-            __cvta_shared_to_generic(static_cast<uint32_t>(uniform(ptx::shared_address(shared_memory)))))) {}
+  __device__ __forceinline__ explicit Stage(const StageLayout& of) : layout(of) {}
 
   __device__ __forceinline__ Pipeline& barriers() const { return *reinterpret_cast<Pipeline*>(base); }
 
