@@ -55,16 +55,33 @@ std::vector<Row> read_tables(const std::string& folder, std::string_view ending)
   return rows;
 }
 
-// A plan reads shapes alone. `scheme` is a label of `narrowgauge bench`.
+// A plan reads shapes alone. `scheme` is a label of `narrowgauge bench`, and so are the scales' dtypes.
 Weights weights_of(const std::string& scheme, int groups, int n, int k) {
-  const bool int4 = scheme.starts_with("int4"), block = scheme.ends_with("block");
-  const int block_rows = block ? kScaleBlock : scheme.ends_with("row") ? 1 : n;
-  return {{.dtype = int4 ? NG_INT4 : NG_E4M3,
+  struct Stored {
+    WeightFormat format;
+    ng_format dtype, scale_dtype;
+  };
+  static const std::map<std::string, Stored> kStored{
+      {"fp8", {WeightFormat::kFp8, NG_E4M3, NG_FLOAT32}},
+      {"int4", {WeightFormat::kInt4G128, NG_INT4, NG_BFLOAT16}},
+      {"int4-g32", {WeightFormat::kInt4G32, NG_INT4, NG_BFLOAT16}},
+      {"mxfp4", {WeightFormat::kMxfp4, NG_E2M1, NG_E8M0}},
+      {"mxfp8", {WeightFormat::kMxfp8, NG_E4M3, NG_E8M0}}};
+  const auto [format, dtype, scale_dtype] = kStored.at(scheme.substr(0, scheme.find(' ')));
+  const bool block = scheme.ends_with("block");
+  const int block_cols = block || is_group_scaled(format) ? group_k_of(format) : k;
+  return {{.dtype = dtype,
            .groups = groups,
            .rows = n,
            .cols = k,
-           .scales = {.block_rows = block_rows, .block_cols = int4 || block ? kScaleBlock : k}},
-          int4 ? WeightFormat::kInt4G128 : WeightFormat::kFp8};
+           .scales = {.row_stride = ceil_div(k, block_cols),
+                      .col_stride = 1,
+                      .block_rows = block                     ? kScaleBlock
+                                    : scheme.ends_with("row") ? 1
+                                                              : n,
+                      .block_cols = block_cols,
+                      .dtype = scale_dtype}},
+          format};
 }
 
 Calls read_gemms(const std::string& folder) {

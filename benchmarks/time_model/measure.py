@@ -77,7 +77,7 @@ def shapes_for(rows: int, scheme: Scheme) -> Iterator[tuple[int, ...]]:
         heights += [128, 144] if rows >= 64 else []
         widths = [64, 96, 128, 160, 192, 256]
     else:
-        heights += [m for m in (128, 256) if 2 * rows >= m]
+        heights += [m for m in (96, 128, 144) if 2 * rows >= m]
         widths = [128, 256]
     return itertools.product(heights, widths, range(1, 5), (1, 2), (0, 1) if scheme.fast_accumulate else (1,))
 
@@ -91,7 +91,7 @@ def gemm_rows(format: str) -> Iterator[list[object]]:
             if time := time_us(workload, " ".join(["sm90-gemm", *fields])):
                 yield [scheme.label, *problem, *shape, time]
 
-    for n, k in WEIGHTS:
+    for n, k in WEIGHTS if format in ("fp8", "int4") else WEIGHTS[::3]:
         request = Request(Stock(DEVICE))
         for scheme, sizes in FP8_SCHEMES_AND_ROWS if format == "fp8" else [(main_scheme(format), OTHER_ROWS)]:
             for m in sizes:

@@ -69,19 +69,19 @@ inline constexpr auto kKernels = [] {
       {kInt4G128, kE4m3, kVariableM, 128, {128},                      kSplitK | kRowScales,               8},
       {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
       {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G128, kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                8},
+      {kInt4G128, kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                6},
       {kInt4G128, kE4m3, kPairDown,  16,  {16},                       kRowScales,                         16},
 
       {kInt4G64,  kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               12},
       {kInt4G64,  kE4m3, kVariableM, 256, {16, 32, 64, 128},          kGated | kRowScales,                12},
       {kInt4G64,  kE4m3, kMoe,       256, {16, 32, 48, 64, 128},      kGated | kRowScales,                8},
-      {kInt4G64,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                8},
+      {kInt4G64,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
       {kInt4G64,  kE4m3, kPairDown,  16,  {8},                        kRowScales,                         14},
 
       {kInt4G32,  kE4m3, kSmallM,    128, {16, 32},                   kSplitK | kRowScales | kEveryLoop,  12},
       {kInt4G32,  kE4m3, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales | kEveryLoop,   12},
       {kInt4G32,  kE4m3, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G32,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                8},
+      {kInt4G32,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
       {kInt4G32,  kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
 
       {kMxfp8,    kE4m3, kSmallM,    128, {16, 32},                   kSplitK | kRowScales,               8},
@@ -94,7 +94,7 @@ inline constexpr auto kKernels = [] {
       {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
       {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kRowScales | kUnpromoted,           12},
       {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
-      {kMxfp4,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                8},
+      {kMxfp4,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
       {kMxfp4,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
   });
   // clang-format on

@@ -101,7 +101,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   // stage, and where a slab is passing through, it is often evicted first. Loading two stages together also
   // spares it.
   choose(plan.fetch, !light && plan.in_l2 != 0 && rows > 1.5 * kStepM ? 128 : 256);
-  choose(plan.burst, rows < 0.75 * kSmallTileM ? 2 : 1);
+  choose(plan.burst, !light && rows < 0.75 * kSmallTileM ? 2 : 1);
   choose(plan.combine_stages,
          static_cast<int>(std::clamp<int64_t>(ceil_div(slab_pairs, stage_pairs(plan, problem) * ctas * 2 / 3),
                                               1, kMaxCombineStages)));

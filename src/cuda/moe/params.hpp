@@ -24,7 +24,8 @@ struct Layer {
   CUtensorMap gate_up_map, down_map;
   Divisor top_k;
   float routed_scale;
-  Gemm up, down;  // up.k is H, and down.k is I
+  bool up_straddles, down_straddles;  // long rows of weights start inside cache lines, which must last in L2
+  Gemm up, down;                      // up.k is H, and down.k is I
   View add, out;
 };
 
@@ -78,7 +79,6 @@ struct PairParams : Layer {
   int strips;       // that a down CTA owns along N
   int pdl_trigger;  // stages still to load when an up CTA lets the down kernel start
   Divisor down_k_tiles;
-  bool up_straddles, down_straddles;  // a fetch of L2 serves two stages, and must last until the second
 };
 
 }  // namespace ng::gpu

@@ -94,12 +94,11 @@ __device__ __forceinline__ float load_scale(const uint8_t* address, ng_format dt
   return dtype == NG_E8M0 ? decode_e8m0(*address) : load_float(address, dtype, 0);
 }
 
-// The same in shared memory, without a branch, which would cost a main loop more than the load.
+// The same for group scales in shared memory, without a branch, which would cost a main loop more than the
+// load.
 template <WeightFormat kFormat>
 __device__ __forceinline__ float load_shared_scale(const uint8_t* address, ng_format dtype) {
-  constexpr auto kDtypes = info_of(kFormat).scale_dtypes;
-  if constexpr (!kDtypes.has(NG_FLOAT32)) return decode_e8m0(*address);
-  if (kDtypes.has(NG_E8M0) && dtype == NG_E8M0) return decode_e8m0(*address);
+  if constexpr (info_of(kFormat).scale_dtypes.has(NG_E8M0)) return decode_e8m0(*address);
   float value = 0.0F;  // or ptxas takes it to be live from the kernel's start
   asm volatile(
       "{\n.reg .pred wide, half;\n.reg .b16 low, high;\n"

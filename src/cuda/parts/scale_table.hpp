@@ -45,7 +45,7 @@ struct ScaleTable {
     return group * group_stride + k * k_stride + (row >> row_shift) * row_stride;
   }
   [[nodiscard]] NG_HOST_DEVICE const uint8_t* address(int group, int row, int k = 0) const {
-    return static_cast<const uint8_t*>(data) + offset(group, row, k) * (1 << shift);
+    return static_cast<const uint8_t*>(data) + (offset(group, row, k) << shift);
   }
   // Where the dtype is FP32, as that of activations' scales always is.
   [[nodiscard]] NG_HOST_DEVICE const float* at(int group, int row, int k = 0) const {

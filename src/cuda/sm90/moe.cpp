@@ -34,6 +34,8 @@ void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& to
   layer.up = gpu::Gemm(tokens, problem.gate_up, problem.gate_up_bias);
   layer.up.gate(problem, hidden);
   layer.down = gpu::Gemm(hidden, problem.down, problem.down_bias);
+  layer.up_straddles = straddles_fetches(problem.gate_up);
+  layer.down_straddles = straddles_fetches(problem.down);
   layer.add = problem.add;
   layer.out = problem.out;
 }
@@ -48,8 +50,6 @@ void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placem
   params.hidden = static_cast<float*>(workspace);
   params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
   params.strips = plan.strips;
-  params.up_straddles = straddles_fetches(problem.gate_up);
-  params.down_straddles = straddles_fetches(problem.down);
   params.pdl_trigger = plan.pdl_trigger;
   params.down_k_tiles = Divisor::of(ceil_div(problem.intermediate(), kTileK));
 

@@ -175,7 +175,8 @@ __device__ __forceinline__ void load_tiles(const MoeParams& params, const Job& j
                                                               uniform(work.expert), uniform(work.n_tile)),
                                .bytes = WeightLoader<Config>::kBytes,
                                .by_runs = true,
-                               .must_last = uniform(work.shares_weights) != 0};
+                               .must_last = uniform(work.shares_weights) != 0,
+                               .straddles = down ? params.down_straddles : params.up_straddles};
   const Pace pace{.first = 0, .end = uniform(work.stages), .burst = params.burst};
 #pragma unroll 1
   for (int left = n_tiles_of<Config>(work); left > 0; --left, weights.rows.next_tile())

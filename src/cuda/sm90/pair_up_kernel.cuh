@@ -33,6 +33,11 @@ struct Share {
   bool shares_expert;
 };
 
+// The first load waits for four of these. Exact below 2^20, and beyond that still rising with the dividend.
+__device__ __forceinline__ int quick_quotient(int dividend, int divisor) {
+  return static_cast<int>(__fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
+}
+
 // Every warp works this out for itself, which saves a barrier.
 __device__ __forceinline__ Share find_share(const PairParams& params) {
   int64_t offsets[kPairsPerLane];
@@ -55,8 +60,8 @@ __device__ __forceinline__ Share find_share(const PairParams& params) {
     live += __popc(has_expert);
   }
 
-  const unsigned pair_ctas = gridDim.x / max(live, 1U), part = blockIdx.x % pair_ctas;
-  const auto own_rank = static_cast<int>(blockIdx.x / pair_ctas);
+  const int pair_ctas = quick_quotient(gridDim.x, max(live, 1U));
+  const int own_rank = quick_quotient(blockIdx.x, pair_ctas), part = blockIdx.x - own_rank * pair_ctas;
   int found = -1;
 #pragma unroll
   for (int i = 0; i < kPairsPerLane; ++i) {
@@ -66,9 +71,9 @@ __device__ __forceinline__ Share find_share(const PairParams& params) {
   if (found < 0) return {};
 
   Share share{found / kMaxExperts, found % kMaxExperts};
-  const unsigned strips = params.up.epilogue.channels / 8;
-  share.begin = 8 * uniform(static_cast<int>(strips * part / pair_ctas));
-  share.end = 8 * uniform(static_cast<int>(strips * (part + 1) / pair_ctas));
+  const int strips = params.up.epilogue.channels / 8;
+  share.begin = 8 * uniform(quick_quotient(strips * part, pair_ctas));
+  share.end = 8 * uniform(part + 1 == pair_ctas ? strips : quick_quotient(strips * (part + 1), pair_ctas));
   int users = 0;
   for (const int expert : experts) users += expert == share.expert ? 1 : 0;
   share.shares_expert = __reduce_add_sync(kWholeWarp, users) > 1;

@@ -42,24 +42,11 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
   constexpr int kChunks = chunks_for(kTokens), kChunkTokens = kTokens / kChunks;
   // Whether there are registers for the token scales while an MMA runs.
   constexpr bool kRoomy = kTokens <= (kHalves == 2 ? kSmallTileM : 2 * kStepM);
-  // A long promotion and the next step's decoding use different pipes of the SM, and can be interleaved.
-  constexpr bool kDecodesAhead = kGroups == 1 && kTokens > 2 * kStepM && !kTokenScales;
   const FragmentReader<Traits> reader;
   const int token = tile.own_m();
   Fragment<Traits::kGroupK> weights[kMmas];
   float2 own_scales[kHalves];  // of the thread's two rows; its quad has four neighbours along K
-  float mma_accum[kMmas][kChunkTokens / 2] = {};
   BatchWalk walk(shape, stage);
-  const auto decode = [&](int step) {
-#pragma unroll
-    for (int i = 0; i < kMmas; ++i) {
-      const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
-      if (kGroups > 1 && group == 0) own_scales[half] = shape.row_scales.load<Traits>(half, walk.scales());
-      reader.read(weights[i], walk.memory() + half * kHalfBytes + warp * 16 * Traits::kRowBytes, group);
-    }
-  };
-
-  if (kDecodesAhead) decode(0);
 #pragma unroll 1
   do {
     walk.start_batch();
@@ -75,12 +62,18 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
       for (int turn = 0; turn < Steps::kCount * kChunks; ++turn) {
         const int step = turn / kChunks, chunk = turn % kChunks;
         const bool last = turn + 1 == Steps::kCount * kChunks;
-        if (!kDecodesAhead && chunk == 0) decode(step);
+#pragma unroll
+        for (int i = 0; chunk == 0 && i < kMmas; ++i) {
+          const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
+          if (kGroups > 1 && group == 0) own_scales[half] = shape.row_scales.load<Traits>(half, scales);
+          reader.read(weights[i], walk.memory() + half * kHalfBytes + warp * 16 * Traits::kRowBytes, group);
+        }
+        float mma_accum[kMmas][kChunkTokens / 2];
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < kMmas; ++i) {
           const int offset = chunk * kChunkTokens * kTokenBytes + Steps::group_of(step, i) * Traits::kGroupK;
-          issue_mma(mma_accum[i], weights[i], tokens + offset / 16, Steps::kCount > 1 ? walk.in_place() : 0);
+          issue_mma(mma_accum[i], weights[i], tokens + offset / 16);
         }
         ptx::wgmma_commit_group();
 
@@ -96,7 +89,6 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
         for (int i = 0; i < kMmas; ++i) ptx::wgmma_wait_group<0>(mma_accum[i]);
         if (last) walk.move_on();
 
-        if (kDecodesAhead && chunk + 1 == kChunks) decode((step + 1) % Steps::kCount);
         if (!kRoomy) token_scales = {scales, token + chunk * kChunkTokens};
 #pragma unroll
         for (int i = 0; i < kMmas; ++i) {

@@ -131,7 +131,6 @@ class BatchWalk {
 
   __device__ __forceinline__ bool more_in_batch() const { return scales_.k_tile < batch_end_; }
   __device__ __forceinline__ bool more() const { return scales_.k_tile < k_tiles_; }
-  __device__ __forceinline__ int in_place() const { return opaque_zero(scales_.k_tile); }
 
  private:
   Stage& stage_;

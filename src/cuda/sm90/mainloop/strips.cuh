@@ -31,6 +31,7 @@ __device__ __forceinline__ void init(StripBarriers& barriers, int warp) {
 // One role's place in the ring. Every stage's weights come first, then every stage's scales: for each row the
 // aligned words that hold them as they are stored, and then for each row the byte of those at which they
 // start.
+// FP8's scales are always FP32 there.
 template <class Config>
 struct Strips : Cursor {
   static constexpr int kRowBytes = Config::kRowBytes, kGroups = Config::kScalesInKTile;
@@ -53,7 +54,26 @@ struct Strips : Cursor {
     return memory + stages * kConsumerWarps * kStripBytes + slot * kStageRows * (kScaleBytes + 1);
   }
   __device__ __forceinline__ uint8_t& skew(int row) const { return scales()[kStageRows * kScaleBytes + row]; }
-  __device__ __forceinline__ bool has_floats() const { return gemm.weight_scales.dtype == NG_FLOAT32; }
+
+  __device__ __forceinline__ void copy_scales(uint8_t* to, const uint8_t* from, int k_tile) const {
+    const gpu::ScaleTable& table = gemm.weight_scales;
+    if constexpr (Config::kGroupScaled) {
+      // Zeros follow a row's last scale.
+      const auto skew = static_cast<int>(reinterpret_cast<uintptr_t>(from) % 4);
+      const int live = kGroups == 1 ? 1 : min(gemm.k / Config::kGroupK - k_tile * kGroups, kGroups);
+#pragma unroll
+      for (int at = 0; at < kScaleBytes; at += 4) {
+        if (at == 0 || at < skew + (kGroups << table.shift))
+          ptx::cp_async_4(ptx::shared_address(to + at), from + (at - skew),
+                          __vimin_s32_relu(skew + (live << table.shift) - at, 4));
+      }
+    } else if (table.dtype == NG_FLOAT32) {
+      ptx::cp_async_4(ptx::shared_address(to), from);
+    } else {
+      *reinterpret_cast<float*>(to) = gpu::load_scale(from, table.dtype);
+      __threadfence_block();  // the stage's arrival covers only cp.async
+    }
+  }
 
   // A producer warp's share of a stage, the first `strips` of its own. For each, copy(i, destination,
   // barrier) starts the weights. Lane 16i + r brings the scales of strip i's row r, which are at `scale` and
@@ -63,11 +83,10 @@ struct Strips : Cursor {
                                        Copy copy) {
     const int first = producer * kStripsPerProducer, lane = threadIdx.x % gpu::kLanes,
               row = first * kStripRows + lane;
-    const auto own_skew = static_cast<int>(reinterpret_cast<uintptr_t>(scale) % 4);
     uint64_t* full = &barriers.full[slot];
     barriers.wait_empty(*this);
-    if (Config::kNeedsDecoding || !has_floats()) {
-      skew(row) = own_skew;
+    if constexpr (Config::kGroupScaled) {
+      skew(row) = reinterpret_cast<uintptr_t>(scale) % 4;
       __syncwarp();
     }
     if (ptx::elect_sync()) {
@@ -77,17 +96,7 @@ struct Strips : Cursor {
         if (i < strips) copy(i, ptx::shared_address(weights(first + i)), full);
       }
     }
-    if (lane / kStripRows < strips) {
-      // Zeros follow a row's last scale.
-      const int shift = gemm.weight_scales.shift;
-      const int live = kGroups == 1 ? 1 : min(gemm.k / Config::kGroupK - k_tile * kGroups, kGroups);
-#pragma unroll
-      for (int at = 0; at < kScaleBytes; at += 4) {
-        if (at == 0 || at < own_skew + (kGroups << shift))
-          ptx::cp_async_4(ptx::shared_address(scales() + row * kScaleBytes + at), scale + (at - own_skew),
-                          __vimin_s32_relu(own_skew + (live << shift) - at, 4));
-      }
-    }
+    if (lane / kStripRows < strips) copy_scales(scales() + row * kScaleBytes, scale, k_tile);
     ptx::cp_async_mbarrier_arrive(full);
     advance(stages);
   }
@@ -95,7 +104,7 @@ struct Strips : Cursor {
   // For the group that the thread's place in its quad names.
   __device__ __forceinline__ float own_scale(int row) const {
     const uint8_t* words = scales() + row * kScaleBytes;
-    if (!Config::kNeedsDecoding && has_floats()) return *reinterpret_cast<const float*>(words);
+    if constexpr (!Config::kGroupScaled) return *reinterpret_cast<const float*>(words);
     const gpu::ScaleTable& table = gemm.weight_scales;
     return gpu::load_shared_scale<Config::kFormat>(words + skew(row) + (threadIdx.x % kGroups << table.shift),
                                                    table.dtype);

@@ -45,17 +45,19 @@ struct WeightLoader {
 
   const CUtensorMap* map;
   WeightRows rows;
-  int bytes;          // that arrive in a stage
-  bool by_runs;       // the map's box is one run, not the whole tile
-  bool multicast;     // two CTAs each fetch one run for both
-  uint16_t partners;  // their bits in the cluster
-  bool must_last;     // in L2
+  int bytes;               // that arrive in a stage
+  bool by_runs;            // the map's box is one run, not the whole tile
+  bool multicast;          // two CTAs each fetch one run for both
+  uint16_t partners;       // their bits in the cluster
+  bool must_last;          // in L2
+  bool straddles = false;  // long rows start inside cache lines
 
   __device__ __forceinline__ void load(const Stage& stage, int k_tile) const {
     // L2 fetches 256 bytes of a row at once, for two or four stages. Amid other traffic an evict-first line
     // is gone within a microsecond, and the later stages would fetch it again.
-    const auto policy =
-        must_last || Config::kRowBytes < 128 ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
+    auto policy = must_last || Config::kRowBytes < 128 ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
+    // A row's first line holds the end of the row before, which is needed a whole tile later.
+    if (Config::kGroupScaled && straddles && k_tile == 0) policy = ptx::L2Policy::kEvictLast;
     const uint32_t to = stage.address();
     const int x = k_tile * Config::kRowBytes;
     if (multicast) {
