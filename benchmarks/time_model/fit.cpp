@@ -126,7 +126,7 @@ Calls read_layers(const std::string& folder) {
                  " T=", size("tokens"), ' ', row.at("routing"))] = {
         {[=](const Costs& costs) { return estimate_pair_time(problem, kH100, costs); },
          std::stod(row.at("pairs_us"))},
-        {[=](const Costs& costs) { return estimate_tile_time(problem, costs); },
+        {[=](const Costs& costs) { return estimate_tile_time(problem, kH100, costs); },
          std::stod(row.at("tiles_us"))}};
   }
   return calls;
@@ -198,7 +198,7 @@ bool report(const char* title, const Calls& calls, const Costs& costs) {
   const double mean = std::exp(sum / static_cast<double>(calls.size()));
   std::printf("%zu %s: the chosen plan takes %.4f of the best one's time; at worst\n", calls.size(), title,
               mean);
-  for (size_t i = 0; i < 5; ++i) std::printf("  %.3f  %s\n", losses.at(i).first, losses.at(i).second.c_str());
+  for (size_t i = 0; i < 6; ++i) std::printf("  %.3f  %s\n", losses.at(i).first, losses.at(i).second.c_str());
   return mean <= kAcceptedMeanLoss && losses.front().first <= kAcceptedWorstLoss;
 }
 

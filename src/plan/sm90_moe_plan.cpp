@@ -28,7 +28,7 @@ MoePlan choose_plan(const MoeProblem& problem, const Device& device) {
   if (text.empty()) {
     const PairPlan pairs = complete(PairPlan{}, problem, device);
     if (obstacle(pairs, problem, device) == nullptr &&
-        estimate_pair_time(problem, device) <= estimate_tile_time(problem))
+        estimate_pair_time(problem, device) <= estimate_tile_time(problem, device))
       return pairs;
     text = TilePlan::kName;
   }

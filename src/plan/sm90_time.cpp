@@ -26,8 +26,10 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
   // Counts vary, and a group that overflows its tile loads its weights again.
   const double high = std::min(load.rows + 3 * std::sqrt(load.rows), most);
   load.m_tiles = std::max(tiling.tiles_for(static_cast<int>(high)), 1);
-  if (plan.tile_m > kFullTileM || needs_decoding(problem.b.format))
-    load.m_tiles = std::min(load.m_tiles, std::max(high / tiling.step.value, 1.0));
+  const bool decoded = needs_decoding(problem.b.format);
+  const double spare = decoded ? plan.tile_m - tiling.step.value : 0;
+  if (plan.tile_m > kFullTileM || decoded)
+    load.m_tiles = std::min(load.m_tiles, std::max((high - spare) / tiling.step.value, 1.0));
   return load;
 }
 
@@ -83,13 +85,19 @@ double estimate_pair_time(const MoeProblem& problem, const Device& device, const
       bytes * (experts / costs.layer_bytes_per_us + (pairs - experts) / costs.repeated_bytes_per_us);
   // Every pair gets the same whole number of SMs.
   const double sms = std::max(std::floor(device.ctas_for(problem.options) / std::max(pairs, 1.0)), 1.0);
-  return costs.pair_launch + overlapped(memory, bytes / sms / costs.pair_sm_bytes_per_us, 0);
+  const double strips = 3.0 * problem.hidden() * problem.intermediate() / (kStripRows * kTileK);
+  const double strip = needs_decoding(problem.down.format) ? costs.decoded_strip : costs.strip;
+  return costs.pair_launch +
+         overlapped(memory, strips / sms * strip, pairs * strips / device.ctas_for(problem.options) * strip);
 }
 
-double estimate_tile_time(const MoeProblem& problem, const Costs& costs) {
+double estimate_tile_time(const MoeProblem& problem, const Device& device, const Costs& costs) {
   const LayerLoad load = expected_load(problem, costs);
-  return costs.tile_launch + overlapped(load.experts * load.expert_bytes / costs.layer_bytes_per_us,
-                                        costs.up_k_tile * problem.hidden() / kTileK, 0);
+  const double k_tile = needs_decoding(problem.down.format) ? costs.decoded_up_k_tile : costs.up_k_tile;
+  const double down_tiles = load.experts * problem.hidden() / kMaxTileN / device.ctas_for(problem.options);
+  return costs.tile_launch + down_tiles * costs.down_tile +
+         overlapped(load.experts * load.expert_bytes / costs.layer_bytes_per_us,
+                    k_tile * problem.hidden() / kTileK, 0);
 }
 
 double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Device& device,

@@ -160,19 +160,22 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
   sync_consumers();
 }
 
-// The warps share out K. After eight runs of channels, each adds up the sums of one and activates them.
+// The warps share out K. After eight runs of channels, each adds up the sums of one and activates them. A
+// first round with no channels brings that code into the cache while the first weights are on their way.
 template <class Config>
 __device__ __forceinline__ void consume(const PairParams& params, Control& shared, const Share& share,
                                         Strips<Config> strips, int warp, const uint8_t* vectors) {
   constexpr int kRoundChannels = 8 * kConsumerWarps;
   const gpu::Epilogue& epilogue = params.up.epilogue;
   const int k_tiles = ceil_div(params.up.k, kTileK);
-  for (int round = share.begin; round < share.end; round += kRoundChannels) {
-    const int own_channel = round + 8 * warp, runs = min(share.end - round, kRoundChannels) / 8;
+#pragma unroll 1
+  for (int round = share.begin - kRoundChannels; round < share.end; round += kRoundChannels) {
+    const int own_channel = round + 8 * warp,
+              runs = round < share.begin ? 0 : min(share.end - round, kRoundChannels) / 8;
     gpu::StoredBias bias;
     if (epilogue.bias != nullptr && warp < runs)
       bias.load(epilogue, share.expert, own_weight_row(epilogue, own_channel));
-    if (round != share.begin) sync_consumers();
+    sync_consumers();  // the last round's sums have been read
 #pragma unroll 1
     for (int run = 0; run < runs; ++run) {
       float2 gate_up{};
@@ -185,7 +188,6 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
       if (strips.has_results(warp)) shared.warp_sums[run][warp][lane_index() / 4] = gate_up;
     }
     sync_consumers();
-    if (warp >= runs) continue;
     float gate = 0.0F, up = 0.0F;
     for (const auto& sums : shared.warp_sums[warp]) {
       gate += sums[lane_index() % 8].x;
@@ -197,7 +199,8 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
     }
     gpu::with_formula(epilogue.gate,
                       [&](auto formula) NG_INLINE { gate = gpu::gated<formula()>(gate, up, epilogue.gate); });
-    if (lane_index() < 8) params.hidden[share.pair * epilogue.channels + own_channel + lane_index()] = gate;
+    if (warp < runs && lane_index() < 8)
+      params.hidden[share.pair * epilogue.channels + own_channel + lane_index()] = gate;
   }
 }
 
