@@ -9,7 +9,7 @@ from support.gemms import PAIRS, QUANTIZED_KINDS, random_gemm, random_operation,
 
 HOPPER_TILES = [f"tile_m={w} tile_n={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
 HOPPER_TILES += [f"tile_m=128 tile_n={c}" for c in [64, 96, 160]]
-HOPPER_TILES += [f"tile_m=256 tile_n={c}" for c in [128, 256]]
+HOPPER_TILES += ["tile_m=96 tile_n=256"]
 PORTABLE_TILES = [f"tile_m={w}" for w in [16, 32, 64, 128]]
 
 # For each kind of plan, the fields to combine.

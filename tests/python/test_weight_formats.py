@@ -36,7 +36,8 @@ FORMATS = ["int4g32", "mxfp4", "mxfp8", "mxfp8b32"]
 every_format = pytest.mark.parametrize("format", FORMATS)
 mx_formats = pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
 
-# Hopper folds exponents that lie within 11 binades of the largest in their 128 columns.
+# Hopper folds exponents that lie within 11 binades of the largest in their 128 columns, and moves its window as
+# they drift along a row.
 spreads = pytest.mark.parametrize("spread", [11, 12, 13, 40])
 ROWS = [9, 40, 150]
 LEAST, MOST = -127, 127  # exponents of e8m0

@@ -23,7 +23,8 @@ __device__ __forceinline__ float gated(float gate, float up, const Gate& by) {
   up = max_nan(min_nan(up, by.up_most), by.up_least);
   if constexpr (kFormula == Formula::kRamp) {
     const float smooth = logistic2(gate * fmaf(by.cubic * gate, gate, by.linear));
-    gate *= by.rectifies ? max_nan(gate, 0.0F) : smooth;
+    const float rectified = max_nan(gate, 0.0F);
+    gate = by.rectifies ? rectified * rectified : gate * smooth;
     up += by.up_shift;
   } else if constexpr (kFormula == Formula::kErf) {
     gate = gate * 0.5F * erfcf(gate * -0.7071067811865476F);

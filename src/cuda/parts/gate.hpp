@@ -10,7 +10,7 @@ namespace ng::gpu {
 // A kernel unrolls each of these over all its accumulators, so activations share them where they can.
 enum class Formula {
   kSwiglu,  // the usual case, without the steps that it does not need
-  kRamp,    // gate x logistic2(gate x (linear + cubic x gate^2)), or gate x max(gate, 0)
+  kRamp,    // gate x logistic2(gate x (linear + cubic x gate^2)), or max(gate, 0)^2
   kErf,
   kSitu,
 };
