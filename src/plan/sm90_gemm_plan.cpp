@@ -82,7 +82,7 @@ int inbox_bytes(const GemmPlan& plan) {
          (rows * plan.tile_n * 4 / kConsumerWarps);
 }
 
-// The same for its other fields.
+// The rule that keeps its other fields from serving it, or null.
 const char* tuning_obstacle(const GemmPlan& plan, const Request& request) {
   if (request.shared_bytes(plan) > request.device.shared_bytes)
     return "its stages must fit this GPU's shared memory";

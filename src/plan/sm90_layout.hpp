@@ -76,8 +76,8 @@ constexpr StageLayout stage_layout(int start, int stages, const Weights& weights
   const int weight_bytes = (tile_n >> layout.unit_shift) * layout.scale_pitch;
   layout.first_token_scale = layout.first_scales + weight_bytes;
   // The loop for decoded weights reads the scales of all the rows that its registers hold.
-  const int tokens =
-      needs_decoding(weights.format) && tile_m > kStepM ? std::max(tile_m, kSmallTileM) : tile_m;
+  const int held = tile_m > kSmallTileM ? kMaxTileM : tile_m > kStepM ? kSmallTileM : kStepM;
+  const int tokens = needs_decoding(weights.format) ? held : tile_m;
   layout.batch_bytes = weight_bytes + tokens * kScaleBatch * 4;
   layout.end = layout.first_scales + kScaleSlots * layout.batch_bytes;
   return layout;

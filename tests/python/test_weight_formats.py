@@ -245,6 +245,18 @@ def test_a_scale_that_is_nan_reaches_its_own_columns_only(device, group, format)
             assert not wrong.any(), f"{forced}: {locate(wrong, out, expected)}"
 
 
+def test_a_neighbours_far_group_does_not_make_a_row_depend_on_the_batch(device):
+    exponents = torch.full((256, 32), 11, device=device)
+    exponents[128:, 5] = LEAST
+    b = with_exponents(any_codes((256, 1024), device, "mxfp4"), exponents)
+    a = ng.quantize(torch.randn(100, 1024, device=device), ng.PER_ROW)
+    call = Gemm("dense", a, b, out_dtype=torch.float32).with_options(batch_invariant=True)
+    expected = run_into_poison(call)[:8]
+    few = call.but(a=ng.QTensor(a.data[:8], a.scale[:8], a.block))
+    for plan, forced in few.under_every_plan():
+        assert_same_bits(run_into_poison(forced), expected, plan)
+
+
 def test_mxfp4_may_have_torchs_own_dtype(device):
     def viewed(weight):
         return dataclasses.replace(weight, data=weight.data.view(torch.float4_e2m1fn_x2))

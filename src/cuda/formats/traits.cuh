@@ -2,7 +2,7 @@
 // both back ends is a template on it:
 //
 //   uint4 read16(const uint8_t* stored)   sixteen neighbours along K, from shared memory, as e4m3
-//   uint32_t decode4(uint32_t stored)     the lowest four as e4m3, if the format needs decoding
+//   uint32_t decode4(uint32_t stored)     the lowest four as e4m3, for 4-bit weights
 #pragma once
 
 #include "plan/tiles.hpp"

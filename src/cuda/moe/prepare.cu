@@ -153,25 +153,25 @@ __device__ __forceinline__ int token_of(const PrepareParams& params, int row) {
   return params.by_pair ? params.moe.top_k.quotient(row) : row;
 }
 
-// Reads the whole of every token that the CTA has a group of, and notes its largest magnitude.
-__device__ __forceinline__ void measure_rows(const PrepareParams& params, int cta, int tokens,
+// Reads the whole of every row that the CTA has a group of, and notes its largest magnitude.
+__device__ __forceinline__ void measure_rows(const PrepareParams& params, int cta, int rows,
                                              uint32_t* largest) {
   const unsigned row_groups = params.moe.schedule.up_k_tiles;
   const unsigned first = cta * kGroupsPerCta / row_groups;
-  const unsigned end = min(ceil_div((cta + 1U) * kGroupsPerCta, row_groups), static_cast<unsigned>(tokens));
+  const unsigned end = min(ceil_div((cta + 1U) * kGroupsPerCta, row_groups), static_cast<unsigned>(rows));
   __syncthreads();  // an earlier turn has finished with them
   if (threadIdx.x < kGroupsPerCta) largest[threadIdx.x] = 0;
   __syncthreads();
 #pragma unroll 2
   for (unsigned start = first * row_groups; start < end * row_groups; start += kThreads / kGroupLanes) {
-    const unsigned group = start + threadIdx.x / kGroupLanes, token = group / row_groups;
+    const unsigned group = start + threadIdx.x / kGroupLanes, row = group / row_groups;
     TokenLane lane;
-    if (token < end)
-      lane.load(params.inputs, token_of(params, token),
+    if (row < end)
+      lane.load(params.inputs, token_of(params, row),
                 group % row_groups * kScaleBlock + threadIdx.x % kGroupLanes * kLaneValues);
     const float magnitude = max_over_lanes(static_cast<float>(lane.largest_magnitude()), kGroupLanes);
-    if (token < end && threadIdx.x % kGroupLanes == 0)
-      atomicMax(largest + (token - first), static_cast<uint32_t>(magnitude));
+    if (row < end && threadIdx.x % kGroupLanes == 0)
+      atomicMax(largest + (row - first), static_cast<uint32_t>(magnitude));
   }
   __syncthreads();
 }

@@ -24,7 +24,7 @@ struct GroupRows {
 // What follows the last K tile: the late scales, the bias, and in a gated GEMM the activation and its
 // quantiser.
 struct Epilogue {
-  int channels = 0;                     // I, if the weights are gate and up
+  int channels = 0;  // I, in the first GEMM of a layer: it is gated, even if its gates stand in for up
   int channel_step = 1, up_offset = 0;  // see Experts
   // Scales that do not vary along K may wait until now. The main loop then promotes with ones.
   bool late_token_scales = false, late_weight_scales = false;

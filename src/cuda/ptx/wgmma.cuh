@@ -51,19 +51,19 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define NG_8(i) NG_4(i), NG_4(i + 4)
 #define NG_32(i) NG_8(i), NG_8(i + 8), NG_8(i + 16), NG_8(i + 24)
-#define NG_SUMS_8 NG_4(0)
-#define NG_SUMS_16 NG_8(0)
-#define NG_SUMS_32 NG_SUMS_16, NG_8(8)
-#define NG_SUMS_48 NG_SUMS_32, NG_8(16)
-#define NG_SUMS_64 NG_32(0)
-#define NG_SUMS_72 NG_SUMS_64, NG_4(32)
-#define NG_SUMS_80 NG_SUMS_64, NG_8(32)
-#define NG_SUMS_96 NG_SUMS_80, NG_8(40)
-#define NG_SUMS_112 NG_SUMS_96, NG_8(48)
-#define NG_SUMS_128 NG_SUMS_64, NG_32(32)
-#define NG_SUMS_160 NG_SUMS_128, NG_8(64), NG_8(72)
-#define NG_SUMS_192 NG_SUMS_128, NG_32(64)
-#define NG_SUMS_256 NG_SUMS_192, NG_32(96)
+#define NG_ACCUM_8 NG_4(0)
+#define NG_ACCUM_16 NG_8(0)
+#define NG_ACCUM_32 NG_ACCUM_16, NG_8(8)
+#define NG_ACCUM_48 NG_ACCUM_32, NG_8(16)
+#define NG_ACCUM_64 NG_32(0)
+#define NG_ACCUM_72 NG_ACCUM_64, NG_4(32)
+#define NG_ACCUM_80 NG_ACCUM_64, NG_8(32)
+#define NG_ACCUM_96 NG_ACCUM_80, NG_8(40)
+#define NG_ACCUM_112 NG_ACCUM_96, NG_8(48)
+#define NG_ACCUM_128 NG_ACCUM_64, NG_32(32)
+#define NG_ACCUM_160 NG_ACCUM_128, NG_8(64), NG_8(72)
+#define NG_ACCUM_192 NG_ACCUM_128, NG_32(64)
+#define NG_ACCUM_256 NG_ACCUM_192, NG_32(96)
 #define NG_INSTRUCTION(N, ACCUMULATE, B, A)      \
   "{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE \
   ", 0;\n"                                       \
@@ -73,7 +73,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 // accumulators.
 #define NG_WGMMA(N, ACCUMULATE, B, A)                                                                    \
   __device__ __forceinline__ void wgmma_e4m3(float(&d)[N / 2], uint64_t a, uint64_t b, int accumulate) { \
-    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A) : NG_SUMS_##N : "r"(accumulate), "l"(b), "l"(a));   \
+    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A) : NG_ACCUM_##N : "r"(accumulate), "l"(b), "l"(a));   \
   }
 // The same with a in registers. With g = lane / 4 and t = lane % 4, a[2j + r] is row g + 8r of the warp's
 // sixteen, and columns 16j + 4t to 16j + 4t + 3.
@@ -81,7 +81,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
   __device__ __forceinline__ void wgmma_e4m3(float(&d)[N / 2], const uint32_t(&a)[4], uint64_t b, \
                                              int accumulate) {                                    \
     asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A)                                              \
-                 : NG_SUMS_##N                                                                    \
+                 : NG_ACCUM_##N                                                                    \
                  : "r"(accumulate), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));          \
   }
 NG_WGMMA(8, "%4", "%5", "%6")

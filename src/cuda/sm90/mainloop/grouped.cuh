@@ -15,7 +15,6 @@ struct GroupedSteps {
   static constexpr int kRegisters = kHalves == 2 ? 64 : 32;
   static constexpr int kMmas =
       std::bit_floor(std::clamp<unsigned>(2 * kRegisters / kTokens, 1, kGroups* kHalves));
-  static constexpr int kGroupsAtOnce = least(kMmas, kGroups), kHalvesAtOnce = kMmas / kGroupsAtOnce;
   static constexpr int kCount = kGroups * kHalves / kMmas;
 
   static constexpr int half_of(int step, int mma) { return (step * kMmas + mma) / kGroups; }
@@ -23,14 +22,14 @@ struct GroupedSteps {
 };
 
 template <int kSize>
-__device__ __forceinline__ void add_group(float (&sums)[kSize], const float (&mma_accum)[kSize],
+__device__ __forceinline__ void add_group(float (&accum)[kSize], const float (&mma_accum)[kSize],
                                           float2 row_scales, bool first) {
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
     const float scale = i / 2 % 2 == 0 ? row_scales.x : row_scales.y;
-    sums[i] = first ? mma_accum[i] * scale : fmaf(mma_accum[i], scale, sums[i]);
+    accum[i] = first ? mma_accum[i] * scale : fmaf(mma_accum[i], scale, accum[i]);
   }
-  pin<kSize>(sums);
+  pin<kSize>(accum);
 }
 
 // With token scales, a K tile's four groups are added up first, so that those are applied once.
@@ -57,7 +56,7 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
     do {
       const KTileScales scales = walk.scales();
       const uint32_t tokens = ptx::shared_address(walk.memory()) / 16 + kHalves * kHalfBytes / 16;
-      float k_tile_sums[kTokens / 2];
+      float k_tile_accum[kTokens / 2];
 #pragma unroll
       for (int turn = 0; turn < Steps::kCount * kChunks; ++turn) {
         const int step = turn / kChunks, chunk = turn % kChunks;
@@ -94,8 +93,8 @@ __device__ __forceinline__ void multiply_grouped(SwapAbTile<kTileM, kHalves>& ti
         for (int i = 0; i < kMmas; ++i) {
           const int half = Steps::half_of(step, i), group = Steps::group_of(step, i);
           if constexpr (kTokenScales && kGroups > 2) {
-            add_group(k_tile_sums, mma_accum[i], row_scales[i], group == 0);
-            if (group + 1 == kGroups) tile.promote(k_tile_sums, half, {1.0F, 1.0F}, token_scales);
+            add_group(k_tile_accum, mma_accum[i], row_scales[i], group == 0);
+            if (group + 1 == kGroups) tile.promote(k_tile_accum, half, {1.0F, 1.0F}, token_scales);
           } else {
             tile.promote(mma_accum[i], half, row_scales[i], token_scales, chunk);
           }

@@ -6,8 +6,8 @@
 
 namespace ng::sm90 {
 
-// What a tile's token scales are known to be. The loop for decoded weights has no instructions to spare, so
-// it leaves out those that do not vary along K.
+// What a tile's token scales are known to be. The loops for decoded weights have no instructions to spare, so
+// the common formats have ones that leave out those that do not vary along K.
 enum class TokenScaling { kByKTile, kConstant, kOnes };
 
 // A tile's sizes, known to be the same in every lane.

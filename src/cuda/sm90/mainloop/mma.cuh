@@ -84,14 +84,6 @@ __device__ __forceinline__ void issue_mma(float (&mma_accum)[kSize], const Fragm
                     k == 0 ? accumulate : 1);
 }
 
-template <int kSize, int kGroupK>
-__device__ __forceinline__ void start_mma(float (&mma_accum)[kSize], const Fragment<kGroupK>& a, uint32_t b,
-                                          int accumulate = 0) {
-  ptx::wgmma_fence();
-  issue_mma(mma_accum, a, b, accumulate);
-  ptx::wgmma_commit_group();
-}
-
 // The two values that one lane of each quad has.
 __device__ __forceinline__ float2 from_quad_lane(float2 own, int lane) {
   return {__shfl_sync(gpu::kWholeWarp, own.x, lane, 4), __shfl_sync(gpu::kWholeWarp, own.y, lane, 4)};

@@ -13,8 +13,8 @@ using Mxfp4 = gpu::Traits<WeightFormat::kMxfp4>;
 // Of a thread's two rows in one half.
 class Windows {
  public:
-  // A window goes only to scales from 2^-40 to 2^10, so that sums in its unit stay within FP32's range. A row
-  // that has any other is pinned to a unit of 1 from then on.
+  // A window moves only to scales from 2^-40 to 2^10, so that sums in its unit stay within FP32's range. If
+  // any other falls outside it, the row is anchored to a unit of 1 from then on.
   static constexpr int kLeastScale = 127 - 40, kMostScale = 127 + 10;
   static constexpr int kHeadroom = 3;  // above the largest scale that has been seen
 
@@ -36,8 +36,8 @@ class Windows {
   }
 
   __device__ __forceinline__ void move(int row, int binades) { floors_ += binades * (1 << 16 * row); }
-  __device__ __forceinline__ void pin(int row, bool now) { floors_ |= now ? 0x100 << 16 * row : 0; }
-  __device__ __forceinline__ bool is_pinned(int row) const { return (floors_ & 0x100 << 16 * row) != 0; }
+  __device__ __forceinline__ void anchor(int row, bool now) { floors_ |= now ? 0x100 << 16 * row : 0; }
+  __device__ __forceinline__ bool is_anchored(int row) const { return (floors_ & 0x100 << 16 * row) != 0; }
   __device__ __forceinline__ int floor(int row) const { return static_cast<int>(floors_ >> 16 * row & 0xFF); }
   __device__ __forceinline__ float2 units() const {
     return {power_of_two(unit_exponent(0)), power_of_two(unit_exponent(1))};
@@ -52,7 +52,7 @@ class Windows {
 
  private:
   static constexpr uint32_t kBoth = 0x10001;
-  uint32_t floors_;  // 16 bits for each: its least e8m0 byte, and above that whether it is pinned
+  uint32_t floors_;  // 16 bits for each: its least e8m0 byte, and above that whether it is anchored
 };
 
 // A thread's group of weights in its two rows of one half.
@@ -159,11 +159,13 @@ __device__ __forceinline__ void refit(Tile& tile, int half, OwnGroups& groups, W
     range = __vmaxu2(range, __shfl_xor_sync(gpu::kWholeWarp, range, 1));
     range = __vmaxu2(range, __shfl_xor_sync(gpu::kWholeWarp, range, 2));
     const int largest = range & 0xFFFF, smallest = 255 - (range >> 16);
-    windows.pin(r, largest > Windows::kMostScale || smallest < Windows::kLeastScale);
     const int top = windows.rise(r, largest), bottom = windows.rise(r, smallest);
-    moves[r] = max(top, min(top + Windows::kHeadroom, bottom + Mxfp4::kMostRise)) - Mxfp4::kMostRise;
-    if (range == 0 || (Windows::holds(top) && Windows::holds(bottom))) moves[r] = 0;
-    if (windows.is_pinned(r)) moves[r] = -windows.unit_exponent(r);
+    // Which rows share this call depends on the tile, so one that fits must be left as it is.
+    const bool fits = range == 0 || (Windows::holds(top) && Windows::holds(bottom));
+    windows.anchor(r, !fits && (largest > Windows::kMostScale || smallest < Windows::kLeastScale));
+    moves[r] =
+        fits ? 0 : max(top, min(top + Windows::kHeadroom, bottom + Mxfp4::kMostRise)) - Mxfp4::kMostRise;
+    if (windows.is_anchored(r)) moves[r] = -windows.unit_exponent(r);
     windows.move(r, moves[r]);
     groups.rises[r] -= moves[r];
     const bool is_far = matters && !Windows::holds(groups.rises[r]);

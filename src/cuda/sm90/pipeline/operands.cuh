@@ -9,7 +9,8 @@
 
 namespace ng::sm90 {
 
-// The weight rows of a tile: two runs, which are gate and up, or else follow each other.
+// The weight rows of a tile: two runs, which are gate and up (gate twice, if there is no up), or else follow
+// each other.
 struct WeightRows {
   int group;
   int first[2];
