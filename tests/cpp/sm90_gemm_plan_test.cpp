@@ -236,7 +236,7 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   refused(dense, "tile_m=128 tile_n=256 promote=0", "needs fast_accumulate");
   refused(gemm_of({256, 512, 256}), "tile_m=128 split_k=3 multicast=1", "a K tile for each part");
   refused(gemm_of({4096, 4096, 1024}), "tile_m=128 split_k=2", "a cluster for each tile");
-  refused(gemm_of(kSizes, kPerRow, kInt4By128), "tile_m=144", "For int4 g128 weights Hopper has");
+  refused(gemm_of(kSizes, kPerRow, kInt4By64), "tile_m=144", "For int4 g64 weights Hopper has");
   refused(gemm_of(kSizes, kPerGroup, kPerGroup), "tile_m=128", "1 x 128 groups");
 
   const auto with = [&](const Options& options) { return gemm_of(kSizes, kPerRow, kPerRow, options); };

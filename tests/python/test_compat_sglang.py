@@ -106,13 +106,16 @@ def test_w4a8_layer_with_the_routers_weights_on_the_input(device, static):
         work(top_k=2)
 
 
-def test_w4a8_layer_takes_negative_static_scales_and_refuses_one_for_each_expert(device):
+def test_w4a8_layer_takes_negative_static_scales_and_one_for_each_expert(device):
     experts, stored, rest = w4a8(device, static=True)
     x, (weights, ids) = random_values((TOKENS, 512), device), routing(device, 3)
     out = sglang.cutlass_w4a8_moe(x, *stored, weights, ids, *rest[:-2], -rest[-2], -rest[-1])
     assert_accurate(out, reference.moe(x, experts, weights, ids))
-    with refused("input_scales", r"\[3\]"):
-        sglang.cutlass_w4a8_moe(x, *stored, weights, ids, *rest[:-1], rest[-1].repeat(3))
+    each = rest[-1] * torch.tensor([1, 0.01, 2], device=device)  # the second saturates
+    out = sglang.cutlass_w4a8_moe(x, *stored, weights, ids, *rest[:-1], each)
+    own = dataclasses.replace(experts, input_scales=(rest[-2], each))
+    assert torch.equal(out, ng.moe(x, own, weights, ids))
+    assert not torch.equal(out, ng.moe(x, experts, weights, ids))
 
 
 def test_w4a8_low_latency_layer(device):
