@@ -32,8 +32,9 @@ typedef enum ng_format {
   NG_INT32 = 5,
   NG_INT64 = 6,
   NG_INT4 = 7, /* two's complement, two to a byte, the even column in the low nibble */
-  NG_E2M1 = 8, /* the elements of MXFP4, in the same order */
-  NG_E8M0 = 9  /* only for scales: 2^(byte - 127), and 255 is NaN */
+  NG_E2M1 = 8, /* the elements of MXFP4 and NVFP4, in the same order */
+  NG_E8M0 = 9, /* only for scales: 2^(byte - 127), and 255 is NaN */
+  NG_INT8 = 10 /* only for zero points */
 } ng_format;
 
 /* What a gate g and its up value u become. */
@@ -46,20 +47,22 @@ typedef enum ng_activation {
   NG_SITU = 5        /* alpha tanh(g / alpha) sigmoid(g) * beta tanh(u / beta); by default 4 and 25 */
 } ng_activation;
 
-typedef enum ng_scoring { NG_SOFTMAX = 0, NG_SIGMOID = 1 } ng_scoring;
+typedef enum ng_scoring { NG_SOFTMAX = 0, NG_SIGMOID = 1, NG_SQRT_SOFTPLUS = 2 } ng_scoring;
+
+/* What ranks a group of experts: the sum of its two best scores, or its best. */
+typedef enum ng_group_scoring { NG_GROUP_TOP2 = 0, NG_GROUP_MAX = 1 } ng_group_scoring;
 
 #define NG_CPU (-1)        /* the device number of the host; CUDA devices count from 0 */
 #define NG_WHOLE_AXIS (-1) /* in ng_tensor.block */
 #define NG_MAX_RANK 3
 
 /* A strided view of memory that the caller owns. Shapes and strides count elements, which may be nibbles.
- * NG_E4M3, NG_INT4 and NG_E2M1 tensors also have scales: value = data * scale, and one scale covers
- * block[0] x block[1] elements of the last two axes. Weights are in one of these formats:
- *   FP8    NG_E4M3  1, 128 or all rows by 128 or all columns  fp32, bf16, fp16 or e8m0 scales
- *   MXFP8  NG_E4M3  1 x 32 or 32 x 32                         e8m0
- *   int4   NG_INT4  1 x 32, 1 x 64 or 1 x 128                 fp32, bf16 or fp16
- *   MXFP4  NG_E2M1  1 x 32                                    e8m0
- * Activations are FP8 with fp32 scales. */
+ * NG_E4M3, NG_INT4 and NG_E2M1 tensors also have scales: value = (data - zero) * scale * global_scale,
+ * and one scale covers block[0] x block[1] elements of the last two axes. Weights are in one of these
+ * formats: FP8    NG_E4M3  1, 128 or all rows by 128 or all columns  fp32, bf16, fp16 or e8m0 scales MXFP8
+ * NG_E4M3  1 x 32 or 32 x 32                         e8m0 int4   NG_INT4  1 x 32, 1 x 64 or 1 x 128 fp32,
+ * bf16 or fp16 MXFP4  NG_E2M1  1 x 32                                    e8m0 NVFP4  NG_E2M1  1 x 16 e4m3
+ * Quantised activations are FP8 with fp32 scales. NVFP4, and int4 with zero points, need weight_only. */
 typedef struct ng_tensor {
   size_t size;
   void* data;
@@ -70,7 +73,9 @@ typedef struct ng_tensor {
   float* scale; /* [..., ceil(rows / block[0]), ceil(columns / block[1])] */
   int64_t scale_strides[NG_MAX_RANK];
   int64_t block[2];
-  int64_t scale_format; /* the ng_format of what `scale` points to; 0: NG_FLOAT32 */
+  int64_t scale_format;                 /* the ng_format of what `scale` points to; 0: NG_FLOAT32 */
+  const struct ng_tensor* zero;         /* optional, for int4: NG_INT8 in the shape of the scales */
+  const struct ng_tensor* global_scale; /* optional, for NVFP4: fp32 [..., 1, 1] or [..., rows, 1] */
 } ng_tensor;
 
 /* Where a call runs. All its tensors and its workspace live on `device`. */
@@ -112,9 +117,10 @@ NG_API ng_status ng_describe_device(int32_t device, const char** text);
  * `*text` is valid until this thread's next call.
  *
  * Activations that are not e4m3 yet are quantised with the static scale where there is one; otherwise in
- * 1 x 128 groups beside weights in 128 x 128 blocks, and row by row beside any others. */
+ * 1 x 128 groups beside weights in 128 x 128 blocks, and row by row beside any others. With weight_only they
+ * are multiplied as they are. */
 
-/* out = a x b^T + bias. At most one of offsets, counts and band_groups is set:
+/* out = a x b^T + bias + add. At most one of offsets, counts and band_groups is set:
  *   none         a [M, K], b [N, K], out [M, N]
  *   offsets      a [M, K], b [G, N, K], out [M, N]: rows offsets[g] up to offsets[g + 1] use b[g]
  *   band_groups  the same shapes: the 128 rows from 128 i on use b[band_groups[i]]
@@ -132,6 +138,8 @@ typedef struct ng_gemm_args {
   const ng_tensor* out;         /* fp32, bf16 or fp16 */
   const float* a_scale;         /* optional static scale of a bf16 or fp16 a, one value on the device */
   const ng_options* options;    /* optional */
+  const ng_tensor* add;         /* optional [M, N] in out's format, where b has no groups; may be out */
+  int64_t weight_only;          /* do not quantise a, which is bf16 or fp16 */
 } ng_gemm_args;
 
 NG_API ng_status ng_gemm_workspace(const ng_gemm_args* args, int32_t device, size_t* bytes);
@@ -151,6 +159,7 @@ typedef struct ng_expert_extras {
   int32_t interleaved;     /* gate_up's even rows are the gate, and its odd rows up */
   int32_t ungated;         /* gate_up is [E, I, H], and an expert is down(act(gate_up(x))) */
   int32_t weight_on_input; /* ng_moe: the router's weight multiplies the token, not the expert's output */
+  int64_t weight_only; /* quantise neither the tokens, which are bf16 or fp16, nor the hidden activations */
 } ng_expert_extras;
 
 /* out[t] = routed_scale * sum over j of weights[t, j] * expert[ids[t, j]](x[t]) + add[t] */
@@ -245,9 +254,54 @@ typedef struct ng_route_args {
   int32_t renormalize;      /* divide the chosen weights by their sum */
   int32_t groups;           /* consecutive groups of experts; 0: one */
   int32_t top_groups;       /* how many groups a token may choose from; 0: one */
+  int64_t group_scoring;    /* ng_group_scoring */
 } ng_route_args;
 
 NG_API ng_status ng_route(const ng_route_args* args, const ng_context* context);
+
+/* A layer's experts. The fields are those of ng_moe_args. */
+typedef struct ng_experts {
+  size_t size;
+  const ng_tensor* gate_up;
+  const ng_tensor* down;
+  const float* token_scale;
+  const float* hidden_scale;
+  int32_t activation;
+  float limit;
+  const ng_expert_extras* extras;
+} ng_experts;
+
+/* A whole MoE block, with the logits in FP32:
+ *   weights, ids = route(x router^T + logit_bias)
+ *   out = moe(x, experts, weights, ids) + sigmoid(x . shared_gate) * shared(x) + add */
+typedef struct ng_moe_block_args {
+  size_t size;
+  const ng_tensor* x;          /* [T, H] bf16 or fp16 */
+  const ng_tensor* router;     /* [global experts, H] fp32, bf16 or fp16; optional where there are logits */
+  const ng_tensor* logits;     /* optional [T, global experts], in place of x router^T */
+  const ng_tensor* logit_bias; /* optional [global experts] fp32, bf16 or fp16 */
+  const ng_tensor* bias;       /* this and the next six: as in ng_route_args */
+  const float* scale;
+  int32_t scoring;
+  int32_t renormalize;
+  int32_t groups;
+  int32_t top_groups;
+  int32_t group_scoring;
+  int32_t top_k;
+  const ng_experts* experts;
+  const ng_tensor* expert_map;  /* optional [global experts], as in ng_moe_args */
+  const ng_experts* shared;     /* optional: one expert, with its own I and format */
+  const ng_tensor* shared_gate; /* optional [H] fp32, bf16 or fp16; NULL: a factor of 1 */
+  const ng_tensor* add;         /* optional [T, H] in x's format */
+  const ng_tensor* out;         /* [T, H] in x's format; may be x or add */
+  const ng_tensor* weights;     /* optional out: [T, top_k] fp32 */
+  const ng_tensor* ids;         /* optional out: [T, top_k] int32, global */
+  const ng_options* options;    /* optional; a plan is that of the routed experts */
+} ng_moe_block_args;
+
+NG_API ng_status ng_moe_block_workspace(const ng_moe_block_args* args, int32_t device, size_t* bytes);
+NG_API ng_status ng_moe_block_plans(const ng_moe_block_args* args, int32_t device, const char** text);
+NG_API ng_status ng_moe_block(const ng_moe_block_args* args, const ng_context* context);
 
 /* The next three calls move rows between the order of tokens and the order of buckets, which are experts or
  * ranks. A pair is one entry (token, slot) of a [T, k] tensor. Their tensors may have any strides, and are

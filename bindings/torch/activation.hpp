@@ -7,7 +7,13 @@
 namespace ng::binding {
 
 // An `int activation` is an ng_activation plus these flags, so that they cost no arguments of their own.
-enum class Flag : int32_t { kLimitAfter = 256, kInterleaved = 512, kUngated = 1024, kWeightOnInput = 2048 };
+enum class Flag : int32_t {
+  kLimitAfter = 256,
+  kInterleaved = 512,
+  kUngated = 1024,
+  kWeightOnInput = 2048,
+  kWeightOnly = 4096
+};
 
 struct ActivationCode {
   int32_t code;

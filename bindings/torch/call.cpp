@@ -35,14 +35,14 @@ ng_tensor Call::view(const char* name, const Tensor& tensor, std::optional<ng_fo
 ng_tensor* Call::add(const char* name, OptionalTensor tensor, Use use, std::optional<ng_format> dtype) {
   if (!tensor) return nullptr;
   ng_tensor& added = arguments_.add(name, use.access, view(name, *tensor, dtype));
-  slots_.at(arguments_.all().size() - 1) = {std::move(tensor), {}, {}, use, !has_rows(added, use.rows)};
+  slots_.push_back({std::move(tensor), {}, {}, use, !has_rows(added, use.rows)});
   return &added;
 }
 
 ng_tensor* Call::add_output(const char* name, OptionalTensor tensor, const ng_tensor& layout, Use use) {
   if (tensor) return add(name, std::move(tensor), use);
   ng_tensor& added = arguments_.add(name, use.access, layout);
-  slots_.at(arguments_.all().size() - 1) = {{}, {}, {}, use, true};
+  slots_.push_back({{}, {}, {}, use, true});
   return &added;
 }
 
@@ -58,6 +58,14 @@ void Call::add_scale(ng_tensor* data, const char* name, Tensor scale, Block bloc
   data->scale_format = given.format;
   std::ranges::copy(given.strides, data->scale_strides);
   slot_of(data).scale = std::move(scale);
+}
+
+void Call::add_extra(ng_tensor* weights, OptionalTensor extra) {
+  if (weights->format == NG_E2M1) {
+    weights->global_scale = add("global_scale", std::move(extra));
+  } else {
+    weights->zero = add("zero", std::move(extra), {}, NG_INT8);
+  }
 }
 
 const float* Call::add_scalar(const char* name, OptionalTensor tensor) {
@@ -77,8 +85,7 @@ void Call::require_apart() const {
 }
 
 bool Call::stage() {
-  if (std::ranges::none_of(used_slots(), [](const Slot& slot) { return slot.staged && slot.given; }))
-    return false;
+  if (std::ranges::none_of(slots_, [](const Slot& slot) { return slot.staged && slot.given; })) return false;
   require_apart();
   for (size_t index = 0; Argument & argument : arguments_.all()) {
     if (slots_[index++].staged) argument.tensor = contiguous_like(argument.tensor);
@@ -97,7 +104,7 @@ void Call::make_stand_ins() {
 }
 
 void Call::copy_back() {
-  for (const Slot& slot : used_slots()) {
+  for (const Slot& slot : slots_) {
     if (slot.given && slot.stand_in && is_written(slot.use)) copy(*slot.stand_in, *slot.given);
   }
 }

@@ -2,7 +2,7 @@
 // scales. Activations and outputs that the kernels cannot address are staged: they get contiguous stand-ins.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "core/footprint.hpp"
 #include "runtime.hpp"
@@ -26,7 +26,9 @@ class Call {
  public:
   // Each tensor must be on the device of the leading one.
   Call(const char* leader_name, const Tensor& leader)
-      : leader_name_(leader_name), device_(device_of(leader_name, leader)) {}
+      : leader_name_(leader_name), device_(device_of(leader_name, leader)) {
+    slots_.reserve(kUsualTensors);
+  }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
@@ -38,6 +40,8 @@ class Call {
   // The caller's tensor, or else a new one of this layout.
   ng_tensor* add_output(const char* name, OptionalTensor tensor, const ng_tensor& layout, Use use);
   void add_scale(ng_tensor* data, const char* name, Tensor scale, Block block);
+  // The zero points of int4, or the global scale of NVFP4.
+  void add_extra(ng_tensor* weights, OptionalTensor extra);
   // The address of a tensor's one float32 value.
   const float* add_scalar(const char* name, OptionalTensor tensor);
 
@@ -73,7 +77,7 @@ class Call {
   const char* note = "";  // for the C ABI's refusals
 
  private:
-  static constexpr size_t kMostTensors = 12;  // those of moe; even an unused slot costs time
+  static constexpr size_t kUsualTensors = 10;
 
   struct Slot {
     OptionalTensor given, scale, stand_in;
@@ -83,7 +87,6 @@ class Call {
 
   static void* allocate_workspace(void* call, size_t bytes) noexcept;
   [[nodiscard]] ng_tensor view(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) const;
-  std::span<Slot> used_slots() { return std::span(slots_).first(arguments_.all().size()); }
   Slot& slot_of(const ng_tensor* view);
   void make_stand_ins();
   void copy_back();
@@ -91,7 +94,7 @@ class Call {
   const char* leader_name_;
   int32_t device_;
   Arguments arguments_;
-  std::array<Slot, kMostTensors> slots_;  // one for each argument
+  std::vector<Slot> slots_;  // one for each argument
   // The caching allocator hands it out again only on this stream, so it may be freed while kernels are
   // queued.
   OptionalTensor workspace_;

@@ -15,15 +15,14 @@ ng_tensor result_layout(ng_tensor a, const ng_tensor& b, int32_t dtype) {
   return result_like(a, dtype);
 }
 
-const Schema kGemmSchema(
-    "gemm",
-    "Tensor a, Tensor a_scale, int a_layout, Tensor b, Tensor b_scale, int b_layout, int out_dtype, "
-    "Tensor? bias=None, Tensor? counts=None, Tensor? offsets=None, Tensor? band_groups=None, " +
-        kOptionsSchema);
+const std::string kAfterASchema =
+    "Tensor b, Tensor b_scale, int b_layout, int out_dtype, Tensor? bias=None, Tensor? counts=None, "
+    "Tensor? offsets=None, Tensor? band_groups=None, " +
+    kOptionsSchema;
+const Schema kGemmSchema("gemm", "Tensor a, Tensor a_scale, int a_layout, " + kAfterASchema);
 
-void fill_gemm(ng_gemm_args& args, PlannedCall& call) {
-  args.a = call.take_quantized("a", "a.scale", call.leader, {.rows = Rows::kAligned});
-  args.b = call.take_quantized("b", "b.scale", call.take<Tensor>());
+void fill_after_a(ng_gemm_args& args, PlannedCall& call) {
+  args.b = call.weights = call.take_quantized("b", "b.scale", call.take<Tensor>());
   const ng_tensor layout = result_layout(*args.a, *args.b, call.take_int("out_dtype"));
   args.bias = call.take_optional("bias");
   args.counts = call.take_optional("counts");
@@ -32,6 +31,23 @@ void fill_gemm(ng_gemm_args& args, PlannedCall& call) {
   args.options = call.take_options();
   const bool grouped = args.counts != nullptr || args.offsets != nullptr || args.band_groups != nullptr;
   args.out = call.add_output("out", call.out, layout, {Access::kWrite, Rows::kContiguous, grouped});
+}
+
+void fill_gemm(ng_gemm_args& args, PlannedCall& call) {
+  args.a = call.take_quantized("a", "a.scale", call.leader, {.rows = Rows::kAligned});
+  fill_after_a(args, call);
+}
+
+const Schema kWeightOnlyGemmSchema("weight_only_gemm", "Tensor a, Tensor? b_extra, " + kAfterASchema);
+
+void fill_weight_only_gemm(ng_gemm_args& args, PlannedCall& call) {
+  args.a = call.add("a", call.leader, {.rows = Rows::kAligned});
+  if (args.a->format != NG_BFLOAT16 && args.a->format != NG_FLOAT16)
+    refuse("a has dtype ", dtype_name(call.leader), "; it must be bfloat16 or float16, or else a QTensor");
+  auto extra = call.take<OptionalTensor>();
+  fill_after_a(args, call);
+  call.add_extra(call.weights, std::move(extra));
+  args.weight_only = 1;
 }
 
 // [..., K] as [M, K]. This copies only where the leading axes have no common stride.
@@ -52,7 +68,7 @@ const Schema kLinearSchema(
 
 void fill_linear(ng_gemm_args& args, PlannedCall& call) {
   const ng_tensor& x = *(args.a = call.add("x", as_matrix(call.leader), {.rows = Rows::kAligned}));
-  const ng_tensor& w = *(args.b = call.take_quantized("w", "w.scale", call.take<Tensor>()));
+  const ng_tensor& w = *(args.b = call.weights = call.take_quantized("w", "w.scale", call.take<Tensor>()));
   if (x.format != NG_BFLOAT16 && x.format != NG_FLOAT16) {
     refuse("x has dtype ", dtype_name(call.leader), "; it must be bfloat16 or float16");
   }
@@ -68,19 +84,35 @@ void fill_linear(ng_gemm_args& args, PlannedCall& call) {
   call.note = " (in linear, a is x and b is w)";
 }
 
-using Gemm = PlannedOps<kGemmSchema, fill_gemm, ng_gemm, ng_gemm_workspace, ng_gemm_plans>;
-using Linear = PlannedOps<kLinearSchema, fill_linear, ng_gemm, ng_gemm_workspace, ng_gemm_plans>;
+// Its add and out are matrices.
+const Schema kLinearExtrasSchema("linear_extras",
+                                 kLinearSchema.arguments +
+                                     ", Tensor? w_extra=None, bool weight_only=False, Tensor? add=None");
+
+void fill_linear_extras(ng_gemm_args& args, PlannedCall& call) {
+  fill_linear(args, call);
+  call.add_extra(call.weights, call.take<OptionalTensor>());
+  args.weight_only = call.take<bool>() ? 1 : 0;
+  args.add = call.take_optional("add", {Access::kReadOrOut});
+}
+
+template <const Schema& schema, auto fill>
+using GemmOps = PlannedOps<schema, fill, ng_gemm, ng_gemm_workspace, ng_gemm_plans>;
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   kGemmSchema.define(ops);
+  kWeightOnlyGemmSchema.define(ops);
   kLinearSchema.define(ops);
+  kLinearExtrasSchema.define(ops);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowgauge, CompositeExplicitAutograd, ops) {
-  Gemm::implement(ops);
-  Linear::implement(ops);
+  GemmOps<kGemmSchema, fill_gemm>::implement(ops);
+  GemmOps<kWeightOnlyGemmSchema, fill_weight_only_gemm>::implement(ops);
+  GemmOps<kLinearSchema, fill_linear>::implement(ops);
+  GemmOps<kLinearExtrasSchema, fill_linear_extras>::implement(ops);
 }
 
 }  // namespace ng::binding

@@ -18,10 +18,10 @@ Schema::Schema(std::string op_name, std::string op_arguments)
 Stack::~Stack() {  // NOLINT(bugprone-exception-escape): these conversions only move handles
   while (taken_ < schema_.types.size()) {
     const std::string& type = schema_.types[taken_];
-    if (type == "Tensor") {
-      take<Tensor>();
-    } else if (type == "Tensor?") {
+    if (type == "Tensor?") {
       take<OptionalTensor>();
+    } else if (type.starts_with("Tensor")) {
+      take<Tensor>();
     } else if (type == "float?") {
       take<std::optional<double>>();
     } else if (type == "str?") {

@@ -70,7 +70,7 @@ class PlannedCall : public Stack, public Call {
   }
   // Takes the scales and the layout of `data`. Scales of type OptionalTensor may be absent.
   template <class Scale = Tensor>
-  const ng_tensor* take_quantized(const char* name, const char* scale_name, Tensor data, Use use = {}) {
+  ng_tensor* take_quantized(const char* name, const char* scale_name, OptionalTensor data, Use use = {}) {
     OptionalTensor scale = take<Scale>();  // NOLINT(modernize-use-auto): Scale may be Tensor
     const auto layout = take<int64_t>();
     if (!scale) return add(name, std::move(data), use);
@@ -85,9 +85,16 @@ class PlannedCall : public Stack, public Call {
   Tensor shaped_result(const ng_tensor* output);
 
   const OptionalTensor out;
-  // For what a layer's arguments point to.
-  HostFloat routed_scale, alpha, beta;
-  ng_expert_extras extras{};
+  // For what a call's arguments point to.
+  struct HeldExperts {
+    ng_experts args{};
+    ng_expert_extras extras{};
+    ng_tensor *gate_up = nullptr, *down = nullptr;
+    HostFloat alpha, beta;
+  };
+  HeldExperts experts, shared;
+  HostFloat scale;
+  ng_tensor* weights = nullptr;
 
  private:
   ng_options options_{};

@@ -27,6 +27,7 @@ int32_t torch_dtype(int32_t dtype) {
     case NG_INT64:
       return aoti_torch_dtype_int64();
     case NG_INT4:
+    case NG_INT8:
       return aoti_torch_dtype_int8();
     case NG_E2M1:
       return aoti_torch_dtype_uint8();
@@ -152,7 +153,7 @@ ng_tensor contiguous_like(ng_tensor tensor) {
 }
 
 ng_tensor result_like(const ng_tensor& shape, int32_t dtype) {
-  ng_tensor tensor{sizeof tensor, nullptr, dtype, shape.rank, {}, {}, nullptr, {}, {}, 0};
+  ng_tensor tensor{sizeof tensor, nullptr, dtype, shape.rank, {}, {}, nullptr, {}, {}, 0, nullptr, nullptr};
   std::ranges::copy(shape.shape, tensor.shape);
   return contiguous_like(tensor);
 }

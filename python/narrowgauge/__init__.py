@@ -2,6 +2,7 @@
 
 from narrowgauge import _fakes, _library, nn  # noqa: F401  (importing _fakes registers them)
 from narrowgauge._activation import act_and_mul
+from narrowgauge._block import moe_block
 from narrowgauge._experts import Experts
 from narrowgauge._gemm import gemm, grouped_gemm, linear, masked_gemm
 from narrowgauge._int4 import pack_int4, quantize_int4
@@ -12,7 +13,7 @@ from narrowgauge._options import Options
 from narrowgauge._plans import plans
 from narrowgauge._qtensor import PER_BLOCK, PER_GROUP, PER_ROW, PER_TENSOR, QTensor
 from narrowgauge._quantize import quantize
-from narrowgauge._route import route
+from narrowgauge._route import Router, route
 
 __version__: str = _library.ops.version()
 
@@ -24,6 +25,7 @@ __all__ = [
     "Experts",
     "Options",
     "QTensor",
+    "Router",
     "__version__",
     "act_and_mul",
     "gemm",
@@ -33,6 +35,7 @@ __all__ = [
     "masked_gemm",
     "masked_moe",
     "moe",
+    "moe_block",
     "nn",
     "pack_int4",
     "plans",

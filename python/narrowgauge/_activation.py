@@ -28,7 +28,8 @@ from narrowgauge._stacks import stack, stack_counts, unstack, write_stacked
 ACTIVATIONS: Final = {"silu": 0, "gelu": 1, "gelu_tanh": 2}
 WITH_PARAMETERS: Final = {"swiglu_oai": 4, "situ": 5}
 ACTIVATION_CODES: Final = ACTIVATIONS | {"relu2": 3} | WITH_PARAMETERS  # ng_activation
-LIMIT_AFTER, INTERLEAVED, UNGATED, WEIGHT_ON_INPUT = 256, 512, 1024, 2048  # bindings/torch/activation.hpp
+# Added to those: see bindings/torch/activation.hpp.
+LIMIT_AFTER, INTERLEAVED, UNGATED, WEIGHT_ON_INPUT, WEIGHT_ONLY = 256, 512, 1024, 2048, 4096
 
 _LEAST_NORMAL, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127  # of float32
 

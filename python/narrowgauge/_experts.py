@@ -12,6 +12,7 @@ from narrowgauge._activation import (
     LIMIT_AFTER,
     UNGATED,
     WEIGHT_ON_INPUT,
+    WEIGHT_ONLY,
     WITH_PARAMETERS,
     require_parameters,
 )
@@ -29,16 +30,17 @@ from narrowgauge._checks import (
 )
 from narrowgauge._formats import FORMATS, LAYOUTS
 from narrowgauge._library import Device
-from narrowgauge._qtensor import PER_BLOCK, QTensor, any_of
+from narrowgauge._qtensor import PER_BLOCK, QTensor, any_of, extra_of, require_takes_fp8
 from narrowgauge._shard import Slice
 
 Pair = tuple[torch.Tensor | None, torch.Tensor | None]  # for gate_up's GEMM, and for down's
 
 # The MoE ops' arguments in three runs: the weights; (activation, limit, token_scale, hidden_scale), or none in
-# place of DEFAULT_SETTINGS; and (gate_up_bias, down_bias, alpha, beta), or none if all are None.
+# place of DEFAULT_SETTINGS; and (gate_up_bias, down_bias, alpha, beta, gate_up_extra, down_extra), or none if all are None.
 FlatExperts = tuple[Arguments, Arguments, Arguments]
 
 DEFAULT_SETTINGS = (0, 0, None, None)
+DEFAULT_EXTRAS = (None,) * 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,7 @@ class Experts:
     Attributes:
         gate_up: [E, 2I, H], gate rows first.
         down: [E, H, I]. Both are e4m3 PER_BLOCK; or e4m3, each PER_ROW or PER_TENSOR; or MXFP8; or MXFP4; or
-            int4 with one size of group.
+            NVFP4; or int4 with one size of group.
         activation, limit, limit_after, alpha, beta: as in `act_and_mul`.
         input_scales: static scales of the tokens and of the hidden activations. Each is float32 on the weights'
             device, one value or [E]; or None for dynamic scales.
@@ -57,6 +59,8 @@ class Experts:
         gated: if False, gate_up is [E, I, H], and an expert is down(act(gate_up(x))).
         interleaved: gate_up's even rows are the gate, and its odd rows up.
         weight_on_input: the router's weight multiplies the token, and not the expert's output.
+        quantize_inputs: if False, tokens and hidden activations stay in 16 bits. NVFP4, and int4 with zero
+            points, need that.
     """
 
     gate_up: QTensor
@@ -71,6 +75,7 @@ class Experts:
     limit_after: bool = field(default=False, kw_only=True)
     alpha: float | None = field(default=None, kw_only=True)
     beta: float | None = field(default=None, kw_only=True)
+    quantize_inputs: bool = field(default=True, kw_only=True)
     _flat: FlatExperts = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -83,7 +88,14 @@ class Experts:
         self._check_tensors()
 
         gate_up, down = ((w.data, w.scale, LAYOUTS[w.block, w.format]) for w in (self.gate_up, self.down))
-        flat = flatten(gate_up + down, scalars_of(self), *self.input_scales, *self.biases)
+        flat = flatten(
+            gate_up + down,
+            scalars_of(self),
+            *self.input_scales,
+            *self.biases,
+            extra_of(self.gate_up),
+            extra_of(self.down),
+        )
         object.__setattr__(self, "_flat", flat)
 
     def _check_settings(self) -> None:
@@ -93,6 +105,11 @@ class Experts:
         require_flag("gated", self.gated)
         require_flag("interleaved", self.interleaved)
         require_flag("weight_on_input", self.weight_on_input)
+        require_flag("quantize_inputs", self.quantize_inputs)
+        if not self.quantize_inputs and any(scale is not None for scale in self.input_scales):
+            raise ValueError(
+                "input_scales is set and quantize_inputs is False; nothing would be quantised with them"
+            )
         if not self.gated and self.activation in WITH_PARAMETERS:
             raise ValueError(f"gated is False and activation is {self.activation!r}, which needs a gate")
         if not self.gated and self.interleaved:
@@ -102,6 +119,9 @@ class Experts:
         _check_weight("gate_up", self.gate_up)
         _check_weight("down", self.down)
         _check_match(self.gate_up, self.down)
+        if self.quantize_inputs:
+            for name, weight in (("gate_up", self.gate_up), ("down", self.down)):
+                require_takes_fp8(name, weight, "quantize_inputs must be False")
         leader = self.gate_up.data
         require_device("down", self.down.data, "gate_up", leader)
         count, hidden, intermediate = self.down.shape
@@ -169,6 +189,7 @@ def scalars_of(experts: Experts) -> Arguments:
         + INTERLEAVED * experts.interleaved
         + UNGATED * (not experts.gated)
         + WEIGHT_ON_INPUT * experts.weight_on_input
+        + WEIGHT_ONLY * (not experts.quantize_inputs)
     )
     return code, 0 if experts.limit is None else experts.limit, experts.alpha, experts.beta
 
@@ -180,14 +201,17 @@ def flatten(
     hidden_scale: torch.Tensor | None,
     gate_up_bias: torch.Tensor | None,
     down_bias: torch.Tensor | None,
+    gate_up_extra: torch.Tensor | None,
+    down_extra: torch.Tensor | None,
 ) -> FlatExperts:
     code, limit, alpha, beta = scalars
     usual = code == 0 and limit == 0 and token_scale is None and hidden_scale is None
     plain = gate_up_bias is None and down_bias is None and alpha is None and beta is None
+    plain = plain and gate_up_extra is None and down_extra is None
     return (
         weights,
         () if usual else (code, limit, token_scale, hidden_scale),
-        () if plain else (gate_up_bias, down_bias, alpha, beta),
+        () if plain else (gate_up_bias, down_bias, alpha, beta, gate_up_extra, down_extra),
     )
 
 

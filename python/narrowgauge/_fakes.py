@@ -46,6 +46,10 @@ def _gemm(a: Tensor, *args: Any) -> Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=_DTYPE_OF_CODE[out_dtype])
 
 
+def _weight_only_gemm(a: Tensor, _extra: Tensor | None, *args: Any) -> Tensor:
+    return _gemm(a, None, None, *args)
+
+
 def _linear(x: Tensor, w: Tensor, _scale: Tensor, layout: int, *_: Any) -> Tensor:
     _require_depth("x", x, w, layout)
     return x.new_empty((*x.shape[:-1], w.shape[0]))
@@ -62,6 +66,16 @@ def _masked_moe(x: Tensor, _counts: Tensor, gate_up: Tensor, _scale: Tensor, lay
 
 def _moe(x: Tensor, _weights: Tensor, *args: Any) -> Tensor:
     return _masked_moe(x, *args)
+
+
+def _moe_block(x: Tensor, router: Tensor, *_: Any) -> Tensor:
+    if x.dim() != 2 or x.shape[1] != router.shape[1]:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [T, H], with H = {router.shape[1]}")
+    return x.new_empty(x.shape)
+
+
+def _moe_block_routing(x: Tensor, _weights: Tensor, _ids: Tensor, *args: Any) -> Tensor:
+    return _moe_block(x, *args)
 
 
 def _route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -106,11 +120,14 @@ register("quantize_int4", _quantize_int4)
 register("quantize_mxfp4", _quantize_mxfp4)
 register("quantize_static_copy_out", lambda *_: None)
 register("pack_int4_out", lambda *_: None)
-_register_with_out("linear", _linear)
+_register_with_out("weight_only_gemm", _weight_only_gemm)
+_register_with_out("moe_block", _moe_block)
+_register_with_out("moe_block_routing", _moe_block_routing)
 _register_with_out("gemm", _gemm)
 _register_with_out("quantize", _quantize, outputs=2)
 _register_with_out("quantize_static", _quantize_static)
 for _extras in ("", "_extras"):
+    _register_with_out(f"linear{_extras}", _linear)
     _register_with_out(f"moe{_extras}", _moe)
     _register_with_out(f"masked_moe{_extras}", _masked_moe)
     _register_with_out(f"act_and_mul{_extras}", _halved)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MX_GROUP: Final = 32
+NVFP4_BLOCK: Final = (1, 16)
 FLOAT_DTYPES: Final = (torch.float32, torch.bfloat16, torch.float16)
 FP8_BLOCKS: Final = tuple(product((1, 128, -1), (1, 128, -1)))  # -1: the whole axis
 
@@ -15,6 +16,7 @@ FP8_BLOCKS: Final = tuple(product((1, 128, -1), (1, 128, -1)))  # -1: the whole 
 class Scales(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     whole_groups: bool  # a row ends where a block does
+    extra: str | None = None  # the optional field of QTensor that goes with them
 
 
 class Format(NamedTuple):
@@ -45,8 +47,11 @@ def _decode_e2m1(data: Tensor) -> Tensor:
 _MX = Scales((torch.float8_e8m0fnu,), whole_groups=True)
 _FP8 = dict.fromkeys(FP8_BLOCKS, Scales((*FLOAT_DTYPES, torch.float8_e8m0fnu), whole_groups=False))
 _MXFP8 = dict.fromkeys(((1, MX_GROUP), (MX_GROUP, MX_GROUP)), _MX)
-_MXFP4 = {(1, MX_GROUP): _MX}
-_INT4 = dict.fromkeys(((1, 128), (1, 64), (1, 32)), Scales(FLOAT_DTYPES, whole_groups=True))
+_E2M1 = {
+    (1, MX_GROUP): _MX,
+    NVFP4_BLOCK: Scales((torch.float8_e4m3fn,), whole_groups=True, extra="global_scale"),
+}
+_INT4 = dict.fromkeys(((1, 128), (1, 64), (1, 32)), Scales(FLOAT_DTYPES, whole_groups=True, extra="zero"))
 
 FORMATS: Final = {
     "e4m3": Format(
@@ -59,7 +64,7 @@ FORMATS: Final = {
     ),
     "int4": Format(7, (torch.int8,), 2, _INT4, tuple(_INT4), _decode_int4),
     "int4-packed": Format(7, (torch.int8,), 2, _INT4, tuple(_INT4), _decode_int4),
-    "e2m1": Format(8, (torch.uint8, torch.float4_e2m1fn_x2), 2, _MXFP4, tuple(_MXFP4), _decode_e2m1),
+    "e2m1": Format(8, (torch.uint8, torch.float4_e2m1fn_x2), 2, _E2M1, tuple(_E2M1), _decode_e2m1),
 }
 
 # How the ops are told a block and a format: see bindings/torch/planned.hpp.

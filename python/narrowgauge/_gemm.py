@@ -1,23 +1,27 @@
 """GEMMs, all a @ b.T."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from narrowgauge._calls import Arguments, runner
-from narrowgauge._checks import require_optional_tensor, require_tensor, wrong_type
+from narrowgauge._calls import Arguments, runner, write
+from narrowgauge._checks import require_flag, require_optional_tensor, require_tensor, wrong_type
 from narrowgauge._formats import LAYOUTS
 from narrowgauge._library import ops
-from narrowgauge._options import Options, flatten_options
-from narrowgauge._qtensor import QTensor
+from narrowgauge._options import DEFAULT_OPTIONS, Options, flatten_options
+from narrowgauge._qtensor import QTensor, extra_of, require_takes_fp8
 
 OUT_DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # ng_format
 
 _run = runner("gemm")
+_run_weight_only = runner("weight_only_gemm")
+_run_linear_extras = runner("linear_extras")
 _linear = ops.linear.default
 
 
 def gemm(
-    a: QTensor,
+    a: QTensor | Tensor,
     b: QTensor,
     *,
     bias: Tensor | None = None,
@@ -28,7 +32,7 @@ def gemm(
     """a @ b.T + bias, as [M, N].
 
     Args:
-        a: [M, K] e4m3.
+        a: [M, K] e4m3; or a bfloat16 or float16 tensor, which is multiplied as it is.
         b: [N, K] in any format.
         bias: [N] float32, bfloat16 or float16.
         out: where to write the result, in any of those dtypes.
@@ -46,9 +50,12 @@ def linear(
     bias: Tensor | None = None,
     *,
     input_scale: Tensor | None = None,
+    quantize_inputs: bool = True,
+    add: Tensor | None = None,
+    out: Tensor | None = None,
     options: Options | None = None,
 ) -> Tensor:
-    """Quantises x, and returns x @ w.T + bias as [..., N] in x's dtype.
+    """Quantises x, and returns x @ w.T + bias + add as [..., N] in x's dtype.
 
     Args:
         x: [..., K] bfloat16 or float16.
@@ -56,15 +63,21 @@ def linear(
         bias: [N] float32, bfloat16 or float16.
         input_scale: a static scale for x, one float32 value. Without it, x is quantised PER_GROUP beside
             PER_BLOCK weights, and PER_ROW beside others.
+        quantize_inputs: if False, x is multiplied as it is.
+        add: [..., N] in x's dtype, such as a residual.
+        out: where to write the result. It may be `add`; other overlaps are refused.
         options: how the call may be computed.
     """
     if not isinstance(w, QTensor):
         raise wrong_type("w", w, "a QTensor")
-    return run_linear(x, (w.data, w.scale, LAYOUTS[w.block, w.format]), bias, input_scale, options)
+    weight = (w.data, w.scale, LAYOUTS[w.block, w.format])
+    if quantize_inputs is True and add is None and out is None and w.zero is None:
+        return run_linear(x, weight, bias, input_scale, options)
+    return run_linear_extras(x, weight, bias, input_scale, options, extra_of(w), quantize_inputs, add, out)
 
 
 def grouped_gemm(
-    a: QTensor,
+    a: QTensor | Tensor,
     b: QTensor,
     offsets: Tensor,
     *,
@@ -76,7 +89,7 @@ def grouped_gemm(
     """Rows offsets[g] up to offsets[g + 1] of the [M, N] result are those rows of a, times b[g].T.
 
     Args:
-        a: [M, K] e4m3, sorted by group. It needs no padding.
+        a: [M, K] as in `gemm`, sorted by group. It needs no padding.
         b: [G, N, K] in any format.
         offsets: [G + 1] int32 or int64, clamped to 0..M. Rows outside every group are not written.
         bias: [G, N], or [N] for every group; float32, bfloat16 or float16.
@@ -88,7 +101,7 @@ def grouped_gemm(
 
 
 def masked_gemm(
-    a: QTensor,
+    a: QTensor | Tensor,
     b: QTensor,
     counts: Tensor,
     *,
@@ -100,7 +113,7 @@ def masked_gemm(
     """result[g, :counts[g]] = a[g, :counts[g]] @ b[g].T + bias[g], as [G, C, N].
 
     Args:
-        a: [G, C, K] e4m3. Rows past a count, and their scales, may hold anything.
+        a: [G, C, K] as in `gemm`. Rows past a count, and their scales, may hold anything.
         b: [G, N, K] in any format.
         counts: [G] int32 or int64, clamped to 0..C. Rows past a count are not written.
         bias: as in `grouped_gemm`.
@@ -113,7 +126,7 @@ def masked_gemm(
 
 
 def banded_gemm(
-    a: QTensor,
+    a: QTensor | Tensor,
     b: QTensor,
     band_groups: Tensor,
     *,
@@ -130,7 +143,7 @@ def banded_gemm(
 
 
 def _gemm(
-    a: QTensor,
+    a: QTensor | Tensor,
     b: QTensor,
     tail: Arguments,
     out: Tensor | None,
@@ -138,8 +151,8 @@ def _gemm(
     options: Options | None,
 ) -> Tensor:
     """`tail` is the start of (bias, counts, offsets, band_groups)."""
-    if not isinstance(a, QTensor):
-        raise wrong_type("a", a, "a QTensor, such as quantize returns")
+    if not isinstance(a, (QTensor, Tensor)):
+        raise wrong_type("a", a, "a QTensor, such as quantize returns, or a 16-bit torch.Tensor")
     if not isinstance(b, QTensor):
         raise wrong_type("b", b, "a QTensor")
     if out_dtype is not torch.bfloat16:
@@ -151,8 +164,12 @@ def _gemm(
             raise ValueError(f"out has dtype {out.dtype}; it must be out_dtype, which is {out_dtype}")
     if options is not None:
         tail += (None,) * (4 - len(tail)) + flatten_options(options)
-    a_layout, b_layout = LAYOUTS[a.block, a.format], LAYOUTS[b.block, b.format]
-    return _run((a.data, a.scale, a_layout, b.data, b.scale, b_layout, OUT_DTYPES[out_dtype], *tail), out)
+    tail = (b.data, b.scale, LAYOUTS[b.block, b.format], OUT_DTYPES[out_dtype], *tail)
+    if not isinstance(a, QTensor):
+        return _run_weight_only((a, extra_of(b), *tail), out)
+    if b.zero is not None:
+        require_takes_fp8("b", b, "a must be a bfloat16 or float16 tensor")
+    return _run((a.data, a.scale, LAYOUTS[a.block, a.format], *tail), out)
 
 
 def run_linear(
@@ -166,3 +183,40 @@ def run_linear(
         w += (bias, input_scale) if options is None else (bias, input_scale, *flatten_options(options))
     result: Tensor = _linear(x, *w)
     return result
+
+
+def run_linear_extras(
+    x: Tensor,
+    w: Arguments,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    options: Options | None,
+    w_extra: Tensor | None,
+    quantize_inputs: bool,
+    add: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    """The same with the rarer arguments."""
+    require_tensor("x", x)
+    require_flag("quantize_inputs", quantize_inputs)
+    for name, tensor in (("bias", bias), ("input_scale", input_scale), ("add", add), ("out", out)):
+        require_optional_tensor(name, tensor)
+    shape = (*x.shape[:-1], w[0].shape[0])
+    for name, tensor in (("add", add), ("out", out)):
+        if tensor is not None and (tensor.shape != shape or tensor.dtype != x.dtype):
+            raise ValueError(
+                f"{name} has dtype {tensor.dtype} and shape {list(tensor.shape)}; "
+                f"it must have the result's, {x.dtype} and {list(shape)}"
+            )
+    matrix = (math.prod(shape[:-1]), shape[-1])
+    settings = DEFAULT_OPTIONS if options is None else flatten_options(options)
+    addend = None if add is None else add.reshape(matrix)
+    arguments = (x, *w, bias, input_scale, *settings, w_extra, not quantize_inputs, addend)
+    if out is None or out.dim() == 2:
+        return _run_linear_extras(arguments, out)
+    if out.is_contiguous():
+        _run_linear_extras(arguments, out.view(matrix))
+    else:
+        result = _run_linear_extras(arguments, None)
+        write(Tensor.copy_, (out, result), out)
+    return out

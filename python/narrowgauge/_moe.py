@@ -6,10 +6,9 @@ from narrowgauge._calls import Arguments, runner
 from narrowgauge._checks import require_number, require_optional_tensor, require_tensor, wrong_type
 from narrowgauge._experts import DEFAULT_SETTINGS, Experts, FlatExperts
 from narrowgauge._formats import LAYOUTS
-from narrowgauge._options import Options, flatten_options
+from narrowgauge._options import DEFAULT_OPTIONS, Options, flatten_options
 from narrowgauge._qtensor import QTensor
 
-_DEFAULT_OPTIONS = flatten_options(Options())
 _run_moe = runner("moe")
 _run_masked_moe = runner("masked_moe")
 _run_moe_extras = runner("moe_extras")
@@ -106,7 +105,7 @@ def _extend_settings(
 ) -> tuple[Tensor, Arguments]:
     """The data of x, and the experts' settings followed by the options, the rest of x and the extras."""
     settings = (settings or DEFAULT_SETTINGS) + (
-        _DEFAULT_OPTIONS if options is None else flatten_options(options)
+        DEFAULT_OPTIONS if options is None else flatten_options(options)
     )
     if isinstance(x, Tensor):
         return x, (settings + (None, 0) + extras if extras else settings)

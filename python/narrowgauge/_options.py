@@ -48,3 +48,6 @@ def flatten_options(options: Options) -> Arguments:
         options.expected_rows or 0,
         options.plan,
     )
+
+
+DEFAULT_OPTIONS = flatten_options(Options())

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from narrowgauge._block import moe_block
 from narrowgauge._calls import Arguments
 from narrowgauge._gemm import banded_gemm, gemm, grouped_gemm, linear, masked_gemm
 from narrowgauge._library import ops
 from narrowgauge._moe import masked_moe, moe
 
-_CALLS = (gemm, linear, grouped_gemm, masked_gemm, banded_gemm, moe, masked_moe)
+_CALLS = (gemm, linear, grouped_gemm, masked_gemm, banded_gemm, moe, masked_moe, moe_block)
 
 
 class _Caught(Exception):  # noqa: N818  (it is no error)
@@ -42,7 +43,7 @@ def _query(question: str, call: Callable[..., Any], args: Arguments, kwargs: dic
     if not any(call is known for known in _CALLS):
         raise ValueError(
             f"call is {call!r}; it must be a function that has plans: "
-            "narrowgauge's gemm, linear, grouped_gemm, masked_gemm, moe or masked_moe"
+            "narrowgauge's gemm, linear, grouped_gemm, masked_gemm, moe, masked_moe or moe_block"
         )
     try:
         # The caller may be inside a __torch_function__ of its own, with the others disabled.

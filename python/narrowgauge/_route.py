@@ -1,18 +1,26 @@
-"""The router."""
+"""Routing: from logits to each token's experts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from narrowgauge._calls import Arguments
 from narrowgauge._checks import (
+    require_bias,
     require_choice,
     require_flag,
+    require_floats,
     require_int,
     require_number,
     require_optional_tensor,
     require_tensor,
 )
-from narrowgauge._library import ops
+from narrowgauge._library import Device, ops
 
-_SCORINGS = {"softmax": 0, "sigmoid": 1}  # ng_scoring
+_SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}  # ng_scoring
+_GROUP_SCORINGS = {"top2": 0, "max": 1}  # ng_group_scoring
 _route = ops.route.default
 
 
@@ -26,6 +34,7 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1,
+    group_scoring: str = "top2",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Picks each token's experts, best first, and returns float32 weights and int32 ids, both [T, top_k].
 
@@ -34,24 +43,113 @@ def route(
     Args:
         logits: [T, E], float32, bfloat16 or float16.
         top_k: experts for each token.
-        scoring: "softmax" or "sigmoid".
+        scoring: "softmax", "sigmoid" or "sqrtsoftplus".
         renormalize: divide the chosen weights by their sum.
         bias: [E], added to the scores for the choice but not for the weights.
         groups: how many groups of consecutive experts there are.
         top_groups: how many of them a token may choose from.
         scale: a factor on the weights.
+        group_scoring: what ranks a group: "top2", the sum of its two best scores, or "max", its best.
     """
     require_tensor("logits", logits)
     if logits.dim() != 2:
         raise ValueError(f"logits has shape {list(logits.shape)}; it must be [T, E]")
+    settings = _flatten(
+        logits.shape[1], "logits", top_k, scoring, renormalize, bias, groups, top_groups, scale, group_scoring
+    )
+    weights, ids = _route(logits, *settings)
+    return weights, ids
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """A block's router, which is route(x @ weight.T + logit_bias, top_k, ...). The tensors are read in place.
+
+    Attributes:
+        weight: [E, H], float32, bfloat16 or float16.
+        logit_bias: [E], in any of those dtypes.
+        top_k, scoring, renormalize, bias, groups, top_groups, scale, group_scoring: as in `route`.
+    """
+
+    weight: torch.Tensor
+    top_k: int
+    logit_bias: torch.Tensor | None = field(default=None, kw_only=True)
+    scoring: str = field(default="softmax", kw_only=True)
+    renormalize: bool = field(default=True, kw_only=True)
+    bias: torch.Tensor | None = field(default=None, kw_only=True)
+    groups: int = field(default=1, kw_only=True)
+    top_groups: int = field(default=1, kw_only=True)
+    scale: float = field(default=1, kw_only=True)
+    group_scoring: str = field(default="top2", kw_only=True)
+    _flat: Arguments = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        weight = self.weight
+        require_floats("weight", weight)
+        if weight.dim() != 2:
+            raise ValueError(f"weight has shape {list(weight.shape)}; it must be [E, H]")
+        count = weight.shape[0]
+        settings = _flatten(
+            count,
+            "weight",
+            self.top_k,
+            self.scoring,
+            self.renormalize,
+            self.bias,
+            self.groups,
+            self.top_groups,
+            self.scale,
+            self.group_scoring,
+        )
+        if count % self.groups:
+            raise ValueError(f"groups is {self.groups}; it must divide the {count} experts of weight")
+        if self.top_groups > self.groups:
+            raise ValueError(f"top_groups is {self.top_groups}; it must be 1 to groups = {self.groups}")
+        if self.top_k > (candidates := count // self.groups * self.top_groups):
+            raise ValueError(
+                f"top_k is {self.top_k}; it must not exceed the {candidates} experts in top_groups = {self.top_groups} groups"
+            )
+        require_bias("bias", self.bias, "[E]", (count,), "weight", weight)
+        require_bias("logit_bias", self.logit_bias, "[E]", (count,), "weight", weight)
+        object.__setattr__(self, "_flat", (weight, *settings, self.logit_bias))
+
+    def to(self, device: Device) -> Router:
+        """The same router on `device`."""
+        if not isinstance(device, Device):
+            raise TypeError(f"device is {device!r}; it must be a device")
+        bias, logit_bias = (None if row is None else row.to(device) for row in (self.bias, self.logit_bias))
+        return replace(self, weight=self.weight.to(device), bias=bias, logit_bias=logit_bias)
+
+
+def _flatten(
+    experts: int,
+    source: str,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    groups: int,
+    top_groups: int,
+    scale: float,
+    group_scoring: str,
+) -> Arguments:
     require_int("top_k", top_k, 1)
-    if top_k > logits.shape[1]:
-        raise ValueError(f"top_k is {top_k}; it must not exceed the {logits.shape[1]} experts of logits")
+    if top_k > experts:
+        raise ValueError(f"top_k is {top_k}; it must not exceed the {experts} experts of {source}")
     require_choice("scoring", scoring, _SCORINGS)
     require_flag("renormalize", renormalize)
     require_optional_tensor("bias", bias)
     require_int("groups", groups, 1)
     require_int("top_groups", top_groups, 1)
     require_number("scale", scale)
-    weights, ids = _route(logits, top_k, _SCORINGS[scoring], renormalize, bias, groups, top_groups, scale)
-    return weights, ids
+    require_choice("group_scoring", group_scoring, _GROUP_SCORINGS)
+    return (
+        top_k,
+        _SCORINGS[scoring],
+        renormalize,
+        bias,
+        groups,
+        top_groups,
+        scale,
+        _GROUP_SCORINGS[group_scoring],
+    )

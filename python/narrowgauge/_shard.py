@@ -18,6 +18,8 @@ from narrowgauge._bounds import WIDTH_MULTIPLE
 from narrowgauge._formats import FORMATS, as_bytes
 from narrowgauge._qtensor import WHOLE_AXIS, QTensor
 
+_ROW_NIBBLES = 32
+
 
 class _Piece(NamedTuple):
     first: int  # the layer's columns of I, from first up to last
@@ -43,6 +45,9 @@ class Slice:
                 _Piece(first, last, index * side + first % side)
                 for index, (first, last) in enumerate(pairwise([start, *cuts, stop]))
             ]
+            # Rows start on 16-byte boundaries, so NVFP4 needs an even number of groups.
+            if len(pieces) * side % _ROW_NIBBLES:
+                pieces.append(_Piece(pieces[-1].first, pieces[-1].first, len(pieces) * side))
             width = len(pieces) * side
         self._columns, self._width = pieces, width
         self._height = 2 * width if gated else width
@@ -63,15 +68,24 @@ class Slice:
             scale = self.of_rows(weight.scale)
         else:
             scale = _block_scales(weight.scale, 1, self._rows, side, self._rows_per_column)
-        return replace(weight, data=self.of_rows(weight.data), scale=scale)
+        zero = None if weight.zero is None else self.of_rows(weight.zero)
+        second = weight.global_scale
+        if second is not None:
+            second = self.of_rows(second) if second.shape[1] > 1 else second.detach().clone()
+        return replace(weight, data=self.of_rows(weight.data), scale=scale, zero=zero, global_scale=second)
 
     def of_down(self, weight: QTensor) -> QTensor:
         if FORMATS[weight.format].values_per_element == 1:
             data = _gather(weight.data, 2, self._columns, self._width)
         else:
             data = _gather_nibbles(as_bytes(weight.data), self._columns, self._width).view(weight.data.dtype)
+        side = weight.block[1]
         return replace(
-            weight, data=data, scale=_block_scales(weight.scale, 2, self._columns, weight.block[1])
+            weight,
+            data=data,
+            scale=_block_scales(weight.scale, 2, self._columns, side),
+            zero=None if weight.zero is None else _block_scales(weight.zero, 2, self._columns, side),
+            global_scale=None if weight.global_scale is None else weight.global_scale.detach().clone(),
         )
 
 
@@ -84,6 +98,7 @@ def _gather(tensor: Tensor, axis: int, pieces: list[_Piece], length: int) -> Ten
 
 
 def _gather_nibbles(data: Tensor, pieces: list[_Piece], columns: int) -> Tensor:
+    pieces = [piece for piece in pieces if piece.first < piece.last]
     pairs = [_Piece(first // 2, (last + 1) // 2, place // 2) for first, last, place in pieces]
     result = _gather(data, 2, pairs, columns // 2)
     # A slice may begin or end in the middle of a byte.

@@ -8,20 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge._checks import require_bias, require_static_scale, wrong_type
-from narrowgauge._experts import Experts, flatten, scalars_of
-from narrowgauge._formats import FORMATS, LAYOUTS
-from narrowgauge._gemm import run_linear
+from narrowgauge._block import NO_EXPERTS, Routed, as_gate, require_parts, run_block
+from narrowgauge._checks import require_bias, require_device, require_flag, require_static_scale, wrong_type
+from narrowgauge._experts import Experts, FlatExperts, flatten, scalars_of
+from narrowgauge._formats import FORMATS, LAYOUTS, NVFP4_BLOCK
+from narrowgauge._gemm import run_linear, run_linear_extras
 from narrowgauge._moe import run_moe
 from narrowgauge._options import Options
-from narrowgauge._qtensor import Block, QTensor, any_dtype, has_repeats
+from narrowgauge._qtensor import Block, QTensor, any_dtype, has_repeats, require_takes_fp8
+from narrowgauge._route import Router
 
-__all__ = ["Linear", "MoE"]
+__all__ = ["Linear", "MoE", "MoEBlock"]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 # The settings of Experts that are no tensors, and so are in no state dict.
-_SETTINGS = ("activation", "limit", "limit_after", "alpha", "beta", "gated", "interleaved", "weight_on_input")
+_SETTINGS = (
+    "activation",
+    "limit",
+    "limit_after",
+    "alpha",
+    "beta",
+    "gated",
+    "interleaved",
+    "weight_on_input",
+    "quantize_inputs",
+)
+_ROUTER_SETTINGS = ("top_k", "scoring", "renormalize", "groups", "top_groups", "scale", "group_scoring")
 
 
 class _QuantizedModule(torch.nn.Module):
@@ -40,10 +53,15 @@ class _QuantizedModule(torch.nn.Module):
     def _hold_weight(self, name: str, weight: QTensor) -> None:
         self.register_buffer(name, _detached(weight.data))
         self._hold(f"{name}_scale", weight.scale)
+        self._hold(f"{name}_zero", weight.zero)
+        self._hold(f"{name}_global_scale", weight.global_scale)
         self._layouts[name] = (weight.block, weight.format)
 
     def _weight(self, name: str) -> QTensor:
-        return QTensor(getattr(self, name), getattr(self, f"{name}_scale"), *self._layouts[name])
+        data, scale, zero, second = (
+            getattr(self, name + part) for part in ("", "_scale", "_zero", "_global_scale")
+        )
+        return QTensor(data, scale, *self._layouts[name], zero=zero, global_scale=second)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _QuantizedModule:
         def keep_dtype(tensor: Tensor) -> Tensor:
@@ -105,7 +123,14 @@ class Linear(_QuantizedModule):
     bias: Tensor | None
     input_scale: Tensor | None
 
-    def __init__(self, w: QTensor, bias: Tensor | None = None, input_scale: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        w: QTensor,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        *,
+        quantize_inputs: bool = True,
+    ) -> None:
         super().__init__()
         if not isinstance(w, QTensor):
             raise wrong_type("w", w, "a QTensor")
@@ -114,6 +139,14 @@ class Linear(_QuantizedModule):
         self.out_features, self.in_features = w.shape
         require_bias("bias", bias, "[N]", (self.out_features,), "w", w.data)
         require_static_scale("input_scale", input_scale, "w", w.data)
+        require_flag("quantize_inputs", quantize_inputs)
+        if quantize_inputs:
+            require_takes_fp8("w", w, "quantize_inputs must be False")
+        elif input_scale is not None:
+            raise ValueError(
+                "input_scale is set and quantize_inputs is False; nothing would be quantised with it"
+            )
+        self.quantize_inputs = quantize_inputs
         self._hold_weight("weight", w)
         self._hold("bias", bias)
         self._hold("input_scale", input_scale)
@@ -123,18 +156,29 @@ class Linear(_QuantizedModule):
         """A view of the current buffers."""
         return self._weight("weight")
 
-    def forward(self, x: Tensor, *, options: Options | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        add: Tensor | None = None,
+        out: Tensor | None = None,
+        options: Options | None = None,
+    ) -> Tensor:
         """See `narrowgauge.linear`."""
         # Building a QTensor, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
         w = (buffers["weight"], buffers["weight_scale"], LAYOUTS[self._layouts["weight"]])
-        return run_linear(x, w, buffers["bias"], buffers["input_scale"], options)
+        bias, input_scale, zero = buffers["bias"], buffers["input_scale"], buffers["weight_zero"]
+        if self.quantize_inputs and add is None and out is None and zero is None:
+            return run_linear(x, w, bias, input_scale, options)
+        extra = buffers["weight_global_scale"] if zero is None else zero
+        return run_linear_extras(x, w, bias, input_scale, options, extra, self.quantize_inputs, add, out)
 
     def extra_repr(self) -> str:
         block, format = self._layouts["weight"]
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"format={format}, block={block}"
+            f"format={format}, block={block}{'' if self.quantize_inputs else ', quantize_inputs=False'}"
         )
 
 
@@ -166,6 +210,8 @@ class MoE(_QuantizedModule):
         self._settings = {name: getattr(experts, name) for name in _SETTINGS}
         self._codes = LAYOUTS[self._layouts["gate_up"]], LAYOUTS[self._layouts["down"]]
         self._scalars = scalars_of(experts)
+        extra = "global_scale" if experts.down.block == NVFP4_BLOCK else "zero"
+        self._extras = f"gate_up_{extra}", f"down_{extra}"
 
     @property
     def experts(self) -> Experts:
@@ -191,10 +237,13 @@ class MoE(_QuantizedModule):
         options: Options | None = None,
     ) -> Tensor:
         """See `narrowgauge.moe`."""
+        return run_moe(x, self._flat(), weights, ids, expert_map, routed_scale, add, out, options)
+
+    def _flat(self) -> FlatExperts:
         # Building an Experts, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
         first, second = self._codes
-        experts = flatten(
+        return flatten(
             (
                 buffers["gate_up"],
                 buffers["gate_up_scale"],
@@ -208,8 +257,9 @@ class MoE(_QuantizedModule):
             buffers["hidden_scale"],
             buffers["gate_up_bias"],
             buffers["down_bias"],
+            buffers[self._extras[0]],
+            buffers[self._extras[1]],
         )
-        return run_moe(x, experts, weights, ids, expert_map, routed_scale, add, out, options)
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self._weight("down").shape
@@ -219,3 +269,81 @@ class MoE(_QuantizedModule):
             if name == "activation" or value is not getattr(Experts, name)  # the class holds the defaults
         )
         return f"experts={count}, hidden={hidden}, intermediate={intermediate}, {settings}"
+
+
+class MoEBlock(_QuantizedModule):
+    """`moe_block`. The tensors become buffers without being copied: the router's and the gate are the module's
+    own, and the experts' are those of its `MoE` modules, `routed` and `shared`.
+
+    Casts such as `.half()` or `.to(dtype)` leave them all as they are.
+    """
+
+    router_weight: Tensor
+    router_bias: Tensor | None
+    logit_bias: Tensor | None
+    shared_gate: Tensor | None
+
+    def __init__(
+        self,
+        router: Router,
+        experts: Experts,
+        shared: Experts | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        require_parts(router, experts, shared)
+        leader, hidden = experts.down.data, experts.down.shape[1]
+        require_bias(
+            "router.weight", router.weight, "[E, H]", (len(router.weight), hidden), "experts", leader
+        )
+        if shared is not None:
+            require_device("shared", shared.down.data, "experts", leader)
+            if shared.down.shape[:2] != (1, hidden):
+                raise ValueError(
+                    f"shared.down has shape {list(shared.down.shape)}; it must be [1, H, I], with H = {hidden}"
+                )
+        if shared_gate is not None:
+            if shared is None:
+                raise ValueError("shared_gate is set; it needs a shared expert")
+            shared_gate = as_gate(shared_gate)
+            require_bias("shared_gate", shared_gate, "[H]", (hidden,), "experts", leader)
+        self._hold("router_weight", router.weight)
+        self._hold("router_bias", router.bias)
+        self._hold("logit_bias", router.logit_bias)
+        self._hold("shared_gate", shared_gate)
+        self.routed = MoE(experts)
+        self.shared = None if shared is None else MoE(shared)
+        self._settings = {name: getattr(router, name) for name in _ROUTER_SETTINGS}
+        self._before_bias, self._after_bias = router._flat[1:4], router._flat[5:-1]
+
+    @property
+    def router(self) -> Router:
+        """A view of the current buffers."""
+        return Router(self.router_weight, logit_bias=self.logit_bias, bias=self.router_bias, **self._settings)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        logits: Tensor | None = None,
+        expert_map: Tensor | None = None,
+        add: Tensor | None = None,
+        out: Tensor | None = None,
+        options: Options | None = None,
+        return_routing: bool = False,
+    ) -> Tensor | Routed:
+        """See `narrowgauge.moe_block`."""
+        buffers = self._buffers
+        router = (
+            buffers["router_weight"],
+            *self._before_bias,
+            buffers["router_bias"],
+            *self._after_bias,
+            buffers["logit_bias"],
+        )
+        shared = NO_EXPERTS if self.shared is None else self.shared._flat()
+        rest = (buffers["shared_gate"], logits, expert_map, add)
+        return run_block(x, router, self.routed._flat(), shared, rest, out, options, return_routing)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._settings.items())

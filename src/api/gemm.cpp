@@ -50,6 +50,8 @@ GemmProblem read_gemm(const ng_gemm_args& args, Reader& read) {
   for (const int64_t stride : {out.group_stride, out.row_stride}) {
     require(stride >= 0, "out has a stride of ", stride, "; its strides must not be negative");
   }
+  require(args.add == nullptr || grouping == Grouping::kNone,
+          "add is set and b has groups; only a dense GEMM takes it");
   read.touches_nothing = out.empty();
   return {.a = a,
           .b = b,
@@ -57,8 +59,11 @@ GemmProblem read_gemm(const ng_gemm_args& args, Reader& read) {
           .out = out,
           .grouping = grouping,
           .groups = read_groups(args, read, a.rows, b.groups),
-          .a_scaling = input_scaling(a, b, read.static_scale(args.a_scale, "a_scale"), "a_scale"),
-          .options = read_options(args.options)};
+          .a_scaling = input_scaling(a, b, read.static_scale(args.a_scale, "a_scale"), "a_scale",
+                                     args.weight_only != 0),
+          .options = read_options(args.options),
+          .add = read.optional(args.add, "add", only(out.dtype), shape("[M, N]", {a.rows, b.rows}),
+                               Access::kReadOrOut)};
 }
 
 }  // namespace

@@ -22,13 +22,14 @@ constexpr ng_format dtype_of(Decoder decoder) {
 
 struct Kind {
   SetOf<ng_format> dtypes;                // without scales
-  std::span<const FormatInfo> formats{};  // with scales; only those that are built count
+  std::span<const FormatInfo> formats{};  // with scales
 };
 
 // Only scales that a checkpoint brings may be narrower floats.
 constexpr FormatInfo with_float32_scales(WeightFormat format) {
   FormatInfo info = info_of(format);
   info.scale_dtypes = SetOf<ng_format>(NG_FLOAT32);
+  info.zero_point = false;
   return info;
 }
 
@@ -46,6 +47,7 @@ inline constexpr auto kQuantizerFormats = [] {
 constexpr Kind only(ng_format dtype) { return {SetOf<ng_format>(dtype)}; }
 
 inline constexpr Kind kFloats{SetOf<ng_format>(NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16)};
+inline constexpr Kind kHalves{SetOf<ng_format>(NG_BFLOAT16, NG_FLOAT16)};
 inline constexpr Kind kIndices{SetOf<ng_format>(NG_INT32, NG_INT64)};
 inline constexpr Kind kActivations{SetOf<ng_format>(NG_BFLOAT16, NG_FLOAT16), kActivationFormats};
 inline constexpr Kind kWeights{SetOf<ng_format>(), kFormats};

@@ -15,7 +15,7 @@ constexpr int kRowAlignment = 16;
 constexpr int64_t kDepthMultiple = 16;
 constexpr int64_t kMaxDepth = int64_t{1} << 20;  // keeps one token's workspace under 1 GB
 
-bool holds(const FormatInfo& info, ng_format dtype) { return info.built && dtype_of(info.decoder) == dtype; }
+bool holds(const FormatInfo& info, ng_format dtype) { return dtype_of(info.decoder) == dtype; }
 
 bool allows(const Kind& kind, ng_format dtype) {
   return kind.dtypes.has(dtype) ||
@@ -96,7 +96,7 @@ void require_alignment(const void* pointer, int bytes, const char* name, const c
           "; it must be aligned to ", bytes, " bytes");
 }
 
-void read_scales(Tensor& tensor, const ng_tensor& given, const Kind& kind) {
+const FormatInfo& read_scales(Tensor& tensor, const ng_tensor& given, const Kind& kind) {
   tensor.block = std::to_array(given.block);
   const FormatInfo& info = find_format(tensor, kind);
   tensor.format = info.format;
@@ -112,19 +112,22 @@ void read_scales(Tensor& tensor, const ng_tensor& given, const Kind& kind) {
   const Axes blocks{tensor.groups, ceil_div(tensor.rows, block_rows), ceil_div(tensor.cols, block_cols)};
   const Axes strides = read_strides(given.scale_strides, given.rank, blocks, tensor.name, ".scale_strides");
   tensor.scales = {given.scale, strides[0], strides[1], strides[2], block_rows, block_cols, dtype};
+  return info;
+}
+
+Scales as_scales(const Tensor& table, int64_t block_rows, int64_t block_cols) {
+  return {table.data, table.group_stride, table.row_stride, table.cols > 1 ? table.col_stride : 0,
+          block_rows, block_cols,         table.dtype};
 }
 
 ng_tensor bytes_at(const void* start, size_t bytes) {
-  return {sizeof(ng_tensor),
-          const_cast<void*>(start),
-          NG_E4M3,
-          1,
-          {static_cast<int64_t>(bytes)},
-          {1},
-          nullptr,
-          {},
-          {},
-          0};
+  ng_tensor tensor{};
+  tensor.data = const_cast<void*>(start);
+  tensor.format = NG_E4M3;
+  tensor.rank = 1;
+  tensor.shape[0] = static_cast<int64_t>(bytes);
+  tensor.strides[0] = 1;
+  return tensor;
 }
 
 }  // namespace
@@ -146,11 +149,32 @@ Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind
     noted.block[0] = 0;
     require_alignment(result.data, info_of(dtype).bits / 8, name, "");
   } else {
-    read_scales(result, noted, kind);
+    read_zeros_and_global_scales(result, noted, read_scales(result, noted, kind));
   }
   if (info_of(dtype).bits < 8) require_aligned_rows(result);
   require_shape(result, shape);
   return result;
+}
+
+void Reader::read_zeros_and_global_scales(Tensor& weights, const ng_tensor& given, const FormatInfo& info) {
+  const int rank = weights.rank;
+  if (given.zero != nullptr) {
+    require(info.zero_point, weights.name, " is ", info.name, " and has zero points; only int4 weights may");
+    const int64_t group = weights.scales.block_cols;
+    const Shape wanted{"the scales' shape", rank, rank, {weights.groups, weights.rows, weights.cols / group}};
+    weights.zeros = as_scales(tensor(given.zero, "zero", only(NG_INT8), wanted), 1, group);
+  }
+  if (given.global_scale != nullptr) {
+    require(info.global_scale, weights.name, " is ", info.name,
+            " and has a global scale; only NVFP4 weights may");
+    const Tensor scales = tensor(given.global_scale, "global_scale", only(NG_FLOAT32), any_shape(rank));
+    const bool by_row = scales.rows != 1;
+    require_shape(
+        scales,
+        {"[..., 1, 1] or [..., rows, 1]", rank, rank, {weights.groups, by_row ? weights.rows : 1, 1}});
+    weights.global_scales = as_scales(scales, by_row ? 1 : std::max<int64_t>(weights.rows, 1),
+                                      std::max<int64_t>(weights.cols, 1));
+  }
 }
 
 StaticScale Reader::static_scale(const float* scale, const char* name) {
@@ -160,11 +184,26 @@ StaticScale Reader::static_scale(const float* scale, const char* name) {
 }
 
 InputScaling input_scaling(const Tensor& activations, const Tensor& weights, StaticScale scale,
-                           const char* name) {
+                           const char* name, bool weight_only) {
+  if (weight_only) {
+    require(!activations.has_scales(), "the call is weight-only (quantize_inputs=False) and ",
+            activations.name, " is e4m3; it must be bfloat16 or float16");
+    require(!scale.present(), "the call is weight-only (quantize_inputs=False) and ", name,
+            " is set; nothing would be quantised with it");
+    return {.static_scale = {}, .weight_only = true};
+  }
+  require_takes_e4m3(weights);
   require(!scale.present() || !activations.has_scales(), name, " is set and ", activations.name, " is ",
           info_of(activations.dtype).name, "; quantised activations bring their own scales");
   return {.static_scale = scale,
           .per_group = weights.block[0] == kScaleBlock && weights.block[1] == kScaleBlock};
+}
+
+void require_takes_e4m3(const Tensor& weights) {
+  const FormatInfo& info = kFormats[static_cast<size_t>(weights.format)];
+  require(info.mma_types.has(MmaType::kE4m3) && !weights.zeros, weights.name, " is ", info.name,
+          weights.zeros ? " with zero points" : "",
+          "; it needs 16-bit activations, in a weight-only call (quantize_inputs=False)");
 }
 
 void Reader::check_memory(const Context& context) {

@@ -66,6 +66,8 @@ class Reader {
   bool ignores_workspace = false;
 
  private:
+  void read_zeros_and_global_scales(Tensor& weights, const ng_tensor& given, const FormatInfo& info);
+
   Arguments arguments_;
 };
 
@@ -86,7 +88,10 @@ void require_countable_rows(const Tensor& tensor);
 
 // Goes by the block that the weights declare: a whole axis of length 128 does not count as 128.
 InputScaling input_scaling(const Tensor& activations, const Tensor& weights, StaticScale scale,
-                           const char* name);
+                           const char* name, bool weight_only);
+
+// Refuses weights that cannot be multiplied by e4m3.
+void require_takes_e4m3(const Tensor& weights);
 
 Options read_options(const ng_options* options);
 Activation read_activation(int32_t activation, float limit, bool limit_after, const float* alpha,

@@ -20,6 +20,8 @@ constexpr size_t first_size(const ng_masked_moe_args&) { return 80; }
 constexpr size_t first_size(const ng_quantize_args&) { return 48; }
 constexpr size_t first_size(const ng_act_and_mul_args&) { return 48; }
 constexpr size_t first_size(const ng_route_args&) { return 64; }
+constexpr size_t first_size(const ng_experts&) { return 56; }
+constexpr size_t first_size(const ng_moe_block_args&) { return 152; }
 constexpr size_t first_size(const ng_sort_pairs_args&) { return 104; }
 constexpr size_t first_size(const ng_scatter_rows_args&) { return 48; }
 constexpr size_t first_size(const ng_gather_rows_args&) { return 48; }

@@ -8,14 +8,17 @@
 
 #include "core/error.hpp"
 #include "core/problem.hpp"
+#include "core/routing.hpp"
 #include "core/rows.hpp"
 
 namespace ng {
 
-using PlannedProblem = std::variant<const GemmProblem*, const MaskedMoeProblem*, const MoeProblem*>;
-using AnyProblem = std::variant<const GemmProblem*, const MaskedMoeProblem*, const MoeProblem*,
-                                const QuantizeProblem*, const ActivationProblem*, const RouteProblem*,
-                                const SortProblem*, const ScatterProblem*, const GatherProblem*>;
+using PlannedProblem =
+    std::variant<const GemmProblem*, const MaskedMoeProblem*, const MoeProblem*, const BlockProblem*>;
+using AnyProblem =
+    std::variant<const GemmProblem*, const MaskedMoeProblem*, const MoeProblem*, const BlockProblem*,
+                 const QuantizeProblem*, const ActivationProblem*, const RouteProblem*, const SortProblem*,
+                 const ScatterProblem*, const GatherProblem*>;
 
 template <class Problem>
 concept Planned = requires(Problem problem) {

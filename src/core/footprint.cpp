@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <vector>
 
 #include "core/error.hpp"
 #include "core/formats.hpp"
@@ -119,17 +120,16 @@ void require_no_shared_byte(const Part& output, const Part& other) {
 }  // namespace
 
 void Arguments::require_apart() const {
-  std::array<Part, 2 * kCapacity> all_parts;
-  size_t count = 0;
+  std::vector<Part> parts;
+  parts.reserve(2 * count_);
   for (const Argument& argument : std::span(all_).first(count_)) {
     const auto& [name, access, tensor] = argument;
-    all_parts[count++] = {&argument, "", access == Access::kWriteData ? Access::kWrite : access,
-                          footprint_of(tensor)};
+    parts.push_back(
+        {&argument, "", access == Access::kWriteData ? Access::kWrite : access, footprint_of(tensor)});
     if (tensor.block[0] == 0 || is_empty(tensor)) continue;
-    all_parts[count++] = {&argument, ".scale", access == Access::kWrite ? access : Access::kRead,
-                          footprint_of(scales_of(tensor))};
+    parts.push_back({&argument, ".scale", access == Access::kWrite ? access : Access::kRead,
+                     footprint_of(scales_of(tensor))});
   }
-  const auto parts = std::span(all_parts).first(count);
   for (const Part& output : parts) {
     if (output.access != Access::kWrite) continue;
     require_distinct_elements(output);

@@ -23,7 +23,7 @@ struct Argument {
 // All the memory of one call: tensors, static scales and the workspace.
 class Arguments {
  public:
-  static constexpr size_t kCapacity = 20;
+  static constexpr size_t kCapacity = 36;  // a block with all its options
 
   ng_tensor& add(const char* name, Access access, const ng_tensor& tensor) {
     return (all_.at(count_++) = {name, access, tensor}).tensor;

@@ -20,7 +20,7 @@ struct DtypeInfo {
   int bits;
 };
 
-inline constexpr int kLastDtype = NG_E8M0;  // they count from 1, with no gaps
+inline constexpr int kLastDtype = NG_INT8;  // they count from 1, with no gaps
 
 // No bits for a number that names no dtype.
 constexpr DtypeInfo info_of(ng_format dtype) {
@@ -43,6 +43,8 @@ constexpr DtypeInfo info_of(ng_format dtype) {
       return {"e2m1", 4};
     case NG_E8M0:
       return {"e8m0", 8};
+    case NG_INT8:
+      return {"int8", 8};
   }
   return {"", 0};
 }
@@ -70,11 +72,9 @@ class SetOf {
 enum class WeightFormat { kFp8, kInt4G128, kInt4G64, kInt4G32, kMxfp8, kMxfp4, kNvfp4 };
 
 enum class Decoder { kE4m3, kInt4, kE2m1 };  // what a weight's bits mean
-enum class MmaType {
-  kE4m3,
-  kBfloat16,
-  kFloat16
-};  // of the tensor cores' operands, and so of the activations
+
+// Of the tensor cores' operands, and so of the activations.
+enum class MmaType { kE4m3, kBfloat16, kFloat16 };
 
 // value = (decode(bits) - zero point) x scale x global scale
 struct FormatInfo {
@@ -86,8 +86,7 @@ struct FormatInfo {
   std::array<int, 3> block_n, block_k;
   SetOf<ng_format> scale_dtypes;
   SetOf<MmaType> mma_types;
-  bool zero_point, global_scale;  // may have one
-  bool built;                     // the C ABI takes it, without a zero point; the others are only described
+  bool zero_point, global_scale;  // may have one, beside 16-bit activations
 };
 
 inline constexpr auto kFormats = [] {
@@ -99,14 +98,14 @@ inline constexpr auto kFormats = [] {
   constexpr SetOf<MmaType> k16Bit(MmaType::kBfloat16, MmaType::kFloat16);  // an e4m3 MMA is 32 deep
   // clang-format off
   return std::to_array<FormatInfo>({
-      // format   name         decoder      bits  block_n         block_k      scales         MMA     zero   global built
-      {kFp8,      "FP8",       Decoder::kE4m3, 8, {1, 128, kAll}, {128, kAll}, kFloatsOrE8m0, kAny,   false, false, true},
-      {kInt4G128, "int4 g128", Decoder::kInt4, 4, {1},            {128},       kFloats,       kAny,   true,  false, true},
-      {kInt4G64,  "int4 g64",  Decoder::kInt4, 4, {1},            {64},        kFloats,       kAny,   true,  false, true},
-      {kInt4G32,  "int4 g32",  Decoder::kInt4, 4, {1},            {32},        kFloats,       kAny,   true,  false, true},
-      {kMxfp8,    "MXFP8",     Decoder::kE4m3, 8, {1, 32},        {32},        kE8m0,         kAny,   false, false, true},
-      {kMxfp4,    "MXFP4",     Decoder::kE2m1, 4, {1},            {32},        kE8m0,         kAny,   false, false, true},
-      {kNvfp4,    "NVFP4",     Decoder::kE2m1, 4, {1},            {16},        kE4m3,         k16Bit, false, true,  false},
+      // format   name         decoder      bits  block_n         block_k      scales         MMA     zero   global
+      {kFp8,      "FP8",       Decoder::kE4m3, 8, {1, 128, kAll}, {128, kAll}, kFloatsOrE8m0, kAny,   false, false},
+      {kInt4G128, "int4 g128", Decoder::kInt4, 4, {1},            {128},       kFloats,       kAny,   true,  false},
+      {kInt4G64,  "int4 g64",  Decoder::kInt4, 4, {1},            {64},        kFloats,       kAny,   true,  false},
+      {kInt4G32,  "int4 g32",  Decoder::kInt4, 4, {1},            {32},        kFloats,       kAny,   true,  false},
+      {kMxfp8,    "MXFP8",     Decoder::kE4m3, 8, {1, 32},        {32},        kE8m0,         kAny,   false, false},
+      {kMxfp4,    "MXFP4",     Decoder::kE2m1, 4, {1},            {32},        kE8m0,         kAny,   false, false},
+      {kNvfp4,    "NVFP4",     Decoder::kE2m1, 4, {1},            {16},        kE4m3,         k16Bit, false, true},
   });
   // clang-format on
 }();

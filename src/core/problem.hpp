@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string_view>
 
 #include "core/formats.hpp"
@@ -41,6 +42,7 @@ constexpr bool scales_vary_along_k(const View& operand) { return operand.scales.
 // The B operand of a GEMM. Its format is read from the caller's declaration once, in src/api.
 struct Weights : View {
   WeightFormat format = WeightFormat::kFp8;
+  std::optional<Scales> zeros{}, global_scales{};  // only in weight-only calls
 
   // Whether the scales can wait until all of K is summed.
   [[nodiscard]] constexpr bool has_late_scales() const {
@@ -85,6 +87,11 @@ struct Context {
   size_t workspace_bytes = 0;
   void* (*allocate)(void* allocator, size_t bytes) = nullptr;  // see ng_context
   void* allocator = nullptr;
+
+  // With the rest of the workspace.
+  [[nodiscard]] Context after(size_t bytes) const {
+    return {device, stream, static_cast<std::byte*>(workspace) + bytes, workspace_bytes - bytes};
+  }
 };
 
 enum class ActivationKind {
@@ -118,7 +125,8 @@ struct StaticScale {
 // How activations that are not e4m3 yet get their scales.
 struct InputScaling {
   StaticScale static_scale;
-  bool per_group = true;  // without one: 1 x 128 groups, or whole rows
+  bool per_group = true;     // without one: 1 x 128 groups, or whole rows
+  bool weight_only = false;  // they get none, and stay in 16 bits
 };
 
 enum class Grouping { kNone, kOffsets, kBands, kCounts };  // see ng_gemm_args
@@ -143,6 +151,13 @@ struct GemmProblem {
   View groups;  // the offsets, bands' groups or counts
   InputScaling a_scaling;
   Options options;
+  View add{};  // optional, without groups: in out's dtype and with any strides; may be out
+
+  [[nodiscard]] constexpr bool weight_only() const { return a_scaling.weight_only; }
+  [[nodiscard]] constexpr MmaType mma_type() const {
+    if (!weight_only()) return MmaType::kE4m3;
+    return a.dtype == NG_FLOAT16 ? MmaType::kFloat16 : MmaType::kBfloat16;
+  }
 };
 
 inline bool is_empty(const GemmProblem& problem) { return problem.a.rows == 0 || problem.b.rows == 0; }
@@ -155,6 +170,8 @@ struct Experts {
   Activation activation{};
   View gate_up_bias, down_bias;  // optional, with a row for each expert and any strides
   bool interleaved = false;      // never with FP8 in 128 x 128 blocks
+
+  [[nodiscard]] bool weight_only() const { return token_scaling.weight_only; }  // for both GEMMs
 
   // Channel c has row c x channel_step() of gate_up as its gate, and the row up_offset() later as its up.
   [[nodiscard]] int channel_step() const { return interleaved ? 2 : 1; }
@@ -179,6 +196,10 @@ struct MoeProblem : Experts {
   Options options;
   // The router's weight multiplies the token's scales, or its values before a static scale quantises them.
   bool weight_on_input = false;
+  // In a block. The ids are local already, and were chosen among this many.
+  int64_t router_experts = 0;
+  // If set, it stands in for the last expert, which the tensors above count but do not hold.
+  const Experts* shared = nullptr;
 
   // Whether a token's experts get different e4m3 values or scales.
   [[nodiscard]] bool has_tokens_by_pair() const {
@@ -187,11 +208,15 @@ struct MoeProblem : Experts {
 
   [[nodiscard]] int64_t tokens() const { return x.rows; }
   [[nodiscard]] int top_k() const { return static_cast<int>(ids.cols); }
-  [[nodiscard]] int64_t global_experts() const { return expert_map.present() ? expert_map.cols : experts(); }
+  [[nodiscard]] int shared_experts() const { return shared != nullptr ? 1 : 0; }
+  [[nodiscard]] int64_t global_experts() const {
+    return expert_map.present() ? expert_map.cols : router_experts > 0 ? router_experts : experts();
+  }
 
   // The promised bound. A plan that would need more takes the tokens in several passes.
   [[nodiscard]] int64_t workspace_limit() const {
-    const double per_token = top_k() * (2.0 * hidden() + 1.1 * intermediate() + 16) + 1.1 * hidden();
+    const double channel = weight_only() ? 2.0 : 1.1;
+    const double per_token = top_k() * (2.0 * hidden() + channel * intermediate() + 16) + 1.1 * hidden();
     return static_cast<int64_t>(std::min(static_cast<double>(tokens()) * per_token + 16e6, 999e6));
   }
 };
@@ -212,15 +237,6 @@ struct ActivationProblem {
   View gate_up, out, counts;
   Activation activation{};
   bool pow2 = false;
-};
-
-// Any strides.
-struct RouteProblem {
-  View logits, bias, weights, ids;
-  ng_scoring scoring = NG_SOFTMAX;
-  bool renormalize = false;
-  int groups = 1, top_groups = 1;
-  float scale = 1.0F;
 };
 
 }  // namespace ng

@@ -25,8 +25,7 @@ constexpr int64_t block_of(int64_t index, int64_t side) {
 
 // The address of the scale that covers an element.
 template <class Code>
-Code* scale_address(const View& view, int64_t group, int64_t row, int64_t col) {
-  const Scales& scales = view.scales;
+Code* scale_address(const Scales& scales, int64_t group, int64_t row, int64_t col) {
   return static_cast<Code*>(scales.data) + group * scales.group_stride +
          block_of(row, scales.block_rows) * scales.row_stride +
          block_of(col, scales.block_cols) * scales.col_stride;
@@ -34,13 +33,13 @@ Code* scale_address(const View& view, int64_t group, int64_t row, int64_t col) {
 
 inline float scale_of(const View& view, int64_t group, int64_t row, int64_t col) {
   return with_codec(view.scales.dtype, [&]<class Codec>(Codec) {
-    return Codec::decode(*scale_address<typename Codec::Code>(view, group, row, col));
+    return Codec::decode(*scale_address<typename Codec::Code>(view.scales, group, row, col));
   });
 }
 
 inline void set_scale(const View& view, int64_t group, int64_t row, int64_t col, float scale) {
   with_codec(view.scales.dtype, [&]<class Codec>(Codec) {
-    *scale_address<typename Codec::Code>(view, group, row, col) = Codec::encode(scale);
+    *scale_address<typename Codec::Code>(view.scales, group, row, col) = Codec::encode(scale);
   });
 }
 

@@ -13,7 +13,7 @@ void run(const GemmProblem& problem, const plan::CpuPlan& plan, void* workspace)
                   auto* rows = plan::CpuLayout::part<float>(workspace, plan.layout.tokens);
                   load_rows(problem.a, runs, problem.a_scaling, max_threads, rows);
                   runs.for_each_tile(b.rows, b.cols, max_threads, [&](const Tile& tile) {
-                    compute_output(kernel, tile, rows, b, problem.bias, problem.out);
+                    compute_output(kernel, tile, rows, b, problem.bias, problem.out, problem.add);
                   });
                 });
 }

@@ -46,11 +46,9 @@ struct Avx512 {
   NG_SIMD_INLINE static void decode_nibbles(const uint8_t* codes, float scale, Vector* vectors) {
     const Vector values = load(kValues<Kind, 16>.data()) * scale;
     const __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
-    NG_UNROLL for (int part = 0; part < 2; ++part, codes += 8) {
-      const __m512i low = _mm512_broadcastd_epi32(_mm_loadu_si32(codes));
-      const __m512i words = _mm512_mask_broadcastd_epi32(low, 0xFF00, _mm_loadu_si32(codes + 4));
-      vectors[part] = _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), values);
-    }
+    const __m512i low = _mm512_broadcastd_epi32(_mm_loadu_si32(codes));
+    const __m512i words = _mm512_mask_broadcastd_epi32(low, 0xFF00, _mm_loadu_si32(codes + 4));
+    *vectors = _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), values);
   }
 
   // Within each 128 bits: the sums of a, b, c and d.

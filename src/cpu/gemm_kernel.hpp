@@ -8,7 +8,7 @@
 //
 // `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, multiply_add, add_totals,
 // decode_e4m3<N>(codes, scale * kE4m3Factor, vectors) for N = 16 and N = kDecodeWidth, and
-// decode_nibbles<Decoder>(codes, scale, vectors) for kDecodeWidth values.
+// decode_nibbles<Decoder>(codes, scale, vectors) for 16 values.
 #pragma once
 
 #include <algorithm>
@@ -48,7 +48,7 @@ class GemmKernel {
       for (int n = 0; n < task.cols; n += kTileCols) {
         for (int64_t k = 0; k < depth; k += kChunk) {
           const Stored stored(task, n, k);
-          if (stored.lacks_factor) [[unlikely]] {
+          if (stored.lacks_factor || stored.has_zeros) [[unlikely]] {
             panel.fill(stored);
             add_rows<kTileRows>(task, panel, 0, n, k);
           } else {
@@ -80,7 +80,7 @@ class GemmKernel {
   static constexpr int kChunk = 512;
   static constexpr float kFactor = kNibbles ? 1.0F : Simd::kE4m3Factor;
   static constexpr float kLargestFolded = std::numeric_limits<float>::max() / kFactor;  // of the scales
-  static_assert(kScaleStep % kDecodeWidth == 0 && kChunk % kScaleStep == 0);
+  static_assert((kNibbles || kScaleStep % kDecodeWidth == 0) && kChunk % kScaleStep == 0);
 
   // One chunk of a tile's weight rows, where the caller keeps them. A ragged tile repeats its last row.
   struct Stored {
@@ -89,9 +89,11 @@ class GemmKernel {
     int depth;
     float scales[kChunk / kScaleStep * kTileCols];  // step after step
     bool lacks_factor = false;  // kFactor would overflow a scale, so it is left to the panel
+    bool has_zeros = false;     // and so are these
+    float scaled_zeros[kFormat.zero_point ? kChunk / kScaleStep * kTileCols : 1];
 
     NG_SIMD_INLINE Stored(const GemmTask& task, int n, int64_t k) {
-      const View& weights = *task.weights;
+      const Weights& weights = *task.weights;
       const int64_t stride = weights.row_stride * kFormat.bits / 8;
       const int last = task.cols - 1 - n;
       next_tile = kTileCols * stride;
@@ -103,6 +105,21 @@ class GemmKernel {
       with_codec(weights.scales.dtype, [&]<class Codec>(Codec) NG_SIMD {
         if constexpr (kFormat.scale_dtypes.has(Codec::kDtype)) read_scales<Codec>(task, n, k);
       });
+      const auto for_each_scale = [&](auto visit) {
+        for (int i = 0; i < depth / kScaleStep * kTileCols; ++i)
+          visit(i, task.first_row + n + std::min(i % kTileCols, last), k + i / kTileCols * kScaleStep);
+      };
+      if (kFormat.zero_point && weights.zeros) {
+        has_zeros = true;
+        for_each_scale([&](int i, int64_t row, int64_t col) {
+          scaled_zeros[i] = scales[i] * *scale_address<int8_t>(*weights.zeros, task.group, row, col);
+        });
+      }
+      if (kFormat.global_scale && weights.global_scales) {
+        for_each_scale([&](int i, int64_t row, int64_t /*col*/) {
+          scales[i] *= *scale_address<float>(*weights.global_scales, task.group, row, 0);
+        });
+      }
     }
 
     template <class Codec>
@@ -112,7 +129,7 @@ class GemmKernel {
       const int last = task.cols - 1 - n;
       const int steps = ceil_div(depth, kScaleStep);
       // A tile starts on a multiple of its height, so it straddles no block taller than one row.
-      const Code* first = scale_address<Code>(*task.weights, task.group, task.first_row + n, k);
+      const Code* first = scale_address<Code>(layout, task.group, task.first_row + n, k);
       const int64_t row_step = layout.block_rows == 1 ? layout.row_stride : 0;
       const auto gather = [&](auto* target, auto convert) {
         for (int step = 0; step < steps; ++step, target += kTileCols) {
@@ -150,15 +167,17 @@ class GemmKernel {
     template <int Width>
     NG_SIMD_INLINE void read(int row, int k, Vector* vectors) const {
       const uint8_t* source = codes[row] + static_cast<unsigned>(k) / (8 / kFormat.bits);
-      const float scale = scales[static_cast<unsigned>(k) / kScaleStep * kTileCols + row];
+      const float* scale = &scales[static_cast<unsigned>(k) / kScaleStep * kTileCols + row];
       // Rows are too short and too many for the hardware to see them coming.
       __builtin_prefetch(source + next_tile, 0, 2);
       if constexpr (kNibbles) {
-        static_assert(Width == kDecodeWidth);
-        Simd::template decode_nibbles<kFormat.decoder>(source, scale, vectors);
+        NG_UNROLL for (int first = 0; first < Width; first += 16) {
+          Simd::template decode_nibbles<kFormat.decoder>(
+              source + first / 2, scale[first / kScaleStep * kTileCols], vectors + first / kLanes);
+        }
       } else {
         static_assert(kFormat.decoder == Decoder::kE4m3);
-        Simd::template decode_e4m3<Width>(source, scale, vectors);
+        Simd::template decode_e4m3<Width>(source, *scale, vectors);
       }
     }
   };
@@ -173,6 +192,10 @@ class GemmKernel {
       int k = 0;
       for (; k + kDecodeWidth <= depth; k += kDecodeWidth) fill_step<kDecodeWidth>(stored, k);
       if (k < depth) fill_step<kDepthMultiple>(stored, k);
+      for (int part = 0; kFormat.zero_point && stored.has_zeros && part < depth / kLanes; ++part) {
+        for (int row = 0; row < kTileCols; ++row)
+          values[part][row] -= stored.scaled_zeros[part * kLanes / kScaleStep * kTileCols + row];
+      }
       if (!stored.lacks_factor) return;
       for (int part = 0; part < depth / kLanes; ++part) {
         for (Vector& vector : values[part]) vector *= kFactor;
@@ -253,7 +276,7 @@ class GemmKernel {
 
 template <class Simd, size_t Row = 0>
 constexpr Kernels kernels_for(Kernels kernels = {}) {
-  if constexpr (kFormats[Row].built) kernels[Row] = GemmKernel<Simd, kFormats[Row].format>::run;
+  kernels[Row] = GemmKernel<Simd, kFormats[Row].format>::run;
   if constexpr (Row + 1 < kFormats.size()) return kernels_for<Simd, Row + 1>(kernels);
   return kernels;
 }

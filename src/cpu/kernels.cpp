@@ -4,8 +4,6 @@
 #include <cpuid.h>
 #endif
 
-#include "core/error.hpp"
-
 namespace ng::cpu {
 
 using plan::InstructionSet;
@@ -35,10 +33,7 @@ InstructionSet best_instruction_set() { return InstructionSet::kPortable; }
 #endif
 
 Kernel kernel_for(InstructionSet instructions, WeightFormat format) {
-  const Kernel kernel = kKernels.at(static_cast<size_t>(instructions))->at(static_cast<size_t>(format));
-  if (kernel == nullptr)
-    fail(NG_UNSUPPORTED_DEVICE, "the CPU has no kernel for ", info_of(format).name, " weights");
-  return kernel;
+  return kKernels.at(static_cast<size_t>(instructions))->at(static_cast<size_t>(format));
 }
 
 }  // namespace ng::cpu

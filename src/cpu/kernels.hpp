@@ -16,7 +16,7 @@ struct GemmTask {
   const int32_t* input_rows = nullptr;  // optional: row m is input's row input_rows[m]
   int rows = 0;
 
-  const View* weights = nullptr;  // as GemmProblem's b
+  const Weights* weights = nullptr;  // as GemmProblem's b
   int64_t group = 0;
   int64_t first_row = 0;  // a multiple of 8
   int cols = 0;
@@ -27,12 +27,10 @@ struct GemmTask {
 
 using Kernel = void (*)(const GemmTask& task);  // runs on the calling thread
 
-// One instance of gemm_kernel.hpp each: a kernel for each row of kFormats that is built, and null for the
-// others.
+// One instance of gemm_kernel.hpp each: a kernel for each row of kFormats.
 using Kernels = std::array<Kernel, kFormats.size()>;
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
 
-// Refuses a format that has no kernel.
 Kernel kernel_for(plan::InstructionSet instructions, WeightFormat format);
 
 plan::InstructionSet best_instruction_set();

@@ -129,7 +129,7 @@ struct CodecOf {
   static constexpr Code encode(float value) { return Encode(value); }
 };
 
-// use(codec), for any dtype but those of indices.
+// use(codec), for any dtype but those of indices and zero points.
 template <class Use>
 constexpr auto with_codec(ng_format dtype, const Use& use) {
   switch (dtype) {
@@ -147,6 +147,7 @@ constexpr auto with_codec(ng_format dtype, const Use& use) {
       return use(CodecOf<NG_E2M1, from_e2m1, to_e2m1>());
     case NG_E8M0:
       return use(CodecOf<NG_E8M0, from_e8m0, to_e8m0>());
+    case NG_INT8:
     case NG_INT32:
     case NG_INT64:
       break;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "core/routing.hpp"
 #include "core/rows.hpp"
 #include "plan/cpu_plan.hpp"
 
@@ -12,7 +13,8 @@ void run(const MaskedMoeProblem& problem, const plan::CpuPlan& plan, void* works
 void run(const MoeProblem& problem, const plan::CpuPlan& plan, void* workspace);
 void run(const QuantizeProblem& problem);
 void run(const ActivationProblem& problem);
-void run(const RouteProblem& problem);
+void run(const RouterProblem& problem, int max_threads);
+void run(const RouteProblem& problem, int max_threads = 0);
 void run(const SortProblem& problem);
 void run(const ScatterProblem& problem);
 void run(const GatherProblem& problem);

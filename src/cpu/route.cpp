@@ -1,4 +1,4 @@
-// The router on the CPU.
+// Choosing each token's experts on the CPU, where logits come in one part.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -31,9 +31,16 @@ void move_best_to_front(std::span<Rank> ranks, int count) {
   std::partial_sort(ranks.begin(), ranks.begin() + count, ranks.end(), std::greater<>());
 }
 
+float sigmoid(float value) { return 1.0F / (1.0F + std::exp(-value)); }
+
 void apply_scoring(ng_scoring scoring, std::span<float> values) {
   if (scoring == NG_SIGMOID) {
-    for (float& value : values) value = 1.0F / (1.0F + std::exp(-value));
+    for (float& value : values) value = sigmoid(value);
+    return;
+  }
+  if (scoring == NG_SQRT_SOFTPLUS) {
+    for (float& value : values)
+      value = std::sqrt(value > kLinearSoftplus ? value : std::log1p(std::exp(value)));
     return;
   }
   float largest = -std::numeric_limits<float>::infinity();
@@ -63,7 +70,8 @@ int gather_candidates(const RouteProblem& problem, const Scores& choice, Ranks& 
   for (int group = 0; group < problem.groups; ++group) {
     rank_group(group, 0);
     move_best_to_front(std::span(candidates).first(group_size), std::min(group_size, 2));
-    const float second = group_size > 1 ? choice[index_of(candidates[1])] : 0.0F;
+    const float second =
+        group_size > 1 && problem.group_scoring == NG_GROUP_TOP2 ? choice[index_of(candidates[1])] : 0.0F;
     groups[group] = rank_of(choice[index_of(candidates[0])] + second, group);
   }
   move_best_to_front(std::span(groups).first(problem.groups), problem.top_groups);
@@ -73,20 +81,26 @@ int gather_candidates(const RouteProblem& problem, const Scores& choice, Ranks& 
 
 void route_token(const RouteProblem& problem, int64_t token) {
   const auto experts = static_cast<int>(problem.logits.cols);
-  const auto top_k = static_cast<int>(problem.ids.cols);
+  const int top_k = problem.top_k;
   Scores scores;
   Scores choice;
   for (int expert = 0; expert < experts; ++expert) {
-    scores[expert] = choice[expert] = float_at(problem.logits, token, expert);
+    const float bias = problem.logit_bias.present() ? float_at(problem.logit_bias, 0, expert) : 0.0F;
+    scores[expert] = choice[expert] = float_at(problem.logits, token, expert) + bias;
   }
   apply_scoring(problem.scoring, std::span(scores).first(experts));
-  // A plain softmax keeps the logits' order, and choosing by them avoids ties made by underflow.
-  if (problem.scoring != NG_SOFTMAX || problem.bias.present() || problem.groups > 1) {
+  if (!problem.ranks_logits()) {
     for (int expert = 0; expert < experts; ++expert) {
       choice[expert] = scores[expert] + (problem.bias.present() ? float_at(problem.bias, 0, expert) : 0.0F);
     }
   }
 
+  const LayerRouting& layers = problem.layers;
+  const auto tell_layers = [&](int slot, int32_t id, float weight) {
+    if (layers.ids == nullptr) return;
+    layers.ids[token * (top_k + 1) + slot] = id;
+    layers.weights[token * (top_k + 1) + slot] = weight;
+  };
   Ranks best;
   move_best_to_front(std::span(best).first(gather_candidates(problem, choice, best)), top_k);
   float sum = 0.0F;
@@ -94,17 +108,21 @@ void route_token(const RouteProblem& problem, int64_t token) {
   const float divisor = problem.renormalize ? sum + 1e-20F : 1.0F;
   for (int slot = 0; slot < top_k; ++slot) {
     const int expert = index_of(best[slot]);
-    *address_of<int32_t>(problem.ids, 0, token, slot) = expert;
-    *address_of<float>(problem.weights, 0, token, slot) = scores[expert] / divisor * problem.scale;
+    const float weight = scores[expert] / divisor * problem.scale;
+    if (problem.ids.present()) *address_of<int32_t>(problem.ids, 0, token, slot) = expert;
+    if (problem.weights.present()) *address_of<float>(problem.weights, 0, token, slot) = weight;
+    tell_layers(slot, mapped_id(expert, layers.expert_map, layers.experts), weight);
   }
+  tell_layers(top_k, layers.shared_id,
+              layers.gate_logits.present() ? sigmoid(float_at(layers.gate_logits, token, 0)) : 1.0F);
 }
 
 }  // namespace
 
-void run(const RouteProblem& problem) {
+void run(const RouteProblem& problem, int max_threads) {
   constexpr double kCyclesPerLogit = 30;
-  const int threads =
-      threads_for(kCyclesPerLogit * static_cast<double>(problem.logits.rows * problem.logits.cols));
+  const int threads = threads_for(
+      kCyclesPerLogit * static_cast<double>(problem.logits.rows * problem.logits.cols), max_threads);
   parallel_for(threads, problem.logits.rows, [&](int64_t token) { route_token(problem, token); });
 }
 

@@ -19,7 +19,8 @@ void quantize_group(std::span<float> values, const float* static_scale, float we
   round_to_e4m3(values, *static_scale);
 }
 
-GemmTask task_of(const Tile& tile, const float* input, const View& weights, float* out, int64_t out_stride) {
+GemmTask task_of(const Tile& tile, const float* input, const Weights& weights, float* out,
+                 int64_t out_stride) {
   return {.input = input + tile.first_row * weights.cols,
           .rows = tile.rows,
           .weights = &weights,
@@ -62,6 +63,8 @@ void load_row(const View& source, Origin origin, const InputScaling& scaling, fl
     load_floats(address_of(source, origin.group, origin.row, col), source.dtype, block);
     if (quantized) {
       scale_floats(block, scale_of(source, origin.group, origin.row, col) * weight);
+    } else if (scaling.weight_only) {
+      scale_floats(block, weight);
     } else {
       quantize_group(block, scaling.static_scale.of(origin.group), weight);
     }
@@ -76,8 +79,8 @@ void load_rows(const View& source, const Runs& runs, const InputScaling& scaling
   });
 }
 
-void compute_sums(Kernel kernel, const Tile& tile, const float* input, const View& weights, const View& bias,
-                  float* sums, int64_t sums_stride) {
+void compute_sums(Kernel kernel, const Tile& tile, const float* input, const Weights& weights,
+                  const View& bias, float* sums, int64_t sums_stride) {
   run_with_bias(kernel, task_of(tile, input, weights, sums, sums_stride), bias);
 }
 
@@ -106,15 +109,17 @@ void compute_hidden(Kernel kernel, const Experts& experts, const Tile& tile, con
     const std::span<float> values(gate + row * intermediate, tile.cols);
     if (experts.interleaved) deinterleave(values, &up[row * kTaskCols]);
     activate_and_multiply(values, &up[row * kTaskCols], experts.activation);
-    quantize_group(values, experts.hidden_scale.of(tile.origin.group));
+    if (!experts.weight_only()) quantize_group(values, experts.hidden_scale.of(tile.origin.group));
   }
 }
 
-void compute_output(Kernel kernel, const Tile& tile, const float* input, const View& weights,
-                    const View& bias, const View& out) {
+void compute_output(Kernel kernel, const Tile& tile, const float* input, const Weights& weights,
+                    const View& bias, const View& out, const View& add) {
   alignas(64) TileValues sums;
   compute_sums(kernel, tile, input, weights, bias, sums.data(), kTaskCols);
   for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int col = 0; add.present() && col < tile.cols; ++col)
+      sums[row * kTaskCols + col] += float_at(add, tile.origin.row + row, tile.first_col + col);
     store_floats(std::span(&sums[row * kTaskCols], tile.cols), out.dtype,
                  address_of(out, tile.origin.group, tile.origin.row + row, tile.first_col));
   }

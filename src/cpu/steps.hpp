@@ -10,8 +10,8 @@
 
 namespace ng::cpu {
 
-// Reads a row of activations, and quantises it unless it has scales already. The origin's group also picks
-// the static scale. For `weight`, see MoeProblem::weight_on_input.
+// Reads a row of activations, and quantises it unless it has scales already or the call is weight-only. The
+// origin's group also picks the static scale. For `weight`, see MoeProblem::weight_on_input.
 void load_row(const View& source, Origin origin, const InputScaling& scaling, float* values,
               float weight = 1.0F);
 
@@ -21,15 +21,15 @@ void load_rows(const View& source, const Runs& runs, const InputScaling& scaling
 
 // One tile of input x weights^T + bias. `input` holds the rows of the tile's pass, and `sums` is where the
 // tile's first element goes. The bias may be absent.
-void compute_sums(Kernel kernel, const Tile& tile, const float* input, const View& weights, const View& bias,
-                  float* sums, int64_t sums_stride);
+void compute_sums(Kernel kernel, const Tile& tile, const float* input, const Weights& weights,
+                  const View& bias, float* sums, int64_t sums_stride);
 
 // One tile of a pass's hidden activations. Row r of the pass is token token_of_row[r], or r if that is null.
 void compute_hidden(Kernel kernel, const Experts& experts, const Tile& tile, const float* tokens,
                     const int32_t* token_of_row, float* hidden);
 
-// compute_sums, into the caller's `out`.
-void compute_output(Kernel kernel, const Tile& tile, const float* input, const View& weights,
-                    const View& bias, const View& out);
+// compute_sums, plus `add`, into the caller's `out`.
+void compute_output(Kernel kernel, const Tile& tile, const float* input, const Weights& weights,
+                    const View& bias, const View& out, const View& add = {});
 
 }  // namespace ng::cpu

@@ -5,14 +5,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
-#include <type_traits>
 
-#include "cuda/moe/route.hpp"
-#include "cuda/portable/run.hpp"
-#include "cuda/quantize/quantize.hpp"
-#include "cuda/rows/rows.hpp"
+#include "cuda/calls.hpp"
 #include "cuda/runtime/driver.hpp"
-#include "cuda/sm90/run.hpp"
 #include "plan/gpu_kind.hpp"
 
 namespace ng {
@@ -64,74 +59,57 @@ cudaDeviceProp properties_of(int device) {
   return properties;
 }
 
-// Each kind of Device has its plans, and the kernels that run them, in its own namespace.
-template <class Device, Planned Problem>
-size_t workspace_on(const Device& device, const Problem& problem) {
-  return workspace_bytes(choose_plan(problem, device), problem);
-}
-
-template <class Device, Planned Problem>
-void run_on(const Device& device, const Problem& problem, const Context& context) {
-  const auto plan = choose_plan(problem, device);
-  run(plan, problem, device, with_workspace(context, workspace_bytes(plan, problem)));
-}
-
-template <class Device>
-constexpr bool kIsPortable = std::is_same_v<Device, portable::Device>;
-
-// The other calls have the same kernels on every GPU.
-template <class Device, class Problem>
-size_t workspace_on(const Device& /*device*/, const Problem& problem) {
-  if constexpr (std::is_same_v<Problem, SortProblem>)
-    return gpu::workspace_bytes(problem, kIsPortable<Device>);
-  if constexpr (requires { gpu::workspace_bytes(problem); }) return gpu::workspace_bytes(problem);
-  return 0;
-}
-
-template <class Device, class Problem>
-void run_on(const Device& device, const Problem& problem, const Context& given) {
-  const Context context = with_workspace(given, workspace_on(device, problem));
-  gpu::run(problem, gpu::Placement(context.stream, {}, device.sms), context.workspace);
-}
-
 template <class Device>
 class GpuBackend final : public Backend {
  public:
   GpuBackend(int index, const char* name, const Device& device)
-      : index_(index), name_(name), device_(device) {
+      : index_(index), name_(name), gpu_{device, {device.sms, device.shared_bytes}} {
     const DeviceScope scope(index_);
-    load_kernels(device_);
+    constexpr bool kPortable = gpu::Gpu<Device>::kPortable;
+    if constexpr (!kPortable) load_kernels(gpu_.own);
+    portable::load_kernels(gpu_.portable, kPortable);
     gpu::load_quantize_kernels();
+    gpu::load_router_kernels();
     gpu::load_route_kernels();
-    gpu::load_sort_kernels(kIsPortable<Device>);
+    gpu::load_sort_kernels(kPortable);
     gpu::load_scatter_kernels();
     gpu::load_gather_kernels();
   }
 
   [[nodiscard]] std::string describe() const override {
-    return concat(kIsPortable<Device> ? "portable (mma.sync, cp.async)" : "sm90 (wgmma, TMA)", " on ", name_,
-                  ", ", device_.sms, " SMs");
+    return concat(gpu::Gpu<Device>::kPortable ? "portable (mma.sync, cp.async)" : "sm90 (wgmma, TMA)", " on ",
+                  name_, ", ", gpu_.own.sms, " SMs");
   }
 
   [[nodiscard]] std::vector<std::string> plans(PlannedProblem any) const override {
-    return std::visit([&](const auto* problem) { return list_plans(*problem, device_); }, any);
+    return std::visit([&](const auto* problem) { return call_for(*problem).plans(); }, any);
   }
 
   [[nodiscard]] size_t workspace_bytes(AnyProblem any) const override {
-    return std::visit([&](const auto* problem) { return workspace_on(device_, *problem); }, any);
+    return std::visit([&](const auto* problem) { return call_for(*problem).bytes(); }, any);
   }
 
   void run(AnyProblem any, const Context& given) const override {
     Context context = given;
-    context.stream.portable = kIsPortable<Device>;
+    context.stream.portable = gpu::Gpu<Device>::kPortable;
     const DeviceScope scope(index_);
-    std::visit([&](const auto* problem) { run_on(device_, *problem, context); }, any);
+    std::visit(
+        [&](const auto* problem) {
+          const auto call = call_for(*problem);
+          call.run(with_workspace(context, call.bytes()));
+        },
+        any);
   }
 
  private:
+  template <class Problem>
+  gpu::Call<Device, Problem> call_for(const Problem& problem) const {
+    return {gpu_, problem};
+  }
+
   int index_;
   std::string name_;
-  Device device_;
+  gpu::Gpu<Device> gpu_;
 };
 
 const Backend* make_backend(int index) {

@@ -52,7 +52,9 @@ size_t quantizer_bytes(const View& rows, const InputScaling& scaling) {
 }
 
 size_t input_bytes(const View& rows, const InputScaling& scaling) {
-  return rows.dtype == NG_E4M3 ? 0 : quantized_bytes(rows, scaling) + quantizer_bytes(rows, scaling);
+  return rows.dtype == NG_E4M3 || scaling.weight_only
+             ? 0
+             : quantized_bytes(rows, scaling) + quantizer_bytes(rows, scaling);
 }
 
 View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory) {
@@ -68,8 +70,31 @@ GemmProblem as_quantized(GemmProblem problem) {
   return problem;
 }
 
+View hidden_rows(const Experts& experts, int64_t groups, int64_t rows, void* memory) {
+  const int64_t cols = experts.intermediate();
+  if (experts.weight_only()) return {memory, NG_BFLOAT16, groups, rows, cols, rows * cols, cols};
+  return grouped_rows(groups, rows, cols, memory);
+}
+
+size_t hidden_bytes(const View& hidden) {
+  if (hidden.dtype == NG_E4M3) return quantized_bytes(hidden, {});
+  return round_up(bytes_of(hidden.dtype, hidden.groups * hidden.group_stride), kAlignment);
+}
+
 View hidden_view(const MaskedMoeProblem& layer, void* hidden) {
-  return grouped_rows(layer.x.groups, layer.x.rows, layer.intermediate(), hidden);
+  return hidden_rows(layer, layer.x.groups, layer.x.rows, hidden);
+}
+
+GemmProblem before_add(GemmProblem problem, void* memory) {
+  problem.add = {};
+  problem.out.data = memory;
+  problem.out.row_stride = round_up(problem.out.cols, 16);
+  return problem;
+}
+
+size_t before_add_bytes(const GemmProblem& problem) {
+  const View out = before_add(problem, nullptr).out;
+  return round_up(bytes_of(out.dtype, out.rows * out.row_stride), kAlignment);
 }
 
 GemmProblem up_gemm(const MaskedMoeProblem& layer) {

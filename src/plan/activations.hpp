@@ -21,7 +21,7 @@ size_t quantized_bytes(const View& rows, const InputScaling& scaling);
 // Room for the quantiser's own workspace, which only very long rows need.
 size_t quantizer_bytes(const View& rows, const InputScaling& scaling);
 
-// Both of those, or nothing for rows that are e4m3 already.
+// Both of those, or nothing for rows that are multiplied as they are.
 size_t input_bytes(const View& rows, const InputScaling& scaling);
 
 // The problem as a kernel gets it, with e4m3 activations, but without their data.
@@ -31,7 +31,14 @@ GemmProblem as_quantized(GemmProblem problem);
 GemmProblem up_gemm(const MaskedMoeProblem& layer);
 GemmProblem down_gemm(const MaskedMoeProblem& layer, void* hidden);
 
-// Those activations, each group with a scale of its own.
+// A layer's hidden activations: e4m3 with a scale for each group, or in a weight-only layer bf16, which
+// unlike fp16 cannot overflow.
+View hidden_rows(const Experts& experts, int64_t groups, int64_t rows, void* memory);
 View hidden_view(const MaskedMoeProblem& layer, void* hidden);
+size_t hidden_bytes(const View& hidden);
+
+// A GEMM with `add` first writes its product to `memory`.
+GemmProblem before_add(GemmProblem problem, void* memory);
+size_t before_add_bytes(const GemmProblem& problem);
 
 }  // namespace ng::plan

@@ -8,9 +8,44 @@
 
 namespace ng::portable {
 
-// The table of portable kernels: one for each of these formats, with every feature.
-inline constexpr std::array kKernels{WeightFormat::kFp8,     WeightFormat::kInt4G128, WeightFormat::kInt4G64,
-                                     WeightFormat::kInt4G32, WeightFormat::kMxfp8,    WeightFormat::kMxfp4};
+struct KernelKind {
+  WeightFormat format;
+  MmaType mma;
+
+  friend constexpr bool operator==(const KernelKind&, const KernelKind&) = default;
+};
+
+// The table of portable kernels, each with every feature.
+inline constexpr auto kKernels = [] {
+  using enum WeightFormat;
+  using enum MmaType;
+  // clang-format off
+  return std::to_array<KernelKind>({
+      {kFp8,      kE4m3},
+      {kInt4G128, kE4m3},
+      {kInt4G64,  kE4m3},
+      {kInt4G32,  kE4m3}, {kInt4G32, kBfloat16}, {kInt4G32, kFloat16},
+      {kMxfp8,    kE4m3}, {kMxfp8,   kBfloat16}, {kMxfp8,   kFloat16},
+      {kMxfp4,    kE4m3}, {kMxfp4,   kBfloat16}, {kMxfp4,   kFloat16},
+                          {kNvfp4,   kBfloat16}, {kNvfp4,   kFloat16},
+  });
+  // clang-format on
+}();
+
+// A weight-only kernel promotes after each 32 of K, whatever a scale covers. So that of the format with such
+// groups serves all those with its elements.
+inline constexpr int kWeightOnlyGroupK = 32;
+
+constexpr KernelKind kind_for(const GemmProblem& problem) {
+  const FormatInfo own = info_of(problem.b.format);
+  if (problem.weight_only() && own.block_k[0] > kWeightOnlyGroupK) {
+    for (const FormatInfo& info : kFormats) {
+      if (info.decoder == own.decoder && info.block_k[0] == kWeightOnlyGroupK)
+        return {info.format, problem.mma_type()};
+    }
+  }
+  return {own.format, problem.mma_type()};
+}
 
 inline constexpr int kConsumerThreads = 256;
 inline constexpr int kProducerThreads = 128;
@@ -22,17 +57,26 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxSplitK = 32;
 
 // Shared memory: the control block, the stages, then the group table. A stage is one K tile: weight
-// scales as FP32 (a set for each group of K), token scales, weights, then tokens.
+// scales as FP32 (a set for each promotion), token scales, weights, then tokens. Weight-only kernels have no
+// token scales, but may have a word that decoding needs beside each weight scale.
 inline constexpr int kControlBytes = 1664;
 inline constexpr int kScaleSetBytes = kTileN * 4;
 
-struct StageOffsets {
-  int token_scales, weights, tokens;
+constexpr int token_bytes_of(MmaType mma) { return mma == MmaType::kE4m3 ? kTileK : 2 * kTileK; }
 
-  constexpr explicit StageOffsets(WeightFormat format)
-      : token_scales(scales_in_k_tile(format) * kScaleSetBytes),
-        weights(token_scales + kMaxTileM * 4),
-        tokens(weights + kTileN * row_bytes_of(format)) {}
+struct StageOffsets {
+  int decoding_words, token_scales, weights, tokens;
+
+  constexpr explicit StageOffsets(KernelKind kind) {
+    const FormatInfo info = info_of(kind.format);
+    const bool weight_only = kind.mma != MmaType::kE4m3;
+    decoding_words =
+        (weight_only ? kTileK / kWeightOnlyGroupK : scales_in_k_tile(kind.format)) * kScaleSetBytes;
+    token_scales =
+        weight_only && (info.zero_point || info.global_scale) ? 2 * decoding_words : decoding_words;
+    weights = token_scales + (weight_only ? 0 : kMaxTileM * 4);
+    tokens = weights + kTileN * row_bytes_of(kind.format);
+  }
 };
 
 struct Layout {
@@ -42,8 +86,8 @@ struct Layout {
 };
 
 constexpr Layout layout_for(const GemmProblem& problem, int tile_m, int stages) {
-  const StageOffsets offsets(problem.b.format);
-  const int stage_bytes = offsets.tokens + tile_m * kTokenBytes;
+  const StageOffsets offsets(kind_for(problem));
+  const int stage_bytes = offsets.tokens + tile_m * token_bytes_of(problem.mma_type());
   const int group_table = kControlBytes + stages * stage_bytes;
   return {stages, stage_bytes, group_table, group_table + 2 * static_cast<int>(problem.b.groups + 1) * 4};
 }

@@ -42,7 +42,12 @@ int split_for(const GemmProblem& problem, int channels, const Device& device) {
 
 GemmPlan complete(GemmPlan plan, const GemmProblem& problem, const Device& device) {
   const double rows = std::clamp<double>(std::ceil(rows_to_hold(problem)), kStepM, kMaxTileM);
-  choose(plan.tile_m, static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))));
+  if (plan.tile_m == plan::kOpen) {
+    plan.tile_m = static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
+    // Sixteen-bit tokens can leave no room for a second stage.
+    while (plan.tile_m > kStepM && layout_for(problem, plan.tile_m, kMinStages).end > device.shared_bytes)
+      plan.tile_m /= 2;
+  }
   if (plan.stages == plan::kOpen) {
     plan.stages = kMaxStages;
     while (plan.stages > kMinStages &&
@@ -55,7 +60,7 @@ GemmPlan complete(GemmPlan plan, const GemmProblem& problem, const Device& devic
 
 // The rule that keeps a complete plan from serving a GEMM, or null.
 const char* obstacle(const GemmPlan& plan, const GemmProblem& problem, int channels, const Device& device) {
-  if (std::ranges::count(kKernels, problem.b.format) == 0)
+  if (std::ranges::count(kKernels, kind_for(problem)) == 0)
     return "no portable kernel takes this weight format";
   if (!std::has_single_bit(static_cast<unsigned>(plan.tile_m))) return "tile_m must be 16, 32, 64 or 128";
   if (layout_for(problem, plan.tile_m, plan.stages).end > device.shared_bytes)

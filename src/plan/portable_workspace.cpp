@@ -22,7 +22,7 @@ Workspace layer_workspace(const LayerPlan& plan, const GemmProblem& up, const Ge
   workspace.parts = take(workspace, std::max(parts_bytes(up, static_cast<int>(down.b.cols), plan.up_split_k),
                                              parts_bytes(down, 0, plan.down_split_k)));
   workspace.tokens = take(workspace, plan::input_bytes(tokens, up.a_scaling));
-  workspace.hidden = take(workspace, plan::quantized_bytes(down.a, {}));
+  workspace.hidden = take(workspace, plan::hidden_bytes(down.a));
   return workspace;
 }
 
@@ -70,7 +70,8 @@ Workspace workspace_for(const MoePlan& plan, const MoeProblem& problem) {
 PassGemms pass_gemms(const MoeProblem& problem, int64_t tokens) {
   const int64_t pairs = tokens * problem.top_k();
   GemmProblem up;
-  up.a = {.dtype = NG_E4M3, .rows = pairs, .cols = problem.hidden()};
+  const ng_format unquantized = problem.weight_on_input ? NG_BFLOAT16 : problem.x.dtype;
+  up.a = {.dtype = problem.weight_only() ? unquantized : NG_E4M3, .rows = pairs, .cols = problem.hidden()};
   up.b = problem.gate_up;
   up.bias = problem.gate_up_bias;
   up.grouping = Grouping::kOffsets;
@@ -78,7 +79,7 @@ PassGemms pass_gemms(const MoeProblem& problem, int64_t tokens) {
   up.options = problem.options;
 
   GemmProblem down = up;
-  down.a = plan::grouped_rows(1, pairs, problem.intermediate(), nullptr);
+  down.a = plan::hidden_rows(problem, 1, pairs, nullptr);
   down.b = problem.down;
   down.bias = problem.down_bias;
   down.out = {.dtype = NG_BFLOAT16, .rows = pairs, .cols = problem.hidden(), .row_stride = problem.hidden()};

@@ -37,7 +37,8 @@ double expected_rows(const MoeProblem& problem, int tokens) {
     return problem.options.expected_rows * static_cast<double>(tokens) /
            static_cast<double>(std::max<int64_t>(problem.tokens(), 1));
   }
-  return static_cast<double>(tokens) * problem.top_k() / static_cast<double>(problem.global_experts());
+  return static_cast<double>(tokens) * (problem.top_k() - problem.shared_experts()) /
+         static_cast<double>(problem.global_experts());
 }
 
 // Narrow slabs keep the expert outputs in L2 until they are combined, but each slab reads the hidden
@@ -147,7 +148,10 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
 }
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem) {
-  const int pitch = std::max(scale_pitch(problem.gate_up, false), scale_pitch(problem.down, false));
+  const auto pitch_of = [](const Experts& experts) {
+    return std::max(scale_pitch(experts.gate_up, false), scale_pitch(experts.down, false));
+  };
+  const int pitch = std::max(pitch_of(problem), problem.shared != nullptr ? pitch_of(*problem.shared) : 0);
   return stage_layout(kMoeControlBytes, plan.stages, problem.down, pitch, plan.tile_m, kMaxTileN, true);
 }
 

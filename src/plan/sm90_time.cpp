@@ -71,9 +71,11 @@ struct LayerLoad {
 
 LayerLoad expected_load(const MoeProblem& problem, const Costs& costs) {
   const auto all = static_cast<double>(problem.global_experts());
-  const double chance = std::min(problem.top_k() / all, 1.0), tokens = static_cast<double>(problem.tokens());
+  const double shared = problem.shared_experts(), routed = problem.experts() - shared;
+  const double chance = std::min((problem.top_k() - shared) / all, 1.0),
+               tokens = static_cast<double>(problem.tokens());
   const double draws = std::min(tokens, 1 + (tokens - 1) / costs.clumping);
-  return {tokens * chance * problem.experts(), (1 - std::pow(1 - chance, draws)) * problem.experts(),
+  return {tokens * (chance * routed + shared), (1 - std::pow(1 - chance, draws)) * routed + shared,
           3.0 * problem.hidden() * problem.intermediate() * bytes_per_weight(problem.down)};
 }
 

@@ -30,15 +30,10 @@ std::vector<float> multiply(InstructionSet set, const HostTensor& input, int row
   return out;
 }
 
-TEST(CpuKernel, ExistsForJustTheFormatsThatAreBuilt) {
+TEST(CpuKernel, ExistsForEveryFormat) {
   for (const InstructionSet set : usable_instruction_sets()) {
-    for (const FormatInfo& info : kFormats) {
-      if (info.built) {
-        EXPECT_NE(cpu::kernel_for(set, info.format), nullptr) << info.name;
-      } else {
-        EXPECT_THROW(cpu::kernel_for(set, info.format), Error) << info.name;
-      }
-    }
+    for (const FormatInfo& info : kFormats)
+      EXPECT_NE(cpu::kernel_for(set, info.format), nullptr) << info.name;
   }
 }
 

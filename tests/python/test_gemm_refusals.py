@@ -42,7 +42,7 @@ def per_column(value):
     ("argument", "value", "change"),
     [
         ("a", "None", lambda c: {"a": None}),
-        ("a", "Tensor", lambda c: {"a": c.a.dequantize(torch.bfloat16)}),
+        ("a", "float32", lambda c: {"a": c.a.dequantize()}),
         ("a", "int4", lambda c: {"a": random_weight(c.a.shape, c.device, "int4")}),
         ("a", "block", lambda c: {"a": per_column(c.a)}),
         ("a", RANK, lambda c: {"a": sliced(c.a, None)}),

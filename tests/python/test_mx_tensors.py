@@ -97,7 +97,7 @@ MXFP8 = {"data": torch.ones(40, 64).to(E4M3), "format": "e4m3"}
         ("data", "int8.*uint8 or torch.float4_e2m1fn_x2", {"data": torch.ones(40, 32, dtype=torch.int8)}),
         ("data", "48 values.*multiple of the group", {"data": torch.ones(40, 24, dtype=torch.uint8)}),
         ("data", "48 values.*multiple of the group", MXFP8 | {"data": torch.ones(40, 48).to(E4M3)}),
-        ("block", r"\(1, 16\).*needs \(1, 32\)", {"block": (1, 16), "scale": scales(40, 4)}),
+        ("block", r"\(1, 64\).*needs \(1, 32\)", {"block": (1, 64), "scale": scales(40, 4)}),
         ("block", r"\(32, 32\).*needs \(1, 32\)", {"block": (32, 32), "scale": scales(2, 2)}),
         ("block", r"\(32, 128\).*\(32, 32\)", MXFP8 | {"block": (32, 128), "scale": scales(2, 1)}),
         ("scale", "uint8.*float8_e8m0fnu", {"scale": bits(scales(40, 2))}),

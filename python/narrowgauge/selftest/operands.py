@@ -20,6 +20,9 @@ INT4_LAYOUTS = {"int4": (1, 128), "int4g64": (1, 64), "int4g32": (1, 32)}
 MX_LAYOUTS = {"mxfp4": (1, 32), "mxfp8": (1, 32), "mxfp8b32": (32, 32)}
 GROUP_LAYOUTS = INT4_LAYOUTS | MX_LAYOUTS  # whose rows hold whole groups
 LAYOUTS = FP8_LAYOUTS | GROUP_LAYOUTS
+# Those that need 16-bit activations: int4 with zero points, and NVFP4 with a global scale for each matrix or row.
+ZERO_LAYOUTS = {f"{name}z": name for name in INT4_LAYOUTS}
+NVFP4_LAYOUTS = {"nvfp4": ng.PER_TENSOR, "nvfp4r": ng.PER_ROW}
 SCALE_DTYPES = [torch.float32, torch.bfloat16, torch.float16, E8M0]
 UNGATED_ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu2"]
 ACTIVATIONS = [*UNGATED_ACTIVATIONS, "swiglu_oai", "situ"]
@@ -81,12 +84,23 @@ def stored(values: Tensor, scale: Tensor | float, layout: str) -> ng.QTensor:
 def whole_groups(length: int, scheme: str) -> int:
     """The nearest length, not shorter, that rows in this layout or scheme may have."""
     layout = layouts_of(scheme)[0]
+    layout = (
+        "mxfp4" if layout in NVFP4_LAYOUTS else ZERO_LAYOUTS.get(layout, layout)
+    )  # rows of 16-byte pieces
     group = GROUP_LAYOUTS[layout][1] if layout in GROUP_LAYOUTS else 16
     return group * math.ceil(length / group)
 
 
 def random_weight(shape: Sequence[int], device: torch.device, layout: str = "block") -> ng.QTensor:
     """Keeps the size of what it multiplies about the same."""
+    if layout in ZERO_LAYOUTS:
+        weight = random_weight(shape, device, ZERO_LAYOUTS[layout])
+        return dataclasses.replace(weight, zero=torch.randint_like(weight.scale, -8, 8, dtype=torch.int8))
+    if layout in NVFP4_LAYOUTS:
+        data = reference.to_e2m1(torch.randn(shape, device=device) * 2.4)
+        scale = (uneven_factors(reference.scale_shape(shape, (1, 16)), device) * 100).to(E4M3)
+        second = uneven_factors(reference.scale_shape(shape, NVFP4_LAYOUTS[layout]), device)
+        return ng.QTensor(data, scale, (1, 16), "e2m1", global_scale=second / (240 * math.sqrt(shape[-1])))
     if layout in INT4_LAYOUTS:
         spread, values = 4.6, torch.randint(-8, 8, shape, device=device, dtype=torch.int8)
     else:
@@ -106,7 +120,8 @@ def random_experts(
 ) -> ng.Experts:
     first, second = layouts_of(scheme)
     gate_up = random_weight((count, 2 * intermediate, hidden), device, first)
-    return ng.Experts(gate_up, random_weight((count, hidden, intermediate), device, second))
+    down = random_weight((count, hidden, intermediate), device, second)
+    return ng.Experts(gate_up, down, quantize_inputs=first in LAYOUTS)
 
 
 def random_values(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -139,6 +139,24 @@ def dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
     return values.double() * scale_of_each_element(scale_values(scale), values.shape, block)
 
 
+def weight_values(weight: QTensor, chosen: Tensor | slice = slice(None)) -> Tensor:
+    """Of the `chosen` places along the first axis."""
+
+    def part(tensor: Tensor) -> Tensor:
+        # As bytes, since torch cannot index every dtype of one byte.
+        return (
+            tensor.view(torch.uint8)[chosen].view(tensor.dtype)
+            if tensor.element_size() == 1
+            else tensor[chosen]
+        )
+
+    scale = part(weight.scale)
+    values = dequantize(part(weight.data), scale, weight.block)
+    if weight.zero is not None:
+        values -= scale_of_each_element(part(weight.zero) * scale_values(scale), values.shape, weight.block)
+    return values if weight.global_scale is None else values * part(weight.global_scale)
+
+
 def rounded_to_fp8(values: Tensor, static_scale: Tensor | None, block: Block = GROUP) -> Tensor:
     """`static_scale` is one value, or one for each matrix."""
     scale = None
@@ -231,12 +249,7 @@ def run_experts(tokens: Tensor, experts: Experts, chosen: Tensor) -> Tensor:
     """[len(chosen), rows, H] to the same shape."""
 
     def linear(rows: Tensor, weight: QTensor, bias: Tensor | None) -> Tensor:
-        # As bytes, since torch cannot index every dtype of one byte.
-        data, scale = (
-            part.view(torch.uint8)[chosen].view(part.dtype) if part.element_size() == 1 else part[chosen]
-            for part in (weight.data, weight.scale)
-        )
-        sums = rows @ dequantize(data, scale, weight.block).mT
+        sums = rows @ weight_values(weight, chosen).mT
         return sums if bias is None else sums + bias[chosen, None].double()
 
     gate, up = linear(tokens, experts.gate_up, experts.biases[0]), None
@@ -245,7 +258,8 @@ def run_experts(tokens: Tensor, experts: Experts, chosen: Tensor) -> Tensor:
     hidden = activate(
         gate, up, experts.activation, experts.limit, experts.limit_after, experts.alpha, experts.beta
     )
-    hidden = rounded_to_fp8(hidden, static_scale_of(chosen, experts.input_scales[1]))
+    if experts.quantize_inputs:
+        hidden = rounded_to_fp8(hidden, static_scale_of(chosen, experts.input_scales[1]))
     return linear(hidden, experts.down, experts.biases[1])
 
 
@@ -261,9 +275,8 @@ def moe(
 ) -> Tensor:
     # A static scale may round a token differently for each of its experts.
     static = experts.input_scales[0] if isinstance(x, Tensor) else None
-    tokens = (
-        x.double() if isinstance(x, Tensor) and static is not None else activations(x, experts.gate_up, None)
-    )
+    as_given = static is not None or not experts.quantize_inputs
+    tokens = x.double() if isinstance(x, Tensor) and as_given else activations(x, experts.gate_up, None)
     expert_count, hidden, intermediate = experts.down.shape
     expert_of_slot = local_ids(ids, expert_count, expert_map).flatten()
     weight_of_slot = weights.double().flatten()
@@ -293,7 +306,12 @@ def live_rows(counts: Tensor, capacity: int) -> Tensor:
 
 def masked_moe(x: Tensor | QTensor, experts: Experts, counts: Tensor) -> Tensor:
     """Rows past a count are zero."""
-    tokens = activations(x, experts.gate_up, experts.input_scales[0])
+    as_given = not experts.quantize_inputs
+    tokens = (
+        x.double()
+        if isinstance(x, Tensor) and as_given
+        else activations(x, experts.gate_up, experts.input_scales[0])
+    )
     _, hidden, intermediate = experts.down.shape
     out = torch.zeros_like(tokens)
     counts = counts.clamp(0, x.shape[1])
@@ -320,14 +338,19 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
+    group_scoring: str = "top2",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the weights, the ids, and which rows are too close to call in FP32. Logits are finite."""
     p = logits.double().softmax(dim=1) if scoring == "softmax" else logits.double().sigmoid()
+    if scoring == "sqrtsoftplus":
+        p = logits.double().logaddexp(p.new_zeros(())).sqrt()
     keys, rounding = (p, 0.0) if bias is None else (p + bias.double(), bias.double().abs().max())
     close_groups: Tensor | bool = False
     if groups > 1:
         grouped = keys.unflatten(1, (groups, -1))
-        kept, close = best_first(grouped.topk(2, dim=2).values.sum(dim=2), top_groups, rounding)
+        kept, close = best_first(
+            grouped.topk(2 if group_scoring == "top2" else 1, dim=2).values.sum(dim=2), top_groups, rounding
+        )
         close_groups = close[:, top_groups - 1 :].any(dim=1)
         penalty = torch.full_like(grouped[..., 0], -math.inf).scatter_(1, kept, 0.0)
         keys = (grouped + penalty[..., None]).flatten(1)

@@ -12,6 +12,7 @@ namespace ng::gpu {
 template <WeightFormat kWeights>
 struct Sizes {
   static constexpr WeightFormat kFormat = kWeights;
+  static constexpr MmaType kMma = MmaType::kE4m3;
   static constexpr int kRowBytes = row_bytes_of(kWeights);
   static constexpr int kGroupK = group_k_of(kWeights);
   static constexpr int kScalesInKTile = scales_in_k_tile(kWeights);

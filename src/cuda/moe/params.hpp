@@ -19,11 +19,16 @@ struct Inputs {
   int experts;
 };
 
+struct WeightMaps {
+  CUtensorMap gate_up, down;
+};
+
 // The layer itself, and one pass's share of the output.
 struct Layer {
-  CUtensorMap gate_up_map, down_map;
+  WeightMaps maps;
   Divisor top_k;
   float routed_scale;
+  int shared_id;                      // of the expert whose weights lie apart, or -1
   bool up_straddles, down_straddles;  // long rows of weights start inside cache lines, which must last in L2
   Gemm up, down;                      // up.k is H, and down.k is I
   View add, out;
@@ -55,10 +60,13 @@ struct MoeParams : Layer {
   bool outputs_in_l2;
   bool has_late_step;                                  // late scales, or a bias
   bool constant_token_scales, constant_hidden_scales;  // along K
+
+  // Last, so that other layers never fetch these.
+  WeightMaps shared_maps;
+  Gemm shared_up, shared_down;
 };
 
 struct PrepareParams {
-  MoeParams moe;
   Inputs inputs;
   int sort_ctas;
   bool by_pair, in_fragment_order;  // the rows of moe.tokens
@@ -67,6 +75,8 @@ struct PrepareParams {
   int sort_share;  // pairs that a sorting CTA places
   int weight_ctas, ctas;
   bool rehearse;
+
+  MoeParams moe;
 };
 
 // ---- For plans that work pair by pair
@@ -79,6 +89,10 @@ struct PairParams : Layer {
   int strips;       // that a down CTA owns along N
   int pdl_trigger;  // stages still to load when an up CTA lets the down kernel start
   Divisor down_k_tiles;
+
+  // How many bytes the shared expert's scales lie past where its id would put them.
+  int64_t shared_up_scales, shared_down_scales;
+  WeightMaps shared_maps;
 };
 
 }  // namespace ng::gpu

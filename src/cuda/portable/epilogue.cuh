@@ -137,10 +137,24 @@ __device__ __forceinline__ void store_hidden(const Params& params, const Tile& t
   });
 }
 
+template <int kTileM>
+__device__ __forceinline__ void store_bf16_hidden(const Params& params, const Tile& tile,
+                                                  const Accumulators<kTileM>& channels) {
+  const View& out = params.out;
+  const int channel = tile.n_tile * kTileN + own_n();
+  if (channel >= out.cols) return;
+  const int64_t first = out.offset(tile.token_group(params), tile.first_row, channel);
+  channels.for_each_token([&](int index, int token) {
+    if (token < tile.rows)
+      gpu::store_floats(out.data, first + token * out.row_stride, channels.values[index], NG_BFLOAT16);
+  });
+}
+
 // sum(accum) adds up a tile, or a half of a gated one, and returns it. With `in_parts` that is only a part of
 // K.
 template <int kTileM, class Sum>
-__device__ __forceinline__ void accumulate_and_store(const Params& params, bool in_parts, Sum sum) {
+__device__ __forceinline__ void accumulate_and_store(const Params& params, bool in_parts, bool weight_only,
+                                                     Sum sum) {
   float first_half[Accumulators<kTileM>::kTokens][2] = {};
 #pragma unroll 1
   while (true) {
@@ -151,7 +165,8 @@ __device__ __forceinline__ void accumulate_and_store(const Params& params, bool 
     activate(params, tile, accum);
 #pragma unroll
     for (int i = 0; i < 2 * accum.kTokens; ++i) accum.values[i / 2][i % 2] = first_half[i / 2][i % 2];
-    if (tile.half == 1) return store_hidden(params, tile, accum);
+    if (tile.half == 1)
+      return weight_only ? store_bf16_hidden(params, tile, accum) : store_hidden(params, tile, accum);
 #pragma unroll
     for (int i = 0; i < 2 * accum.kTokens; ++i) first_half[i / 2][i % 2] = accum.values[i / 2][2 + i % 2];
   }

@@ -1,7 +1,8 @@
-// One kernel for each weight format serves every GEMM. Eight warps consume and four produce. CTAs never
-// wait for each other.
+// One kernel for each weight format and type of MMA serves every GEMM. Eight warps consume and four produce.
+// CTAs never wait for each other.
 #pragma once
 
+#include "cuda/formats/weight_only.cuh"
 #include "cuda/portable/epilogue.cuh"
 #include "cuda/portable/loader.cuh"
 #include "cuda/portable/multiply.cuh"
@@ -18,19 +19,21 @@ __device__ __forceinline__ void compute_tiles(const Params& params) {
     const int rows = stage.tile().rows;
     if (rows == 0) return;
     with_tile_m(rows, [&]<int kTileM>(TileM<kTileM>) {
-      accumulate_and_store<kTileM>(params, params.parts != nullptr, [&](Accumulators<kTileM>& accum) {
+      accumulate_and_store<kTileM>(params, params.parts != nullptr, kWeightOnly<Traits>,
+                                   [&](Accumulators<kTileM>& accum) {
 #pragma unroll 1
-        while (true) {
-          stage.wait_full();
-          const bool ends = stage.tile().ends != 0;
-          if (kTileM > kStepM || warp_token() < rows) multiply(accum, reader, stage.memory(), rows);
-          if (ends) break;
-          stage.release();
-        }
-        const Tile tile = stage.tile();
-        stage.release();
-        return tile;
-      });
+                                     while (true) {
+                                       stage.wait_full();
+                                       const bool ends = stage.tile().ends != 0;
+                                       if (kTileM > kStepM || warp_token() < rows)
+                                         multiply(accum, reader, stage.memory(), rows);
+                                       if (ends) break;
+                                       stage.release();
+                                     }
+                                     const Tile tile = stage.tile();
+                                     stage.release();
+                                     return tile;
+                                   });
     });
   }
 }
@@ -47,9 +50,10 @@ __global__ void __launch_bounds__(kConsumerThreads + kProducerThreads, 1)
   }
 }
 
-template <WeightFormat kFormat>
+template <WeightFormat kFormat, MmaType kMma>
 Kernel compiled() {
-  return gemm_kernel<gpu::Traits<kFormat>>;
+  return gemm_kernel<
+      std::conditional_t<kMma == MmaType::kE4m3, gpu::Traits<kFormat>, gpu::WeightOnly<kFormat, kMma>>>;
 }
 
 }  // namespace ng::portable

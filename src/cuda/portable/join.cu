@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kConsumerThreads, 1) join_parts(const __grid_c
     if (tile.group < 0) continue;
     int half = 0;
     with_tile_m(tile.rows, [&]<int kTileM>(TileM<kTileM>) {
-      accumulate_and_store<kTileM>(params, false, [&](Accumulators<kTileM>& accum) {
+      accumulate_and_store<kTileM>(params, false, params.out.present(), [&](Accumulators<kTileM>& accum) {
         tile.half = half++;
 #pragma unroll(kTileM <= 32 ? 4 : 1)
         for (tile.part = 0; tile.part < params.schedule.split_k.value; ++tile.part)

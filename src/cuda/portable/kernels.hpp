@@ -31,12 +31,16 @@ struct Params {
 
   float* parts;  // of split-K, or null
   int64_t part_stride, part_row_stride;
+
+  // Of a weight-only GEMM. If that is gated, its activations go to `out`, which no other gated GEMM has.
+  int group_shift;                       // log2 of the K that a scale covers, unless that is all
+  gpu::ScaleTable zeros, global_scales;  // without data where there are none
 };
 
 using Kernel = void (*)(Params);
 
-// The files in instances/ define it for each format of kKernels.
-template <WeightFormat kFormat>
+// The files in instances/ define it for each row of kKernels.
+template <WeightFormat kFormat, MmaType kMma = MmaType::kE4m3>
 Kernel compiled();
 
 // Adds up the parts that one of those left, and finishes their tiles.

@@ -2,18 +2,11 @@
 // ahead of the maths, into the next tiles, and each stage's header says what the stage holds.
 #pragma once
 
-#include "cuda/parts/numbers.cuh"
-#include "cuda/portable/stage.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/portable/scales.cuh"
 
 namespace ng::portable {
 
-static_assert(kProducerThreads == kTileN && kProducerThreads == kMaxTileM,
-              "a thread copies one row's scales");
-
-__device__ __forceinline__ int producer_index() { return static_cast<int>(threadIdx.x) - kConsumerThreads; }
-
-// One thread's share of a tile's weights, and the scales of one row. Zeros stand in for what lies past K.
+// One thread's share of a tile's weights. Zeros stand in for what lies past K.
 template <class Traits>
 class WeightCopier {
  public:
@@ -25,7 +18,6 @@ class WeightCopier {
       const uint32_t row = tile.weight_row(params, tile_row_of(copy * kRows + producer_index() / kLanes));
       sources_[copy] = first + row * weights.row_bytes;
     }
-    scale_ = params.gemm.weight_scales.address(tile.group, tile.weight_row(params, producer_index()));
   }
 
   __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int k_tile) const {
@@ -39,53 +31,12 @@ class WeightCopier {
       ptx::cp_async_16(to + copy * kProducerThreads * 16, sources_[copy] + k_tile * Traits::kRowBytes, bytes);
   }
 
-  __device__ __forceinline__ void copy_scales(const Params& params, uint32_t stage, int k_tile) const {
-#pragma unroll
-    for (int set = 0; set < kSets; ++set) {
-      ptx::cp_async_4(stage + set * kScaleSetBytes + producer_index() * 4,
-                      scale_of<float>(params, k_tile, set), has_set(params, k_tile, set) ? 4 : 0);
-    }
-  }
-
-  // cp.async moves at least four aligned bytes, so narrower scales pass through registers. All the producers
-  // call this together.
-  __device__ __forceinline__ void widen_scales(const Params& params, uint8_t* stage, int k_tile) const {
-    const ng_format dtype = params.gemm.weight_scales.dtype;
-    uint32_t stored[kSets] = {};  // 0 is a finite scale in every dtype
-#pragma unroll
-    for (int set = 0; set < kSets; ++set) {
-      if (!has_set(params, k_tile, set)) continue;
-      stored[set] = dtype == NG_E8M0 ? *scale_of<uint8_t>(params, k_tile, set)
-                                     : *scale_of<uint16_t>(params, k_tile, set);
-    }
-#pragma unroll
-    for (int set = 0; set < kSets; ++set) {
-      reinterpret_cast<float*>(stage + set * kScaleSetBytes)[producer_index()] =
-          dtype == NG_E8M0 ? gpu::decode_e8m0(stored[set]) : gpu::unpack_pair(stored[set], dtype).x;
-    }
-    // A copy's arrival does not release plain stores; after this barrier, the first producer's does.
-    __syncwarp();
-    ptx::bar_sync(kProducerBarrier, kProducerThreads);
-  }
-
  private:
   static constexpr int kLanes = Traits::kRowBytes / 16;    // in a row
   static constexpr int kRows = kProducerThreads / kLanes;  // at once
   static constexpr int kCopies = kTileN / kRows;
-  static constexpr int kSets = Traits::kScalesInKTile;
-
-  __device__ __forceinline__ static bool has_set(const Params& params, int k_tile, int set) {
-    return set * Traits::kGroupK < params.gemm.k - k_tile * kTileK;
-  }
-
-  template <class Scale>
-  __device__ __forceinline__ const Scale* scale_of(const Params& params, int k_tile, int set) const {
-    return reinterpret_cast<const Scale*>(scale_) +
-           (k_tile * kSets + set) * params.gemm.weight_scales.k_stride;
-  }
 
   const uint8_t* sources_[kCopies];
-  const uint8_t* scale_;
 };
 
 // The same for tokens. A stage's rows past the tile's last keep stale bytes, which reach no result.
@@ -109,20 +60,25 @@ class TokenCopier {
   __device__ __forceinline__ void copy(const Params& params, uint32_t stage, int k_tile) const {
     constexpr StageOffsets kOffsets = offsets_of<Traits>();
     const int lane = producer_index() % kLanes, row = producer_index() / kLanes;
-    const uint32_t to = stage + kOffsets.tokens + swizzled<kTokenBytes>(row, lane * 16);
-    const int bytes = k_tile * kTileK + lane * 16 < params.gemm.k ? 16 : 0;
+    const uint32_t to = stage + kOffsets.tokens + swizzled<kRowBytes>(row, lane * 16);
 #pragma unroll
-    for (int copy = 0; copy < kCopies; ++copy) {
-      if (copy * kRows + row < rows_)
-        ptx::cp_async_16(to + copy * kProducerThreads * 16, sources_[copy] + k_tile * kTokenBytes, bytes);
+    for (int line = 0; line < kRowBytes; line += kLanes * 16) {
+      const int bytes = k_tile * kTileK + (line + lane * 16) / (kRowBytes / kTileK) < params.gemm.k ? 16 : 0;
+#pragma unroll
+      for (int copy = 0; copy < kCopies; ++copy) {
+        if (copy * kRows + row < rows_)
+          ptx::cp_async_16(to + copy * kRows * kRowBytes + line, sources_[copy] + k_tile * kRowBytes + line,
+                           bytes);
+      }
     }
-    if (producer_index() < rows_)
+    if (!kWeightOnly<Traits> && producer_index() < rows_)
       ptx::cp_async_4(stage + kOffsets.token_scales + producer_index() * 4,
                       scale_ + k_tile * params.gemm.token_scales.k_stride);
   }
 
  private:
-  static constexpr int kLanes = kTileK / 16;
+  static constexpr int kRowBytes = token_bytes_of(Traits::kMma);
+  static constexpr int kLanes = 8;
   static constexpr int kRows = kProducerThreads / kLanes;
   static constexpr int kCopies = kTileM / kRows;
 
@@ -148,16 +104,13 @@ __device__ __forceinline__ void load_tiles(const Params& params, const Tiles& ti
 #pragma unroll 1
       for (const int halves = params.gemm.epilogue.gated() ? 2 : 1; tile.half != halves; ++tile.half) {
         const WeightCopier<Traits> weights(params, tile);
+        const WeightScales<Traits> scales(params, tile);
 #pragma unroll 1
         for (int k_tile = range.first; k_tile < range.first + range.count; ++k_tile) {
           stage.wait_empty();
           weights.copy(params, stage.address(), k_tile);
           tokens.copy(params, stage.address(), k_tile);
-          if (params.gemm.weight_scales.dtype == NG_FLOAT32) {
-            weights.copy_scales(params, stage.address(), k_tile);
-          } else {
-            weights.widen_scales(params, stage.memory(), k_tile);
-          }
+          scales.copy(params, stage, k_tile);
           tile.ends = k_tile + 1 == range.first + range.count ? 1 : 0;
           stage.publish(tile);
         }

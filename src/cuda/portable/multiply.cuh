@@ -4,34 +4,28 @@
 
 #include <type_traits>
 
+#include "cuda/parts/mma.cuh"
 #include "cuda/portable/stage.cuh"
-#include "cuda/ptx/mma.cuh"
 
 namespace ng::portable {
 
-// The neighbours along K that a lane loads at once, as e4m3: enough for two MMAs, unless those would have
-// different scales.
+// The neighbours along K that a lane loads at once, in the MMA's type: enough for two MMAs, unless those
+// would have different scales.
 template <class Traits>
-using Piece = std::conditional_t<Traits::kGroupK == 32, uint2, uint4>;
+using Piece = std::conditional_t<Traits::kGroupK == 32 && !kWeightOnly<Traits>, uint2, uint4>;
 
 template <class Traits>
-__device__ __forceinline__ Piece<Traits> read_piece(const Traits& reader, const uint8_t* stored) {
-  if constexpr (sizeof(Piece<Traits>) == 16) {
+__device__ __forceinline__ Piece<Traits> read_piece(const Traits& reader, const uint8_t* stored,
+                                                    uint32_t word) {
+  if constexpr (kWeightOnly<Traits>) {
+    return reader.read8(stored, word);
+  } else if constexpr (sizeof(Piece<Traits>) == 16) {
     return reader.read16(stored);
   } else if constexpr (Traits::kRowBytes == kTileK) {
     return *reinterpret_cast<const uint2*>(stored);
   } else {
     return reader.decode8(*reinterpret_cast<const uint32_t*>(stored));
   }
-}
-
-__device__ __forceinline__ void mma_pieces(float (&accum)[4], uint2 upper, uint2 lower, uint2 b) {
-  ptx::mma_e4m3(accum, upper, lower, b);
-}
-
-__device__ __forceinline__ void mma_pieces(float (&accum)[4], uint4 upper, uint4 lower, uint4 b) {
-  ptx::mma_e4m3(accum, {upper.x, upper.y}, {lower.x, lower.y}, {b.x, b.y});
-  ptx::mma_e4m3(accum, {upper.z, upper.w}, {lower.z, lower.w}, {b.z, b.w});
 }
 
 // Takes kRows of the thread's four weight rows, from `first` on, through the part of the K tile that one set
@@ -41,10 +35,17 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
                                               const uint8_t* stage, int rows, int first, int set) {
   constexpr StageOffsets kOffsets = offsets_of<Traits>();
   constexpr int kRowBytes = Traits::kRowBytes;
-  constexpr int kPieceK = sizeof(Piece<Traits>);
+  constexpr int kTokenRowBytes = token_bytes_of(Traits::kMma), kPieceBytes = sizeof(Piece<Traits>);
+  constexpr int kPieceK = kPieceBytes * kTileK / kTokenRowBytes;
   constexpr int kPieces = Traits::kGroupK / (4 * kPieceK);  // four lanes share a row
   const int thread = static_cast<int>(threadIdx.x), g = thread % 32 / 4, t = thread % 4;
   const int first_token = thread / 128 * 8;
+
+  uint4 four_words{};
+  if constexpr (kOffsets.token_scales > kOffsets.decoding_words)
+    four_words = reinterpret_cast<const uint4*>(stage + kOffsets.decoding_words +
+                                                set * kScaleSetBytes)[thread % 128 / 4];
+  const uint32_t words[] = {four_words.x, four_words.y, four_words.z, four_words.w};
 
   Piece<Traits> weights[kPieces][kRows];
   const uint8_t* tokens[kPieces];
@@ -55,8 +56,9 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
         stage + kOffsets.weights +
         swizzled<kRowBytes>(thread % 128 / 32 * 32 + g, piece * (kPieceK * kRowBytes / kTileK));
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) weights[h][i] = read_piece(reader, own + (first + i) * 8 * kRowBytes);
-    tokens[h] = stage + kOffsets.tokens + swizzled<kTokenBytes>(first_token + g, piece * kPieceK);
+    for (int i = 0; i < kRows; ++i)
+      weights[h][i] = read_piece(reader, own + (first + i) * 8 * kRowBytes, words[first + i]);
+    tokens[h] = stage + kOffsets.tokens + swizzled<kTokenRowBytes>(first_token + g, piece * kPieceBytes);
   }
   const float4 four = reinterpret_cast<const float4*>(stage + set * kScaleSetBytes)[thread % 128 / 4];
   const float row_scales[] = {four.x, four.y, four.z, four.w};
@@ -70,12 +72,14 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
     float mma_accum[kRows / 2][4] = {};
 #pragma unroll
     for (int h = 0; h < kPieces; ++h) {
-      const auto b = *reinterpret_cast<const Piece<Traits>*>(tokens[h] + step * kStepM * kTokenBytes);
+      auto b = *reinterpret_cast<const Piece<Traits>*>(tokens[h] + step * kStepM * kTokenRowBytes);
+      if constexpr (kWeightOnly<Traits>) b = Traits::reorder(b);
 #pragma unroll
       for (int pair = 0; pair < kRows / 2; ++pair)
-        mma_pieces(mma_accum[pair], weights[h][2 * pair], weights[h][2 * pair + 1], b);
+        gpu::mma_pieces<Traits::kMma>(mma_accum[pair], weights[h][2 * pair], weights[h][2 * pair + 1], b);
     }
-    const float2 two = *reinterpret_cast<const float2*>(token_scales + step * kStepM);
+    const float2 two = kWeightOnly<Traits> ? float2{1.0F, 1.0F}
+                                           : *reinterpret_cast<const float2*>(token_scales + step * kStepM);
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
 #pragma unroll

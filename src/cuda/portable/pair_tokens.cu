@@ -8,15 +8,20 @@ namespace {
 
 constexpr int kPieceCols = gpu::kLanes * gpu::kLaneValues;
 
-__device__ __forceinline__ uint2 quantize_eight(uint4 stored, ng_format dtype, float weight, float inverse) {
+__device__ __forceinline__ void unpack_eight(uint4 stored, ng_format dtype, float weight,
+                                             float (&values)[8]) {
   const uint32_t pairs[] = {stored.x, stored.y, stored.z, stored.w};
-  float values[8];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 two = gpu::unpack_pair(pairs[i], dtype);
     values[2 * i] = two.x * weight;
     values[2 * i + 1] = two.y * weight;
   }
+}
+
+__device__ __forceinline__ uint2 quantize_eight(uint4 stored, ng_format dtype, float weight, float inverse) {
+  float values[8];
+  unpack_eight(stored, dtype, weight, values);
   return {gpu::pack_e4m3(values, inverse), gpu::pack_e4m3(values + 4, inverse)};
 }
 
@@ -28,6 +33,16 @@ __device__ __forceinline__ void write_piece(const PairTokens& pairs, int token, 
       pairs.weights.present() ? gpu::load_float(pairs.weights, pairs.weights.offset(0, token, slot)) : 1.0F;
   const int64_t offset = x.offset(0, pairs.first_token + token, col);
 
+  if (pairs.weight_only) {
+    const auto* stored = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + offset);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float values[8];
+      unpack_eight(stored[half], x.dtype, weight, values);
+      gpu::store_floats(pairs.out.data, row * x.cols + col + 8 * half, values, NG_BFLOAT16);
+    }
+    return;
+  }
   gpu::QuantizedLane own;
   if (x.dtype == NG_E4M3) {
     own.bytes = *reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(x.data) + offset);

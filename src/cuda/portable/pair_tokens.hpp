@@ -15,6 +15,7 @@ struct PairTokens {
   View rows, ids, expert_map;
   View weights;  // optional: see MoeProblem::weight_on_input
   gpu::GroupRows out;
+  bool weight_only;  // x is only multiplied by the weights, and out.data gets whole bf16 rows
 };
 
 void load_pair_tokens_kernel();

@@ -35,7 +35,13 @@ Operand operand_of(const View& view) {
           bytes_of(view.dtype, view.row_stride)};
 }
 
-// problem.a is e4m3.
+gpu::ScaleTable table_of(View weights, const std::optional<Scales>& scales) {
+  if (!scales) return {};
+  weights.scales = *scales;
+  return gpu::ScaleTable(weights);
+}
+
+// problem.a is in the MMA's type.
 Params params_for(const GemmPlan& plan, const GemmProblem& problem, int channels, const Call& call) {
   Params params{};
   params.schedule = schedule_for(plan, problem, channels);
@@ -50,19 +56,22 @@ Params params_for(const GemmPlan& plan, const GemmProblem& problem, int channels
   if (plan.split_k > 1) params.parts = reinterpret_cast<float*>(call.memory + call.workspace.parts);
   params.part_row_stride = part_columns(problem, channels);
   params.part_stride = problem.a.groups * problem.a.rows * params.part_row_stride;
+  params.group_shift = std::countr_zero(static_cast<unsigned>(group_k_of(problem.b.format)));
+  params.zeros = table_of(problem.b, problem.b.zeros);
+  params.global_scales = table_of(problem.b, problem.b.global_scales);
   return params;
 }
 
 // The planner has refused a format that is not in the table.
 template <size_t kRow = 0>
-Kernel kernel_for(WeightFormat format) {
+Kernel kernel_for(KernelKind kind) {
   if constexpr (kRow + 1 < kKernels.size()) {
-    if (format != kKernels[kRow]) return kernel_for<kRow + 1>(format);
+    if (kind != kKernels[kRow]) return kernel_for<kRow + 1>(kind);
   }
-  return compiled<kKernels[kRow]>();
+  return compiled<kKernels[kRow].format, kKernels[kRow].mma>();
 }
 
-void launch(const Params& params, const Weights& weights, const gpu::Placement& placement) {
+void launch(const Params& params, KernelKind kind, const gpu::Placement& placement) {
   const GemmSchedule& schedule = params.schedule;
   const auto run = [&](Kernel kernel, int threads, int parts) {
     const int64_t units =
@@ -72,18 +81,19 @@ void launch(const Params& params, const Weights& weights, const gpu::Placement& 
         placement.grid(static_cast<int>(std::min<int64_t>(units, placement.sms)), threads, params.layout.end),
         placement.stream, params);
   };
-  run(kernel_for(weights.format), kConsumerThreads + kProducerThreads, schedule.split_k.value);
+  run(kernel_for(kind), kConsumerThreads + kProducerThreads, schedule.split_k.value);
   if (params.parts != nullptr) run(join_kernel(), kConsumerThreads, 1);
 }
 
 // `up_params` needs only to be told where its activations go.
-void launch_layer(const LayerPlan& plan, Params up_params, GemmProblem down, const Experts& experts,
-                  const Call& call) {
+void launch_layer(const LayerPlan& plan, Params up_params, KernelKind up_kind, GemmProblem down,
+                  const Experts& experts, const Call& call) {
   void* hidden = call.memory + call.workspace.hidden;
-  down.a = plan::grouped_rows(down.a.groups, down.a.rows, down.a.cols, hidden);
+  down.a = plan::hidden_rows(experts, down.a.groups, down.a.rows, hidden);
   up_params.gemm.gate(experts, down.a);
-  launch(up_params, experts.gate_up, call.placement);
-  launch(params_for(plan.down(), down, 0, call), experts.down, call.placement);
+  if (experts.weight_only()) up_params.out = down.a;
+  launch(up_params, up_kind, call.placement);
+  launch(params_for(plan.down(), down, 0, call), kind_for(down), call.placement);
 }
 
 View rows_of(const View& view, int64_t first, int64_t count) {
@@ -121,7 +131,7 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
   View rows;
   if (problem.has_tokens_by_pair()) {
     // They borrow the experts' outputs, which the first GEMM does not need.
-    rows = plan::grouped_rows(1, up.a.rows, up.a.cols, down.out.data);
+    rows = problem.weight_only() ? down.out : plan::grouped_rows(1, up.a.rows, up.a.cols, down.out.data);
     const View x = static_scale.present() ? source.a : call.with_quantized_a(source).a;
     write_pair_tokens({.x = x,
                        .first_token = first_token,
@@ -131,7 +141,8 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
                        .ids = sort.ids,
                        .expert_map = problem.expert_map,
                        .weights = problem.weight_on_input ? weights : View{},
-                       .out = gpu::GroupRows(rows)},
+                       .out = gpu::GroupRows(rows),
+                       .weight_only = problem.weight_only()},
                       placement);
   } else {
     rows = call.with_quantized_a(source).a;
@@ -140,7 +151,7 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
   }
   up_params.tokens = operand_of(rows);
   up_params.gemm.token_scales = gpu::ScaleTable(rows);
-  launch_layer(plan, up_params, down, problem, call);
+  launch_layer(plan, up_params, kind_for(up), down, problem, call);
 
   gpu::gather_rows({{.x = down.out,
                      .rows = sort.rows,
@@ -153,8 +164,10 @@ void run_pass(const MoePlan& plan, const MoeProblem& problem, const Call& call, 
 
 }  // namespace
 
-void load_kernels(const Device& device) {
-  for (const WeightFormat format : kKernels) gpu::load_kernel(kernel_for(format), device.shared_bytes);
+void load_kernels(const Device& device, bool all) {
+  for (const KernelKind kind : kKernels) {
+    if (all || kind.mma != MmaType::kE4m3) gpu::load_kernel(kernel_for(kind), device.shared_bytes);
+  }
   gpu::load_kernel(join_kernel(), device.shared_bytes);
   load_pair_tokens_kernel();
 }
@@ -162,17 +175,16 @@ void load_kernels(const Device& device) {
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
   if (is_empty(problem)) return;
   const Call call(plan, problem, device, context);
-  launch(params_for(plan, call.with_quantized_a(problem), 0, call), problem.b, call.placement);
+  launch(params_for(plan, call.with_quantized_a(problem), 0, call), kind_for(problem), call.placement);
 }
 
 void run(const LayerPlan& plan, const MaskedMoeProblem& problem, const Device& device,
          const Context& context) {
   if (problem.x.rows == 0) return;
   const Call call(plan, problem, device, context);
-  launch_layer(
-      plan,
-      params_for(plan.up(), call.with_quantized_a(plan::up_gemm(problem)), problem.intermediate(), call),
-      plan::down_gemm(problem, nullptr), problem, call);
+  const GemmProblem up = call.with_quantized_a(plan::up_gemm(problem));
+  launch_layer(plan, params_for(plan.up(), up, problem.intermediate(), call), kind_for(up),
+               plan::down_gemm(problem, nullptr), problem, call);
 }
 
 void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context) {

@@ -5,7 +5,8 @@
 
 namespace ng::portable {
 
-void load_kernels(const Device& device);
+// Hopper needs only the weight-only ones.
+void load_kernels(const Device& device, bool all = true);
 
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context);
 void run(const LayerPlan& plan, const MaskedMoeProblem& problem, const Device& device,

@@ -1,6 +1,7 @@
 // The ring of stages, and how operands lie in one. A sum does not depend on the order of its terms, so a lane
 // takes sixteen neighbours along K from each half of a K tile, in one load, and both operands feed them in
-// the same order. Where a scale covers only one MMA, the lane takes eight from each quarter.
+// the same order. Where a scale covers only one MMA, or tokens have 16 bits, the lane takes eight from each
+// quarter.
 #pragma once
 
 #include "cuda/formats/traits.cuh"
@@ -57,10 +58,12 @@ class Stage {
   gpu::Cursor at_;
 };
 
-// Rows of kRowBytes, whose halves are swapped in some rows so that a warp's loads meet no bank twice.
+// Rows of kRowBytes, in some of which the halves of each 128 bytes, or of the row, are swapped so that a
+// warp's loads meet no bank twice.
 template <int kRowBytes>
 __device__ __forceinline__ int swizzled(int row, int byte) {
-  return row * kRowBytes + (byte ^ ((row * kRowBytes & 128) != 0 ? kRowBytes / 2 : 0));
+  constexpr int kLine = least(kRowBytes, 128);
+  return row * kRowBytes + (byte ^ ((row * kLine & 128) != 0 ? kLine / 2 : 0));
 }
 
 // A thread's four weight rows are neighbours in the output, but lie eight apart in a stage.
@@ -69,8 +72,11 @@ __device__ __forceinline__ int tile_row_of(int stage_row) {
 }
 
 template <class Traits>
+inline constexpr bool kWeightOnly = Traits::kMma != MmaType::kE4m3;
+
+template <class Traits>
 __device__ __forceinline__ constexpr StageOffsets offsets_of() {
-  return StageOffsets(Traits::kFormat);
+  return StageOffsets({Traits::kFormat, Traits::kMma});
 }
 
 }  // namespace ng::portable

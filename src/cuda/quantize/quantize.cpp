@@ -82,7 +82,7 @@ void run(const ActivationProblem& problem, const Placement& placement, void* wor
 }
 
 GemmProblem with_quantized_a(GemmProblem problem, void* memory, const Placement& placement) {
-  if (problem.a.dtype == NG_E4M3) return problem;
+  if (problem.a.dtype == NG_E4M3 || problem.weight_only()) return problem;
   const QuantizeProblem quantize{.x = problem.a,
                                  .out = plan::quantized_view(problem.a, problem.a_scaling, memory),
                                  .counts = problem.grouping == Grouping::kCounts ? problem.groups : View{},

@@ -89,14 +89,15 @@ __device__ __forceinline__ void gather_piece(const ScaledGather& problem, int64_
   const int own_cols = static_cast<int>(min(out.cols - first_col, int64_t{kPieceCols<Words, Shape>}));
   float sums[kLaneWords][Words::kElements]{};
 
-  for (int64_t slot = lane; slot - lane < rows.cols; slot += kLanes) {
+  const int64_t slots = problem.in_order ? 1 : rows.cols;
+  for (int64_t slot = lane; slot - lane < slots; slot += kLanes) {
     bool live = false;
     int64_t own_start = 0;
     float own_weight = 1.0F;
-    if (slot < rows.cols) {
+    if (slot < slots) {
       // First, because an FP32 weight is not waited for until it is used.
       if (weights.present()) own_weight = load_float(weights, weights.offset(0, token, slot));
-      const int64_t row = load_integer(rows, rows.offset(0, token, slot));
+      const int64_t row = problem.in_order ? token : load_integer(rows, rows.offset(0, token, slot));
       const int64_t id = ids.present() ? load_integer(ids, ids.offset(0, token, slot)) : 0;
       live = row >= 0 && row < x.rows && id >= 0;
       if (live) own_start = row * x.row_stride;
@@ -176,7 +177,8 @@ void load_gather_kernels() {
 
 void gather_rows(const ScaledGather& problem, const Placement& placement) {
   if (problem.out.rows == 0 || problem.out.cols == 0) return;
-  if (!has_half_vectors(problem.x) || !has_half_vectors(problem.out)) {
+  if (!has_half_vectors(problem.x) || !has_half_vectors(problem.out) ||
+      (problem.add.present() && !has_half_vectors(problem.add))) {
     launch_gather<Elements, Deep>(problem, placement);
   } else if (problem.x.dtype == NG_BFLOAT16) {
     gather_vectors<NG_BFLOAT16>(problem, placement);

@@ -17,6 +17,7 @@ void run(const ScatterProblem& problem, const Placement& placement, void* worksp
 struct ScaledGather : GatherProblem {
   float scale = 1.0F;
   View add{};
+  bool in_order = false;  // there are no `rows`, and each token has its own row of x
 };
 
 void load_gather_kernels();

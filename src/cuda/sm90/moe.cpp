@@ -26,11 +26,25 @@ bool straddles_fetches(const Weights& weights) {
   return weights.cols > kConsumerWarps * kTileK && bytes_of(weights.dtype, weights.row_stride) % 128 != 0;
 }
 
+// make(experts) gives the maps of the tensors that `experts` holds.
+template <class Params>
+void map_weights(Params& params, const MoeProblem& problem, auto make) {
+  if (problem.shared == nullptr) {
+    params.maps = make(problem);
+    return;
+  }
+  Experts routed = problem;
+  routed.gate_up.groups = routed.down.groups = problem.experts() - 1;
+  params.maps = make(routed);
+  params.shared_maps = make(*problem.shared);
+}
+
 // All but the tensor maps, whose boxes depend on the kernel. `tokens` and `hidden` are in the workspace, if
 // anywhere.
 void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& tokens, const View& hidden) {
   layer.top_k = Divisor::of(problem.top_k());
   layer.routed_scale = problem.routed_scale;
+  layer.shared_id = problem.shared != nullptr ? problem.experts() - 1 : -1;
   layer.up = gpu::Gemm(tokens, problem.gate_up, problem.gate_up_bias);
   layer.up.gate(problem, hidden);
   layer.down = gpu::Gemm(hidden, problem.down, problem.down_bias);
@@ -44,8 +58,18 @@ void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placem
               void* workspace) {
   gpu::PairParams params{};
   describe_layer(params, problem, {}, {});
-  params.gate_up_map = gpu::gate_up_tensor_map(problem, kStripRows / 2);
-  params.down_map = gpu::tensor_map(problem.down, kStripRows);
+  map_weights(params, problem, [](const Experts& experts) {
+    return gpu::WeightMaps{gpu::gate_up_tensor_map(experts, kStripRows / 2),
+                           gpu::tensor_map(experts.down, kStripRows)};
+  });
+  if (problem.shared != nullptr) {
+    const auto distance = [&](const gpu::Gemm& gemm, const Weights& shared) {
+      return reinterpret_cast<intptr_t>(shared.scales.data) -
+             reinterpret_cast<intptr_t>(gemm.weight_scales.address(params.shared_id, 0));
+    };
+    params.shared_up_scales = distance(params.up, problem.shared->gate_up);
+    params.shared_down_scales = distance(params.down, problem.shared->down);
+  }
   params.inputs = inputs_from(problem, 0);
   params.hidden = static_cast<float*>(workspace);
   params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
@@ -80,8 +104,10 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   prepare.in_fragment_order = folds_scales(problem.down.format);
   gpu::MoeParams& params = prepare.moe;
   describe_layer(params, problem, tokens, hidden);
-  params.gate_up_map = gpu::tensor_map(problem.gate_up, kHalfN, plan.fetch, problem.channel_step());
-  params.down_map = gpu::tensor_map(problem.down, kHalfN, plan.fetch);
+  map_weights(params, problem, [&](const Experts& experts) {
+    return gpu::WeightMaps{gpu::tensor_map(experts.gate_up, kHalfN, plan.fetch, experts.channel_step()),
+                           gpu::tensor_map(experts.down, kHalfN, plan.fetch)};
+  });
   params.tokens = gpu::GroupRows(tokens);
   params.pairs_in_token_row = Divisor::of(problem.top_k() / token_rows);
   params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
@@ -104,6 +130,12 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   params.constant_hidden_scales = problem.hidden_scale.present();
   params.lookahead = plan.lookahead;
   params.outputs_in_l2 = plan.in_l2 != 0;
+  if (problem.shared != nullptr) {
+    params.shared_up = params.up;
+    params.shared_up.weight_scales = gpu::ScaleTable(problem.shared->gate_up);
+    params.shared_down = params.down;
+    params.shared_down.weight_scales = gpu::ScaleTable(problem.shared->down);
+  }
 
   const gpu::Grid grid = placement.grid(placement.sms, kCtaThreads, shared_bytes(plan, problem));
   for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {

@@ -57,7 +57,9 @@ __device__ __forceinline__ int* expert_table(const MoeParams& params) {
 }
 
 __device__ __forceinline__ const gpu::Gemm& gemm_of(const MoeParams& params, const Work& work) {
-  return work.kind == WorkKind::kDown ? params.down : params.up;
+  const bool down = uniform(work.kind == WorkKind::kDown) != 0;
+  if (uniform(work.expert) == params.shared_id) return down ? params.shared_down : params.shared_up;
+  return down ? params.down : params.up;
 }
 
 // Of the job in a slot of the ring.
@@ -101,8 +103,8 @@ __device__ __forceinline__ void set_up(const MoeParams& params, int warp) {
     ptx::fence_proxy_async();
   }
   if (warp == kOperandWarp && ptx::elect_sync()) {
-    ptx::prefetch_tensormap(&params.gate_up_map);
-    ptx::prefetch_tensormap(&params.down_map);
+    ptx::prefetch_tensormap(&params.maps.gate_up);
+    ptx::prefetch_tensormap(&params.maps.down);
   }
   if (params.up.epilogue.late_weight_scales) fill_scales_with_ones<kCtaThreads>(params.stages);
   __syncthreads();
@@ -170,9 +172,12 @@ __device__ __forceinline__ void load_tiles(const MoeParams& params, const Job& j
   const bool down = job.kind() == WorkKind::kDown;
   const GatheredTokens tokens(down ? params.up.epilogue.hidden : params.tokens, uniform(work.rows),
                               SourceRow{params, job}, control().row_offsets);
-  WeightLoader<Config> weights{.map = down ? &params.down_map : &params.gate_up_map,
+  const int expert = uniform(work.expert);
+  const bool shared = expert == params.shared_id;
+  const gpu::WeightMaps& maps = shared ? params.shared_maps : params.maps;
+  WeightLoader<Config> weights{.map = down ? &maps.down : &maps.gate_up,
                                .rows = WeightRows::of<Config>(down ? params.down : params.up,
-                                                              uniform(work.expert), uniform(work.n_tile)),
+                                                              shared ? 0 : expert, uniform(work.n_tile)),
                                .bytes = WeightLoader<Config>::kBytes,
                                .by_runs = true,
                                .must_last = uniform(work.shares_weights) != 0,
@@ -220,7 +225,7 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
       free_slab = slab;
       gpu::wait_for(params.counters, params.schedule.ring_is_free(free_slab));
     }
-    const gpu::Gemm& gemm = job.kind() == WorkKind::kDown ? params.down : params.up;
+    const gpu::Gemm& gemm = gemm_of(params, work);
     const int k_tiles = uniform(work.stages);
     ScaleSpan span{WeightRows::of<Config>(gemm, uniform(work.expert), uniform(work.n_tile)), 0, work.rows, 0,
                    k_tiles};
@@ -250,7 +255,7 @@ struct Consumer {
                           .k_tiles = uniform(job.work.stages),
                           .token_scales = constant_scales ? TokenScaling::kConstant : TokenScaling::kByKTile,
                           .block_end = up ? params.up.epilogue.block_end() : kScaleBlock,
-                          .row_scales = RowScales::of<Config>(up ? params.up : params.down, job.work.expert,
+                          .row_scales = RowScales::of<Config>(gemm_of(params, job.work), job.work.expert,
                                                               job.work.n_tile, 0, stage.layout, warp)};
     const int n_tiles = n_tiles_of<Config>(job.work);
 #pragma unroll 1

@@ -80,14 +80,17 @@ __device__ __forceinline__ void produce(const PairParams& params, Control& share
       k_tile[i] = vector - sorted * k_tiles.value;
     }
     const int own_k_tile = second_strip ? k_tile[1] : k_tile[0];
-    const uint8_t* column =
-        scales.address(second_strip ? expert[1] : expert[0], 0, own_k_tile * Config::kScalesInKTile);
+    const int own_expert = second_strip ? expert[1] : expert[0];
+    const uint8_t* column = scales.address(own_expert, 0, own_k_tile * Config::kScalesInKTile);
+    if (own_expert == params.shared_id) column += params.shared_down_scales;
 #pragma unroll 1
     for (int strip = 0; strip < n_strips; ++strip) {
       const uint8_t* scale = column + ((own_row + strip * kStripRows) >> scales.row_shift) * row_bytes;
       strips.load(producer, vectors - own, scale, own_k_tile, [&](int i, uint32_t to, uint64_t* full) {
-        ptx::cp_async_bulk_tensor(to, &params.down_map, k_tile[i] * strips.kRowBytes,
-                                  first_column + strip * kStripRows, expert[i], full,
+        const bool is_shared = expert[i] == params.shared_id;
+        ptx::cp_async_bulk_tensor(to, is_shared ? &params.shared_maps.down : &params.maps.down,
+                                  k_tile[i] * strips.kRowBytes, first_column + strip * kStripRows,
+                                  is_shared ? 0 : expert[i], full,
                                   read_again[i] ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst);
       });
     }
@@ -248,7 +251,7 @@ __global__ void __maxnreg__(kDownRegisters) kernel(const __grid_constant__ PairP
   uint8_t* stages = memory + kStripControlBytes + kDownVectorBytes;
   Strips<Config> strips(shared.ring, params.down, stages, params.stages);
   const int warp = gpu::warp_index();
-  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.down_map);
+  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.maps.down);
   init(shared.ring, warp);
   const int pairs = sort_pairs(params, shared), vectors = pairs * params.down_k_tiles.value;
   const int first_column = static_cast<int>(blockIdx.x) * params.strips * kStripRows;

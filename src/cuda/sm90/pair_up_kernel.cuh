@@ -95,17 +95,20 @@ __device__ __forceinline__ void produce(const PairParams& params, const Share& s
   const gpu::Epilogue& epilogue = params.up.epilogue;
   const int64_t k_tile_bytes = scales.k_stride * Config::kScalesInKTile << scales.shift;
   const int own_strip = lane_index() / kStripRows;
+  const bool shared = share.expert == params.shared_id;
+  const CUtensorMap* map = shared ? &params.shared_maps.gate_up : &params.maps.gate_up;
   int left = (share.end - share.begin) / 8 * ceil_div(k_tiles, kConsumerWarps);
   for (int channel = share.begin; channel < share.end; channel += 8) {
     const uint8_t* row_scales =
-        scales.address(share.expert, own_weight_row(epilogue, channel), own_strip * Config::kScalesInKTile);
+        scales.address(share.expert, own_weight_row(epilogue, channel), own_strip * Config::kScalesInKTile) +
+        (shared ? params.shared_up_scales : 0);
 #pragma unroll 1
     for (int first = 0; first < k_tiles; first += kConsumerWarps) {
       const int own = first + producer * kStripsPerProducer;
       strips.load(producer, k_tiles - own, row_scales + own * k_tile_bytes, own + own_strip,
                   [&](int i, uint32_t to, uint64_t* full) {
-                    ptx::cp_async_bulk_tensor(to, &params.gate_up_map, (own + i) * strips.kRowBytes, channel,
-                                              0, share.expert, full, policy);
+                    ptx::cp_async_bulk_tensor(to, map, (own + i) * strips.kRowBytes, channel, 0,
+                                              shared ? 0 : share.expert, full, policy);
                   });
       // Never before the dependency wait: the down kernel reads the routing on the strength of that.
       if (--left <= params.pdl_trigger) ptx::griddepcontrol_launch_dependents();
@@ -215,7 +218,7 @@ __global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ PairPar
                         params.stages);
   const int warp = gpu::warp_index();
   init(shared.ring, warp);
-  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.gate_up_map);
+  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.maps.gate_up);
   __syncthreads();
   const Share share = find_share(params);
   if (share.begin == share.end) return;

@@ -1,0 +1,162 @@
+// Each kind of call on a GPU, once it is planned: the workspace that it needs, and its launches.
+#pragma once
+
+#include <optional>
+#include <type_traits>
+#include <variant>
+
+#include "core/backend.hpp"
+#include "cuda/moe/route.hpp"
+#include "cuda/portable/run.hpp"
+#include "cuda/quantize/quantize.hpp"
+#include "cuda/rows/rows.hpp"
+#include "cuda/sm90/run.hpp"
+#include "plan/activations.hpp"
+#include "plan/block_steps.hpp"
+
+namespace ng::gpu {
+
+// Each kind of Device has its plans, and the kernels that run them, in its own namespace.
+template <class Device>
+struct Gpu {
+  static constexpr bool kPortable = std::is_same_v<Device, portable::Device>;
+
+  Device own;
+  portable::Device portable;  // serves weight-only calls on every GPU
+};
+
+template <class Device, class Problem>
+struct PlanOn {
+  const Device& device;
+  decltype(choose_plan(std::declval<Problem>(), std::declval<Device>())) plan;
+};
+
+// The plan of a GEMM or a layer. It serves any problem that differs only in where its workspace is.
+template <class Device, class Problem>
+class Chosen {
+ public:
+  Chosen(const Gpu<Device>& gpu, const Problem& problem) : on_(choose(gpu, problem)) {}
+
+  [[nodiscard]] std::vector<std::string> plans(const Problem& problem) const {
+    return std::visit([&](const auto& on) { return list_plans(problem, on.device); }, on_);
+  }
+  [[nodiscard]] size_t bytes(const Problem& problem) const {
+    return std::visit([&](const auto& on) { return workspace_bytes(on.plan, problem); }, on_);
+  }
+  void launch(const Problem& problem, Context context) const {
+    context.stream.portable |= problem.weight_only();
+    std::visit([&](const auto& on) { run(on.plan, problem, on.device, context); }, on_);
+  }
+
+ private:
+  using On = std::variant<PlanOn<Device, Problem>, PlanOn<portable::Device, Problem>>;
+
+  static On choose(const Gpu<Device>& gpu, const Problem& problem) {
+    if (problem.weight_only())
+      return On(std::in_place_index<1>, gpu.portable, choose_plan(problem, gpu.portable));
+    return On(std::in_place_index<0>, gpu.own, choose_plan(problem, gpu.own));
+  }
+
+  On on_;
+};
+
+// The calls that have the same kernels on every GPU, and no plans.
+template <class Device, class Problem>
+struct Call {
+  const Gpu<Device>& gpu;
+  const Problem& problem;
+
+  [[nodiscard]] size_t bytes() const {
+    if constexpr (std::is_same_v<Problem, SortProblem>)
+      return workspace_bytes(problem, Gpu<Device>::kPortable);
+    if constexpr (requires { workspace_bytes(problem); }) return workspace_bytes(problem);
+    return 0;
+  }
+  void run(const Context& context) const {
+    ng::gpu::run(problem, Placement(context.stream, {}, gpu.own.sms), context.workspace);
+  }
+};
+
+template <class Device, std::derived_from<Experts> Layer>
+class Call<Device, Layer> {
+ public:
+  Call(const Gpu<Device>& gpu, const Layer& layer) : layer_(layer), chosen_(gpu, layer) {}
+
+  [[nodiscard]] std::vector<std::string> plans() const { return chosen_.plans(layer_); }
+  [[nodiscard]] size_t bytes() const { return chosen_.bytes(layer_); }
+  void run(const Context& context) const { chosen_.launch(layer_, context); }
+
+ private:
+  const Layer& layer_;
+  Chosen<Device, Layer> chosen_;
+};
+
+template <class Device>
+class Call<Device, GemmProblem> {
+ public:
+  Call(const Gpu<Device>& gpu, const GemmProblem& problem)
+      : problem_(problem),
+        before_add_(problem.add.present() ? std::optional(plan::before_add(problem, nullptr)) : std::nullopt),
+        chosen_(gpu, product()),
+        sms_(gpu.own.sms) {}
+
+  [[nodiscard]] std::vector<std::string> plans() const { return chosen_.plans(product()); }
+  [[nodiscard]] size_t bytes() const { return product_bytes() + chosen_.bytes(product()); }
+
+  void run(const Context& context) const {
+    if (!before_add_) return chosen_.launch(problem_, context);
+    const GemmProblem first = plan::before_add(problem_, context.workspace);
+    chosen_.launch(first, context.after(product_bytes()));
+    gather_rows({{.x = first.out, .rows = {}, .weights = {}, .out = problem_.out}, 1.0F, problem_.add, true},
+                Placement(context.stream, problem_.options, sms_));
+  }
+
+ private:
+  [[nodiscard]] const GemmProblem& product() const { return before_add_ ? *before_add_ : problem_; }
+  [[nodiscard]] size_t product_bytes() const { return before_add_ ? plan::before_add_bytes(problem_) : 0; }
+
+  const GemmProblem& problem_;
+  std::optional<GemmProblem> before_add_;
+  Chosen<Device, GemmProblem> chosen_;
+  int sms_;
+};
+
+template <class Device>
+class Call<Device, BlockProblem> {
+ public:
+  Call(const Gpu<Device>& gpu, const BlockProblem& block)
+      : block_(block),
+        sms_(gpu.own.sms),
+        router_(plan::choose_router_plan(block.router, block.routed.options, sms_)),
+        shared_joins_(!Gpu<Device>::kPortable && plan::shared_can_join(block)),
+        steps_(plan::steps_of(block, router_.parts, shared_joins_, nullptr)),
+        routed_(gpu, steps_.routed) {
+    if (steps_.shared) shared_.emplace(gpu, *steps_.shared);
+  }
+
+  [[nodiscard]] std::vector<std::string> plans() const { return routed_.plans(steps_.routed); }
+  [[nodiscard]] size_t bytes() const {
+    return steps_.bytes + std::max(routed_.bytes(steps_.routed),
+                                   shared_ && steps_.shared ? shared_->bytes(*steps_.shared) : 0);
+  }
+
+  void run(const Context& context) const {
+    const plan::BlockSteps steps = plan::steps_of(block_, router_.parts, shared_joins_, context.workspace);
+    const Placement placement(context.stream, block_.routed.options, sms_);
+    ng::gpu::run(router_, steps.router, placement);
+    ng::gpu::run(steps.route, placement);
+    if (shared_ && steps.shared) shared_->launch(*steps.shared, context.after(steps.bytes));
+    routed_.launch(steps.routed, context.after(steps.bytes));
+  }
+
+ private:
+  const BlockProblem& block_;
+  int sms_;
+  plan::RouterPlan router_;
+  bool shared_joins_;
+  plan::BlockSteps steps_;
+  Chosen<Device, MoeProblem> routed_;
+  std::optional<Chosen<Device, MoeProblem>> shared_;
+};
+
+}  // namespace ng::gpu

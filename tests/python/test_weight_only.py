@@ -1,0 +1,294 @@
+"""Sixteen-bit activations beside every format of weights, NVFP4, and int4 with zero points."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from torch.utils import _pytree
+
+import narrowgauge as ng
+from support import reference
+from support.calls import (
+    SCALE_DTYPES,
+    random_experts,
+    random_ids,
+    random_values,
+    random_weight,
+    whole_groups,
+    with_scale_dtype,
+)
+from support.checks import assert_same_bits, refused
+from support.exact import assert_rows_within, each_plan, repeatably
+from support.memory import Guarded, is_poison, poison_rows, poisoned, transposed
+
+FORMATS = [
+    "block",
+    "row",
+    "tensor",
+    "mxfp8",
+    "mxfp8b32",
+    "int4",
+    "int4g32",
+    "int4z",
+    "int4g64z",
+    "int4g32z",
+    "mxfp4",
+    "nvfp4",
+    "nvfp4r",
+]
+ELEMENTS = ["block", "int4g32z", "mxfp4", "nvfp4"]
+HALVES = [torch.bfloat16, torch.float16]
+LAYER_ERROR = 1e-2  # promise 2
+
+
+def weight_only_experts(device, count, hidden, intermediate, layout, **settings):
+    sizes = (whole_groups(size, layout) for size in (hidden, intermediate))
+    return dataclasses.replace(
+        random_experts(device, count, *sizes, layout), quantize_inputs=False, **settings
+    )
+
+
+def routing(device, tokens, top_k, count):
+    return torch.rand(tokens, top_k, device=device) + 0.1, random_ids(device, tokens, top_k, count)
+
+
+def tokens_for(experts, *leading, dtype=torch.bfloat16):
+    return random_values((*leading, experts.down.shape[1]), experts.down.data.device, dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("layout", FORMATS)
+def test_identity_gives_every_weight(device, layout, dtype):
+    w = random_weight((150, whole_groups(272, layout)), device, layout)
+    x = torch.eye(w.shape[1], device=device, dtype=dtype)
+    expected = reference.weight_values(w)
+    torch.testing.assert_close(w.dequantize(torch.float64), expected, rtol=1e-12, atol=0)
+    for options in each_plan(ng.gemm, x, w):
+        out = ng.gemm(x, w, out_dtype=torch.float32, options=options)
+        assert ((out.T - expected).abs() <= 2e-6 * expected.abs()).all(), options
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_code_with_every_zero_point_and_nvfp4_scale_is_exact(device, dtype):
+    nibbles = torch.arange(32, device=device).remainder(16).sub(8).repeat(256, 1)
+    data, each_byte = reference.to_nibbles(nibbles), torch.arange(256, device=device).to(torch.uint8)
+    ones = torch.ones(256, 1, device=device)
+    scales = torch.stack([each_byte, each_byte.flip(0)], dim=1)
+    scales[scales & 127 == 127] = 0  # NaN would reach the whole row
+    codes = torch.zeros(256, 32, dtype=torch.uint8, device=device).copy_(scales[:, :1])
+    for w in (
+        ng.QTensor(data, ones, (1, 32), "int4", zero=each_byte.view(torch.int8)[:, None]),
+        ng.QTensor(data.view(torch.uint8), scales.view(reference.E4M3), (1, 16), "e2m1"),
+        ng.QTensor(codes.view(reference.E4M3), ones, ng.PER_ROW),
+        ng.QTensor(data.view(torch.uint8), each_byte.clamp(20, 240).view(reference.E8M0), (1, 32), "e2m1"),
+    ):
+        out = ng.gemm(torch.eye(32, device=device, dtype=dtype), w, out_dtype=torch.float32)
+        assert torch.equal(out.double().T, reference.weight_values(w)), (w.format, w.block)
+
+
+@pytest.mark.parametrize("layout", FORMATS)
+def test_dense_gemms_under_every_plan(device, layout):
+    shapes = [(1, 40, 2064), (17, 257, 656), (131, 130, 144)]
+    for (m, n, k), dtype in zip(shapes, itertools.cycle(HALVES), strict=False):
+        w = random_weight((n, whole_groups(k, layout)), device, layout)
+        x, bias = random_values((m, w.shape[1]), device, dtype), torch.randn(n, device=device)
+        expected = x.double() @ reference.weight_values(w).T + bias
+        for options in each_plan(ng.gemm, x, w):
+            out = Guarded((m, n), torch.float32, device)
+            ng.gemm(x, w, bias=bias, out=out.tensor, options=options)
+            assert out.intact()
+            assert_rows_within(out.tensor, expected, 1e-5, options)
+        assert_same_bits(
+            ng.linear(x, w, bias, quantize_inputs=False), ng.gemm(x, w, bias=bias, out_dtype=dtype)
+        )
+
+
+@pytest.mark.parametrize("layout", ["block", "row", "int4z", "int4g32z"])
+def test_scales_of_any_dtype_and_strides(device, layout):
+    w, x = random_weight((200, 640), device, layout), random_values((9, 640), device)
+    for dtype in SCALE_DTYPES[: 3 if w.format == "int4" else 4]:
+        other = with_scale_dtype(w, dtype)
+        zero = None if w.zero is None else transposed(w.zero)
+        for b in (other, dataclasses.replace(other, scale=transposed(other.scale), zero=zero)):
+            assert_rows_within(
+                ng.gemm(x, b, out_dtype=torch.float32), x.double() @ reference.weight_values(b).T, 1e-5, dtype
+            )
+
+
+@pytest.mark.parametrize("layout", [*ELEMENTS, "nvfp4r"])
+def test_grouped_and_masked_gemms(device, layout):
+    b, bias = (
+        random_weight((3, 136, 288 if layout != "block" else 272), device, layout),
+        torch.randn(3, 136, device=device),
+    )
+    x, counts = random_values((3, 70, b.shape[2]), device), torch.tensor([70, 0, 9], device=device)
+    live = reference.live_rows(counts, 70)
+    expected = (x.double() @ reference.weight_values(b).mT + bias[:, None])[live]
+    packed, offsets = x[live], torch.tensor([0, 70, 70, 79], device=device)
+    poison_rows(x, ~live)
+    for options in each_plan(ng.masked_gemm, x, b, counts):
+        out = ng.masked_gemm(
+            x, b, counts, bias=bias, out=poisoned((3, 70, 136), torch.float32, device), options=options
+        )
+        assert_rows_within(out[live], expected, 1e-5, options)
+        assert is_poison(out[~live])
+    assert_rows_within(
+        ng.grouped_gemm(packed, b, offsets, bias=bias, out_dtype=torch.float32), expected, 1e-5
+    )
+
+
+@pytest.mark.parametrize("layout", FORMATS)
+def test_layers_under_every_plan(device, layout):
+    experts = weight_only_experts(device, 5, 528, 272, layout)
+    for tokens, dtype in ((1, torch.float16), (150, torch.bfloat16)):
+        x, chosen = tokens_for(experts, tokens, dtype=dtype), routing(device, tokens, 3, 5)
+        expected = reference.moe(x, experts, *chosen)
+        for options in each_plan(ng.moe, x, experts, *chosen):
+            assert_rows_within(ng.moe(x, experts, *chosen, options=options), expected, LAYER_ERROR, options)
+
+    x, counts = tokens_for(experts, 5, 70), torch.tensor([70, 0, 9, 1, 17], device=device)
+    live, expected = reference.live_rows(counts, 70), reference.masked_moe(x, experts, counts)
+    poison_rows(x, ~live)
+    for options in each_plan(ng.masked_moe, x, experts, counts):
+        out = ng.masked_moe(x, experts, counts, out=poisoned(x.shape, x.dtype, device), options=options)
+        assert_rows_within(out[live], expected[live], LAYER_ERROR, options)
+        assert is_poison(out[~live])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("layout", ["row", "int4g32z", "mxfp4", "nvfp4r"])
+def test_the_settings_of_experts(device, layout, dtype):
+    plain = weight_only_experts(device, 4, 288, 96, layout)
+    biases = torch.randn(4, 192, device=device), torch.randn(4, 288, device=device)
+    x, (weights, ids) = tokens_for(plain, 33, dtype=dtype), routing(device, 33, 2, 6)
+    rest = {
+        "expert_map": torch.tensor([3, -1, 0, 1, -1, 2], device=device),
+        "routed_scale": 2.5,
+        "add": torch.randn_like(x),
+    }
+    for settings in (
+        {"activation": "swiglu_oai", "limit": 7, "interleaved": True, "biases": biases},
+        {"weight_on_input": True},
+        {"gate_up": random_weight((4, 96, 288), device, layout), "gated": False, "activation": "relu2"},
+    ):
+        experts = dataclasses.replace(plain, **settings)
+        expected = reference.moe(x, experts, weights, ids, **rest)
+        for options in each_plan(ng.moe, x, experts, weights, ids):
+            assert_rows_within(
+                ng.moe(x, experts, weights, ids, **rest, options=options),
+                expected,
+                LAYER_ERROR,
+                settings.keys(),
+            )
+
+
+@pytest.mark.parametrize("layout", ELEMENTS)
+def test_an_outlier_a_million_times_the_rest_leaves_them_their_precision(device, layout):
+    w = random_weight((64, 256), device, layout)
+    if w.zero is not None:
+        w.zero[:, 0] = 0
+    w.data.view(torch.uint8)[:, 0] = 0  # so that the result depends on the rest alone
+    x = random_values((8, 256), device)
+    x[:, 0] = 1e6
+    assert_rows_within(
+        ng.linear(x, w, quantize_inputs=False), x.double() @ reference.weight_values(w).T, 4e-3
+    )
+
+    experts, chosen = weight_only_experts(device, 4, 256, 128, layout), routing(device, 8, 2, 4)
+    assert_rows_within(ng.moe(x, experts, *chosen), reference.moe(x, experts, *chosen), LAYER_ERROR)
+
+
+@pytest.mark.parametrize("layout", ELEMENTS)
+def test_fp16_near_its_largest_value_overflows_nowhere_inside(device, layout):
+    experts, (weights, ids) = weight_only_experts(device, 4, 256, 128, layout), routing(device, 8, 2, 4)
+    x = (torch.rand(8, 256, device=device) * 130_000 - 65_000).half()
+    weights *= 1e-7  # the hidden activations are about 1e9
+    assert_rows_within(ng.moe(x, experts, weights, ids), reference.moe(x, experts, weights, ids), LAYER_ERROR)
+
+
+@pytest.mark.parametrize("layout", ELEMENTS)
+def test_bits_repeat_and_a_token_depends_on_no_other(device, layout):
+    experts, (weights, ids) = weight_only_experts(device, 6, 1024, 256, layout), routing(device, 200, 2, 6)
+    x, invariant = tokens_for(experts, 200), ng.Options(batch_invariant=True)
+    eager = repeatably(device, lambda: ng.moe(x, experts, weights, ids, options=invariant))
+    assert_same_bits(ng.moe(x[:3], experts, weights[:3], ids[:3], options=invariant), eager[:3])
+    x[5] = torch.nan
+    out, others = ng.moe(x, experts, weights, ids, out=x, options=invariant), torch.arange(200) != 5
+    assert out[5].isnan().all()
+    assert_same_bits(out[others], eager[others])
+
+
+@pytest.mark.parametrize(
+    ("layout", "world"), [("int4g32z", 2), ("int4z", 4), ("nvfp4", 2), ("nvfp4r", 4), ("nvfp4", 6)]
+)
+def test_shards_sum_to_the_layer(device, layout, world):
+    experts = weight_only_experts(device, 3, 128, 96, layout)
+    x, chosen = tokens_for(experts, 9), routing(device, 9, 2, 3)
+    shards = [experts.shard(rank, world) for rank in range(world)]
+    expected = reference.moe(x, experts, *chosen)
+    assert_rows_within(sum(reference.moe(x, shard, *chosen) for shard in shards), expected, 1e-12)
+    assert_rows_within(sum(ng.moe(x, shard, *chosen).double() for shard in shards), expected, LAYER_ERROR)
+
+
+@pytest.mark.parametrize("layout", ["mxfp4", "int4g32z", "nvfp4"])
+def test_modules_load_their_state_and_compile(device, layout):
+    def modules():
+        linear = ng.nn.Linear(random_weight((128, 128), device, layout), quantize_inputs=False)
+        return torch.nn.ModuleList([linear, ng.nn.MoE(weight_only_experts(device, 3, 128, 64, layout))])
+
+    saved, loaded = modules(), modules().half()
+    loaded.load_state_dict(saved.state_dict())
+    x, chosen = random_values((5, 128), device), routing(device, 5, 2, 3)
+    expected = ng.moe(ng.linear(x, saved[0].w, quantize_inputs=False), saved[1].experts, *chosen)
+
+    def run(x):
+        return loaded[1](loaded[0](x), *chosen)
+
+    assert_same_bits(run(x), expected)
+    assert_same_bits(torch.compile(run, fullgraph=True, backend="aot_eager")(x), expected)
+    torch.compiler.reset()
+
+
+def test_global_scales_may_leave_out_axes_and_travel_with_their_tensor():
+    w = random_weight((3, 32, 64), torch.device("cpu"), "nvfp4")
+    for given, held in (((), (3, 1, 1)), ((1, 1, 1), (3, 1, 1)), ((3,), (3, 1, 1)), ((3, 32), (3, 32, 1))):
+        other = dataclasses.replace(w, global_scale=torch.rand(given))
+        assert other.global_scale.shape == held
+        leaves, tree = _pytree.tree_flatten(other.to("cpu"))
+        assert torch.equal(_pytree.tree_unflatten(leaves, tree).dequantize(), other.dequantize())
+
+
+def test_what_cannot_be_honoured_is_refused(device):
+    x, scale = random_values((4, 128), device), torch.ones(1, device=device)
+    nvfp4, zeros, mxfp4 = (
+        random_weight((2, 128, 128), device, layout) for layout in ("nvfp4", "int4z", "mxfp4")
+    )
+    offsets = torch.tensor([0, 2, 4], device=device)
+    for w, kind in ((nvfp4, "NVFP4"), (zeros, "zero points")):
+        first = _pytree.tree_map(lambda tensor: tensor[0], w)
+        for attempt in (
+            lambda: ng.linear(x, first),  # noqa: B023
+            lambda: ng.nn.Linear(first),  # noqa: B023
+            lambda: ng.grouped_gemm(ng.quantize(x, ng.PER_ROW), w, offsets),  # noqa: B023
+            lambda: ng.Experts(w, w, gated=False),  # noqa: B023
+        ):
+            with refused("16-bit", kind):
+                attempt()
+    with refused("zero", "int4"):
+        dataclasses.replace(mxfp4, zero=zeros.zero)
+    with refused("global_scale", "NVFP4"):
+        dataclasses.replace(mxfp4, global_scale=scale)
+    with refused("zero", "torch.uint8"):
+        dataclasses.replace(zeros, zero=zeros.zero.view(torch.uint8))
+    with refused("global_scale", r"\[5\]"):
+        dataclasses.replace(nvfp4, global_scale=scale.repeat(5))
+    with refused("a", "float32"):
+        ng.grouped_gemm(x.float(), mxfp4, offsets)
+    with refused("quantize_inputs", "scale"):
+        ng.linear(x, random_weight((8, 128), device), input_scale=scale, quantize_inputs=False)
+    experts = ng.Experts(mxfp4, mxfp4, gated=False, quantize_inputs=False)
+    with refused("quantize_inputs", "input_scales"):
+        dataclasses.replace(experts, input_scales=(None, scale))
+    with refused("quantize_inputs", "e4m3"):
+        ng.moe(ng.quantize(x, ng.PER_ROW), experts, *routing(device, 4, 1, 2))
