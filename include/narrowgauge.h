@@ -58,10 +58,12 @@ typedef enum ng_group_scoring { NG_GROUP_TOP2 = 0, NG_GROUP_MAX = 1 } ng_group_s
 
 /* A strided view of memory that the caller owns. Shapes and strides count elements, which may be nibbles.
  * NG_E4M3, NG_INT4 and NG_E2M1 tensors also have scales: value = (data - zero) * scale * global_scale,
- * and one scale covers block[0] x block[1] elements of the last two axes. Weights are in one of these
- * formats: FP8    NG_E4M3  1, 128 or all rows by 128 or all columns  fp32, bf16, fp16 or e8m0 scales MXFP8
- * NG_E4M3  1 x 32 or 32 x 32                         e8m0 int4   NG_INT4  1 x 32, 1 x 64 or 1 x 128 fp32,
- * bf16 or fp16 MXFP4  NG_E2M1  1 x 32                                    e8m0 NVFP4  NG_E2M1  1 x 16 e4m3
+ * and one scale covers block[0] x block[1] elements of the last two axes. The formats of weights:
+ *   FP8    NG_E4M3  1, 128 or all rows by 128 or all columns  fp32, bf16, fp16 or e8m0 scales
+ *   MXFP8  NG_E4M3  1 x 32 or 32 x 32                         e8m0
+ *   int4   NG_INT4  1 x 32, 1 x 64 or 1 x 128                 fp32, bf16 or fp16
+ *   MXFP4  NG_E2M1  1 x 32                                    e8m0
+ *   NVFP4  NG_E2M1  1 x 16                                    e4m3
  * Quantised activations are FP8 with fp32 scales. NVFP4, and int4 with zero points, need weight_only. */
 typedef struct ng_tensor {
   size_t size;
