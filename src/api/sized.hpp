@@ -14,7 +14,7 @@ constexpr size_t first_size(const ng_tensor&) { return 120; }
 constexpr size_t first_size(const ng_context&) { return 40; }
 constexpr size_t first_size(const ng_options&) { return 32; }
 constexpr size_t first_size(const ng_gemm_args&) { return 80; }
-constexpr size_t first_size(const ng_expert_extras&) { return 72; }
+constexpr size_t first_size(const ng_expert_extras&) { return 80; }
 constexpr size_t first_size(const ng_moe_args&) { return 112; }
 constexpr size_t first_size(const ng_masked_moe_args&) { return 80; }
 constexpr size_t first_size(const ng_quantize_args&) { return 48; }

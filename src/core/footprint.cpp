@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <memory_resource>
 #include <vector>
 
 #include "core/error.hpp"
@@ -120,7 +121,10 @@ void require_no_shared_byte(const Part& output, const Part& other) {
 }  // namespace
 
 void Arguments::require_apart() const {
-  std::vector<Part> parts;
+  // An array of parts would be initialised whole, though most calls fill a quarter of it.
+  alignas(Part) std::array<std::byte, 2 * kCapacity * sizeof(Part)> room;
+  std::pmr::monotonic_buffer_resource arena(room.data(), room.size());
+  std::pmr::vector<Part> parts(&arena);
   parts.reserve(2 * count_);
   for (const Argument& argument : std::span(all_).first(count_)) {
     const auto& [name, access, tensor] = argument;

@@ -125,13 +125,30 @@ TEST(OlderStructs, HaveFloat32ScalesAndNoExtras) {
   EXPECT_EQ(out.get(0), 64);
 }
 
+TEST(OlderStructs, AddNothingAndRankGroupsByTheirTwoBest) {
+  Gemm gemm;
+  make_older(gemm.args);
+  ASSERT_TRUE(succeeded(gemm.run()));
+  EXPECT_EQ(gemm.out.values(), std::vector<double>(256, 128));
+
+  HostTensor logits(NG_FLOAT32, {1, 4});
+  const HostTensor weights(NG_FLOAT32, {1, 1}), ids(NG_INT32, {1, 1});
+  logits.assign({2, -9, 1, 1});
+  ng_route_args args{.logits = &logits, .weights = &weights, .ids = &ids, .scoring = NG_SIGMOID, .groups = 2};
+  make_older(args);
+  const ng_context context = cpu_context();
+  ASSERT_TRUE(succeeded(ng_route(&args, &context)));
+  EXPECT_EQ(ids.get(0), 2);
+}
+
 // A struct that grows leaves this list, and joins the test above.
 TEST(OlderStructs, OthersStillHaveTheirFirstSize) {
   const auto unchanged = [](auto... structs) {
     return ((api::first_size(structs) == sizeof(structs)) && ...);
   };
-  EXPECT_TRUE(unchanged(ng_options{}, ng_gemm_args{}, ng_expert_extras{}, ng_quantize_args{}, ng_route_args{},
-                        ng_sort_pairs_args{}, ng_scatter_rows_args{}, ng_gather_rows_args{}));
+  EXPECT_TRUE(unchanged(ng_options{}, ng_expert_extras{}, ng_quantize_args{}, ng_experts{},
+                        ng_moe_block_args{}, ng_sort_pairs_args{}, ng_scatter_rows_args{},
+                        ng_gather_rows_args{}));
 }
 
 }  // namespace

@@ -87,7 +87,7 @@ TEST(Route, RefusalsSayWhyAndWriteNothing) {
   expect_refused("top_k is 5; it must not exceed the 4 experts", [](Router& r) { r.ids.shape[1] = 5; });
   expect_refused("weights has shape [1, 1]", [](Router& r) { r.weights.shape[1] = 1; });
   expect_refused("ids has dtype int64", [](Router& r) { r.ids.format = NG_INT64; });
-  expect_refused("scoring is 2", [](Router& r) { r.args.scoring = 2; });
+  expect_refused("scoring is 3", [](Router& r) { r.args.scoring = 3; });
   expect_refused("groups is 3", [](Router& r) { r.args.groups = 3; });
   expect_refused("groups is -2", [](Router& r) { r.args.groups = -2; });
   expect_refused("top_groups is 2", [](Router& r) { r.args.top_groups = 2; });

@@ -183,7 +183,7 @@ TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   expect_refusal(decode, "sm90-pairs down_stages=10", "shared memory", {132, 131072, 50 << 20});
   expect_refusal(decode, "sm90-tiles fetch=200", "128 or 256");
   expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 1), "sm90-tiles tile_m=144",
-                 "the tallest of its kernel");
+                 "a taller one that its kernel has");
   expect_refusal(layer_of({256, 8, 7168, 256, test::kInt4By64}, 9), "sm90-pairs",
                  "8 beside groups under 128");
   MoeProblem transposed = layer_of({256, 8, 7168, 256, test::kMxfp4}, 1);
