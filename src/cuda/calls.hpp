@@ -10,6 +10,7 @@
 #include "cuda/portable/run.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/rows.hpp"
+#include "cuda/sm90/lean_gemm.hpp"
 #include "cuda/sm90/run.hpp"
 #include "plan/activations.hpp"
 #include "plan/block_steps.hpp"
@@ -91,10 +92,11 @@ class Call<Device, Layer> {
   Chosen<Device, Layer> chosen_;
 };
 
+// A GEMM by the kernels that serve any shape. Those know nothing of `add`, which another kernel adds.
 template <class Device>
-class Call<Device, GemmProblem> {
+class TiledGemm {
  public:
-  Call(const Gpu<Device>& gpu, const GemmProblem& problem)
+  TiledGemm(const Gpu<Device>& gpu, const GemmProblem& problem)
       : problem_(problem),
         before_add_(problem.add.present() ? std::optional(plan::before_add(problem, nullptr)) : std::nullopt),
         chosen_(gpu, product()),
@@ -119,6 +121,41 @@ class Call<Device, GemmProblem> {
   std::optional<GemmProblem> before_add_;
   Chosen<Device, GemmProblem> chosen_;
   int sms_;
+};
+
+template <>
+struct Call<portable::Device, GemmProblem> : TiledGemm<portable::Device> {
+  using TiledGemm::TiledGemm;
+};
+
+template <>
+class Call<sm90::Device, GemmProblem> {
+ public:
+  Call(const Gpu<sm90::Device>& gpu, const GemmProblem& problem)
+      : gpu_(gpu), problem_(problem), lean_(sm90::choose_lean_plan(problem, gpu.own)) {
+    if (!lean_) tiled_.emplace(gpu, problem);
+  }
+
+  [[nodiscard]] std::vector<std::string> plans() const {
+    GemmProblem tiled = problem_;
+    if (lean_) tiled.options.plan = {};
+    std::vector<std::string> plans = TiledGemm(gpu_, tiled).plans();
+    if (const auto lean = lean_ ? lean_ : sm90::best_lean_plan(problem_, gpu_.own))
+      plans.insert(lean_ ? plans.begin() : plans.end(), plan::print(*lean));
+    return plans;
+  }
+  [[nodiscard]] size_t bytes() const { return tiled_ ? tiled_->bytes() : 0; }
+
+  void run(const Context& context) const {
+    if (lean_) sm90::run(*lean_, problem_, gpu_.own, context);
+    if (tiled_) tiled_->run(context);
+  }
+
+ private:
+  const Gpu<sm90::Device>& gpu_;
+  const GemmProblem& problem_;
+  std::optional<sm90::LeanPlan> lean_;
+  std::optional<TiledGemm<sm90::Device>> tiled_;
 };
 
 template <class Device>

@@ -3,7 +3,10 @@
 import itertools
 
 import pytest
+import torch
 
+import narrowgauge as ng
+from support.calls import random_values, random_weight
 from support.checks import assert_right, assert_same_bits, run_into_poison
 from support.gemms import PAIRS, QUANTIZED_KINDS, random_gemm, random_operation, varied_gemms
 
@@ -84,3 +87,33 @@ def test_tiles_that_follow_each_other_closely(gpu, kind, pair, k):
     expected = run_into_poison(call)
     for plan in those_that_serve(RINGS)(call):
         assert_same_bits(run_into_poison(call.with_options(plan=plan)), expected, plan)
+
+
+def lean_plans(call):
+    """On the portable back end, which has no such kernel, its own choice."""
+    if kind_of_plan(call).startswith("portable"):
+        return call.plans()[:1]
+    shapes = ["", " strips=16 stages=4", " strips=3 split_k=5 prefetch=0", " strips=2 split_k=1 stages=1"]
+    return [f"sm90-lean{fields}" for fields in [*shapes, " strips=2 split_k=8 stages=2"]]
+
+
+@pytest.mark.parametrize("pair", ["group_block", "row_row", "tensor_tensor", "block_group"])
+@pytest.mark.parametrize("kind", ["dense", "linear"])
+def test_the_lean_kernel_at_each_height_and_edge(gpu, kind, pair):
+    shapes = [(1, 1, 16), (1, 135, 4112), (8, 40, 2064), (9, 150, 400), (17, 33, 1040), (32, 130, 656)]
+    assert_right(varied_gemms(gpu, kind, pair, shapes), plans=lean_plans)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("layout", "block"), [("block", ng.PER_GROUP), ("row", ng.PER_ROW), ("tensor", ng.PER_TENSOR)]
+)
+def test_the_lean_kernel_quantises_as_quantize_does(gpu, layout, block, dtype):
+    call = random_gemm(gpu, "linear", "group_block", 7, 72, 2320)
+    x, w = random_values((7, 2320), gpu, dtype), random_weight((72, 2320), gpu, layout)
+    x[1], x[2, 2300], x[3, 5], x[4, :128] = 0, torch.nan, torch.inf, 1e-7
+    scale = torch.tensor(-0.004, device=gpu) if block == ng.PER_TENSOR else None
+    options = ng.Options(plan=lean_plans(call)[0])
+    apart = ng.gemm(ng.quantize(x, block, scale=scale), w, out_dtype=dtype, options=options)
+    fused = ng.linear(x, w, input_scale=scale, options=options)
+    torch.testing.assert_close(fused, apart, rtol=0, atol=0, equal_nan=True)

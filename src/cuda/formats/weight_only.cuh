@@ -69,11 +69,7 @@ struct WeightOnly : Sizes<kWeights> {
   }
 
   __device__ __forceinline__ static uint32_t from_e4m3(uint32_t two) {
-    if constexpr (kHalf) {
-      return bits_of(Pair(__nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(two), __NV_E4M3)));
-    } else {
-      return pair_of(unpack_e4m3(two));
-    }
+    return kHalf ? e4m3_to_halves(two) : pair_of(unpack_e4m3(two));
   }
 
   template <int kFrom, int kTo>

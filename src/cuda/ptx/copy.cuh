@@ -52,6 +52,10 @@ __device__ __forceinline__ void prefetch_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+__device__ __forceinline__ void cp_async_bulk_prefetch_l2(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 // From shared to global memory.
 __device__ __forceinline__ void cp_async_bulk_tensor_store(const CUtensorMap* map, int x, int y, int z,
                                                            uint32_t source) {
@@ -112,6 +116,15 @@ __device__ __forceinline__ void cp_async_4(uint32_t destination, const void* sou
 __device__ __forceinline__ void cp_async_16_alone(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -3,6 +3,7 @@
 
 #include "cuda/moe/prepare.hpp"
 #include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/lean_gemm.hpp"
 #include "cuda/sm90/prelude.hpp"
 #include "cuda/sm90/run.hpp"
 
@@ -20,6 +21,7 @@ void load_kernels(Device& device) {
   for (const Kernel& kernel : kKernels) gpu::load_kernel(function_of(kernel), device.shared_bytes);
   gpu::load_prepare_kernel();
   load_prelude_kernels();
+  load_lean_kernels(device);
 
   const void* large = function_of(*find_kernel(WeightFormat::kFp8, Family::kLargeM));
   device.clusters = {0, device.sms};
