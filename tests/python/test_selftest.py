@@ -1,6 +1,7 @@
 """`narrowgauge selftest` passes a right library, and finds each kind of fault that is planted in one."""
 
 import contextlib
+import dataclasses
 import itertools
 import multiprocessing
 import re
@@ -13,9 +14,10 @@ import narrowgauge as ng
 from narrowgauge.cli import main
 from narrowgauge.selftest import workers
 from narrowgauge.selftest.calls import AnyCall
-from narrowgauge.selftest.draws import CPU_SIZES, Sizes
+from narrowgauge.selftest.draws import CPU_SIZES, Sizes, draw_call
 from narrowgauge.selftest.memory import bits, tensors_in
-from narrowgauge.selftest.parts import cases, held_sms, long_batch
+from narrowgauge.selftest.parts import PARTS, cases, held_sms, long_batch
+from narrowgauge.selftest.trial import Trial
 from narrowgauge.selftest.workers import Task, Workers, attempt
 
 CPU = torch.device("cpu")
@@ -73,11 +75,47 @@ def test_a_right_library_passes(device, selftest):
     assert ("skipped: it needs a GPU" in text) == (device.type == "cpu")
 
 
-@pytest.mark.parametrize("kind", ["dense", "grouped", "masked", "moe", "masked_moe"])
+@pytest.mark.parametrize("kind", ["dense", "grouped", "masked", "moe", "masked_moe", "moe_block"])
 def test_a_wrong_value_is_found(selftest, plant, kind):
     plant(lambda _, out: out[..., -1:].add_(1000))
     status, text = selftest(one_case(kind))
     assert status == 1 and "should be" in text and "FAILED: cases" in text, text
+
+
+def test_the_default_run_has_weight_only_gemms_and_layers_in_every_format():
+    seen = {"gemm": set(), "layer": set()}
+    for number in range(PARTS["cases"].quick):
+        kind = cases.KINDS[number % len(cases.KINDS)]
+        if kind.endswith("_a16"):
+            call = draw_call(Trial(CPU, 0, "cases", number), kind, Sizes(64, 2**15, 2**19))
+            w = call.experts.down if "moe" in kind else call.b
+            assert not call.experts.quantize_inputs if "moe" in kind else call.weight_only
+            seen["layer" if "moe" in kind else "gemm"].add((w.format, w.block, w.zero is not None))
+    fp8 = {("e4m3", block, False) for block in (ng.PER_BLOCK, ng.PER_ROW, ng.PER_TENSOR, (1, 32), (32, 32))}
+    int4 = {("int4", (1, group), zero) for group in (32, 64, 128) for zero in (False, True)}
+    assert seen["gemm"] == seen["layer"] == fp8 | int4 | {("e2m1", (1, 32), False), ("e2m1", (1, 16), False)}
+
+
+@pytest.mark.parametrize("kind", ["dense_a16", "moe_a16", "masked_moe_a16"])
+def test_an_error_that_only_fp8_would_excuse_is_found_in_a_weight_only_call(selftest, plant, kind):
+    plant(lambda _, out: out[..., :1, :].mul_(1.03))
+    status, text = selftest(one_case(kind))
+    assert status == 1 and "rows 0;" in text, text
+
+
+@pytest.mark.parametrize(
+    ("kind", "lose"),
+    [
+        ("linear_a16", lambda call: call.but(add=None)),
+        ("moe_block", lambda call: call.but(shared_gate=None)),
+        ("moe_block", lambda call: call.but(router=dataclasses.replace(call.router, logit_bias=None))),
+    ],
+)
+def test_an_ignored_argument_is_found(monkeypatch, kind, lose):
+    run = AnyCall.run
+    monkeypatch.setattr(AnyCall, "run", lambda call, out=None: run(lose(call), out))
+    numbers = range(cases.KINDS.index(kind), PARTS["cases"].quick, len(cases.KINDS))
+    assert any("should be" in (attempt(Task(CPU, 0, "cases", number)).fault or "") for number in numbers)
 
 
 def test_a_fault_of_one_plan_is_named_and_repeated_by_the_printed_command(selftest, plant):

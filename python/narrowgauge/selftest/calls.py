@@ -11,6 +11,7 @@ from torch import Tensor
 
 import narrowgauge as ng
 from narrowgauge._plans import workspace_bytes
+from narrowgauge._qtensor import tensors_of
 from narrowgauge.selftest.checks import Checker
 from narrowgauge.selftest.memory import Layout, poisoned
 
@@ -22,7 +23,8 @@ SomeCall = TypeVar("SomeCall", bound="AnyCall")
 def summary(value: object) -> str:
     """Reads no data, so that it can still be printed after a GPU fault."""
     if isinstance(value, ng.QTensor):
-        return f"{value.format} {summary(value.data)} in blocks {value.block}, scale {summary(value.scale)}"
+        scales = (f"{name} {summary(part)}" for name, part in tensors_of(value).items() if name != "data")
+        return f"{value.format} {summary(value.data)} in blocks {value.block}, {', '.join(scales)}"
     if isinstance(value, torch.Tensor):
         strides = "" if value.is_contiguous() else f" strides {value.stride()}"
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"

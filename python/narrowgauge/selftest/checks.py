@@ -12,10 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import narrowgauge as ng
 from narrowgauge.selftest.memory import bits, written
 
 MEDIAN_ROW_ERROR = 6e-3
 WORST_ROW_ERROR = 1e-1
+WORST_WEIGHT_ONLY_ROW_ERROR = 1e-2
 ROWS_FOR_A_MEDIAN = 64
 GEMM_ROUNDING = 2.0**-8
 GEMM_SUM_ERROR = 2e-2
@@ -111,7 +113,13 @@ def guard_check(strays: Tensor) -> Check:
     return Check(strays, lambda: f"wrote outside its output: {strays.sum().item()} elements")
 
 
-def moe_checks(out: Tensor, expected: Tensor, live: Tensor | None = None) -> list[Check]:
+def worst_row_error(experts: ng.Experts) -> float:
+    return WORST_ROW_ERROR if experts.quantize_inputs else WORST_WEIGHT_ONLY_ROW_ERROR
+
+
+def moe_checks(
+    out: Tensor, expected: Tensor, live: Tensor | None = None, worst: float = WORST_ROW_ERROR
+) -> list[Check]:
     """Promise 2. Rows of zeros do not flatter the median if enough others remain."""
     errors = row_errors(out, expected)
     if live is None:
@@ -120,7 +128,7 @@ def moe_checks(out: Tensor, expected: Tensor, live: Tensor | None = None) -> lis
     def rows_beyond(bound: float) -> str:
         return rows_too_far(out, expected, (errors > bound) & live, errors, bound)
 
-    checks = [Check((errors > WORST_ROW_ERROR) & live, lambda: rows_beyond(WORST_ROW_ERROR))]
+    checks = [Check((errors > worst) & live, lambda: rows_beyond(worst))]
     if live.numel() >= ROWS_FOR_A_MEDIAN:
         nonzero = (expected.norm(dim=-1) > 0) & live
         counted = torch.where(nonzero.sum() >= ROWS_FOR_A_MEDIAN, nonzero, live)

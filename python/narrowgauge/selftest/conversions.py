@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 import narrowgauge as ng
-from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K
+from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge._qtensor import Block
 from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import summary
 from narrowgauge.selftest.checks import Check, element_check, guard_check, same_bits_check, unwritten_check
-from narrowgauge.selftest.draws import activation_settings, usual_sizes
+from narrowgauge.selftest.draws import activation_settings, route_settings, usual_sizes
 from narrowgauge.selftest.memory import Slots, bits, column_major, misaligned, padded, unchanged
 from narrowgauge.selftest.operands import ACTIVATIONS, BLOCKS, FP8_LAYOUTS, random_values, sent
 from narrowgauge.selftest.reference import E4M3
@@ -131,23 +131,12 @@ def activation_checks(
 def route_case(trial: Trial) -> list[Check]:
     # In groups of two or three, the sigmoids of x and -x often add up to a tie that rounding breaks.
     groups = trial.pick(1, 1, 8, trial.size(16))
-    size = trial.size(MAX_EXPERTS // groups, 1 if groups == 1 else 4)
-    experts, top_groups = groups * size, trial.random.randint(1, groups)
-    top_k = trial.size(min(MAX_TOP_K, top_groups * size))
-    scoring = trial.pick("softmax", "sigmoid")
+    experts = groups * trial.size(MAX_EXPERTS // groups, 1 if groups == 1 else 4)
     logits = torch.randn(trial.size(usual_sizes(trial).side), experts, device=trial.device)
     logits = _at_any_strides(trial, logits.to(trial.pick(*_DTYPES)))
-    # As large as a typical score, and mostly negative so that excluded groups cannot be ranked as zero.
-    bias = (torch.randn(experts, device=trial.device) - 2) * (1 / experts if scoring == "softmax" else 0.5)
-    settings: dict[str, Any] = {
-        "top_k": top_k,
-        "scoring": scoring,
-        "renormalize": trial.chance(0.5),
-        "bias": trial.pick(None, _at_any_strides(trial, bias.to(trial.pick(*_DTYPES)))),
-        "groups": groups,
-        "top_groups": top_groups,
-        "scale": trial.pick(1.0, 2.5),
-    }
+    settings = route_settings(trial, experts, groups)
+    if settings["bias"] is not None:
+        settings["bias"] = _at_any_strides(trial, settings["bias"])
     weights, ids = _call(trial, ng.route, logits, **settings)
 
     wanted_weights, wanted_ids, too_close = reference.route(logits, **settings)

@@ -1,4 +1,4 @@
-"""Draws GEMMs and MoE layers at random, from among those for which promise 2 leaves a safe margin."""
+"""Draws GEMMs, MoE layers and blocks at random, from among those for which promise 2 leaves a safe margin."""
 
 import dataclasses
 import itertools
@@ -10,6 +10,7 @@ from torch import Tensor
 import narrowgauge as ng
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
 from narrowgauge.selftest import reference
+from narrowgauge.selftest.blocks import BlockCall
 from narrowgauge.selftest.calls import AnyCall
 from narrowgauge.selftest.gemms import (
     BAND,
@@ -17,6 +18,7 @@ from narrowgauge.selftest.gemms import (
     UNGROUPED_KINDS,
     Gemm,
     random_gemm,
+    with_add,
     with_bias,
 )
 from narrowgauge.selftest.layers import (
@@ -32,16 +34,21 @@ from narrowgauge.selftest.memory import column_major, misaligned, padded, transp
 from narrowgauge.selftest.operands import (
     ACTIVATIONS,
     FP8_LAYOUTS,
+    HALVES,
     LAYOUTS,
     SCHEMES,
     UNGATED_ACTIVATIONS,
+    WEIGHT_ONLY_LAYOUTS,
     Data,
     quantized,
+    random_experts,
     random_ids,
+    random_values,
     rescale,
     scale_dtypes_of,
     sent,
     static_scales,
+    whole_groups,
     with_scale_dtype,
 )
 from narrowgauge.selftest.trial import Trial
@@ -93,18 +100,22 @@ def usual_sizes(trial: Trial) -> Sizes:
 
 
 def draw_call(trial: Trial, kind: str, sizes: Sizes) -> AnyCall:
-    """`kind` is "moe", "masked_moe" or a kind of GEMM. Its tensors are contiguous, and none is poisoned."""
+    """`kind` is "moe", "masked_moe", "moe_block" or a kind of GEMM, and "_a16" after it makes it weight-only.
+
+    The call's tensors are contiguous, and none is poisoned.
+    """
+    weight_only, kind = kind.endswith("_a16"), kind.removesuffix("_a16")
+    layers = {"moe": _moe, "masked_moe": _masked_moe, "moe_block": _block}
     call: AnyCall
-    if kind == "moe":
-        call = _moe(trial, sizes)
-    else:
-        call = _masked_moe(trial, sizes) if kind == "masked_moe" else _gemm(trial, kind, sizes)
+    call = (
+        layers[kind](trial, sizes, weight_only) if kind in layers else _gemm(trial, kind, sizes, weight_only)
+    )
     if trial.chance(0.3):
         call = call.with_weights(
             lambda weight: with_scale_dtype(weight, trial.pick(*scale_dtypes_of(weight)))
         )
     call = call.with_options(batch_invariant=trial.chance(0.15))
-    if kind in UNGROUPED_KINDS:
+    if kind in (*UNGROUPED_KINDS, "moe_block"):
         return call
     if trial.chance(0.3):
         call = call.with_routing(call.routing.long())
@@ -114,7 +125,9 @@ def draw_call(trial: Trial, kind: str, sizes: Sizes) -> AnyCall:
 
 
 def draw_routing(trial: Trial, call: AnyCall) -> Tensor:
-    """Other ids, counts or offsets for the call, some of them out of range."""
+    """Other ids, counts or offsets for the call, some of them out of range; for a block, other tokens or logits."""
+    if isinstance(call, BlockCall):
+        return random_values(call.routing.shape, trial.device, call.routing.dtype)
     if isinstance(call, Call):
         return _ids(trial, call)
     old, rows = call.routing, call.out_shape[-2]
@@ -145,7 +158,8 @@ def _in_other_form(weight: ng.QTensor) -> ng.QTensor:
     if weight.format != "int4":
         return weight
     # Padded rows are a copy already.
-    return ng.pack_int4(weight.data, weight.scale, out=None if weight.data.is_contiguous() else weight.data)
+    packed = ng.pack_int4(weight.data, weight.scale, out=None if weight.data.is_contiguous() else weight.data)
+    return dataclasses.replace(packed, zero=weight.zero)
 
 
 def _out_of_range(dtype: torch.dtype) -> list[int]:
@@ -172,7 +186,7 @@ def _counts(trial: Trial, groups: int, most: int) -> list[int]:
     return counts
 
 
-def _gemm(trial: Trial, kind: str, sizes: Sizes) -> Gemm:
+def _gemm(trial: Trial, kind: str, sizes: Sizes, weight_only: bool) -> Gemm:
     groups = 1
     if kind not in UNGROUPED_KINDS:
         groups = trial.size(MAX_EXPERTS if kind != "banded" and trial.chance(0.08) else 10)
@@ -184,6 +198,9 @@ def _gemm(trial: Trial, kind: str, sizes: Sizes) -> Gemm:
     any_pair = "_".join(trial.pick(*itertools.product(FP8_LAYOUTS, LAYOUTS)))
     pair = any_pair if trial.chance(0.3) else trial.pick(*_FAST_PAIRS)
     data: Data = trial.pick("whole", "whole", "whole", "normal", "normal", "positive")
+    if weight_only:
+        pair = f"{trial.pick(*HALVES)}_{trial.in_turn(WEIGHT_ONLY_LAYOUTS)}"
+        data = trial.pick("whole", "normal")
     may_be_fast = data == "whole" or (data == "normal" and k <= _MOST_FAST_K and n >= _LEAST_FAST_N)
     if may_be_fast and trial.chance(0.3):
         pair += "_fast"
@@ -192,6 +209,8 @@ def _gemm(trial: Trial, kind: str, sizes: Sizes) -> Gemm:
     call = random_gemm(
         trial.device, kind, pair, rows, n, k, data=data, out_dtype=out_dtype, spare=trial.pick(0, 0, 3)
     )
+    if kind == "linear" and call.exact and trial.chance(0.6):
+        call = with_add(call)
     # A bias could cancel positive sums, and leave their error.
     return with_bias(call, trial.pick(*OUT_DTYPES)) if data != "positive" and trial.chance(0.5) else call
 
@@ -202,6 +221,29 @@ def _layer_sizes(trial: Trial, sizes: Sizes) -> tuple[int, int, int]:
     intermediate = _width(trial, min(sizes.side, sizes.elements // (4 * hidden)), _LEAST_LAYER_WIDTH)
     most_experts = min(trial.pick(16, 64, MAX_EXPERTS), 2 * sizes.elements // (hidden * intermediate))
     return trial.size(most_experts), hidden, intermediate
+
+
+def _scheme(trial: Trial, weight_only: bool) -> str:
+    return (
+        trial.in_turn(WEIGHT_ONLY_LAYOUTS) if weight_only else trial.pick("block", "block", "mxfp4", *SCHEMES)
+    )
+
+
+def route_settings(trial: Trial, experts: int, groups: int, most_top_k: int = MAX_TOP_K) -> dict[str, Any]:
+    """The keywords of `route` and of `Router`."""
+    top_groups, scoring = trial.random.randint(1, groups), trial.pick("softmax", "sigmoid", "sqrtsoftplus")
+    # As large as a typical score, and mostly negative so that excluded groups cannot be ranked as zero.
+    bias = (torch.randn(experts, device=trial.device) - 2) * (1 / experts if scoring == "softmax" else 0.5)
+    return {
+        "top_k": trial.size(min(most_top_k, experts // groups * top_groups)),
+        "scoring": scoring,
+        "renormalize": trial.chance(0.5),
+        "bias": trial.pick(None, bias.to(trial.pick(*OUT_DTYPES))),
+        "groups": groups,
+        "top_groups": top_groups,
+        "scale": trial.pick(1.0, 2.5),
+        "group_scoring": trial.pick("top2", "max"),
+    }
 
 
 def activation_settings(trial: Trial, activation: str, limit: float | None) -> dict[str, Any]:
@@ -219,8 +261,11 @@ def activation_settings(trial: Trial, activation: str, limit: float | None) -> d
 def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
     _, hidden, intermediate = call.experts.down.shape
     # The smaller scales make many values saturate.
-    token_scale = trial.pick(None, None, None, 0.02, 0.003)
-    hidden_scale = trial.pick(None, 0.02, 0.002) if intermediate >= _LEAST_STATIC_WIDTH else None
+    quantizes = call.experts.quantize_inputs
+    token_scale = trial.pick(None, None, None, 0.02, 0.003) if quantizes else None
+    hidden_scale = (
+        trial.pick(None, 0.02, 0.002) if quantizes and intermediate >= _LEAST_STATIC_WIDTH else None
+    )
     if hidden_scale is not None:
         # Nearly even, or the few channels with the largest scales would be most of a row.
         values = reference.scale_values(call.experts.gate_up.scale)
@@ -232,7 +277,7 @@ def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
     call = call.with_experts(
         **activation_settings(trial, activation, trial.pick(None, None, None, 1.0, 7.0)),
         input_scales=static_scales(trial.device, token_scale, hidden_scale),
-        weight_on_input=isinstance(call, Call) and trial.chance(0.2),
+        weight_on_input=not isinstance(call, MaskedCall) and trial.chance(0.2),
     )
     if trial.chance(0.3):
         call = call.with_biases(trial.pick(*OUT_DTYPES))
@@ -242,12 +287,13 @@ def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
         call = call.without_gate()
     elif call.experts.gate_up.block != ng.PER_BLOCK and trial.chance(0.3):
         call = call.with_experts(interleaved=True)
-    if isinstance(call.x, Tensor) and call.x.dtype == torch.bfloat16 and trial.chance(0.35):
+    takes_fp8 = quantizes and not isinstance(call, BlockCall)
+    if takes_fp8 and isinstance(call.x, Tensor) and call.x.dtype == torch.bfloat16 and trial.chance(0.35):
         call = call.but(x=quantized(call.x, FP8_LAYOUTS[trial.pick("group", "group", *FP8_LAYOUTS)]))
     return call.with_options(fast_accumulate=max(hidden, intermediate) <= _MOST_FAST_K and trial.chance(0.2))
 
 
-def _masked_moe(trial: Trial, sizes: Sizes) -> MaskedCall:
+def _masked_moe(trial: Trial, sizes: Sizes, weight_only: bool) -> MaskedCall:
     experts, hidden, intermediate = _layer_sizes(trial, sizes)
     terms = 3 * min(experts, _MOST_LIVE_GROUPS) * hidden * intermediate
     rows = _side(
@@ -260,12 +306,12 @@ def _masked_moe(trial: Trial, sizes: Sizes) -> MaskedCall:
         hidden=hidden,
         intermediate=intermediate,
         tokens=trial.pick("bfloat16", "bfloat16", "float16"),
-        scheme=trial.pick("block", "block", "mxfp4", *SCHEMES),
+        scheme=_scheme(trial, weight_only),
     )
-    return _with_settings(trial, call)
+    return _with_settings(trial, call.with_experts(quantize_inputs=not weight_only))
 
 
-def _moe(trial: Trial, sizes: Sizes) -> Call:
+def _moe(trial: Trial, sizes: Sizes, weight_only: bool) -> Call:
     experts, hidden, intermediate = _layer_sizes(trial, sizes)
     pairs = 2 * sizes.terms // (hidden * intermediate)
     top_k = trial.size(min(MAX_TOP_K if trial.chance(0.15) else 8, pairs // 16))
@@ -279,23 +325,78 @@ def _moe(trial: Trial, sizes: Sizes) -> Call:
         hidden=hidden,
         intermediate=intermediate,
         dtype=trial.pick(torch.bfloat16, torch.bfloat16, torch.float16),
-        scheme=trial.pick("block", "block", "mxfp4", *SCHEMES),
-    )
+        scheme=_scheme(trial, weight_only),
+    ).with_experts(quantize_inputs=not weight_only)
     call = call.but(
         weights=call.weights.to(trial.pick(torch.float32, *OUT_DTYPES)),
         routed_scale=trial.pick(1.0, 1.0, 2.5, -1.0),
     )
-    if trial.chance(0.3):
-        call = call.but(add=(torch.randn(call.out_shape, device=trial.device) / 8).to(call.out_dtype))
-    if trial.chance(0.25):
-        order = list(range(experts)) + [-1] * trial.size(experts)
-        trial.random.shuffle(order)
-        call = call.but(expert_map=sent(order, trial.pick(torch.int32, torch.int64), trial.device))
+    call = call.but(add=_add(trial, call), expert_map=_expert_map(trial, experts, experts))
     call = _with_settings(trial, call)
     # Batches would cut a scale that several rows share.
     if batch and (isinstance(call.x, Tensor) or call.x.block[0] == 1):
         return BatchedCall(**vars(call), batch=batch)
     return call
+
+
+def _add(trial: Trial, call: AnyCall) -> Tensor | None:
+    if not trial.chance(0.3):
+        return None
+    return (torch.randn(call.out_shape, device=trial.device) / 8).to(call.out_dtype)
+
+
+def _expert_map(trial: Trial, experts: int, most_remote: int) -> Tensor | None:
+    if not (trial.chance(0.25) and most_remote):
+        return None
+    order = list(range(experts)) + [-1] * trial.size(most_remote)
+    trial.random.shuffle(order)
+    return sent(order, trial.pick(torch.int32, torch.int64), trial.device)
+
+
+def _block(trial: Trial, sizes: Sizes, weight_only: bool) -> BlockCall:
+    device, dtype = trial.device, trial.pick(torch.bfloat16, torch.bfloat16, torch.float16)
+    count, hidden, intermediate = _layer_sizes(trial, sizes)
+    # A shared expert that is like the others may run as one of them.
+    alike, scheme = trial.chance(0.5), _scheme(trial, weight_only)
+    shared_scheme = scheme if alike else _scheme(trial, False)
+    hidden = whole_groups(whole_groups(hidden, scheme), shared_scheme)
+
+    def experts(count: int, width: int, scheme: str, weight_only: bool) -> ng.Experts:
+        drawn = random_experts(device, count, hidden, whole_groups(width, scheme), scheme)
+        return dataclasses.replace(drawn, quantize_inputs=not weight_only)
+
+    expert_map = _expert_map(trial, count, min(MAX_EXPERTS - count, 8 * count))
+    pairs = 2 * sizes.terms // (hidden * intermediate)
+    router = _router(trial, count if expert_map is None else len(expert_map), hidden, dtype, pairs // 16)
+    tokens = _side(trial, sizes, sizes.elements // (4 * hidden), pairs // router.top_k, trial.pick(8, pairs))
+    x = random_values((tokens, hidden), device, dtype)
+    call = BlockCall(x, experts(count, intermediate, scheme, weight_only), router, expert_map=expert_map)
+    if trial.chance(0.8):
+        width = intermediate if alike else _width(trial, 2 * intermediate, _LEAST_LAYER_WIDTH)
+        shared = experts(1, width, shared_scheme, weight_only if alike else trial.chance(0.3))
+        gate = _router_rows(trial, 1, hidden, dtype)[0]
+        call = call.but(shared=shared, shared_gate=trial.pick(None, gate))
+    if trial.chance(0.2):
+        call = call.but(logits=random_values((tokens, len(router.weight)), device, trial.pick(*OUT_DTYPES)))
+    call = call.but(add=_add(trial, call))
+    return call if alike else _with_settings(trial, call)
+
+
+def _router_rows(trial: Trial, count: int, hidden: int, dtype: torch.dtype) -> Tensor:
+    """Small logits, or a token's least weight could take its result out of fp16's range."""
+    rows: Tensor = torch.randn(count, hidden, device=trial.device) / (2 * hidden**0.5)
+    return rows.to(trial.pick(dtype, dtype, *OUT_DTYPES))
+
+
+def _router(trial: Trial, count: int, hidden: int, dtype: torch.dtype, most_top_k: int) -> ng.Router:
+    groups = trial.pick(1, *(groups for groups in range(2, 9) if count % groups == 0 and count >= 4 * groups))
+    settings = route_settings(trial, count, groups, min(most_top_k, trial.pick(8, 8, MAX_TOP_K)))
+    if dtype == torch.float16 and settings["scoring"] == "softmax":
+        settings["renormalize"] = True  # or the result of many experts would be subnormal
+    logit_bias = (torch.randn(count, device=trial.device) / 2).to(trial.pick(*OUT_DTYPES))
+    return ng.Router(
+        _router_rows(trial, count, hidden, dtype), logit_bias=trial.pick(None, logit_bias), **settings
+    )
 
 
 def _ids(trial: Trial, call: Call) -> Tensor:

@@ -29,7 +29,7 @@ from narrowgauge.selftest.memory import (
     poison_where,
     tensors_in,
 )
-from narrowgauge.selftest.operands import Data, operand, sent, unquantized, whole_groups
+from narrowgauge.selftest.operands import HALVES, Data, operand, sent, sixteen_bit, unquantized, whole_groups
 from narrowgauge.selftest.reference import Span
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -57,12 +57,20 @@ class Gemm(AnyCall):
     out_dtype: torch.dtype = torch.bfloat16
     exact: bool = False  # no sum needs rounding
     note: str = ""  # what the groups were made from, for messages
+    weight_only: bool = False  # a is 16-bit, and is multiplied as it is
+    add: Tensor | None = None  # of `linear`
 
     def __repr__(self) -> str:
-        optional = {"groups": self.groups, "bias": self.bias, "input_scale": self.input_scale}
+        optional = {
+            "groups": self.groups,
+            "bias": self.bias,
+            "input_scale": self.input_scale,
+            "add": self.add,
+        }
         parts = [
             f"M, N, K = {self.a.shape[-2]}, {self.b.shape[-2]}, {self.b.shape[-1]}",
             self.note,
+            "weight-only" * self.weight_only,
             f"a {summary(self.a)}",
             f"b {summary(self.b)}",
             *(f"{name} {summary(value)}" for name, value in optional.items() if value is not None),
@@ -82,8 +90,13 @@ class Gemm(AnyCall):
     @property
     def keywords(self) -> dict[str, Any]:
         if self.kind == "linear":
-            return {"bias": self.bias, "input_scale": self.input_scale}
+            rarer = {"quantize_inputs": not self.weight_only, "add": self.add} if self._has_extras else {}
+            return {"bias": self.bias, "input_scale": self.input_scale} | rarer
         return {"out_dtype": self.out_dtype} | ({} if self.kind == "banded" else {"bias": self.bias})
+
+    @property
+    def _has_extras(self) -> bool:
+        return self.weight_only or self.add is not None
 
     @property
     def device(self) -> torch.device:
@@ -118,21 +131,22 @@ class Gemm(AnyCall):
             b=laid_out(self.b, padded, scale_layout),
             groups=laid_out(self.groups, column_major),
             bias=laid_out(self.bias, column_major),
+            add=laid_out(self.add, layout),
         )
 
     def terms(self) -> int:
         return math.prod(self.a.shape) * self.b.shape[-2]
 
     def tensors(self) -> list[Tensor]:
-        return tensors_in(self.b, self.a, self.groups, self.bias, self.input_scale)
+        return tensors_in(self.b, self.a, self.groups, self.bias, self.input_scale, self.add)
 
     def run(self, out: Tensor | None = None) -> Tensor:
-        if self.kind != "linear":
+        if self.kind != "linear" or self._has_extras:
             return super().run(out)
         result = ng.linear(*self.args, **self.keywords, options=self.options)
         if out is None:
             return result
-        # linear has no `out`, and the allocator will hand this memory to the next call.
+        # With `out` it would be another op than most callers run. The allocator hands this memory to the next call.
         out.copy_(result)
         poison(result)
         return out
@@ -173,13 +187,20 @@ class Gemm(AnyCall):
         return self
 
     def expected(self) -> Tensor:
-        """In float64."""
+        """In float64, without `add`."""
         spans = self.spans()
         return self._biased(self._gemm(*self._operands(), spans), spans)
 
     def checker(self) -> Checker:
         spans, (a, b) = self.spans(), self._operands()
         expected, live = self._biased(self._gemm(a, b, spans), spans), self.live_rows(spans)
+        if self.add is not None:
+            # A back end may round the GEMM's result before it adds.
+            once, twice = (
+                (sums.double() + self.add).to(self.out_dtype)
+                for sums in (expected, expected.to(self.out_dtype))
+            )
+            return lambda out: exact_checks(out, torch.where(out == twice, twice, once), live)
         if self.exact:
             rounded = expected.to(self.out_dtype)
             return lambda out: [unwritten_check(out, live), *exact_checks(out, rounded, live)]
@@ -187,9 +208,12 @@ class Gemm(AnyCall):
         return lambda out: [unwritten_check(out, live), *gemm_checks(out, expected, magnitudes, live)]
 
     def _operands(self) -> tuple[Tensor, Tensor]:
-        a = reference.activations(self.a, self.b, self.input_scale).flatten(0, -2)
-        b = reference.dequantize(self.b.data, self.b.scale, self.b.block)
-        return a, b if b.dim() == 3 else b[None]
+        if self.weight_only and isinstance(self.a, Tensor):
+            a = self.a.double()
+        else:
+            a = reference.activations(self.a, self.b, self.input_scale)
+        b = reference.weight_values(self.b)
+        return a.flatten(0, -2), b if b.dim() == 3 else b[None]
 
     def _gemm(self, a: Tensor, b: Tensor, spans: Sequence[Span]) -> Tensor:
         return reference.gemm(a, b, spans).view(self.out_shape)
@@ -234,7 +258,8 @@ def random_gemm(
 ) -> Gemm:
     """`rows` is M, or the groups' counts, or the largest of four counts. K is rounded up to whole groups.
 
-    `pair` names the layouts of a and of b, and "_fast" after them sets fast_accumulate.
+    `pair` names the layouts of a and of b, and "_fast" after them sets fast_accumulate. A layout of
+    "bf16" or "fp16" makes the call weight-only.
     `spare` adds rows of no group. `linear` takes a static scale where the pair has one scale for all of a.
     """
     a_layout, b_layout, *fast = pair.split("_")
@@ -249,16 +274,23 @@ def random_gemm(
         groups, note = sent(entries, torch.int32, device), f"groups {entries[:24]}"
         b_shape = (len(counts_around(rows)), n, k)
     b, input_scale = operand(b_shape, device, b_layout, data, most=4), None
-    if kind == "linear":
+    if a_layout in HALVES:
+        a = sixteen_bit((*leading, k), device, HALVES[a_layout], data)
+        out_dtype = a.dtype if kind == "linear" else out_dtype
+    elif kind == "linear":
         out_dtype = torch.bfloat16 if out_dtype == torch.float32 else out_dtype
         x, input_scale = unquantized((*leading, k), device, b, a_layout == "tensor", data)
         a = x.to(out_dtype)
     else:
         a = operand((*leading, k), device, a_layout, data, most=2)
     options = ng.Options(fast_accumulate=bool(fast))
-    return Gemm(
-        kind, a, b, groups, None, input_scale, out_dtype, data in ("whole", "ones"), note, options=options
-    )
+    exact, weight_only = data in ("whole", "ones"), a_layout in HALVES
+    return Gemm(kind, a, b, groups, None, input_scale, out_dtype, exact, note, weight_only, options=options)
+
+
+def with_add(call: Gemm) -> Gemm:
+    """For a `linear` whose sums are exact."""
+    return call.but(add=(torch.randint(-99, 100, call.out_shape, device=call.device) / 4).to(call.out_dtype))
 
 
 def with_bias(call: Gemm, dtype: torch.dtype = torch.float32) -> Gemm:

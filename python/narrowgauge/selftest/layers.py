@@ -9,9 +9,16 @@ import torch
 from torch import Tensor
 
 import narrowgauge as ng
+from narrowgauge._qtensor import tensors_of
 from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import AnyCall, summary
-from narrowgauge.selftest.checks import ROWS_FOR_A_MEDIAN, Checker, moe_checks, unwritten_check
+from narrowgauge.selftest.checks import (
+    ROWS_FOR_A_MEDIAN,
+    Checker,
+    moe_checks,
+    unwritten_check,
+    worst_row_error,
+)
 from narrowgauge.selftest.memory import (
     Layout,
     column_major,
@@ -70,7 +77,10 @@ class LayerCall(AnyCall):
         """Keeps the first half of gate_up, as a view."""
         weight, rows = self.experts.gate_up, self.experts.down.shape[2]
         blocks = reference.scale_shape((rows, 1), weight.block)[0]
-        half = dataclasses.replace(weight, data=weight.data[:, :rows], scale=weight.scale[:, :blocks])
+        parts = {
+            name: part[:, : rows if name == "data" else blocks] for name, part in tensors_of(weight).items()
+        }
+        half = dataclasses.replace(weight, **parts)
         up_bias, down_bias = self.experts.biases
         biases = (None if up_bias is None else up_bias[:, :rows], down_bias)
         return self.with_experts(gate_up=half, biases=biases, gated=False)
@@ -116,7 +126,8 @@ class LayerCall(AnyCall):
             f"down {summary(experts.down)}",
             experts.activation,
         ]
-        for name in ("limit", "limit_after", "alpha", "beta", "gated", "interleaved", "weight_on_input"):
+        flags = ("gated", "interleaved", "weight_on_input", "quantize_inputs")
+        for name in ("limit", "limit_after", "alpha", "beta", *flags):
             if (value := getattr(experts, name)) is not getattr(ng.Experts, name):
                 parts.append(f"{name}={value}")
         for name, pair in (("static scales", experts.input_scales), ("biases", experts.biases)):
@@ -196,7 +207,7 @@ class Call(LayerCall):
 
     def checker(self) -> Checker:
         expected = self.expected()
-        return lambda out: moe_checks(out, expected)
+        return lambda out: moe_checks(out, expected, worst=worst_row_error(self.experts))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -275,7 +286,8 @@ class MaskedCall(LayerCall):
 
     def checker(self) -> Checker:
         expected, live = self.expected(), self.live_rows()
-        return lambda out: [unwritten_check(out, live), *moe_checks(out, expected, live)]
+        worst = worst_row_error(self.experts)
+        return lambda out: [unwritten_check(out, live), *moe_checks(out, expected, live, worst)]
 
 
 def random_call(

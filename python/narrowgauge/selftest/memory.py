@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 import narrowgauge as ng
+from narrowgauge._qtensor import tensors_of
 
 POISON = 0xFF  # NaN in e4m3, bf16, fp16 and fp32, and -1 in integers
 GUARD_BYTES = 4096
@@ -48,8 +49,8 @@ def poison_rows(value: Tensor | ng.QTensor, rows: Tensor) -> None:
 
 
 def poison_matrices(weight: ng.QTensor, unused: Tensor) -> None:
-    poison_where(weight.data, unused)
-    poison_where(weight.scale, unused)
+    for tensor in tensors_in(weight):
+        poison_where(tensor, unused)
 
 
 def written(tensor: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def overwrite(tensor: Tensor, source: Tensor) -> None:
 
 def tensors_in(*values: Tensor | ng.QTensor | None) -> list[Tensor]:
     """The tensors of each tensor, QTensor or None."""
-    parts = [(v.data, v.scale) if isinstance(v, ng.QTensor) else (v,) for v in values if v is not None]
+    parts = [tensors_of(v).values() if isinstance(v, ng.QTensor) else (v,) for v in values if v is not None]
     return [tensor for part in parts for tensor in part]
 
 
@@ -137,7 +138,9 @@ def unchanged(tensor: Tensor) -> Tensor:
 def laid_out(value: _Value, layout: Layout, scale_layout: Layout = column_major) -> _Value:
     """Applies a layout to a tensor, a QTensor or None."""
     if isinstance(value, ng.QTensor):
-        return cast(
-            _Value, dataclasses.replace(value, data=layout(value.data), scale=scale_layout(value.scale))
-        )
+        parts = tensors_of(value).items()
+        moved: dict[str, Any] = {
+            name: (layout if name == "data" else scale_layout)(part) for name, part in parts
+        }
+        return cast(_Value, dataclasses.replace(value, **moved))
     return cast(_Value, layout(value) if isinstance(value, Tensor) else None)

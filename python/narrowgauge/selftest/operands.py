@@ -23,6 +23,8 @@ LAYOUTS = FP8_LAYOUTS | GROUP_LAYOUTS
 # Those that need 16-bit activations: int4 with zero points, and NVFP4 with a global scale for each matrix or row.
 ZERO_LAYOUTS = {f"{name}z": name for name in INT4_LAYOUTS}
 NVFP4_LAYOUTS = {"nvfp4": ng.PER_TENSOR, "nvfp4r": ng.PER_ROW}
+WEIGHT_ONLY_LAYOUTS = ["block", "row", "tensor", *GROUP_LAYOUTS, *ZERO_LAYOUTS, *NVFP4_LAYOUTS]
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # as layouts: activations that are not quantised
 SCALE_DTYPES = [torch.float32, torch.bfloat16, torch.float16, E8M0]
 UNGATED_ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu2"]
 ACTIVATIONS = [*UNGATED_ACTIVATIONS, "swiglu_oai", "situ"]
@@ -51,6 +53,8 @@ def scale_dtypes_of(weight: ng.QTensor) -> list[torch.dtype]:
     """Those that its format may have."""
     if weight.data.dtype == torch.int8:
         return SCALE_DTYPES[:3]
+    if weight.scale.dtype == E4M3:
+        return [E4M3]
     return [E8M0] if weight.block[1] == reference.MX_GROUP else SCALE_DTYPES
 
 
@@ -91,11 +95,14 @@ def whole_groups(length: int, scheme: str) -> int:
     return group * math.ceil(length / group)
 
 
+def with_zero_points(weight: ng.QTensor) -> ng.QTensor:
+    return dataclasses.replace(weight, zero=torch.randint_like(weight.scale, -8, 8, dtype=torch.int8))
+
+
 def random_weight(shape: Sequence[int], device: torch.device, layout: str = "block") -> ng.QTensor:
     """Keeps the size of what it multiplies about the same."""
     if layout in ZERO_LAYOUTS:
-        weight = random_weight(shape, device, ZERO_LAYOUTS[layout])
-        return dataclasses.replace(weight, zero=torch.randint_like(weight.scale, -8, 8, dtype=torch.int8))
+        return with_zero_points(random_weight(shape, device, ZERO_LAYOUTS[layout]))
     if layout in NVFP4_LAYOUTS:
         data = reference.to_e2m1(torch.randn(shape, device=device) * 2.4)
         scale = (uneven_factors(reference.scale_shape(shape, (1, 16)), device) * 100).to(E4M3)
@@ -149,6 +156,15 @@ def static_scales(device: torch.device, *scales: float | None) -> tuple[Tensor |
 
 def whole_numbers(shape: Sequence[int], device: torch.device, layout: str, most: int) -> ng.QTensor:
     """Values up to `most`, or all sixteen of int4 and all whole ones of MXFP4, with scales in eighths."""
+    if layout in ZERO_LAYOUTS:
+        return with_zero_points(whole_numbers(shape, device, ZERO_LAYOUTS[layout], most))
+    if layout in NVFP4_LAYOUTS:
+        data = reference.to_e2m1(torch.randint(-6, 7, shape, device=device, dtype=torch.float32))
+        scale = (torch.randint(1, 8, reference.scale_shape(shape, (1, 16)), device=device) / 8).to(E4M3)
+        second = (
+            1 << torch.randint(4, reference.scale_shape(shape, NVFP4_LAYOUTS[layout]), device=device)
+        ) / 4
+        return ng.QTensor(data, scale, (1, 16), "e2m1", global_scale=second)
     most = 6 if layout == "mxfp4" else most
     low, high = (-8, 8) if layout in INT4_LAYOUTS else (-most, most + 1)
     values = torch.randint(low, high, shape, device=device, dtype=torch.float32)
@@ -187,6 +203,13 @@ def operand(shape: Sequence[int], device: torch.device, layout: str, data: Data,
             top = 8 if layout in INT4_LAYOUTS else 6 if layout == "mxfp4" else 448
             scale = uneven_factors(reference.scale_shape(shape, LAYOUTS[layout]), device) / top
             return stored(torch.rand(shape, device=device) * top, scale, layout)
+
+
+def sixteen_bit(shape: Sequence[int], device: torch.device, dtype: torch.dtype, data: Data) -> Tensor:
+    """Whole numbers have five bits, so rounding them to FP8 would show."""
+    if data == "whole":
+        return (torch.randint(-31, 32, shape, device=device) / 16).to(dtype)
+    return random_values(shape, device, dtype)
 
 
 def unquantized(

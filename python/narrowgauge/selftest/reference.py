@@ -5,6 +5,7 @@ Everything runs on its arguments' device. Sums are float64; only the quantiser i
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.nn.functional import pad
 
 from narrowgauge._experts import Experts
 from narrowgauge._qtensor import Block, QTensor
+from narrowgauge._route import Router
 
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
@@ -23,6 +25,9 @@ GROUP = (1, 128)
 ROW = (1, -1)
 BLOCK = (128, 128)
 ELEMENTS_PER_BATCH = 2**24  # bounds the float64 temporaries
+# Relative gaps between scores that FP32 could close: from given logits, and from logits that are FP32 sums.
+SCORE_ROUNDING = 4e-6
+LOGIT_ROUNDING = 2e-4
 
 Span = tuple[int, int, int]  # a group, its first row, and its end
 
@@ -320,12 +325,12 @@ def masked_moe(x: Tensor | QTensor, experts: Experts, counts: Tensor) -> Tensor:
     return out.masked_fill_(~live_rows(counts, x.shape[1])[..., None], 0)
 
 
-def best_first(keys: Tensor, count: int, rounding: Tensor | float) -> tuple[Tensor, Tensor]:
+def best_first(keys: Tensor, count: int, rounding: Tensor | float, margin: float) -> tuple[Tensor, Tensor]:
     """The indices of each row's `count` best keys, and whether FP32 rounding could swap each with the next."""
     keys, indices = keys.sort(dim=1, descending=True, stable=True)
     keys = keys[:, : count + 1]
     gaps = keys[:, :-1] - keys[:, 1:]
-    return indices[:, :count], (gaps > 0) & (gaps < 4e-6 * (keys[:, :-1].abs() + rounding))
+    return indices[:, :count], (gaps > 0) & (gaps < margin * (keys[:, :-1].abs() + rounding))
 
 
 def route(
@@ -339,8 +344,13 @@ def route(
     top_groups: int = 1,
     scale: float = 1.0,
     group_scoring: str = "top2",
+    margin: float = SCORE_ROUNDING,
+    ordered: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the weights, the ids, and which rows are too close to call in FP32. Logits are finite."""
+    """Returns the weights, the ids, and which rows are too close to call in FP32. Logits are finite.
+
+    Unless `ordered`, a row whose chosen experts could only change places is not too close.
+    """
     p = logits.double().softmax(dim=1) if scoring == "softmax" else logits.double().sigmoid()
     if scoring == "sqrtsoftplus":
         p = logits.double().logaddexp(p.new_zeros(())).sqrt()
@@ -348,14 +358,32 @@ def route(
     close_groups: Tensor | bool = False
     if groups > 1:
         grouped = keys.unflatten(1, (groups, -1))
-        kept, close = best_first(
-            grouped.topk(2 if group_scoring == "top2" else 1, dim=2).values.sum(dim=2), top_groups, rounding
-        )
+        group_keys = grouped.topk(2 if group_scoring == "top2" else 1, dim=2).values.sum(dim=2)
+        kept, close = best_first(group_keys, top_groups, rounding, margin)
         close_groups = close[:, top_groups - 1 :].any(dim=1)
         penalty = torch.full_like(grouped[..., 0], -math.inf).scatter_(1, kept, 0.0)
         keys = (grouped + penalty[..., None]).flatten(1)
-    ids, close_experts = best_first(keys, top_k, rounding)
+    ids, close_experts = best_first(keys, top_k, rounding, margin)
     weights = p.gather(1, ids)
     if renormalize:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-    return weights * scale, ids, close_experts.any(dim=1) | close_groups
+    return weights * scale, ids, close_experts[:, 0 if ordered else top_k - 1 :].any(dim=1) | close_groups
+
+
+def route_settings(router: Router) -> dict[str, Any]:
+    """The keywords of `route`."""
+    names = ("top_k", "scoring", "renormalize", "bias", "groups", "top_groups", "scale", "group_scoring")
+    return {name: getattr(router, name) for name in names}
+
+
+def route_tokens(x: Tensor, router: Router, logits: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """What `route` returns, for a block's router."""
+    logits = x.double() @ router.weight.double().T if logits is None else logits.double()
+    if router.logit_bias is not None:
+        logits = logits + router.logit_bias
+    return route(logits, **route_settings(router), margin=LOGIT_ROUNDING, ordered=False)
+
+
+def shared_expert(x: Tensor, shared: Experts, gate: Tensor | None) -> Tensor:
+    ids = torch.zeros(len(x), 1, dtype=torch.int32, device=x.device)
+    return moe(x, shared, ids + 1 if gate is None else (x.double() @ gate.double()).sigmoid()[:, None], ids)

@@ -20,9 +20,9 @@ class Part(NamedTuple):
 PARTS = {
     "cases": Part(cases.run, 330, 10_000, shares_gpu=True),
     "replays": Part(
-        replays.run, 7, 100, "replays", on_cpu="the CPU has no graphs, so these were eager calls"
+        replays.run, 9, 100, "replays", on_cpu="the CPU has no graphs, so these were eager calls"
     ),
-    "threads": Part(threads.run, 8, 80, on_cpu="the CPU has no streams"),
-    "rival": Part(held_sms.run, 8, 80, needs_gpu=True),
+    "threads": Part(threads.run, 10, 80, on_cpu="the CPU has no streams"),
+    "rival": Part(held_sms.run, 10, 80, needs_gpu=True),
     "long": Part(long_batch.run, 1, 3, needs_gpu=True),
 }

@@ -15,6 +15,8 @@ _CONVERSIONS = {
 }
 KINDS = ["dense", "moe", "linear", "grouped", "masked", "masked_moe", "banded", *_CONVERSIONS]
 KINDS += ["moe", "dense", "moe", "linear", "grouped", "moe", "masked", "masked_moe", "dense", "moe"]
+KINDS += ["moe_block", "dense_a16", "moe_a16", "linear_a16", "grouped_a16", "moe_block", "masked_a16"]
+KINDS += ["masked_moe_a16", "moe_block_a16", "banded_a16", "moe_a16"]
 
 
 def run(trial: Trial) -> str | None:
@@ -23,7 +25,7 @@ def run(trial: Trial) -> str | None:
         fault = first_fault(_CONVERSIONS[kind](trial))
         return fault and f"{trial.subject}\n    {fault}"
 
-    call = draw_call(trial, kind, usual_sizes(trial)).with_unused_parts_poisoned()
+    trial.subject = call = draw_call(trial, kind, usual_sizes(trial)).with_unused_parts_poisoned()
     checker = call.checker()
     call = stored_anyhow(trial, call)
     if trial.chance(0.3):  # a CTA then takes many tiles

@@ -9,7 +9,18 @@ from narrowgauge.selftest.rival import holding_sms
 from narrowgauge.selftest.sweep import fault_of_plans, report, run_plans, slots_for
 from narrowgauge.selftest.trial import Trial
 
-_KINDS = ["moe", "dense", "masked_moe", "grouped", "moe", "linear", "masked", "banded"]
+_KINDS = [
+    "moe",
+    "dense",
+    "masked_moe",
+    "grouped",
+    "moe",
+    "linear",
+    "masked",
+    "banded",
+    "moe_block",
+    "moe_a16",
+]
 
 
 def run(trial: Trial) -> str | None:

@@ -10,7 +10,18 @@ from narrowgauge.selftest.sweep import fault_of_plans, run_plans, slots_for
 from narrowgauge.selftest.trial import Trial
 
 _REPEATS = {"cuda": 50, "cpu": 4}
-_KINDS = ["moe", "dense", "masked_moe", "grouped", "moe", "linear", "masked", "banded"]
+_KINDS = [
+    "moe",
+    "dense",
+    "masked_moe",
+    "grouped",
+    "moe",
+    "linear",
+    "masked",
+    "banded",
+    "moe_block",
+    "moe_a16",
+]
 
 
 def run(trial: Trial) -> str | None:
