@@ -1,5 +1,6 @@
 """The benchmark times what it says it times, and its check catches wrong results."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,10 +9,10 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import TOLERANCE, Reference
-from narrowgauge.bench.models import Model
+from narrowgauge.bench.models import PRESETS, Model
 from narrowgauge.bench.operands import SCHEMES, Stock
 from narrowgauge.bench.roofline import Roofline
-from narrowgauge.bench.suites import SUITES, dense, grouped
+from narrowgauge.bench.suites import SUITES, block, dense, expert_parallel, grouped
 from narrowgauge.bench.suites.moe import Layer, draw_ids, make_workload
 from narrowgauge.bench.suites.request import Request
 from narrowgauge.bench.workload import cycle
@@ -53,7 +54,50 @@ def test_skewed_routing_sends_half_of_the_tokens_to_the_same_experts():
 def test_no_expert_is_read_again_before_enough_others(layer, tokens, cold_experts):
     workload = make_workload(layer, tokens, "uniform", cold_experts * layer.expert_bytes)
     assert workload.cycled_bytes >= cold_experts * layer.expert_bytes
-    reads = [experts_read(call) for call in workload.calls]
+    assert_cold([experts_read(call) for call in workload.calls], cold_experts)
+
+
+@pytest.mark.parametrize(("tokens", "cold_experts"), [(1, 30), (3, 30), (40, 20)])
+def test_a_blocks_router_picks_the_cold_experts_that_are_counted(monkeypatch, tokens, cold_experts):
+    model = replace(PRESETS["deepseek-v3"], hidden=64, intermediate=16, tp=1)
+    monkeypatch.setitem(PRESETS, "deepseek-v3", model)
+    layer = Layer(model, Stock(CPU))
+    workload = block.make_workload(layer, tokens, cold_experts * layer.expert_bytes)
+    assert_cold([experts_read(call.routed) for call in workload.calls], cold_experts)
+    for call, moved in zip(workload.calls, workload.bytes_moved, strict=True):
+        ids = call.bind()(return_routing=True)[2]
+        assert torch.equal(ids.sort().values, call.routed.ids.sort().values)
+        assert all(len(groups.unique()) <= 4 for groups in ids // 32)
+        assert moved == (len(ids.unique()) + 1) * layer.expert_bytes + 256 * (2 * 64 + 4) + tokens * 4 * 64
+    own = [(call.router.weight.data_ptr(), call.shared.down.data.data_ptr()) for call in workload.calls]
+    assert len({address for pair in own for address in pair}) == 2 * len(own)
+    assert workload.flop == 2 * tokens * 64 * (256 + 9 * 3 * 16)
+
+
+def test_an_expert_parallel_rank_receives_its_share_of_the_tokens():
+    ids = expert_parallel.draw_received_ids(
+        PRESETS["deepseek-v3"], 32, 8192, torch.Generator().manual_seed(0)
+    )
+    none_local = math.comb(224, 8) / math.comb(256, 8)
+    assert len(ids) == pytest.approx(8192 * (1 - none_local), rel=0.02)
+    assert int((ids >= 0).sum()) == pytest.approx(8192, rel=0.03)
+    assert ids.unique().tolist() == list(range(-1, 32)) and (ids >= 0).any(1).all()
+
+
+def test_the_bare_gemms_have_the_layers_live_rows_and_flop():
+    series = first_series("ep", "fp8 block", models=[replace(MODEL, hidden=256, intermediate=128)])
+    layers, gemms = series.make(40), series.beside["gemms"](40)
+    flop = 0
+    for layer, bare in zip(layers.calls, gemms.calls, strict=True):
+        counts = [int((layer.ids == expert).sum()) for expert in range(4)]
+        assert layer.x.block == ng.PER_GROUP and layer.experts.down.shape == (4, 256, 128)
+        for gemm in (bare.up, bare.down):
+            assert gemm.bounds.diff().tolist() == counts
+            flop += 2 * gemm.a.shape.numel() * gemm.b.shape[1]
+    assert layers.flop == flop // len(layers.calls)
+
+
+def assert_cold(reads, cold_experts):
     for start in range(len(reads)):  # a window may run on into the next replay
         seen = set()
         for read in reads[start:] + reads[:start]:
@@ -108,6 +152,9 @@ def first_series(suite, variant, **choices):
 @pytest.mark.parametrize(
     ("suite", "variant"),
     [
+        ("block", "fp8 block"),
+        ("ep", "int4 row"),
+        ("small", "fp8 block, apart"),
         ("dense", "fp8 block"),
         ("dense", "int4 row"),
         ("linear", "fp8 tensor"),

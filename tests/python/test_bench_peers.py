@@ -189,13 +189,15 @@ class HummingLayer:
         experts = [num_experts] if num_experts else []
         words = shape_k // (4 if self.dtype == "float8e4m3" else 8)
         self.weight = torch.empty(*experts, shape_n, words, dtype=torch.int32)
-        scale_dtype = {None: torch_dtype, "float8e8m0": torch.float8_e8m0fnu}[
-            weight_config.get("scale_dtype")
-        ]
+        scale_dtypes = {None: torch_dtype, "float8e8m0": reference.E8M0, "float8e4m3": reference.E4M3}
+        scale_dtype = scale_dtypes[weight_config.get("scale_dtype")]
+        if weight_config.get("scale_2_type") == "tensor":
+            self.weight_scale_2 = torch.full((num_experts or 1,), torch.nan)
         scales = *experts, shape_n // self.block[0], shape_k // self.block[1]
         self.weight_scale = torch.empty(scales, dtype=torch.float32 if self.block[0] > 1 else scale_dtype)
         self.bias = torch.full((*experts, shape_n), torch.nan if has_bias else 0, dtype=torch_dtype)
-        self.humming_config = SimpleNamespace(input_scale_group_size=input_config["group_size"], n=shape_n)
+        group = input_config["group_size"] if input_config else 0
+        self.humming_config = SimpleNamespace(input_scale_group_size=group, n=shape_n, fp8=bool(input_config))
 
     def transform(self):
         codes = self.weight.view(torch.uint8)
@@ -207,12 +209,16 @@ class HummingLayer:
             case "float8e4m3":
                 values = codes.view(torch.float8_e4m3fn).float()
         self.w = values * reference.scale_of_each_element(self.weight_scale.float(), values.shape, self.block)
+        if hasattr(self, "weight_scale_2"):
+            self.w *= self.weight_scale_2.view(*self.w.shape[:-2], 1, 1)
 
     def __call__(
         self, a, *, input_scale, valid_shape_m, compute_config, tuning_config, outputs=None, **routing
     ):
         compute, (m, k) = json.loads(compute_config), a.shape
         groups = k // (self.humming_config.input_scale_group_size or k)
+        assert (input_scale is not None) == (a.dtype == reference.E4M3) == self.humming_config.fp8
+        input_scale = torch.ones(m, 1) if input_scale is None else input_scale
         m_major = compute["use_m_major_input_scale"]
         assert input_scale.is_contiguous() and input_scale.shape == (
             (groups, m + -m % 4) if m_major else (m, groups)
@@ -254,6 +260,8 @@ def may_process_input(config, x, *, m_major_scale, use_pdl, activation_type=None
         x = evaluate(rest["activation_impl"], *halves[activation_type])
     if scatter_idx is not None:
         x = x[scatter_idx.flatten().argsort() // scatter_idx.shape[1]]
+    if not config.fp8:
+        return x.bfloat16(), None, None
     q = ng.quantize(x, ng.PER_GROUP if config.input_scale_group_size else ng.PER_ROW)
     scale = torch.nn.functional.pad(q.scale.T, (0, -len(x) % 4)).contiguous() if m_major_scale else q.scale
     return (q.data, scale, None) if config.input_scale_group_size else (q.data, None, scale)
@@ -272,7 +280,11 @@ def humming(monkeypatch):
 @pytest.mark.parametrize("suite", ["dense", "masked"])
 @pytest.mark.parametrize(
     ("weights", "scheme"),
-    [("fp8", "block"), ("int4", "block"), ("mxfp4", "block"), *((name, "row") for name in FORMATS[1:])],
+    [
+        *((name, "block") for name in ("fp8", "int4", "mxfp4")),
+        *((name, "row") for name in ("int4", "int4-g32", "mxfp4", "mxfp8")),
+        *((name, "bf16") for name in ("int4-g32", "mxfp4", "nvfp4")),
+    ],
 )
 def test_humming_gemms(humming, suite, weights, scheme):
     request = Request(Stock(torch.device("cpu")), formats=[weights], schemes=[scheme], shapes=[(256, 384)])
@@ -307,3 +319,109 @@ def test_humming_and_the_library_compute_a_models_own_experts(humming, name, wei
     calls = series.make(5).calls[:2]
     assert_every_configuration_computes("humming", calls, 1)
     assert Reference(calls).worst_error([call.bind()() for call in calls]) < TOLERANCE
+
+
+def matmul_ogs(
+    x,
+    w,
+    bias,
+    routing,
+    *,
+    precision_config,
+    gather_indx=None,
+    scatter_indx=None,
+    gammas=None,
+    y=None,
+    fused_activation=None,
+):
+    """As in triton_kernels 3.5.1, where `w` is [E, K, N]."""
+    scale = precision_config.weight_scale.mT
+    assert scale.shape[-1] % 4 == 0 and (bias is None or bias.dtype == torch.float32)
+    weights = reference.dequantize(w.mT, scale[..., : x.shape[1] // 32].view(reference.E8M0), (1, 32)).float()
+    _, counts, count, top_k, _ = routing
+    experts = torch.arange(count).repeat_interleave(counts)
+    rows = x if gather_indx is None else x[gather_indx[0] // top_k]
+    out = (weights[experts] @ rows.float()[..., None])[..., 0] + (0 if bias is None else bias[experts])
+    if fused_activation is not None:
+        alpha, limit = fused_activation[1]
+        return reference.activate(out[:, 0::2], out[:, 1::2], "swiglu_oai", limit, alpha=alpha).to(x.dtype)
+    return y[0].copy_((out * gammas[:, None])[scatter_indx[0]].view(-1, top_k, out.shape[1]).sum(1))
+
+
+@pytest.mark.parametrize(("name", "tokens", "ways"), [("gpt-oss-120b", 1, 4), ("DeepSeek-V4-Pro", 5, 2)])
+def test_triton_kernels(monkeypatch, name, tokens, ways):
+    def record(*fields, **_):
+        return fields
+
+    def unchanged(tensor, *_, **__):
+        return tensor
+
+    def layout(**settings):
+        return None, settings
+
+    modules = {
+        "matmul_ogs": {"matmul_ogs": matmul_ogs, "PrecisionConfig": SimpleNamespace}
+        | dict.fromkeys(["FnSpecs", "FusedActivation"], record),
+        "routing": dict.fromkeys(
+            ["RoutingData", "GatherIndx", "ScatterIndx", "compute_expt_data_torch"], record
+        ),
+        "swiglu": {"swiglu_fn": None},
+        "tensor": {"FP4": None, "wrap_torch_tensor": unchanged, "convert_layout": unchanged},
+        "tensor_details.layout": {f"make_default_matmul_mxfp4_w_{of}layout": layout for of in ("", "scale_")},
+        "matmul_ogs_details.opt_flags": {
+            f"{verb}_opt_flags_constraints": record for verb in ("reset", "update")
+        },
+    }
+    for module, members in modules.items():
+        monkeypatch.setitem(sys.modules, f"triton_kernels.{module}", SimpleNamespace(**members))
+    model = replace(MODEL, name=name, intermediate=96)
+    request = Request(Stock(torch.device("cpu")), formats=["mxfp4"], schemes=["bf16"], models=[model])
+    (series,) = SUITES["moe"].series(request)
+    assert [peer for peer in PEERS if PEERS[peer].takes(series)] == ["humming", "triton-kernels"]
+    assert_every_configuration_computes("triton-kernels", series.make(tokens).calls[:2], ways)
+
+
+def gptq_gemm(a, words, scale, weight_type):
+    """Of int32 [K / 8, N], with the first k in the lowest bits, and scales [K / group, N]."""
+    assert weight_type == "uint4b8" and scale.is_contiguous() and scale.dtype == a.dtype
+    values = ((words[:, None] >> torch.arange(0, 32, 4)[:, None]) & 15).flatten(0, 1) - 8
+    return (a.float() @ (values * scale.float().repeat_interleave(len(values) // len(scale), 0))).to(a.dtype)
+
+
+@pytest.mark.parametrize(("name", "weights", "group"), [("machete", "int4", 128), ("marlin", "int4-g32", 32)])
+def test_vllms_int4_gemms(monkeypatch, name, weights, group):
+    def prepack(words, a_type, b_type, group_scales_type):
+        assert words.T.is_contiguous() and a_type == group_scales_type == torch.bfloat16
+        return words
+
+    def machete_mm(a, b_q, b_type, b_group_scales, b_group_size):
+        assert b_group_size == group
+        return gptq_gemm(a, b_q, b_group_scales, b_type)
+
+    def repack(tensor, size_k, size_n, num_bits=4, group_size=group):
+        assert tensor.is_contiguous() and (size_k, size_n, num_bits, group_size) == (384, 256, 4, group)
+        return tensor
+
+    def marlin(a, weight, weight_scale, weight_zp, workspace, wtype, **sizes):
+        assert sizes == {"output_size_per_partition": 256, "input_size_per_partition": 384} and workspace == 4
+        return gptq_gemm(a, weight, weight_scale, wtype)
+
+    modules = {
+        "_custom_ops": {"machete_prepack_B": prepack, "machete_mm": machete_mm, "gptq_marlin_repack": repack},
+        "scalar_type": {"scalar_types": SimpleNamespace(uint4b8="uint4b8")},
+        "model_executor.layers.quantization.utils.marlin_utils": {
+            "apply_gptq_marlin_linear": marlin,
+            "marlin_permute_scales": repack,
+            "marlin_make_empty": lambda device: torch.empty(0),
+            "marlin_make_workspace_new": lambda device, ctas: ctas,
+            "MARLIN_MAX_BLOCKS_PER_SM": 4,
+        },
+    }
+    for module, members in modules.items():
+        monkeypatch.setitem(sys.modules, f"vllm.{module}", SimpleNamespace(**members))
+    shapes = [(256, 384), (40, 384)]
+    request = Request(Stock(torch.device("cpu")), formats=[weights], schemes=["bf16"], shapes=shapes)
+    taken, ragged = SUITES["dense"].series(request)
+    assert PEERS[name].takes(taken)
+    assert_every_configuration_computes(name, taken.make(3).calls[:2], 1)
+    assert_every_configuration_computes(name, ragged.make(3).calls[:2], 0)

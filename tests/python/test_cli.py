@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench import runner
+from narrowgauge.bench import runner, timing
 from narrowgauge.bench.peers import PEERS, Peer
 from narrowgauge.bench.roofline import Roofline
 from narrowgauge.bench.suites import SUITES, moe
@@ -68,6 +69,9 @@ def test_every_suite_runs_in_both_formats(bench):
         (("masked", "int4 row, exact counts"), "fp8"),
         (("grouped", "fp8 block, poisson counts"), "masked"),
         (("linear", "fp8 tensor"), "gemm"),
+        (("block", "int4 row"), "separate"),
+        (("block", "fp8 block"), "routed"),
+        (("ep", "fp8 block"), "gemms"),
     ]:
         assert cells[name]["beside"][other]["time_us"] > 0
     assert cells["linear", "fp8 row"]["peers"]["torch-bf16"]["time_us"] > 0
@@ -83,6 +87,43 @@ def test_the_formats_in_groups_of_32(bench, format):
     assert status == 0, text
     assert list(dict.fromkeys(cell["suite"] for cell in report["cells"])) == suites
     assert all(cell["variant"].startswith(format) and cell["ours"]["time_us"] > 0 for cell in report["cells"])
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4-g32", "nvfp4"])
+def test_weight_only_calls_are_as_exact_as_bf16(bench, format):
+    suites = ["moe", "block", "ep", "dense", "linear", "masked", "grouped"]
+    choices = ["--format", format, "--scheme", "bf16", "--counts", "exact", "--model", "small"]
+    status, report, text = bench("--suite", *suites, *choices, "--tokens", "2")
+    assert status == 0 and {cell["suite"] for cell in report["cells"]} == set(suites), text
+    assert all(0 < cell["ours"]["error"] < 4e-3 for cell in report["cells"])
+    others = report["cells"][0]["beside"]
+    assert not others if format == "nvfp4" else 0.02 < others["fp8 inputs"]["error"] < 0.1
+
+
+def test_calls_that_are_timed_apart_lose_the_spacers_time(bench, monkeypatch):
+    clock, gemm = [0.0], ng.gemm
+
+    def taking(microseconds, function):
+        def timed(*args, **kwargs):
+            clock[0] += microseconds / 1e6
+            return function(*args, **kwargs)
+
+        return timed
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(timing.Spacer, "_run", taking(2, lambda _: None))
+    monkeypatch.setattr(ng, "gemm", taking(5, gemm))
+    monkeypatch.setattr(ng, "linear", taking(7, ng.linear))
+    monkeypatch.setattr(torch.nn.functional, "linear", taking(10, torch.nn.functional.linear))
+    monkeypatch.setattr(ng, "plans", lambda *args, **kwargs: ["a plan"])
+    status, report, text = bench(
+        "--suite", "small", "--shape", "64x128", "--tokens", "1", "--peers", "torch-bf16"
+    )
+    (cell,) = report["cells"]
+    results = {"ours": cell["ours"]} | cell["beside"] | cell["peers"]
+    times = {name: result["time_us"] for name, result in results.items()}
+    assert times == pytest.approx({"ours": 5, "back to back": 5, "linear": 7, "torch-bf16": 10})
+    assert status == 0 and cell["spacer_us"] == pytest.approx(2) and "its 2.00 us are taken off" in text
 
 
 @pytest.mark.parametrize("scheme", ["row", "tensor-fast"])
@@ -165,12 +206,18 @@ def test_peers_that_are_missing_or_fail_are_reported_and_stop_nothing(bench, mon
         def __init__(self):
             raise ImportError("not installed")
 
+    class Confused(Failing):
+        def configurations(self, call):
+            raise KeyError("tactics")
+
+    monkeypatch.setitem(PEERS, "confused", Confused)
     monkeypatch.setitem(PEERS, "failing", Failing)
     monkeypatch.setitem(PEERS, "missing", Missing)
-    status, report, text = bench("--tokens", "2", "--peers", "missing,failing,vllm,torch-bf16")
+    status, report, text = bench("--tokens", "2", "--peers", "missing,confused,failing,vllm,torch-bf16")
     assert status == 0 and report["cells"][0]["peers"]["torch-bf16"]["time_us"] > 0
     assert report["missing_peers"] == {"missing": "ImportError: not installed", "vllm": "needs a GPU"}
     assert "failing failed: RuntimeError: out of [memory]" in text and "missing: not run" in text
+    assert "confused failed: KeyError" in text
 
 
 def test_a_peer_gets_its_fastest_right_configuration_and_a_wrong_one_is_reported(bench, monkeypatch):
@@ -211,7 +258,7 @@ def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, mo
         ("--model small --tp 3", "tp is 3; it must divide the intermediate size, 256"),
         ("--tokens 4,0", "--tokens is '4,0'"),
         ("--peers none,vllm", "--peers is 'none,vllm'"),
-        ("--suite dense,sparse", "--suite is 'dense,sparse'; it must list some of moe, dense,"),
+        ("--suite dense,sparse", "--suite is 'dense,sparse'; it must list some of moe, block,"),
         ("--format int3", "--format is 'int3'"),
         ("--shape 64x128", "--shape needs --suite to name one of dense, linear,"),
         ("--suite quantize --all-plans", "--all-plans needs --suite"),
@@ -220,6 +267,9 @@ def test_saved_results_print_and_plot_without_timing(bench, tmp_path, capsys, mo
         ("--suite dense --format mxfp4 --shape 64x144", "144 weights; mxfp4 needs a multiple of 32"),
         ("--suite quantize --format mxfp8", "mxfp8, which has no quantiser"),
         ("--format int4 --scheme block", "beside int4 weights, moe scales by row or by tensor"),
+        ("--format nvfp4 --scheme row", "beside nvfp4 weights it must be bf16"),
+        ("--suite dense --format nvfp4 --shape 64x144", "144 weights; nvfp4 needs a multiple of 32"),
+        ("--suite ep --tp 2", "--tp needs --suite to name one of moe, block"),
         ("--suite quantize --format int4 --columns 100", "--columns is 100"),
         ("--device tpu", "--device is 'tpu'"),
         ("--device cuda:99", "cannot be used"),
@@ -249,6 +299,18 @@ def test_bench_on_the_gpu(capsys):
     for cell in report["cells"]:
         assert cell["cycled_bytes"] >= 200e6
         assert cell["ours"]["time_us"] > 0 and cell["peers"]["torch-bf16"]["failure"] is None
+
+
+@pytest.mark.gpu
+def test_the_block_expert_parallel_and_small_suites_on_the_gpu(capsys):
+    options = (
+        "--suite block,ep,small --model qwen3-30b-a3b --shape 2048x4096 --tokens 4 --runs 1 --peers none"
+    )
+    status = main(["bench", "--device", "cuda", "--format", "fp8,nvfp4", "--json", *options.split()])
+    printed = capsys.readouterr()
+    assert status == 0, printed.err
+    for cell in json.loads(printed.out)["cells"]:
+        assert cell["ours"]["time_us"] > 1 and (cell["spacer_us"] is not None) == (cell["suite"] == "small")
 
 
 @pytest.mark.gpu

@@ -1,22 +1,30 @@
 """Checks results against plain float32 torch ops, which share no code with the kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 import narrowgauge as ng
+from narrowgauge._qtensor import tensors_of
 from narrowgauge.bench.workload import Call, Output
 
 # Rounding the activations to FP8 twice costs about 0.05. Losing one expert of eight costs about 0.35.
 TOLERANCE = 0.1
+WEIGHT_ONLY_TOLERANCE = 0.01  # the promise for a layer with 16-bit activations
 _ROWS_PER_CALL = 8
 
 SWIGLU_PARAMETERS = {"silu": (1.0, 0.0), "swiglu_oai": (1.702, 1.0)}  # g sigmoid(alpha g) (u + beta)
 
 
+def expert_of(weights: ng.QTensor, expert: int) -> ng.QTensor:
+    """A view of one expert's or group's matrix."""
+    return replace(weights, **{name: part[expert] for name, part in tensors_of(weights).items()})
+
+
 def dequantize_expert(weights: ng.QTensor, expert: int) -> torch.Tensor:
     """One expert's or group's matrix in float32."""
-    return ng.QTensor(weights.data[expert], weights.scale[expert], weights.block, weights.format).dequantize()
+    return expert_of(weights, expert).dequantize()
 
 
 def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
@@ -37,6 +45,16 @@ def expert_output(experts: ng.Experts, expert: int, x: torch.Tensor) -> torch.Te
         gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
     alpha, beta = SWIGLU_PARAMETERS[experts.activation]
     return linear(gate * (alpha * gate).sigmoid() * (up + beta), experts.down, experts.biases[1])
+
+
+def layer_output(
+    experts: ng.Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    """Of float32 rows. An id of -1 adds nothing."""
+    out = torch.zeros_like(x)
+    for expert in ids[ids >= 0].unique().tolist():
+        out += (weights * (ids == expert)).sum(1, keepdim=True) * expert_output(experts, expert, x)
+    return out
 
 
 def spread_rows(count: int) -> list[int]:

@@ -72,6 +72,7 @@ PRESETS = {
         Model("MiniMax-M3", hidden=6144, intermediate=3072, experts=128, top_k=4),
         Model("Qwen3-30B-A3B", hidden=2048, intermediate=768, experts=128, top_k=8),
         Model("Qwen3-235B", hidden=4096, intermediate=1536, experts=128, top_k=8, tp=4),
+        Model("Qwen3-Next", hidden=2048, intermediate=512, experts=512, top_k=10),
         Model("GLM-4.5", hidden=5120, intermediate=1536, experts=160, top_k=8, tp=4),
         Model("GLM-4.5-Air", hidden=4096, intermediate=1408, experts=128, top_k=8),
         Model("Mixtral-8x7B", hidden=4096, intermediate=14336, experts=8, top_k=2),
@@ -114,6 +115,54 @@ _GATINGS = {
 def gating_of(model: Model, format: str) -> Gating:
     """Of a model whose weights are in this format of the benchmark's."""
     return _GATINGS.get((model.name.lower(), format), Gating())
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a block has around its routed experts: the router's settings, and a shared expert as wide as they are."""
+
+    scoring: str = "softmax"
+    score_bias: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1
+    shared: bool = False
+    shared_gate: bool = False
+
+    @property
+    def notes(self) -> list[str]:
+        """What bears on the time."""
+        notes = {
+            self.scoring: True,
+            "bias": self.score_bias,
+            f"{self.top_groups} of {self.groups} groups": self.groups > 1,
+            f"a {'gated ' * self.shared_gate}shared expert": self.shared,
+        }
+        return [note for note, holds in notes.items() if holds]
+
+
+_SIGMOID = Frame("sigmoid", score_bias=True, shared=True)
+_DEEPSEEK_V3 = replace(_SIGMOID, groups=8, top_groups=4, scale=2.5)
+_FRAMES = {
+    "deepseek-v3": _DEEPSEEK_V3,
+    "deepseek-r1": _DEEPSEEK_V3,
+    "deepseek-v4-flash": replace(_SIGMOID, scoring="sqrtsoftplus", scale=1.5),
+    "deepseek-v4-pro": replace(_SIGMOID, scoring="sqrtsoftplus", scale=2.5),
+    "kimi-k2": replace(_SIGMOID, scale=2.827),
+    "kimi-k2.5": replace(_SIGMOID, scale=2.827),
+    "minimax-m3": replace(_SIGMOID, scale=2),
+    "glm-4.5": replace(_SIGMOID, scale=2.5),
+    "glm-4.5-air": _SIGMOID,
+    "qwen3-next": Frame(shared=True, shared_gate=True),
+    "small": replace(_SIGMOID, groups=4, top_groups=2, scale=2.5, shared_gate=True),
+}
+
+
+def frame_of(model: Model) -> Frame:
+    """A preset's own. Any other model gets a plain softmax and no shared expert."""
+    preset = PRESETS.get(model.name.lower())
+    is_preset = preset is not None and replace(preset, tp=model.tp) == model
+    return _FRAMES.get(model.name.lower(), Frame()) if is_preset else Frame()
 
 
 # Model families name the same size differently. The first key present wins: where a config has both,

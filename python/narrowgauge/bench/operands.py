@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 import narrowgauge as ng
-from narrowgauge._qtensor import Block, scale_shape
+from narrowgauge._qtensor import Block, scale_shape, tensors_of
 
 E4M3_MAX = 448.0
 
@@ -20,6 +20,7 @@ _E2M1_DEVIATION = 6 / 3
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between its magnitudes
 _BINADES = (-2, 2)  # of an e8m0 scale around its mean, without the second
 _E8M0_BIAS = 127
+_NVFP4_SCALE = 128  # the mean of the e4m3 scales; the global one does the rest
 _FILL_STEP = 2**26  # elements
 
 _Made = TypeVar("_Made")
@@ -32,6 +33,7 @@ class GroupFormat:
     elements: str  # QTensor's format
     group: int
     scale_dtype: torch.dtype
+    global_scale: bool = False  # one for each matrix; such weights take only 16-bit activations
 
 
 GROUP_FORMATS = {
@@ -39,6 +41,7 @@ GROUP_FORMATS = {
     "int4-g32": GroupFormat("int4", 32, torch.bfloat16),
     "mxfp4": GroupFormat("e2m1", 32, torch.float8_e8m0fnu),
     "mxfp8": GroupFormat("e4m3", 32, torch.float8_e8m0fnu),
+    "nvfp4": GroupFormat("e2m1", 16, torch.float8_e4m3fn, global_scale=True),
 }
 
 
@@ -47,7 +50,7 @@ class Scheme:
     """How a GEMM's operands are scaled and summed."""
 
     name: str
-    activations: Block
+    activations: Block | None  # None: they stay in bf16
     fp8_weights: Block
     fast_accumulate: bool = False
     format: str = "fp8"  # of the weights
@@ -56,6 +59,11 @@ class Scheme:
     def group(self) -> int | None:
         """Of a format in GROUP_FORMATS."""
         return None if self.format == "fp8" else GROUP_FORMATS[self.format].group
+
+    @property
+    def weight_only(self) -> bool:
+        """Whether the activations are multiplied as they are."""
+        return self.activations is None
 
     @property
     def label(self) -> str:
@@ -75,6 +83,7 @@ SCHEMES = {
         Scheme("tensor", ng.PER_TENSOR, ng.PER_TENSOR),
         Scheme("row-fast", ng.PER_ROW, ng.PER_ROW, fast_accumulate=True),
         Scheme("tensor-fast", ng.PER_TENSOR, ng.PER_TENSOR, fast_accumulate=True),
+        Scheme("bf16", None, ng.PER_BLOCK),
     )
 }
 NORMAL_AMAX = 6.0  # which one normal value in 500 million passes
@@ -82,7 +91,16 @@ NORMAL_AMAX = 6.0  # which one normal value in 500 million passes
 
 def bytes_of(tensor: torch.Tensor | ng.QTensor) -> int:
     """Of the values and their scales."""
-    return tensor.data.nbytes + tensor.scale.nbytes if isinstance(tensor, ng.QTensor) else tensor.nbytes
+    if isinstance(tensor, torch.Tensor):
+        return tensor.nbytes
+    return sum(part.nbytes for part in tensors_of(tensor).values())
+
+
+def first_rows(rows: torch.Tensor | ng.QTensor, count: int) -> torch.Tensor | ng.QTensor:
+    """A view of what `Stock.activations` made."""
+    if isinstance(rows, torch.Tensor):
+        return rows[:count]
+    return ng.QTensor(rows.data[:count], rows.scale[:count], rows.block)
 
 
 class Stock:
@@ -99,8 +117,10 @@ class Stock:
             lambda seeded: torch.randn(shape, dtype=torch.bfloat16, device=self.device, generator=seeded),
         )
 
-    def activations(self, shape: tuple[int, ...], scheme: Scheme) -> ng.QTensor:
-        """Quantised values with a deviation of about 1."""
+    def activations(self, shape: tuple[int, ...], scheme: Scheme) -> torch.Tensor | ng.QTensor:
+        """Values with a deviation of about 1, quantised if the scheme says so."""
+        if scheme.activations is None:
+            return self.normal(shape)
         return self._e4m3(shape, scheme.activations, torch.float32, 1.0, copy=-1)
 
     def weights(self, shape: tuple[int, ...], scheme: Scheme, copy: int) -> ng.QTensor:
@@ -116,8 +136,12 @@ class Stock:
             halved = (*shape[:-1], shape[-1] // 2)
             if format.elements == "e2m1":
                 codes = self._fill(halved, torch.uint8, _draw_e2m1, seeded)
-                scale = self._scales(shape, block, format.scale_dtype, deviation / _E2M1_DEVIATION, seeded)
-                return ng.QTensor(codes, scale, block, "e2m1")
+                mean, second = deviation / _E2M1_DEVIATION, None
+                if format.global_scale:
+                    second = self._scales(shape, ng.PER_TENSOR, torch.float32, mean / _NVFP4_SCALE, seeded)
+                    mean = _NVFP4_SCALE
+                scale = self._scales(shape, block, format.scale_dtype, mean, seeded)
+                return ng.QTensor(codes, scale, block, "e2m1", global_scale=second)
             nibbles = self._fill(halved, torch.int8, _draw_int4, seeded)
             scale = self._scales(shape, block, format.scale_dtype, deviation / _INT4_DEVIATION, seeded)
             return ng.pack_int4(nibbles, scale, out=nibbles)

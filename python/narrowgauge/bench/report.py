@@ -37,6 +37,7 @@ class Cell:
     flop: int = 0
     limit_us: float = 0.0  # the roofline
     host_us: float | None = None
+    spacer_us: float | None = None  # taken off each time, where the calls were timed apart
     plan: str | None = None  # the one that `ours` ran
     plans: list[str] = field(default_factory=list)  # the library's choice first
     by_plan: dict[str, Result] = field(default_factory=dict)

@@ -16,10 +16,11 @@ from narrowgauge.bench.report import Cell, Report, Result
 from narrowgauge.bench.roofline import measure_roofline
 from narrowgauge.bench.suites import SUITES
 from narrowgauge.bench.suites.request import Request
-from narrowgauge.bench.timing import host_time_us, replay_of
+from narrowgauge.bench.timing import Spacer, host_time_us, replay_of
 from narrowgauge.bench.workload import Bound, Call, Series, Step, Workload
 
 _LONGEST_HOST_TIMED_US = 250  # the bursts would take seconds, and the host's time no longer matters
+_SPACER_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,21 @@ class _Trial:
         self.workload = workload
         self._device = device
         self._reference = Reference(workload.calls)
+        self._spacer = Spacer(device) if workload.apart else None
+        self.spacer_us = None if self._spacer is None else self._spacer.time_us(_SPACER_RUNS)
 
     def measure(self, prepare: Callable[[Call], Step], runs: int, tolerance: float) -> Result:
         try:
-            replay = replay_of([prepare(call) for call in self.workload.calls], self._device)
+            steps = [prepare(call) for call in self.workload.calls]
+            if self._spacer is not None:
+                steps = [self._spacer.before(step) for step in steps]
+            replay = replay_of(steps, self._device)
             worst = self._reference.worst_error(replay.outputs())
             if not worst <= tolerance:  # true of NaN too
                 return Result(failure=f"wrong result: a row's error is {worst:.3g}, over {tolerance}")
-            times = replay.times_us(runs)
+            times = [time - (self.spacer_us or 0) for time in replay.times_us(runs)]
+            if min(times) <= 0:
+                return Result(failure="too short to time: the spacer alone took as long")
         except Exception as error:
             return Result(failure=_reason(error))
         return Result(time_us=statistics.median(times), runs_us=times, error=worst)
@@ -118,7 +126,7 @@ class Benchmark:
     def _time_ours(self, series: Series, cell: Cell, trial: _Trial) -> None:
         settings, workload = self._settings, trial.workload
         cell.calls, cell.cycled_bytes, cell.flop = len(workload.calls), workload.cycled_bytes, workload.flop
-        cell.bytes_moved = statistics.fmean(workload.bytes_moved)
+        cell.bytes_moved, cell.spacer_us = statistics.fmean(workload.bytes_moved), trial.spacer_us
         cell.limit_us = self.report.limits.time_us(workload.bytes_moved, workload.flop)
 
         forced = None
@@ -137,9 +145,11 @@ class Benchmark:
         ):
             cell.host_us = host_time_us(self._our_step(workload, forced, workload.calls[0]), self._device)
         for name, make in series.beside.items():
-            cell.beside[name] = self._measure_ours(
-                _Trial(make(cell.tokens), self._device), None, settings.runs
-            )
+            try:
+                other = _Trial(make(cell.tokens), self._device)
+                cell.beside[name] = self._measure_ours(other, None, settings.runs)
+            except Exception as error:  # the cell keeps its own time
+                cell.beside[name] = Result(failure=_reason(error))
         if settings.all_plans or series.suite == "plans":
             for plan in cell.plans:
                 cell.by_plan[plan] = self._measure_ours(trial, plan, settings.plan_runs)
@@ -158,9 +168,13 @@ class Benchmark:
             self.report.missing_peers[name] = _reason(error)
             return
         for series, cell, trial in taken:
-            self.report.peers[f"{name}, in {series.suite}"] = peer.descriptions[series.suite]
+            self.report.peers[f"{name}, in {series.suite}"] = peer.descriptions[series.peer_suite]
             yield f"{name}: {cell.title}, {cell.place}"
-            ways = peer.configurations(trial.workload.calls[0])
+            try:
+                ways = peer.configurations(trial.workload.calls[0])
+            except Exception as error:
+                cell.peers[name] = Result(failure=_reason(error))
+                continue
             runs = self._settings.runs
             cell.peers |= _fastest(name, {way: trial.measure(ways[way], runs, TOLERANCE) for way in ways})
 

@@ -135,6 +135,8 @@ def _notes(report: Report) -> Iterable[str]:
     yield from _summaries(report)
     yield f"roofline: the larger of bytes / bandwidth + {LAUNCH_US} us and FLOP / peak"
     yield "error: the worst sampled row against float32, in relative L2"
+    if spacers := [cell.spacer_us for cell in report.cells if cell.spacer_us]:
+        yield f"apart: a torch kernel runs between the calls, and its {statistics.fmean(spacers):.2f} us are taken off"
     if sources := list(dict.fromkeys(peer for cell in report.cells for peer in cell.recorded)):
         yield f"recorded: not from this run; the least time on an {_RECORDED_ON} of: {'; '.join(sources)}"
     for name, description in report.peers.items():

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.workload import Output, Step
+from narrowgauge.bench.workload import MAX_CALLS, Output, Step
 
 _WARM_UP_REPLAYS = 2
 _TIMED_REPLAYS = 5
@@ -41,6 +41,29 @@ class Replay(ABC):
 def replay_of(steps: Sequence[Step], device: torch.device) -> Replay:
     """A CUDA graph on a GPU, and eager calls on the CPU."""
     return _GraphReplay(steps, device) if device.type == "cuda" else _EagerReplay(steps)
+
+
+class Spacer:
+    """The shortest of torch's kernels. Between two calls it keeps them from overlapping, as an engine's kernels do."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._counter = torch.zeros(1, device=device)
+
+    def _run(self) -> torch.Tensor:
+        return self._counter.add_(1)
+
+    def before(self, step: Step) -> Step:
+        """A step that runs the spacer first."""
+
+        def spaced() -> Output:
+            self._run()
+            return step()
+
+        return spaced
+
+    def time_us(self, runs: int) -> float:
+        """Its own, from so many in a row that the gap between replays counts for nothing."""
+        return statistics.median(replay_of([self._run] * MAX_CALLS, self._counter.device).times_us(runs))
 
 
 def host_time_us(step: Step, device: torch.device) -> float:

@@ -3,8 +3,8 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 
@@ -40,7 +40,7 @@ _Call = TypeVar("_Call", bound=Call, covariant=True)
 
 @dataclass(frozen=True)
 class Workload(Generic[_Call]):
-    """The calls that are timed back to back, and the least work that they need."""
+    """The calls that are timed one after another, and the least work that they need."""
 
     calls: Sequence[_Call]
     bytes_moved: list[int]  # by each call
@@ -48,6 +48,11 @@ class Workload(Generic[_Call]):
     cycled_bytes: int  # of weights read before any is read again; 0 if there are none
     tolerance: float  # on a row's relative L2 error
     options: ng.Options | None  # None for a call that takes none
+    apart: bool = False  # another library's kernel runs between the calls, so that none overlaps the next
+
+    def with_calls(self, change: Callable[[_Call], Call]) -> "Workload[Call]":
+        """Other calls on the same operands, to time beside these."""
+        return replace(cast(Workload[Call], self), calls=[change(call) for call in self.calls])
 
 
 MakeWorkload = Callable[[int], Workload[Call]]
@@ -66,6 +71,11 @@ class Series:
     scheme: Scheme | None = None
     model: Model | None = None
     beside: Mapping[str, MakeWorkload] = field(default_factory=dict)  # other calls of the library's
+
+    @property
+    def peer_suite(self) -> str:
+        """The suite by which peers know these calls."""
+        return "dense" if self.suite == "small" else self.suite
 
 
 def calls_in_graph(rows: int, device: torch.device) -> int:

@@ -26,7 +26,6 @@ from narrowgauge.bench.table import print_report
 from narrowgauge.cli.devices import choose_device, default_device, probe_all
 from narrowgauge.cli.numbers import is_positive, positive
 
-_DEFAULT_MODELS = {"cuda": ["deepseek-v3", "qwen3-30b-a3b"], "cpu": ["small"]}
 _DEFAULT_PEERS = {"cuda": list(PEERS), "cpu": []}
 _DEFAULT_RUNS = 5
 _STANDARD_OUTPUT = Path("-")
@@ -43,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed = functools.partial(option, nargs="+", action="extend")
     listed("--suite", help=f"all, or some of: {', '.join(SUITES)} (default: moe)")
     listed("--format", help=f"of the weights: {', '.join(FORMATS)} (default: fp8)")
-    listed("--scheme", help=f"of the scales: {', '.join(SCHEMES)} (default: the suite's)")
+    listed("--scheme", help=f"of the activations and scales: {', '.join(SCHEMES)} (default: the suite's)")
     listed("--tokens", metavar="T", help="tokens, rows, or rows in each group, such as 1,64,4096")
     listed("--shape", metavar="NxK", help="a GEMM's weights, such as 4096x7168")
     listed("--counts", help=f"of the rows in each group: {', '.join(COUNTS)}")
@@ -180,13 +179,13 @@ def _settings(args: argparse.Namespace, console: Console) -> Settings:
         if getattr(args, name) and not set(takers) & set(suites):
             raise ValueError(f"{_flag(name)} needs --suite to name one of {', '.join(takers)}")
     device = _device(args.device, console)
-    sources = args.model or _DEFAULT_MODELS[device.type]
     request = Request(
         stock=Stock(device),
         sizes=_positives("--tokens", args.tokens),
         formats=_choices("--format", args.format, FORMATS) or ["fp8"],
         schemes=_choices("--scheme", args.scheme, SCHEMES),
-        models=list(dict.fromkeys(find_model(source, args.tp) for source in sources)),
+        models=list(dict.fromkeys(find_model(source, args.tp) for source in args.model or [])),
+        tp=args.tp,
         routing=args.routing or "uniform",
         shapes=[_shape(item) for item in _items(args.shape or [])],
         counts=_choices("--counts", args.counts, COUNTS),

@@ -5,6 +5,8 @@ from narrowgauge.bench.peers.deepgemm import DeepGemm
 from narrowgauge.bench.peers.flashinfer import FlashInfer
 from narrowgauge.bench.peers.humming import Humming
 from narrowgauge.bench.peers.torch_gemms import TorchBf16, TorchFp8, TorchPerTensor
+from narrowgauge.bench.peers.triton_kernels import TritonKernels
+from narrowgauge.bench.peers.vllm_int4 import Machete, Marlin
 from narrowgauge.bench.peers.vllm_triton import VllmTriton
 
 PEERS: dict[str, type[Peer]] = {
@@ -15,4 +17,7 @@ PEERS: dict[str, type[Peer]] = {
     "vllm": VllmTriton,
     "humming": Humming,
     "flashinfer": FlashInfer,
+    "triton-kernels": TritonKernels,
+    "machete": Machete,
+    "marlin": Marlin,
 }

@@ -18,7 +18,9 @@ class Peer:
     descriptions: ClassVar[
         dict[str, str]
     ]  # for each suite that it takes: what is computed, and what is timed
-    schemes: ClassVar[tuple[str, ...]] = tuple(SCHEMES)  # beside FP8 weights
+    schemes: ClassVar[tuple[str, ...]] = tuple(
+        name for name in SCHEMES if not SCHEMES[name].weight_only
+    )  # beside FP8 weights
     other_formats: ClassVar[dict[str, tuple[str, ...]]] = {}  # with their schemes
     needs_gpu: ClassVar[bool] = True
 
@@ -28,7 +30,7 @@ class Peer:
         scheme = series.scheme
         formats = {"fp8": cls.schemes} | cls.other_formats
         fits = scheme is not None and scheme.name in formats.get(scheme.format, ())
-        return fits and series.suite in cls.descriptions
+        return fits and series.peer_suite in cls.descriptions
 
     def configurations(self, call: Call) -> dict[str, Prepare]:
         """The ways to run calls like this one that are worth timing, by name. The fastest counts."""

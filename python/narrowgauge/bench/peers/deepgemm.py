@@ -47,6 +47,7 @@ class DeepGemm(Peer):
         return _gemm_step(self._library.fp8_gemm_nt, call.a, call.b)
 
     def _grouped(self, call: GroupedCall) -> Step:
+        assert isinstance(call.a, ng.QTensor)
         masked = self._library.fp8_m_grouped_gemm_nt_masked
         return _gemm_step(masked, call.a, call.b, call.bounds, call.expected_rows)
 

@@ -1,4 +1,4 @@
-"""Humming's GEMMs with FP8 activations, and the layer from those and its fused quantiser."""
+"""Humming's GEMMs with FP8 or bf16 activations, and the layer from those and its fused quantiser."""
 
 import functools
 import importlib
@@ -11,16 +11,22 @@ import narrowgauge as ng
 from narrowgauge._rows import gather_rows
 from narrowgauge.bench.check import SWIGLU_PARAMETERS
 from narrowgauge.bench.peers.base import Peer, Prepare
-from narrowgauge.bench.peers.layouts import aligned_rows, padded, tile_tables
+from narrowgauge.bench.peers.layouts import aligned_rows, offset_binary, padded, tile_tables
 from narrowgauge.bench.suites.dense import DenseCall
 from narrowgauge.bench.suites.grouped import GroupedCall
 from narrowgauge.bench.suites.moe import MoeCall
 from narrowgauge.bench.workload import Call, Step
 
-Rows = tuple[torch.Tensor, torch.Tensor]  # FP8 values, and their scales
+Rows = tuple[torch.Tensor, torch.Tensor | None]  # FP8 values and their scales, or bf16 values
 
 _DTYPES = {"e4m3": "float8e4m3", "int4-packed": "int4", "e2m1": "float4e2m1"}
-_TO_OFFSET_BINARY = 0x88  # from two's complement, for both nibbles
+_SCALE_DTYPES = {torch.float8_e8m0fnu: "float8e8m0", torch.float8_e4m3fn: "float8e4m3"}
+# Its input_config for each kind of activations.
+_INPUTS: dict[str, dict[str, object]] = {
+    "row scales": {"dtype": "float8e4m3", "group_size": 0},
+    "group scales": {"dtype": "float8e4m3", "group_size": ng.PER_GROUP[1]},
+    "bf16": {},
+}
 
 # It leaves PDL to its caller, and gains by it only on short calls.
 _MOST_PDL_TOKENS = 256
@@ -45,8 +51,10 @@ class _Gemm:
             "tuning_config": json.dumps(tuning | {"use_pdl": True} if pdl else tuning),
         }
 
-    def laid_out(self, a: ng.QTensor) -> Rows:
-        """Rows that are already quantised. Scales are read four rows at a time."""
+    def laid_out(self, a: torch.Tensor | ng.QTensor) -> Rows:
+        """Rows as they are given. Scales are read four rows at a time."""
+        if isinstance(a, torch.Tensor):
+            return a.flatten(0, -2), None
         data, scale = a.data.flatten(0, -2), a.scale.flatten(0, -2)
         return data, padded(scale.T, 1) if self._m_major else padded(scale, 0)[: len(data)]
 
@@ -74,38 +82,38 @@ class Humming(Peer):
     }
     schemes = ("block",)
     other_formats = {
-        "int4": ("block", "row"),
-        "int4-g32": ("row",),
-        "mxfp4": ("block", "row"),
+        "int4": ("block", "row", "bf16"),
+        "int4-g32": ("row", "bf16"),
+        "mxfp4": ("block", "row", "bf16"),
         "mxfp8": ("row",),
+        "nvfp4": ("bf16",),
     }
 
     def __init__(self) -> None:
         self._layer_type = importlib.import_module("humming.layer").HummingLayer
         # By the identity of weights that outlive the peer.
-        self._layers: dict[tuple[int, bool, bool], Any] = {}
+        self._layers: dict[tuple[int, str, bool], Any] = {}
 
-    def _layer(self, weights: ng.QTensor, group_scales: bool, bias: torch.Tensor | None = None) -> Any:
-        key = id(weights), group_scales, bias is None
+    def _layer(self, weights: ng.QTensor, inputs: str, bias: torch.Tensor | None = None) -> Any:
+        key = id(weights), inputs, bias is None
         if key not in self._layers:
             *experts, n, k = weights.shape
             codes = weights.data.view(torch.uint8)
             stored: dict[str, object] = {"dtype": _DTYPES[weights.format], "group_size": weights.block[1]}
             if weights.block[0] > 1:
                 stored["group_size_n"] = weights.block[0]
-            if weights.scale.dtype == torch.float8_e8m0fnu:
-                stored["scale_dtype"] = "float8e8m0"
+            if weights.scale.dtype in _SCALE_DTYPES:
+                stored["scale_dtype"] = _SCALE_DTYPES[weights.scale.dtype]
+            if weights.global_scale is not None:
+                stored["scale_2_type"] = "tensor"
             if stored["dtype"] == "int4":
-                codes = codes ^ _TO_OFFSET_BINARY
+                codes = offset_binary(codes)
             with weights.data.device:  # it allocates on the default one
                 layer = self._layer_type(
                     shape_n=n,
                     shape_k=k,
                     weight_config=stored,
-                    input_config={
-                        "dtype": "float8e4m3",
-                        "group_size": ng.PER_GROUP[1] if group_scales else 0,
-                    },
+                    input_config=dict(_INPUTS[inputs]) or None,  # a copy, because it writes to it
                     pad_n_to_multiple=256,
                     pad_k_to_multiple=128,
                     num_experts=experts[0] if experts else None,
@@ -114,6 +122,8 @@ class Humming(Peer):
                 )
                 layer.weight.data.copy_(codes.view(torch.int32))
                 layer.weight_scale.data.view(torch.uint8).copy_(weights.scale.view(torch.uint8))
+                if weights.global_scale is not None:
+                    layer.weight_scale_2.data.copy_(weights.global_scale.flatten())
                 if bias is not None:
                     layer.bias.data.copy_(bias)
                 layer.transform()
@@ -122,18 +132,15 @@ class Humming(Peer):
 
     def _dense(self, call: DenseCall) -> Step:
         a = call.a
-        assert isinstance(a, ng.QTensor)
         m, n = a.shape[0], call.b.shape[0]
-        gemm = _Gemm(self._layer(call.b, a.block == ng.PER_GROUP), "dense", m, m <= _MOST_PDL_TOKENS)
+        gemm = _Gemm(self._layer(call.b, _inputs_of(a)), "dense", m, m <= _MOST_PDL_TOKENS)
         rows = gemm.laid_out(a)
         return lambda: gemm(rows, outputs=a.data.new_empty((m, n), dtype=torch.bfloat16))
 
     def _grouped(self, call: GroupedCall) -> Step:
         a, (groups, n, _) = call.a, call.b.shape
         pdl = call.expected_rows <= _MOST_PDL_ROWS_IN_A_GROUP
-        gemm = _Gemm(
-            self._layer(call.b, a.block == ng.PER_GROUP), "grouped_masked", groups * call.expected_rows, pdl
-        )
+        gemm = _Gemm(self._layer(call.b, _inputs_of(a)), "grouped_masked", groups * call.expected_rows, pdl)
         rows = gemm.laid_out(a)
 
         def step() -> torch.Tensor:
@@ -155,17 +162,15 @@ class Humming(Peer):
         if tokens >= _FEWEST_SORTED_TOKENS:
             kinds["contiguous"] = "grouped_contiguous", False
         return {
-            f"{name}, {'group' if group_scales else 'row'} scales": functools.partial(
-                self._moe_layer, kind, pdl, group_scales
-            )
-            for group_scales in _ways_to_scale(call.experts.down)
+            f"{name}, {inputs}": functools.partial(self._moe_layer, kind, pdl, inputs)
+            for inputs in _ways_to_scale(call.experts)
             for name, (kind, pdl) in kinds.items()
         }
 
-    def _moe_layer(self, kind: str, pdl: bool, group_scales: bool, call: MoeCall) -> Step:
+    def _moe_layer(self, kind: str, pdl: bool, inputs: str, call: MoeCall) -> Step:
         ids, experts = call.ids, len(call.experts.down.data)
         gate_up, down = (
-            _Gemm(self._layer(weights, group_scales, bias), kind, ids.numel(), pdl)
+            _Gemm(self._layer(weights, inputs, bias), kind, ids.numel(), pdl)
             for weights, bias in zip(
                 (call.experts.gate_up, call.experts.down), call.experts.biases, strict=True
             )
@@ -190,13 +195,23 @@ class Humming(Peer):
         return step
 
 
-def _ways_to_scale(down: ng.QTensor) -> list[bool]:
-    """Whether a layer's activations have a scale for each 128 values, or else one for each row."""
+def _inputs_of(a: torch.Tensor | ng.QTensor) -> str:
+    if isinstance(a, torch.Tensor):
+        return "bf16"
+    return "group scales" if a.block == ng.PER_GROUP else "row scales"
+
+
+def _ways_to_scale(experts: ng.Experts) -> list[str]:
+    """The kinds of activations that it has for a layer."""
+    down = experts.down
+    if not experts.quantize_inputs:
+        return ["bf16"]
     if down.block == ng.PER_BLOCK:
-        return [True]
+        return ["group scales"]
     group = ng.PER_GROUP[1]
     takes_groups = down.format == "e2m1" or down.block[1] == group
-    return [False, True] if takes_groups and down.shape[1] % group == down.shape[2] % group == 0 else [False]
+    whole_groups = down.shape[1] % group == down.shape[2] % group == 0
+    return ["row scales", "group scales"] if takes_groups and whole_groups else ["row scales"]
 
 
 def _activation(experts: ng.Experts) -> dict[str, str]:

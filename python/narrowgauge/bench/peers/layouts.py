@@ -1,8 +1,13 @@
-"""Scales and routing tables as other libraries' GEMMs want them."""
+"""Weights, scales and routing tables as other libraries' GEMMs want them."""
 
 import torch
 
 ROW_MULTIPLE = 4  # float32 scales in 16 bytes
+
+
+def offset_binary(nibbles: torch.Tensor) -> torch.Tensor:
+    """int4 values plus 8, from two's complement."""
+    return nibbles.view(torch.uint8) ^ 0x88
 
 
 def padded(matrix: torch.Tensor, axis: int) -> torch.Tensor:

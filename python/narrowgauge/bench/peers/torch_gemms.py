@@ -45,6 +45,7 @@ class _TorchGrouped(_Torch):
         """Each expert's rows, which stop at its entry in `ends`, times its weights."""
 
     def _grouped(self, call: GroupedCall) -> Step:
+        assert isinstance(call.a, ng.QTensor)
         rows = self._operand(call.a.dequantize())
         return functools.partial(self._gemm, rows, self._convert(call.b), call.bounds[1:].clone())
 
@@ -115,7 +116,7 @@ class TorchFp8(_TorchGrouped):
         a, b = call.a, call.b
         assert isinstance(a, ng.QTensor)
         if b.block != ng.PER_BLOCK:
-            return _scaled_mm((a.data, a.scale), (b.data, b.scale), call.fast_accumulate)
+            return _scaled_mm((a.data, a.scale), (b.data, b.scale), call.scheme.fast_accumulate)
         rows = (padded(a.data.view(torch.uint8), 0).view(a.data.dtype), column_major(padded(a.scale, 0)))
         gemm = _scaled_mm(rows, (b.data, padded(b.scale, 1)[:, : b.scale.shape[1]]), False)
         return lambda: gemm()[: len(a.data)]
@@ -133,7 +134,9 @@ class TorchPerTensor(_Torch):
 
     def _dense(self, call: DenseCall) -> Step:
         assert isinstance(call.a, ng.QTensor)
-        return _scaled_mm(self._operand(call.a.dequantize()), self._convert(call.b), call.fast_accumulate)
+        return _scaled_mm(
+            self._operand(call.a.dequantize()), self._convert(call.b), call.scheme.fast_accumulate
+        )
 
 
 def _scaled_mm(a: Operand, b: Operand, fast_accumulate: bool) -> functools.partial[torch.Tensor]:

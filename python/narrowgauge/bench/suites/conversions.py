@@ -130,7 +130,7 @@ def quantize_series(request: Request) -> Iterator[Series]:
         conversions["fp8 static"] = _Conversion(static, _E4M3)
         conversions["fp8 group, masked"] = _Conversion(group.function, _E4M3, group.scale_bytes, masked=True)
     for name, format in GROUP_FORMATS.items():
-        if name not in request.formats:
+        if name not in request.formats or format.global_scale:
             continue
         if format.elements == "int4":
             function = functools.partial(ng.quantize_int4, group=format.group)
@@ -140,7 +140,10 @@ def quantize_series(request: Request) -> Iterator[Series]:
                 ng.quantize_mxfp4, _FOUR_BITS, 1 / format.group, group=format.group
             )
     if not conversions:
-        raise ValueError("--format is mxfp8, which has no quantiser; --suite quantize needs another format")
+        formats = " or ".join(request.formats)
+        raise ValueError(
+            f"--format is {formats}, which has no quantiser; --suite quantize needs another format"
+        )
     return _series("quantize", request, conversions)
 
 

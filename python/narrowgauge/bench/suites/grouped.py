@@ -9,9 +9,9 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.bench.check import dequantize_expert, float_rows, spread_live_rows
-from narrowgauge.bench.operands import SCHEMES, Scheme, bytes_of
+from narrowgauge.bench.operands import Scheme, bytes_of, first_rows
 from narrowgauge.bench.suites.dense import GEMM_TOLERANCE
-from narrowgauge.bench.suites.request import Request, require_usable
+from narrowgauge.bench.suites.request import Request, other_schemes, require_usable
 from narrowgauge.bench.workload import Bound, Call, Series, Workload, cycle
 
 COUNTS = ("poisson", "exact")
@@ -40,7 +40,7 @@ def rank_of(request: Request) -> Rank:
 class GroupedCall(Call):
     """ng.masked_gemm where `a` has three axes, and ng.grouped_gemm where its rows are packed."""
 
-    a: ng.QTensor
+    a: torch.Tensor | ng.QTensor
     b: ng.QTensor
     counts: list[int]
     bounds: torch.Tensor  # on the device: the counts, or the offsets of packed rows
@@ -89,8 +89,7 @@ def make_workload(
     room = stock.activations((rank.groups, capacity, k) if masked else (rank.groups * capacity, k), scheme)
 
     def call(copy: int, counts: list[int]) -> GroupedCall:
-        live = sum(counts)
-        a = room if masked else ng.QTensor(room.data[:live], room.scale[:live], room.block)
+        a = room if masked else first_rows(room, sum(counts))
         bounds = counts if masked else [0, *itertools.accumulate(counts)]
         on_device = torch.tensor(bounds, dtype=torch.int32, device=stock.device)
         return GroupedCall(a, stock.weights(shape, scheme, copy), counts, on_device, rows)
@@ -117,11 +116,7 @@ def _series(suite: str, request: Request) -> Iterator[Series]:
         for kind, (n, k) in itertools.product(kinds, request.shapes or rank.shapes):
             require_usable(scheme, suite, k)
             make = functools.partial(make_workload, request, n, k, kind)
-            beside = {}
-            if not masked:
-                beside["masked"] = functools.partial(make, scheme, masked=True)
-            elif scheme.format != "fp8":
-                beside["fp8"] = functools.partial(make, SCHEMES["block"], masked=True)
+            others = other_schemes(scheme) if masked else {"masked": scheme}
             yield Series(
                 suite=suite,
                 shape=f"{rank.groups} groups, N = {n}, K = {k}",
@@ -130,12 +125,12 @@ def _series(suite: str, request: Request) -> Iterator[Series]:
                 sizes=request.sizes or rank.sizes,
                 make=functools.partial(make, scheme, masked=masked),
                 scheme=scheme,
-                beside=beside,
+                beside={name: functools.partial(make, other, masked=True) for name, other in others.items()},
             )
 
 
 def masked_series(request: Request) -> Iterator[Series]:
-    """The other formats are beside block-scaled FP8."""
+    """The other formats and bf16 rows are beside FP8."""
     return _series("masked", request)
 
 

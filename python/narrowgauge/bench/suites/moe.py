@@ -1,22 +1,26 @@
 """The MoE layer, with routings laid out so that no timed call finds its weights in the cache."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 import narrowgauge as ng
-from narrowgauge.bench.check import TOLERANCE, expert_output, spread_rows
+from narrowgauge.bench.check import TOLERANCE, WEIGHT_ONLY_TOLERANCE, layer_output, spread_rows
 from narrowgauge.bench.models import Model, gating_of
 from narrowgauge.bench.operands import NORMAL_AMAX, SCHEMES, Scheme, Stock, bytes_of
-from narrowgauge.bench.suites.request import Request, require_usable
+from narrowgauge.bench.suites.request import Request, other_schemes, require_usable
 from narrowgauge.bench.workload import MAX_CALLS, Bound, Call, Series, Workload, calls_in_graph
 
 ROUTINGS = ("uniform", "skewed")
 
+_GPU_MODELS = ("deepseek-v3", "qwen3-30b-a3b")
 _GPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _CPU_TOKENS = (1, 4, 16, 64)
+
+_Drawn = TypeVar("_Drawn")
 
 
 class Layer:
@@ -28,6 +32,12 @@ class Layer:
         self.scheme = scheme
         self.intermediate = model.rank_intermediate(scheme.group)
         self.gating = gating_of(model, scheme.format)
+        self.tolerance = WEIGHT_ONLY_TOLERANCE if scheme.weight_only else TOLERANCE
+
+    @property
+    def description(self) -> str:
+        """The model, and the sizes and settings that are timed."""
+        return f"{self.model.title}: {', '.join([self.model.sizes(self.scheme.group), *self.gating.notes])}"
 
     def copy(self, index: int) -> ng.Experts:
         """One of any number of sets of experts, each in its own memory."""
@@ -45,6 +55,7 @@ class Layer:
             activation=self.gating.activation,
             limit=self.gating.limit,
             interleaved=self.gating.interleaved,
+            quantize_inputs=not self.scheme.weight_only,
         )
 
     @functools.cached_property
@@ -72,12 +83,7 @@ class MoeCall(Call):
 
     def expected(self) -> torch.Tensor:
         rows = self.rows()
-        x, weights, ids = self.x[rows].float(), self.weights[rows], self.ids[rows]
-        out = torch.zeros_like(x)
-        for expert in ids.unique().tolist():
-            weight = (weights * (ids == expert)).sum(1, keepdim=True)
-            out += weight * expert_output(self.experts, expert, x)
-        return out
+        return layer_output(self.experts, self.x[rows].float(), self.weights[rows], self.ids[rows])
 
 
 def draw_ids(model: Model, tokens: int, routing: str, generator: torch.Generator) -> torch.Tensor:
@@ -89,19 +95,33 @@ def draw_ids(model: Model, tokens: int, routing: str, generator: torch.Generator
     return ids
 
 
+def draw_until_cold(
+    layer: Layer,
+    tokens: int,
+    cold_bytes: int,
+    draw: Callable[[], _Drawn],
+    ids_of: Callable[[_Drawn], torch.Tensor],
+) -> tuple[list[_Drawn], list[int], int]:
+    """A graph's routings, how many experts each hits, and how many calls in a row read `cold_bytes`."""
+    routings: list[_Drawn] = []
+    hits: list[int] = []
+    count = calls_in_graph(tokens, layer.stock.device)
+    period = 1  # a power of two, so that it divides the count and the cycle runs on into the next replay
+    while len(routings) < max(count, period):
+        routings.append(draw())
+        hits.append(ids_of(routings[-1]).unique().numel())
+        while period * min(hits) * layer.expert_bytes < cold_bytes and period < MAX_CALLS:
+            period *= 2
+    return routings, hits, period
+
+
 def make_workload(layer: Layer, tokens: int, routing: str, cold_bytes: int) -> Workload[MoeCall]:
     """Calls that read at least `cold_bytes` of weights before they return to any expert."""
     model, device = layer.model, layer.stock.device
     generator = torch.Generator(device).manual_seed(tokens)
-    routings: list[torch.Tensor] = []
-    hits: list[int] = []
-    count = calls_in_graph(tokens, device)
-    period = 1  # a power of two, so that it divides the count and the cycle runs on into the next replay
-    while len(routings) < max(count, period):
-        routings.append(draw_ids(model, tokens, routing, generator))
-        hits.append(routings[-1].unique().numel())
-        while period * min(hits) * layer.expert_bytes < cold_bytes and period < MAX_CALLS:
-            period *= 2
+    routings, hits, period = draw_until_cold(
+        layer, tokens, cold_bytes, lambda: draw_ids(model, tokens, routing, generator), lambda ids: ids
+    )
 
     # The calls of one period take different experts of a copy while there is room, and then another copy.
     width = max(hits)
@@ -121,30 +141,35 @@ def make_workload(layer: Layer, tokens: int, routing: str, cold_bytes: int) -> W
         bytes_moved=[hit * layer.expert_bytes + token_bytes for hit in hits],
         flop=6 * tokens * model.top_k * model.hidden * layer.intermediate,
         cycled_bytes=period * min(hits) * layer.expert_bytes,
-        tolerance=TOLERANCE,
+        tolerance=layer.tolerance,
         options=ng.Options(fast_accumulate=layer.scheme.fast_accumulate),
     )
 
 
-def series(request: Request) -> Iterator[Series]:
-    """Each model in each scheme; the other formats beside block-scaled FP8."""
+def layers_of(request: Request, suite: str, gpu_models: Sequence[str]) -> Iterator[Layer]:
+    """Each model in each scheme, for a call that is given bf16 tokens."""
+    for scheme in request.chosen_schemes("block"):
+        for model in request.chosen_models(*gpu_models):
+            require_usable(scheme, suite, model.hidden, model.rank_intermediate(scheme.group), quantizes=True)
+            yield Layer(model, request.stock, scheme)
 
-    def maker(model: Model, scheme: Scheme) -> functools.partial[Workload[MoeCall]]:
-        layer = Layer(model, request.stock, scheme)
+
+def series(request: Request) -> Iterator[Series]:
+    """The other formats and bf16 activations are beside FP8."""
+
+    def maker(layer: Layer) -> functools.partial[Workload[MoeCall]]:
         return functools.partial(make_workload, layer, routing=request.routing, cold_bytes=request.cold_bytes)
 
-    for scheme in request.chosen_schemes("block"):
-        for model in request.models:
-            require_usable(scheme, "moe", model.hidden, model.rank_intermediate(scheme.group), quantizes=True)
-            facts = [model.sizes(scheme.group), *gating_of(model, scheme.format).notes]
-            yield Series(
-                suite="moe",
-                shape=f"{model.title}: {', '.join(facts)}, {request.routing} routing",
-                variant=scheme.label,
-                axis="tokens",
-                sizes=request.sizes or (_GPU_TOKENS if request.on_gpu else _CPU_TOKENS),
-                make=maker(model, scheme),
-                scheme=scheme,
-                model=model,
-                beside={} if scheme.format == "fp8" else {"fp8": maker(model, SCHEMES["block"])},
-            )
+    for layer in layers_of(request, "moe", _GPU_MODELS):
+        others = other_schemes(layer.scheme).items()
+        yield Series(
+            suite="moe",
+            shape=f"{layer.description}, {request.routing} routing",
+            variant=layer.scheme.label,
+            axis="tokens",
+            sizes=request.sizes or (_GPU_TOKENS if request.on_gpu else _CPU_TOKENS),
+            make=maker(layer),
+            scheme=layer.scheme,
+            model=layer.model,
+            beside={name: maker(Layer(layer.model, request.stock, other)) for name, other in others},
+        )
