@@ -67,6 +67,10 @@ CPU_SIZES = Sizes(300, 2**17, 2**22)
 GPU_SIZES = Sizes(1040, 2**22, 2**29)
 LARGE_SIZES = Sizes(2600, 2**23, 2**32, least=512)  # more tiles than a GPU has SMs
 
+# For the parts that make only a few trials.
+MAIN_KINDS = ["moe", "dense", "masked_moe", "grouped", "moe", "linear", "masked", "banded"]
+MAIN_KINDS += ["moe_block", "moe_a16"]
+
 # The pairs of layouts that models use, which have main loops of their own.
 _FAST_PAIRS = [
     "group_block",

@@ -15,8 +15,9 @@ from narrowgauge.bench.workload import Call, Step
 
 _WARPS = (4, 8)  # which the layout of the scales fixes
 _MOST_SPLIT_K_TOKENS = 1
-_SCALES_IN_A_TILE = 4  # along K
+_SCALES_IN_A_TILE = 4  # along K; scales are padded to whole tiles
 
+Stored = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # bytes of codes and scales; a float32 bias
 Matrices = tuple[Any, torch.Tensor | None, Any]  # the weights, the bias and the PrecisionConfig
 
 
@@ -57,7 +58,7 @@ class TritonKernels(Peer):
         }
 
     def _layer(self, warps: int, constraints: dict[str, int], call: MoeCall) -> Step:
-        ogs, experts, (_, top_k) = self._ogs, call.experts, call.ids.shape
+        ogs, experts, top_k = self._ogs, call.experts, call.ids.shape[1]
         (gate_up, up_bias, up_config), (down, down_bias, down_config) = self._weights(experts, warps)
         alpha, limit = SWIGLU_PARAMETERS[experts.activation][0], float(experts.limit or math.inf)
         specs = ogs.FnSpecs("swiglu", self._swiglu.swiglu_fn, ("alpha", "limit"))
@@ -103,16 +104,10 @@ class TritonKernels(Peer):
         tensor, layout = self._tensor, self._layout
         kind, settings = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
         values = tensor.convert_layout(tensor.wrap_torch_tensor(codes.mT, dtype=tensor.FP4), kind, **settings)
-        # It reads scales for whole tiles of K, past the end of a ragged one.
         scale = torch.nn.functional.pad(scale, (0, -scale.shape[-1] % _SCALES_IN_A_TILE))
         kind, settings = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=warps)
         scales = tensor.convert_layout(tensor.wrap_torch_tensor(scale.mT), kind, **settings)
         return values, bias, self._ogs.PrecisionConfig(weight_scale=scales)
-
-
-Stored = tuple[
-    torch.Tensor, torch.Tensor, torch.Tensor | None
-]  # bytes of codes and of scales, and a float32 bias
 
 
 def _as_stored(weights: ng.QTensor, bias: torch.Tensor | None) -> Stored:

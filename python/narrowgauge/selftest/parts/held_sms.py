@@ -3,28 +3,15 @@
 import torch
 
 from narrowgauge.selftest.checks import first_fault, guard_check, same_bits_check
-from narrowgauge.selftest.draws import GPU_SIZES, LARGE_SIZES, draw_call
+from narrowgauge.selftest.draws import GPU_SIZES, LARGE_SIZES, MAIN_KINDS, draw_call
 from narrowgauge.selftest.memory import poison
 from narrowgauge.selftest.rival import holding_sms
 from narrowgauge.selftest.sweep import fault_of_plans, report, run_plans, slots_for
 from narrowgauge.selftest.trial import Trial
 
-_KINDS = [
-    "moe",
-    "dense",
-    "masked_moe",
-    "grouped",
-    "moe",
-    "linear",
-    "masked",
-    "banded",
-    "moe_block",
-    "moe_a16",
-]
-
 
 def run(trial: Trial) -> str | None:
-    call = draw_call(trial, trial.in_turn(_KINDS), trial.pick(GPU_SIZES, LARGE_SIZES))
+    call = draw_call(trial, trial.in_turn(MAIN_KINDS), trial.pick(GPU_SIZES, LARGE_SIZES))
     checker, plans = call.with_unused_parts_poisoned().checker(), call.plans()
     alone = slots_for(call, len(plans))
     run_plans(trial, call, plans, alone)

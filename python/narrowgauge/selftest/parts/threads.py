@@ -4,31 +4,19 @@ import torch
 
 from narrowgauge.selftest.calls import AnyCall
 from narrowgauge.selftest.checks import failed, first_fault, guard_check, same_bits_check
-from narrowgauge.selftest.draws import draw_call, stored_anyhow, usual_sizes
+from narrowgauge.selftest.draws import MAIN_KINDS, draw_call, stored_anyhow, usual_sizes
 from narrowgauge.selftest.streams import run_at_once
 from narrowgauge.selftest.sweep import fault_of_plans, run_plans, slots_for
 from narrowgauge.selftest.trial import Trial
 
 _REPEATS = {"cuda": 50, "cpu": 4}
-_KINDS = [
-    "moe",
-    "dense",
-    "masked_moe",
-    "grouped",
-    "moe",
-    "linear",
-    "masked",
-    "banded",
-    "moe_block",
-    "moe_a16",
-]
 
 
 def run(trial: Trial) -> str | None:
     # Twins have the same shapes and plan but other data, so they would meet in any state that a kernel shares.
     twins, choices = trial.chance(0.5), trial.random.getstate()
     calls, alone = [], []
-    for kind in (trial.in_turn(_KINDS), trial.in_turn(_KINDS if twins else _KINDS[::-1])):
+    for kind in (trial.in_turn(MAIN_KINDS), trial.in_turn(MAIN_KINDS if twins else MAIN_KINDS[::-1])):
         if twins:
             trial.random.setstate(choices)
         call = draw_call(trial, kind, usual_sizes(trial)).with_unused_parts_poisoned()
