@@ -10,7 +10,7 @@
 #include "cuda/portable/run.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/rows.hpp"
-#include "cuda/sm90/lean_gemm.hpp"
+#include "cuda/sm90/lean/run.hpp"
 #include "cuda/sm90/run.hpp"
 #include "plan/activations.hpp"
 #include "plan/block_steps.hpp"

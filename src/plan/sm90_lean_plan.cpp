@@ -1,5 +1,7 @@
 #include "plan/sm90_lean_plan.hpp"
 
+#include <utility>
+
 namespace ng::sm90 {
 namespace {
 
@@ -10,14 +12,28 @@ using plan::choose;
 constexpr int64_t kMostCtaWeightBytes = 256 << 10;
 constexpr int64_t kMostTokenBytes = 64 << 10;
 
-int k_tiles_of(const GemmProblem& problem) { return static_cast<int>(ceil_div(problem.b.cols, kTileK)); }
+int stages_along_k(const Weights& weights) {
+  return static_cast<int>(ceil_div(weights.cols, lean_stage_k(weights.format)));
+}
+
+// The table's size if it has none.
+size_t kernel_for(const GemmProblem& problem) {
+  const auto serves = [&](const LeanKernel& kernel) {
+    return kernel.format == problem.b.format && kernel.tokens == problem.mma_type() &&
+           problem.a.rows <= kernel.rows;
+  };
+  return std::ranges::find_if(kLeanKernels, serves) - kLeanKernels.begin();
+}
 
 // The rule that keeps every plan of this kind from serving a problem, or null.
 const char* problem_obstacle(const GemmProblem& problem) {
-  if (problem.grouping != Grouping::kNone || problem.a.rows > kMaxLeanRows)
-    return "it needs a dense GEMM of at most 32 rows";
-  if (problem.b.format != WeightFormat::kFp8 || problem.b.scales.dtype != NG_FLOAT32 || problem.weight_only())
-    return "it needs FP8 weights with FP32 scales, and FP8 activations";
+  if (problem.grouping != Grouping::kNone || problem.a.rows > kMaxLeanRows ||
+      kernel_for(problem) == kLeanKernels.size())
+    return "it needs a dense GEMM of at most 16 rows, or 32 in FP8 throughout, and takes no MXFP8";
+  const Weights& weights = problem.b;
+  if (scales_vary_along_k(weights) &&
+      (weights.scales.col_stride != 1 || (weights.zeros && weights.zeros->col_stride != 1)))
+    return "a row's scales and zero points must be contiguous";
   return problem.options.batch_invariant ? "it cannot be batch_invariant" : nullptr;
 }
 
@@ -26,42 +42,62 @@ const char* obstacle(const LeanPlan& plan, const GemmProblem& problem, const Dev
   if (plan.ctas(problem) > device.ctas_for(problem.options))
     return "its CTAs must not outnumber the SMs in use";
   if (layout_for(plan, problem).end > device.shared_bytes)
-    return "its stages and the tokens must fit this GPU's shared memory";
+    return "its stages, the scales and the tokens must fit this GPU's shared memory";
   return nullptr;
 }
 
 LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& device) {
-  const int k_tiles = k_tiles_of(problem);
+  const int along_k = stages_along_k(problem.b);
   const int64_t strips = ceil_div(problem.b.rows, kStripRows * device.ctas_for(problem.options));
+  plan.kernel = kernel_for(problem);
   choose(plan.strips, static_cast<int>(std::clamp<int64_t>(strips, 1, kLeanWarps)));
-  choose(plan.split_k, std::min(kLeanWarps / plan.strips, k_tiles));
-  choose(plan.prefetch, static_cast<int>(std::min<int64_t>(
-                            k_tiles, kMostCtaWeightBytes / (int64_t{plan.strips} * kLeanStageBytes))));
+  choose(plan.split_k, std::min(kLeanWarps / plan.strips, along_k));
+  choose(plan.prefetch,
+         int64_t{plan.strips} * along_k * kLeanStageBytes <= kMostCtaWeightBytes ? along_k : 0);
   if (plan.stages == plan::kOpen) {
-    plan.stages = std::min(ceil_div(k_tiles, plan.split_k), kMaxLeanStages - 1);
+    plan.stages = std::min(ceil_div(along_k, plan.split_k), kMaxLeanStages - 1);
     while (plan.stages > 1 && layout_for(plan, problem).end > device.shared_bytes) --plan.stages;
   }
   return plan;
 }
 
-bool is_small(const LeanPlan& plan, const GemmProblem& problem) {
-  return int64_t{plan.strips} * kStripRows * problem.b.cols <= kMostCtaWeightBytes &&
-         bytes_of(problem.a.dtype, problem.a.rows * problem.a.cols) <= kMostTokenBytes;
+// Weight-only calls would otherwise get the portable kernels.
+bool is_fastest(const LeanPlan& plan, const GemmProblem& problem) {
+  return problem.weight_only() ||
+         (bytes_of(problem.b.dtype, int64_t{plan.strips} * kStripRows * problem.b.cols) <=
+              kMostCtaWeightBytes &&
+          bytes_of(problem.a.dtype, problem.a.rows * problem.a.cols) <= kMostTokenBytes);
+}
+
+// Room for a row that starts anywhere in a word. An odd number of words keeps rows in different banks.
+int pitch_for(const Scales& scales, const Weights& weights, int k_tiles) {
+  const int64_t groups = scales_vary_along_k(weights) || is_group_scaled(weights.format)
+                             ? k_tiles * scales_in_k_tile(weights.format)
+                             : 1;
+  return static_cast<int>(ceil_div(bytes_of(scales.dtype, groups) + 3, 4) | 1) * 4;
 }
 
 }  // namespace
 
 LeanLayout layout_for(const LeanPlan& plan, const GemmProblem& problem) {
-  const int k_tiles = k_tiles_of(problem), rows = static_cast<int>(problem.a.rows);
-  const int stages = plan.warps() * plan.stages, groups = problem.a.dtype == NG_E4M3 ? 0 : rows * k_tiles;
+  const Weights& weights = problem.b;
+  const int rows = static_cast<int>(problem.a.rows), token_bytes = problem.weight_only() ? 2 : 1;
   LeanLayout layout{};
-  layout.weight_scales = stages * kLeanStageBytes;
-  layout.tokens = round_up(layout.weight_scales + stages * kStripRows * 4, kTileK);
-  layout.token_pitch = k_tiles * kTileK + kTileK / 2;  // so that two rows' halves meet no bank twice
-  layout.token_scales = round_up(layout.tokens + rows * layout.token_pitch, kTileK);
-  layout.stored = layout.token_scales + k_tiles * kMaxLeanRows * 4;
-  layout.amaxes = layout.stored + groups * 2 * kTileK;
-  layout.end = layout.amaxes + groups * 4;
+  layout.k_tiles = stages_along_k(weights) * lean_stage_k(weights.format) / kTileK;
+  const int groups = problem.a.dtype == NG_E4M3 || problem.weight_only() ? 0 : rows * layout.k_tiles;
+  layout.token_pitch =
+      (layout.k_tiles * kTileK + 32) * token_bytes;  // padded, so that loads meet no bank twice
+  layout.scale_pitch = pitch_for(weights.scales, weights, layout.k_tiles);
+  layout.zero_pitch = weights.zeros ? pitch_for(*weights.zeros, weights, layout.k_tiles) : 0;
+
+  layout.end = plan.warps() * plan.stages * kLeanStageBytes;
+  const auto take = [&](int bytes) { return std::exchange(layout.end, layout.end + round_up(bytes, 128)); };
+  layout.tokens = take(rows * layout.token_pitch);
+  layout.token_scales = take(problem.weight_only() ? 0 : layout.k_tiles * kMaxLeanRows * 4);
+  layout.stored = take(groups * 2 * kTileK);
+  layout.amaxes = take(groups * 4);
+  layout.scales = take(plan.strips * kStripRows * layout.scale_pitch);
+  layout.zeros = take(plan.strips * kStripRows * layout.zero_pitch);
   return layout;
 }
 
@@ -74,13 +110,11 @@ std::optional<LeanPlan> best_lean_plan(const GemmProblem& problem, const Device&
 std::optional<LeanPlan> choose_lean_plan(const GemmProblem& problem, const Device& device) {
   const std::string_view text = problem.options.plan;
   if (text.empty()) {
-    static const bool off = std::getenv("NG_NO_LEAN") != nullptr;  // TEMPORARY
-    if (off) return std::nullopt;                                  // TEMPORARY
     const std::optional<LeanPlan> best = best_lean_plan(problem, device);
-    return best && is_small(*best, problem) ? best : std::nullopt;
+    return best && is_fastest(*best, problem) ? best : std::nullopt;
   }
   if (plan::first_word(text) != LeanPlan::kName) return std::nullopt;
-  LeanPlan plan = plan::parse<LeanPlan>(text);
+  auto plan = plan::parse<LeanPlan>(text);
   const char* rule = problem_obstacle(problem);
   if (rule == nullptr) {
     plan = complete(plan, problem, device);

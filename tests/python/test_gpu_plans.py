@@ -9,6 +9,7 @@ import narrowgauge as ng
 from support.calls import random_values, random_weight
 from support.checks import assert_right, assert_same_bits, run_into_poison
 from support.gemms import PAIRS, QUANTIZED_KINDS, random_gemm, random_operation, varied_gemms
+from support.memory import misaligned, padded
 
 HOPPER_TILES = [f"tile_m={w} tile_n={c}" for w in [16, 32, 64, 128, 144] for c in [128, 192, 256]]
 HOPPER_TILES += [f"tile_m=128 tile_n={c}" for c in [64, 96, 160]]
@@ -90,18 +91,43 @@ def test_tiles_that_follow_each_other_closely(gpu, kind, pair, k):
 
 
 def lean_plans(call):
-    """On the portable back end, which has no such kernel, its own choice."""
-    if kind_of_plan(call).startswith("portable"):
+    """Where there is none, as on the portable back end or for strided scales, the chosen plan."""
+    if not any(plan.startswith("sm90-lean") for plan in call.plans()):
         return call.plans()[:1]
-    shapes = ["", " strips=16 stages=4", " strips=3 split_k=5 prefetch=0", " strips=2 split_k=1 stages=1"]
+    shapes = [
+        "",
+        " strips=16 stages=2",
+        " strips=3 split_k=5 stages=4 prefetch=0",
+        " strips=2 split_k=1 stages=1",
+    ]
     return [f"sm90-lean{fields}" for fields in [*shapes, " strips=2 split_k=8 stages=2"]]
+
+
+LEAN_SHAPES = [(1, 1, 16), (1, 135, 4112), (8, 40, 2064), (9, 150, 400), (16, 33, 1040)]
 
 
 @pytest.mark.parametrize("pair", ["group_block", "row_row", "tensor_tensor", "block_group"])
 @pytest.mark.parametrize("kind", ["dense", "linear"])
 def test_the_lean_kernel_at_each_height_and_edge(gpu, kind, pair):
-    shapes = [(1, 1, 16), (1, 135, 4112), (8, 40, 2064), (9, 150, 400), (17, 33, 1040), (32, 130, 656)]
-    assert_right(varied_gemms(gpu, kind, pair, shapes), plans=lean_plans)
+    assert_right(
+        varied_gemms(gpu, kind, pair, [*LEAN_SHAPES, (17, 33, 144), (32, 130, 656)]), plans=lean_plans
+    )
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [f"{a}_{b}" for a in ("group", "bf16", "fp16") for b in ("block", "int4", "int4g64", "int4g32", "mxfp4")]
+    + [
+        f"{a}_{b}"
+        for a in ("bf16", "fp16")
+        for b in ("row", "int4z", "int4g64z", "int4g32z", "nvfp4", "nvfp4r")
+    ],
+)
+def test_the_lean_kernel_in_each_format_with_scales_in_poison(gpu, pair):
+    calls = (
+        random_gemm(gpu, "dense", pair, *shape).with_layouts(padded, misaligned) for shape in LEAN_SHAPES
+    )
+    assert_right(calls, plans=lean_plans)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

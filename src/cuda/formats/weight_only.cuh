@@ -69,7 +69,11 @@ struct WeightOnly : Sizes<kWeights> {
   }
 
   __device__ __forceinline__ static uint32_t from_e4m3(uint32_t two) {
-    return kHalf ? e4m3_to_halves(two) : pair_of(unpack_e4m3(two));
+    if constexpr (kHalf) {
+      return bits_of(Pair(__nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(two), __NV_E4M3)));
+    } else {
+      return pair_of(unpack_e4m3(two));
+    }
   }
 
   template <int kFrom, int kTo>
@@ -82,7 +86,7 @@ struct WeightOnly : Sizes<kWeights> {
   __device__ __forceinline__ static uint32_t decode(uint32_t nibbles, uint32_t word) {
     if constexpr (kDecoder == Decoder::kInt4) {
       const uint32_t base_plus_8_plus_value =
-          (moved<kAt, 1>(nibbles) & 0x001E001E) ^ (kInt4BaseBits | 0x00100010);
+          ptx::lop3_and_xor(moved<kAt, 1>(nibbles), 0x001E001E, kInt4BaseBits | 0x00100010);
       return bits_of(__hsub2(as_pair(base_plus_8_plus_value), as_pair(word)));
     } else {
       const uint32_t tiny =

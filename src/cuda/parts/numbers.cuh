@@ -47,11 +47,6 @@ __device__ __forceinline__ float2 unpack_e4m3(uint32_t pair) {
       __half2(__nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(pair), __NV_E4M3)));
 }
 
-__device__ __forceinline__ uint32_t e4m3_to_halves(uint32_t pair) {
-  const __half2 two(__nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(pair), __NV_E4M3));
-  return reinterpret_cast<const uint32_t&>(two);
-}
-
 __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
 }

@@ -53,4 +53,11 @@ struct ScaleTable {
   }
 };
 
+// Of weights' zero points or global scales. Without them it has no data.
+inline ScaleTable table_of(View weights, const std::optional<Scales>& scales) {
+  if (!scales) return {};
+  weights.scales = *scales;
+  return ScaleTable(weights);
+}
+
 }  // namespace ng::gpu

@@ -35,12 +35,6 @@ Operand operand_of(const View& view) {
           bytes_of(view.dtype, view.row_stride)};
 }
 
-gpu::ScaleTable table_of(View weights, const std::optional<Scales>& scales) {
-  if (!scales) return {};
-  weights.scales = *scales;
-  return gpu::ScaleTable(weights);
-}
-
 // problem.a is in the MMA's type.
 Params params_for(const GemmPlan& plan, const GemmProblem& problem, int channels, const Call& call) {
   Params params{};
@@ -57,8 +51,8 @@ Params params_for(const GemmPlan& plan, const GemmProblem& problem, int channels
   params.part_row_stride = part_columns(problem, channels);
   params.part_stride = problem.a.groups * problem.a.rows * params.part_row_stride;
   params.group_shift = std::countr_zero(static_cast<unsigned>(group_k_of(problem.b.format)));
-  params.zeros = table_of(problem.b, problem.b.zeros);
-  params.global_scales = table_of(problem.b, problem.b.global_scales);
+  params.zeros = gpu::table_of(problem.b, problem.b.zeros);
+  params.global_scales = gpu::table_of(problem.b, problem.b.global_scales);
   return params;
 }
 

@@ -14,6 +14,12 @@ __device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t s
   return bytes;
 }
 
+// (bits & mask) ^ flips. Given two constants, the compiler would spend an instruction on each.
+__device__ __forceinline__ uint32_t lop3_and_xor(uint32_t bits, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(mask), "r"(flips));
+  return bits;
+}
+
 __device__ __forceinline__ uint32_t lanemask_eq() {
   uint32_t mask;
   asm("mov.u32 %0, %%lanemask_eq;" : "=r"(mask));

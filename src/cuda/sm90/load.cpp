@@ -3,7 +3,7 @@
 
 #include "cuda/moe/prepare.hpp"
 #include "cuda/sm90/instances.hpp"
-#include "cuda/sm90/lean_gemm.hpp"
+#include "cuda/sm90/lean/run.hpp"
 #include "cuda/sm90/prelude.hpp"
 #include "cuda/sm90/run.hpp"
 

@@ -1,4 +1,4 @@
-// Hopper's kernel for small FP8 GEMMs. It needs no workspace.
+// Hopper's kernel for small GEMMs. It needs no workspace.
 #pragma once
 
 #include "plan/sm90_lean_plan.hpp"
