@@ -64,7 +64,7 @@ const char* shape_obstacle(const GemmPlan& plan, const Request& request) {
     if (!has_constant_scales(problem)) return "promote=0 needs scales that do not vary along K";
   }
   if (plan.split_k * plan.multicast > kMaxCluster || max_wave(plan, problem, request.device) == 0)
-    return "split_k x multicast must be at most 4, and at most the SMs in use";
+    return "split_k x multicast must be at most 4 (2 in a green context), and at most the SMs in use";
   if (plan.split_k == 1) return nullptr;
   if (problem.options.batch_invariant) return "split-K cannot be batch_invariant";
   if (!kernel.has(kSplitK) || !request.dense())

@@ -14,6 +14,7 @@
 #include "cuda/parts/warp.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/rows/rows.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "plan/gpu_kind.hpp"
 
@@ -355,7 +356,8 @@ void run(const SortProblem& problem, const Placement& placement, void* workspace
   const int max_ctas = placement.max_ctas();
   const int ctas = std::min(ctas_for(problem, portable), max_ctas > 0 ? max_ctas : INT32_MAX);
   SortParams params{problem, static_cast<int*>(workspace), tokens_per_step(problem)};
-  if (is_small(problem, portable) && ctas == ctas_for(problem, portable)) {
+  if (is_small(problem, portable) && ctas == ctas_for(problem, portable) &&
+      has_room_for_cluster(placement.stream, ctas)) {
     Grid grid{dim3(ctas), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
     grid.cluster = ctas;
     params.tokens_per_warp *= std::max<int64_t>(ceil_div(steps_of(problem), ctas * Small::kWarps), 1);

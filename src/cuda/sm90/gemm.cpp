@@ -3,6 +3,7 @@
 #include <span>
 
 #include "cuda/quantize/quantize.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/gemm_params.hpp"
 #include "cuda/sm90/instances.hpp"
@@ -129,6 +130,12 @@ Prepared prepare(const GemmPlan& plan, const GemmProblem& given, void* workspace
 
 void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
   if (is_empty(problem)) return;
+  if (!gpu::has_room_for_cluster(context.stream, plan.split_k * plan.multicast)) {
+    // Only a dense GEMM has such clusters, and its workspace does not depend on its plan.
+    Device share = device;
+    std::fill(share.clusters.begin() + gpu::kSureCluster + 1, share.clusters.end(), 0);
+    return run(choose_plan(problem, share), problem, share, context);
+  }
   const gpu::Placement placement(context.stream, problem.options, device.sms);
   const auto [prepared, tickets] = prepare(plan, problem, context.workspace, placement);
   multiply(plan, prepared, tickets, device, placement);

@@ -1,0 +1,71 @@
+"""Promise 8 on a share of the GPU: no launch fails in a green context, whichever SMs it has."""
+
+import ctypes
+import functools
+
+import pytest
+import torch
+
+from narrowgauge._rows import sort_pairs
+from support.calls import MAIN_SCHEMES, random_call
+from support.checks import assert_result_is_right
+from support.gemms import MAIN_PAIRS, OPERATIONS, random_operation
+from support.streams import wait_for
+
+SM_RESOURCE = OWN_DEFAULT_STREAM = NON_BLOCKING = 1
+SHARES = [8, 64, "left over"]  # SMs; an H100 has 12 left after 120, which need not be neighbours
+
+
+@functools.cache
+def green_stream(share):
+    library, device = ctypes.CDLL("libcuda.so.1"), torch.cuda.current_device()
+
+    def driver(name, *args):
+        assert getattr(library, name)(*args) == 0, name
+
+    whole, taken, rest = ((ctypes.c_uint64 * 128)() for _ in range(3))  # room for a CUdevResource
+    description, context, stream = (ctypes.c_void_p() for _ in range(3))
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    wanted = (sms - 8) // 8 * 8 if share == "left over" else min(share, sms // 2)
+    driver("cuDeviceGetDevResource", device, whole, SM_RESOURCE)
+    driver("cuDevSmResourceSplitByCount", taken, ctypes.byref(ctypes.c_uint(1)), whole, rest, 0, wanted)
+    driver("cuDevResourceGenerateDesc", ctypes.byref(description), rest if share == "left over" else taken, 1)
+    driver("cuGreenCtxCreate", ctypes.byref(context), description, device, OWN_DEFAULT_STREAM)
+    driver("cuGreenCtxStreamCreate", ctypes.byref(stream), context, NON_BLOCKING, 0)
+    return torch.cuda.ExternalStream(stream.value)
+
+
+def assert_right_on(share, call):
+    out = call.poisoned_out()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(green_stream(share)):
+        call.run(out)
+        wait_for(call)
+    assert_result_is_right(call, out)
+
+
+@pytest.mark.parametrize("share", SHARES)
+@pytest.mark.parametrize("pair", MAIN_PAIRS)
+def test_gemms(gpu, share, pair):
+    for rows in (1, 16, 40, 300):
+        assert_right_on(share, random_operation(gpu, "dense", pair, rows, 1024, 4096))
+    for operation in OPERATIONS[1:]:
+        assert_right_on(share, random_operation(gpu, operation, pair, 70, 256, 1024))
+
+
+@pytest.mark.parametrize("share", SHARES)
+@pytest.mark.parametrize("scheme", MAIN_SCHEMES)
+def test_layers(gpu, share, scheme):
+    for tokens in (1, 100):
+        assert_right_on(share, random_call(gpu, tokens=tokens, scheme=scheme))
+
+
+@pytest.mark.parametrize("share", SHARES)
+def test_a_sort_that_would_take_a_cluster(gpu, share):
+    ids = torch.randint(0, 16, (500, 8), device=gpu, dtype=torch.int32)
+    rows = torch.full_like(ids, -1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(green_stream(share)):
+        sort_pairs(ids, 16, rows=rows)
+        torch.cuda.current_stream().synchronize()
+    assert torch.equal(rows.flatten().long(), ids.flatten().argsort(stable=True).argsort())
