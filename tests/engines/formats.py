@@ -20,7 +20,11 @@ def fp8(**settings):
 
 def compressed(weights, inputs, stored_as="float-quantized"):
     plain = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
-    group = {"targets": ["Linear"], "weights": plain | weights, "input_activations": plain | inputs}
+    group = {
+        "targets": ["Linear"],
+        "weights": plain | weights,
+        "input_activations": inputs and plain | inputs,
+    }
     return {
         "quant_method": "compressed-tensors",
         "format": stored_as,
@@ -35,11 +39,16 @@ class Format:
     layout: str
     scale_name: str = "weight_scale"
     static: bool = False
+    scale_bytes: bool = True  # e8m0 scales are stored as uint8
 
     def tensors(self, weight, static_scale):
         """What a checkpoint holds for one [N, K] projection."""
         found = {self.scale_name: weight.scale.reshape(()) if self.layout == "tensor" else weight.scale}
-        if self.config.get("format") == "pack-quantized":
+        if weight.scale.dtype == torch.float8_e8m0fnu and self.scale_bytes:
+            found[self.scale_name] = weight.scale.view(torch.uint8)
+        if self.config.get("format") == "mxfp4-pack-quantized":
+            found["weight_packed"] = weight.data
+        elif self.config.get("format") == "pack-quantized":
             fields = (reference.from_nibbles(weight.data).long() + 8).unflatten(-1, (-1, 8))
             found["weight_packed"] = (fields << torch.arange(0, 32, 4)).sum(-1).int()
         else:
@@ -68,6 +77,20 @@ FORMATS = {
     "ct_w4a8": Format(
         compressed(BY_GROUP | {"num_bits": 4, "type": "int"}, BY_TOKEN, "pack-quantized"), "int4"
     ),
+}
+BY_32 = {"strategy": "group", "group_size": 32}
+MX = BY_32 | {"scale_dtype": "torch.uint8"}
+INT4 = {"num_bits": 4, "type": "int"}
+CT_MXFP4 = MX | {"num_bits": 4}
+# Only their MoE layers are taken over.
+GROUP_FORMATS = {
+    "mxfp4": Format({"quant_method": "mxfp4"}, "mxfp4"),
+    "ct_mxfp4": Format(compressed(CT_MXFP4, None, "mxfp4-pack-quantized"), "mxfp4"),
+    "ct_mxfp4_fp8": Format(compressed(CT_MXFP4, BY_TOKEN, "mxfp4-pack-quantized"), "mxfp4"),
+    "ct_mxfp8": Format(compressed(MX, MX | {"dynamic": True}, "mxfp8-quantized"), "mxfp8"),
+    "ct_mxfp8_a16": Format(compressed(MX, None, "mxfp8-quantized"), "mxfp8"),
+    "ct_w4a16": Format(compressed(BY_32 | INT4, None, "pack-quantized"), "int4g32"),
+    "ct_w4a16_g128": Format(compressed(BY_GROUP | INT4, None, "pack-quantized"), "int4"),
 }
 # The plug-ins leave this one to the engine.
 INT8 = Format(
@@ -127,6 +150,9 @@ class StoredMoE:
             {name: random_weight(shape, "cpu", form.layout) for name, shape in shapes.items()}
             for _ in range(EXPERTS)
         ]
+        if form.config.get("format") == "pack-quantized" and form in GROUP_FORMATS.values():
+            for weight in (weight for parts in self.parts for weight in parts.values()):
+                weight.scale.copy_(weight.scale.bfloat16())  # the engines hold these in the model's dtype
         self.x = random_values((TOKENS, HIDDEN), "cpu")
         self.weights, self.ids = torch.rand(TOKENS, TOP_K), random_ids("cpu", TOKENS, TOP_K, EXPERTS)
 
@@ -152,6 +178,33 @@ class StoredMoE:
         return reference.moe(
             self.x, self.experts(**settings), self.weights, self.ids, routed_scale=routed_scale
         )
+
+
+class StoredGptOss(StoredMoE):
+    """Stacks of experts, with biases, and with gate and up in alternate rows. Some of those pass the limit."""
+
+    def __init__(self, intermediate):
+        super().__init__(GROUP_FORMATS["mxfp4"], intermediate)
+        self.x *= 4
+        self.biases = [torch.randn(EXPERTS, rows).bfloat16() for rows in (2 * intermediate, HIDDEN)]
+
+    def experts(self):
+        return super().experts(activation="swiglu_oai", limit=7, biases=self.biases, interleaved=True)
+
+    def tensors(self):
+        """Yields (name, tensor), as the checkpoint has them."""
+        experts = self.experts()
+        for name, weight, bias in zip(
+            ("gate_up", "down"), (experts.gate_up, experts.down), self.biases, strict=True
+        ):
+            yield f"{name}_proj_blocks", weight.data.unflatten(-1, (-1, 16))
+            yield f"{name}_proj_scales", weight.scale.view(torch.uint8)
+            yield f"{name}_proj_bias", bias
+
+
+def storages(layer):
+    """The addresses of the tensors that the layer keeps alive."""
+    return {tensor.untyped_storage().data_ptr() for tensor in layer.state_dict().values()}
 
 
 def addresses(layer):

@@ -1,6 +1,5 @@
 """The plug-in inside the real vLLM: its discovery, layers and loaders, with products on the CPU back end."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,13 +9,10 @@ from unittest import mock
 import pytest
 import torch
 import vllm
-from transformers import LlamaConfig
-from vllm import ModelRegistry, envs
-from vllm.config import CompilationConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm import envs
 from vllm.config.quantization import resolve_quantization_config
-from vllm.distributed import parallel_state
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels import linear as linear_kernels
+from vllm.model_executor.kernels.linear.mixed_precision.cutlass import CutlassW4A8LinearKernel
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata, FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backend
@@ -28,12 +24,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_w8a8_int8,
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
-from vllm.model_executor.model_loader.reload import direct, layerwise
-from vllm.model_executor.model_loader.utils import process_weights_after_loading
-from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_inspection import collect_layer_backends
 from vllm.platforms import current_platform
-from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.ubatch_utils import SMControlContextManager
 
@@ -47,7 +39,6 @@ from formats import (
     TOP_K,
     StoredLinear,
     StoredMoE,
-    addresses,
     on_two_ranks,
     with_field,
 )
@@ -58,6 +49,18 @@ from support.adapters import random_activations, values_of, watch_options
 from support.calls import quantized
 from support.checks import assert_accurate, row_errors
 from support.memory import bits, poison_rows
+from vllm_setup import (
+    empty_linear_layer,
+    empty_moe_layer,
+    engine,
+    forward,
+    linear_layer,
+    load_experts,
+    moe_layer,
+    quant_config,
+)
+
+pytest_plugins = ["vllm_setup"]
 
 MOE = [name for name in FORMATS if name not in ("w8a8_fp8", "ue8m0")]
 LINEAR = [name for name in FORMATS if name not in ("w8a8_fp8", "w4afp8")]
@@ -75,58 +78,19 @@ def test_the_setting_keys_the_cache_of_compiled_graphs():
     assert "linear" in envs.compile_factors()["NARROWGAUGE"]
 
 
-def test_taking_over_other_devices_keys_that_cache_too(monkeypatch):
+@pytest.mark.parametrize("setting", [("NARROWGAUGE_ANY_DEVICE", "0"), ("NARROWGAUGE_FP8_ACTIVATIONS", "1")])
+def test_the_other_settings_key_that_cache_too(monkeypatch, setting):
     before = envs.compile_factors()["NARROWGAUGE"]
-    monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "0")
+    monkeypatch.setenv(*setting)
     with mock.patch.dict(envs.environment_variables):
         register()
         assert envs.compile_factors()["NARROWGAUGE"] != before
 
 
-@pytest.fixture(scope="module")
-def model_config(tmp_path_factory):
-    """vLLM's layers read only the dtype from it."""
-    folder = tmp_path_factory.mktemp("model")
-    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # or a subprocess would inspect it
-    return ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
-
-
-@contextlib.contextmanager
-def engine(model_config, address, rank=0, ranks=1, **parallel):
-    """What vLLM's worker sets up before it builds a model."""
-    config = VllmConfig(
-        model_config=model_config,
-        parallel_config=ParallelConfig(tensor_parallel_size=ranks),
-        compilation_config=CompilationConfig(custom_ops=["none"]),  # its quantisers then run in plain torch
-    )
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        parallel_state.init_distributed_environment(ranks, rank, address, rank, "gloo")
-        with mock.patch.object(type(model_config), "is_moe", True):
-            parallel_state.initialize_model_parallel(ranks)
-        for name, value in parallel.items():
-            setattr(config.parallel_config, name, value)
-        hopper = mock.patch.object(
-            type(current_platform), "get_device_capability", lambda *_, **__: DeviceCapability(9, 0)
-        )
-        with hopper, set_default_torch_dtype(torch.float32):  # it picks schemes by the capability
-            yield config
-        parallel_state.destroy_model_parallel()
-        parallel_state.destroy_distributed_environment()
-
-
-@pytest.fixture
-def config(model_config, tmp_path):
-    with engine(model_config, f"file://{tmp_path}/store") as config:
-        yield config
-
-
-@pytest.fixture
-def policy(monkeypatch):
-    from narrowgauge.plugins.vllm._state import policy
-
-    monkeypatch.setattr(policy, "logged", set())
-    return policy
+@pytest.fixture(autouse=True)
+def no_dense_4_bit_kernel(monkeypatch):
+    """vLLM has one for the CPU, which would get the W4A8 layers."""
+    monkeypatch.setitem(linear_kernels._POSSIBLE_KERNELS, current_platform._enum, [])
 
 
 @pytest.fixture
@@ -134,61 +98,6 @@ def options_seen(monkeypatch):
     from narrowgauge.plugins.vllm import _experts, _linear_kernels
 
     return watch_options(monkeypatch, (_linear_kernels, "gemm"), (_experts, "moe"))
-
-
-def quant_config(form):
-    return get_quantization_config(form.config["quant_method"]).from_config(copy.deepcopy(form.config))
-
-
-@set_default_torch_dtype(torch.bfloat16)
-def empty_linear_layer(stored):
-    prefix = "model.layers.0.mlp.gate_up_proj"
-    return MergedColumnParallelLinear(
-        HIDDEN, stored.WIDTHS, quant_config=quant_config(stored.form), prefix=prefix
-    )
-
-
-def linear_layer(stored):
-    layer = empty_linear_layer(stored)
-    stored.load_into(layer)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def empty_moe_layer(stored, prefix="model.layers.0.mlp.experts", quantization=None, **settings):
-    quantization = quantization or quant_config(stored.form)
-    with set_default_torch_dtype(torch.bfloat16):
-        return FusedMoEFactory(
-            EXPERTS,
-            settings.pop("top_k", TOP_K),
-            HIDDEN,
-            stored.intermediate,
-            quant_config=quantization,
-            prefix=prefix,
-            custom_routing_function=lambda **_: (stored.weights, stored.ids),
-            reduce_results=False,
-            **settings,
-        )
-
-
-def load_experts(experts, tensors):
-    prefix = f"{experts.layer_name}."
-    named = [(f"{prefix}{e}.{projection}_proj.{name}", t) for e, projection, name, t in tensors]
-    renamed = experts.quant_config.get_checkpoint_weight_mapper().apply(named)
-    list(experts.load_weights((name.removeprefix(prefix), tensor) for name, tensor in renamed))
-
-
-def moe_layer(stored, *args, tensors=None, **settings):
-    layer = empty_moe_layer(stored, *args, **settings)
-    experts = layer.routed_experts
-    load_experts(experts, tensors or stored.tensors())
-    experts.quant_method.process_weights_after_loading(experts)
-    return layer
-
-
-def forward(config, layer, stored):
-    with set_forward_context(None, config, num_tokens=TOKENS):
-        return layer(stored.x, torch.zeros(TOKENS, EXPERTS))
 
 
 def quantized_by_vllm(layer, stored):
@@ -361,6 +270,16 @@ def test_batch_invariance_and_sm_limits_become_options_even_after_compiling(
     assert options_of_both() == ng.Options(batch_invariant=True)
 
 
+def test_dense_w4a8_stays_with_a_kernel_of_vllms_even_if_strict(config, policy, monkeypatch):
+    monkeypatch.setitem(linear_kernels._POSSIBLE_KERNELS, current_platform._enum, [CutlassW4A8LinearKernel])
+    monkeypatch.setattr(type(current_platform), "is_cuda", lambda *_: True)
+    monkeypatch.setattr(type(current_platform), "is_device_capability", lambda *_, **__: True)
+    layer = empty_linear_layer(StoredLinear(FORMATS["ct_w4a8"]))
+    assert type(layer.scheme.kernel) is CutlassW4A8LinearKernel
+    reason = "its own dense 4-bit kernels are faster"
+    assert policy.logged == {f"narrowgauge leaves W4A8 linear layers to vLLM: {reason}"}
+
+
 def test_one_line_says_what_was_taken_over(config, policy):
     for _ in range(2):
         linear_layer(StoredLinear(FORMATS["block"]))
@@ -433,30 +352,6 @@ def test_untested_formats_stay_vllms(config, monkeypatch):
     monkeypatch.setattr(config.model_config, "quantization", "quark")
     with pytest.raises(NotTakenOver, match="quark"):
         empty_linear_layer(StoredLinear(FORMATS["static"]))
-
-
-@pytest.fixture(params=["direct", "layerwise"])
-def load_then_reload(request, config, monkeypatch):
-    """vLLM's own steps, in each of its modes. Captured graphs hold the addresses from after the first load."""
-    monkeypatch.setenv("VLLM_RELOAD_MODE", request.param)
-    cpu = torch.device("cpu")
-
-    def run(model, load_old, load_new):
-        layerwise.record_metadata_for_reloading(model)
-        load_old()
-        process_weights_after_loading(model, config.model_config, cpu)
-        before = addresses(model)
-        if request.param == "direct":
-            direct.begin_direct_reload(model)
-            load_new()
-            direct.finish_direct_reload(model, config.model_config, cpu)
-        else:
-            layerwise.initialize_layerwise_reload(model)
-            load_new()
-            layerwise.finalize_layerwise_reload(model, config.model_config)
-        assert addresses(model) == before
-
-    return run
 
 
 @pytest.mark.parametrize("widths", [[128], [128, 256]])

@@ -10,17 +10,28 @@ from torch import Tensor
 from narrowgauge import PER_BLOCK, PER_GROUP, Options, QTensor, pack_int4
 from narrowgauge._activation import ACTIVATIONS
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
-from narrowgauge.compat._scales import by_row
+from narrowgauge._formats import MX_GROUP
+from narrowgauge.compat._scales import by_row, unpack_exponents
 from narrowgauge.plugins._policy import first
+from narrowgauge.plugins._settings import names
 
 BLOCK_FP8, SCALED_FP8, INT4 = "block FP8", "per-channel or per-tensor FP8", "W4A8"
+MXFP4, MXFP8, W4A16 = "MXFP4", "MXFP8", "W4A16"
+GROUP_KINDS = (MXFP4, MXFP8, W4A16)  # only their MoE layers are taken over
 
+MOST_BLOCK_TOKENS = 256  # moe_block's router is made for decode; prefill keeps the engine's
+
+_WIDTH_UNITS = {INT4: PER_GROUP[1]} | dict.fromkeys(GROUP_KINDS, MX_GROUP)
+_WEIGHT_ARGUMENTS = names("""
+    actorder block_structure dynamic group_size num_bits observer observer_kwargs scale_dtype strategy symmetric
+    type zp_dtype
+""")
 _NOT_LOADED = torch.finfo(torch.float32).min  # both engines start a fused layer's scales from this
-_FLIP_SIGNS = 0x88 - 0x100
+FLIP_SIGNS = 0x88 - 0x100  # of two nibbles that each had 8 added
 
 
 def width_obstacle(kind: str, **widths: int) -> str | None:
-    unit = PER_GROUP[1] if kind == INT4 else WIDTH_MULTIPLE
+    unit = _WIDTH_UNITS.get(kind, WIDTH_MULTIPLE)
     return first(*((n % unit, f"{name} = {n} is not a multiple of {unit}") for name, n in widths.items()))
 
 
@@ -39,16 +50,37 @@ def activation_obstacle(activation: str, limit: float | None, is_plain_glu: bool
     )
 
 
+def w4a16_obstacle(weights: Any) -> str | None:
+    """Of compressed-tensors' QuantizationArgs, which both engines keep."""
+    unknown = ", ".join(weights.model_dump(exclude_defaults=True).keys() - _WEIGHT_ARGUMENTS)
+    return first(
+        ((weights.type, weights.num_bits) != ("int", 4), "their weights are not int4"),
+        (not weights.symmetric, "their weights have zero points"),
+        (weights.group_size not in (32, 64, 128), "their scales do not cover groups of 32, 64 or 128"),
+        (weights.actorder not in (None, "weight", "static"), "their groups are in activation order"),
+        (unknown, f"it does not know {unknown}, set in {type(weights).__name__}"),
+    )
+
+
 def as_weight(kind: str, data: Tensor, scale: Tensor) -> QTensor:
     """Made anew for each call: engines replace, move and offload a layer's tensors at any time."""
-    if kind == INT4:
+    if kind == MXFP4:
+        return QTensor(data.view(torch.uint8), scale.view(torch.float8_e8m0fnu), (1, MX_GROUP), "e2m1")
+    if kind == MXFP8:
+        return QTensor(data, scale.view(torch.float8_e8m0fnu), (1, MX_GROUP))
+    if kind in (INT4, W4A16):
+        data = data.view(torch.int8)
         return QTensor(data, scale, (1, 2 * data.shape[-1] // scale.shape[-1]), "int4-packed")
     return QTensor(data, scale, PER_BLOCK) if kind == BLOCK_FP8 else by_row(data, scale)
 
 
 def as_tokens(kind: str, data: Tensor, scale: Tensor) -> QTensor:
     """Activations that the engine has quantised, for weights of this kind."""
-    return QTensor(data, scale, PER_GROUP) if kind == BLOCK_FP8 else by_row(data, scale)
+    if kind != BLOCK_FP8:
+        return by_row(data, scale)
+    if scale.dtype == torch.int32:  # DeepGEMM's UE8M0
+        scale = unpack_exponents(scale, -(-data.shape[-1] // PER_GROUP[1]))
+    return QTensor(data, scale, PER_GROUP)
 
 
 def as_options(invariant: bool, max_sms: int | None, expected_rows: int | None) -> Options | None:
@@ -61,7 +93,7 @@ def pack_in_place(weight: Tensor, scale: Tensor) -> Tensor:
     """The packed int8 view of signed nibbles, or of compressed-tensors' int32 words, which add 8 to each."""
     nibbles = weight.data.view(torch.int8)
     if weight.dtype == torch.int32:
-        nibbles.bitwise_xor_(_FLIP_SIGNS)
+        nibbles.bitwise_xor_(FLIP_SIGNS)
     return pack_int4(nibbles, scale.data, out=nibbles).data
 
 

@@ -40,6 +40,7 @@ class Policy:
         self.engine = engine
         self.strict = _setting("NARROWGAUGE_STRICT", _FLAGS)
         self.any_device = _setting("NARROWGAUGE_ANY_DEVICE", _FLAGS)
+        self.fp8_activations = _setting("NARROWGAUGE_FP8_ACTIVATIONS", _FLAGS)
         self.logged: set[str] = set()
         self.decisions = 0
         self._usable: set[str] = set()
@@ -78,6 +79,16 @@ class Policy:
             raise NotTakenOver(f"{line} (NARROWGAUGE_STRICT=1 makes this an error)")
         self._log(logging.WARNING, line)
 
+    def prefer_engine(self, what: str, reason: str) -> None:
+        """For work that is faster with the engine, or only an extra: no error, even if strict."""
+        self._log(logging.INFO, f"narrowgauge leaves {what} to {self.engine}: {reason}")
+
+    def weight_only_obstacle(self) -> str | None:
+        """For a checkpoint that does not ask for FP8 activations itself."""
+        if self.fp8_activations:
+            return None
+        return "their checkpoint does not ask for FP8 activations, and NARROWGAUGE_FP8_ACTIVATIONS is not set"
+
     def cannot_leave(self, what: str, reason: str, other_part: str) -> NotTakenOver:
         """The error for an obstacle that shows only once a layer's weights are no longer the engine's."""
         return NotTakenOver(
@@ -97,10 +108,12 @@ class Policy:
         except (AttributeError, TypeError) as error:
             return f"this version of {self.engine} differs from the tested one ({error})"
 
-    def takes(self, what: str, device: torch.device, find_obstacle: Callable[[], str | None]) -> bool:
+    def takes(
+        self, what: str, device: torch.device, find_obstacle: Callable[[], str | None], extra: bool = False
+    ) -> bool:
         """Whether `what` runs on narrowgauge. Logs the decision."""
         if reason := self.obstacle(device, find_obstacle):
-            self.leave(what, reason)
+            (self.prefer_engine if extra else self.leave)(what, reason)
             return False
         self._log(logging.INFO, f"narrowgauge {narrowgauge.__version__} runs {what} on {device}")
         return True

@@ -10,6 +10,16 @@ from narrowgauge.plugins._policy import Policy, requested_parts
 
 _TESTED_VERSIONS = ("0.35.0",)
 
+# For each part: what its modules take over. Each needs those before it.
+_MODULES = {
+    "linear": {"_linear": "every linear layer"},
+    "moe": {
+        "_moe": "every moe layer",
+        "_groups": "MXFP4, MXFP8 and W4A16 MoE layers",
+        "_block": "the routing of MoE layers",
+    },
+}
+
 _installed: set[str] = set()
 
 
@@ -23,13 +33,15 @@ def register() -> None:
     policy = Policy("vLLM")
     policy.note_version(vllm.__version__, _TESTED_VERSIONS)
     # vLLM keys its cache of compiled graphs on these. Otherwise it could replay a graph traced without us.
-    key = f"{narrowgauge.__version__} {parts} {policy.any_device}"
+    key = f"{narrowgauge.__version__} {parts} {policy.any_device} {policy.fp8_activations}"
     envs.environment_variables["NARROWGAUGE"] = lambda: key
 
     for part in parts:
-        for target, hook in checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}").items():
-            if target not in _installed:
-                _wrap(target, hook)
+        for module, what in _MODULES[part].items():
+            if not (hooks := checked_hooks(policy, what, f"{__name__}.{module}")):
+                break
+            for target in hooks.keys() - _installed:
+                _wrap(target, hooks[target])
                 _installed.add(target)
 
 

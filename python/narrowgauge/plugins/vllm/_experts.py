@@ -9,18 +9,22 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEActivationFormat,
     FusedMoEExpertsModular,
 )
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
 
 from narrowgauge import Experts, QTensor, masked_moe, moe
-from narrowgauge.plugins._layers import BLOCK_FP8, INT4, SCALED_FP8, as_tokens, as_weight
+from narrowgauge._experts import Pair
+from narrowgauge.plugins._layers import BLOCK_FP8, INT4, MXFP4, MXFP8, SCALED_FP8, as_tokens, as_weight
 from narrowgauge.plugins._settings import unknown_argument, unknown_setting
 from narrowgauge.plugins.vllm import _known
+from narrowgauge.plugins.vllm._activations import activation_settings
 from narrowgauge.plugins.vllm._state import options, policy
 
 _NO_WORKSPACE = (0,)
+_KINDS = {"int4": INT4, "mxfp4": MXFP4, "mxfp8": MXFP8}  # by vLLM's name of the weights' dtype
 
 
 def _yes(*arguments: Any) -> bool:
@@ -48,6 +52,19 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
     def _supports_no_act_and_mul() -> bool:
         return False
 
+    @property
+    def kind(self) -> str:
+        return _KINDS.get(self.quant_config._w1.dtype, BLOCK_FP8 if self.block_shape else SCALED_FP8)
+
+    def as_experts(self, w1: Tensor, w2: Tensor, activation: Any, input_scales: Pair) -> Experts:
+        return Experts(
+            as_weight(self.kind, w1, self.w1_scale),
+            as_weight(self.kind, w2, self.w2_scale),
+            input_scales=input_scales,
+            biases=(self.w1_bias, self.w2_bias),
+            **activation_settings(activation.value, self.activation_config),
+        )
+
     def apply(
         self,
         output: Tensor,
@@ -63,14 +80,9 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
             unknown_argument("the experts", routing, _known.EXPERTS_CALL)
             or unknown_setting(routing["expert_tokens_meta"], _known.TOKEN_COUNTS)
         )
-        kind = INT4 if w1.dtype == torch.int8 else BLOCK_FP8 if self.block_shape else SCALED_FP8
-        tokens = hidden_states if a1q_scale is None else as_tokens(kind, hidden_states, a1q_scale)
-        experts = Experts(
-            as_weight(kind, w1, self.w1_scale),
-            as_weight(kind, w2, self.w2_scale),
-            activation=activation.value,
-            limit=self.activation_config.clamp_limit,
-            input_scales=(self.a1_scale if a1q_scale is None else None, a2_scale),
+        tokens = hidden_states if a1q_scale is None else as_tokens(self.kind, hidden_states, a1q_scale)
+        experts = self.as_experts(
+            w1, w2, activation, (self.a1_scale if a1q_scale is None else None, a2_scale)
         )
         self.run(tokens, experts, output, routing)
 
@@ -132,3 +144,18 @@ class NarrowgaugeBatchedExperts(NarrowgaugeExperts):
         )
         counts = routing["expert_tokens_meta"].expert_num_tokens
         masked_moe(tokens, experts, counts, out=output, options=options(expected))
+
+
+def experts_class(config: Any) -> type[NarrowgaugeExperts]:
+    return NarrowgaugeBatchedExperts if config.activation_format.is_batched else NarrowgaugeStandardExperts
+
+
+def is_ours(method: Any) -> bool:
+    return method.experts_cls in (NarrowgaugeStandardExperts, NarrowgaugeBatchedExperts)
+
+
+def install_kernel(method: Any, layer: Any) -> None:
+    """Puts our experts between the dispatch and the combine that vLLM chooses."""
+    method.moe_quant_config = method.get_fused_moe_quant_config(layer)
+    tables = layer._expert_routing_tables()
+    method.moe_kernel = make_moe_kernel(method.moe_quant_config, method.moe, method.experts_cls, tables)

@@ -11,13 +11,15 @@ INT4_LINEAR_CONFIG = names("""
 """)
 KERNEL_CHOICE = names("activation_key activation_quant_key compute_capability quantization weight_key")
 
+# Only NVFP4 experts read qat_activation_key.
 MOE_CONFIG = names("""
-    activation defer_moe_finalize_max_num_tokens device elastic_ep_max_dp_size experts_per_token has_bias
-    has_hash_routing hidden_dim hidden_dim_unpadded in_dtype intermediate_pad intermediate_size
-    intermediate_size_per_partition intermediate_size_per_partition_unpadded is_lora_enabled max_capture_size
-    max_num_tokens moe_backend moe_parallel_config num_experts num_local_experts num_logical_experts
-    require_decomposed_backend router_logits_dtype routing_method shared_expert_prefix skip_final_all_reduce
-    swiglu_alpha swiglu_beta swiglu_limit tp_shard_with_padding
+    activation activation_situ_beta activation_situ_linear_beta defer_moe_finalize_max_num_tokens device
+    elastic_ep_max_dp_size experts_per_token has_bias has_hash_routing hidden_dim hidden_dim_unpadded in_dtype
+    intermediate_pad intermediate_size intermediate_size_per_partition intermediate_size_per_partition_unpadded
+    is_lora_enabled max_capture_size max_num_tokens moe_backend moe_parallel_config num_experts
+    num_local_experts num_logical_experts qat_activation_key require_decomposed_backend router_logits_dtype
+    routing_method shared_expert_prefix skip_final_all_reduce swiglu_alpha swiglu_beta swiglu_limit
+    tp_shard_with_padding
 """)
 PARALLEL_CONFIG = names("""
     all2all_backend dp_rank dp_size enable_eplb ep_rank ep_size mori_ep_v2 pcp_rank pcp_size sp_size tp_rank
@@ -26,10 +28,28 @@ PARALLEL_CONFIG = names("""
 
 # The alpha and beta here are copies of the layer's, and the scales of tokens are read with any strides.
 MOE_QUANT_CONFIG = names("_a1 _a2 _w1 _w2 gemm1_alpha gemm1_beta gemm1_clamp_limit is_scale_transposed")
-MOE_OPERAND = names("dtype scale shape")
+MOE_OPERAND = names("bias dtype scale shape")
 
 EXPERTS_CALL = names("""
     apply_router_weight_on_input expert_map expert_tokens_meta global_num_experts topk_ids topk_weights
     workspace13 workspace2
 """)
 TOKEN_COUNTS = names("expert_num_tokens expert_num_tokens_cpu")
+
+GROUP_METHOD = names("activation_key input_quant layer_name moe moe_config quant_config weight_quant")
+GROUP_PARAMETERS = names("e_score_correction_bias") | {
+    f"{projection}_{name}"
+    for projection in ("w13", "w2")
+    for name in names("bias weight weight_packed weight_scale weight_shape")
+}
+
+RUNNER = names("""
+    enable_dbo gate layer_name moe_config routed_experts routed_scale_mode routed_scaling_factor router
+    shared_experts
+""")
+# image_sentinel_lo matters only beside bias_vl, and skip_padding only on ROCm.
+ROUTER = names("""
+    e_score_correction_bias global_num_experts image_sentinel_lo num_expert_group renormalize
+    routed_scaling_factor scoring_func skip_padding top_k topk_group
+""")
+SHARED_EXPERT = names("expert_gate")

@@ -106,9 +106,15 @@ def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
             or unknown_argument(original.__name__, kwargs, _known.KERNEL_CHOICE)
         )
 
-    if policy.takes(f"{INT4} linear layers", model_device(), obstacle):
-        return NarrowgaugeInt4Kernel
-    return original(config, *args, **kwargs)
+    what = f"{INT4} linear layers"
+    try:
+        kernel = original(config, *args, **kwargs)
+    except ValueError:
+        if policy.takes(f"{what} that have no kernel in vLLM", model_device(), obstacle):
+            return NarrowgaugeInt4Kernel
+        raise
+    policy.prefer_engine(what, "its own dense 4-bit kernels are faster")
+    return kernel
 
 
 def _prepare(original: Hook, self: Any, layer: Any) -> None:

@@ -7,70 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
-from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend, pad_tp_shard_to_weight_blocks
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from narrowgauge import PER_BLOCK, PER_ROW, PER_TENSOR
-from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
     BLOCK_FP8,
     INT4,
     SCALED_FP8,
-    activation_obstacle,
     pack_in_place,
-    routing_obstacle,
     scale_of_each_row,
-    width_obstacle,
 )
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins._settings import unknown_argument, unknown_setting
+from narrowgauge.plugins._settings import unknown_argument
 from narrowgauge.plugins.vllm import _known, _state
-from narrowgauge.plugins.vllm._experts import (
-    NarrowgaugeBatchedExperts,
-    NarrowgaugeExperts,
-    NarrowgaugeStandardExperts,
-)
+from narrowgauge.plugins.vllm._experts import experts_class, install_kernel, is_ours
 from narrowgauge.plugins.vllm._formats import report_other_formats
-from narrowgauge.plugins.vllm._state import QUANTIZATION, format_obstacle, key_obstacle, model_device, policy
+from narrowgauge.plugins.vllm._obstacles import layer_obstacle
+from narrowgauge.plugins.vllm._state import (
+    COMPRESSED_MOE,
+    QUANTIZATION,
+    key_obstacle,
+    model_device,
+    policy,
+)
 
-_ALL_TO_ALLS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 _PER_CHANNEL = PER_ROW[::-1]  # vLLM's keys describe weights as [K, N]
-
-
-def _obstacle(config: Any, kind: str) -> str | None:
-    parallel, activation = config.moe_parallel_config, config.activation.value
-    is_sent = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
-    dtypes = (torch.bfloat16,) if config.activation_format.is_batched else HALF_DTYPES
-    is_plain_glu = config.swiglu_alpha in (None, 1) and config.swiglu_beta in (None, 0)
-    reason = first(
-        (config.moe_backend != "auto", f"--moe-backend is {config.moe_backend}"),
-        (config.in_dtype not in dtypes, f"their dtype is {config.in_dtype}"),
-        (config.has_bias, "their experts have biases"),
-        (config.is_lora_enabled, "LoRA is enabled"),
-        (
-            is_sent and parallel.all2all_backend not in _ALL_TO_ALLS,
-            f"--all2all-backend is {parallel.all2all_backend}",
-        ),
-    )
-    return (
-        reason
-        or activation_obstacle(activation, config.swiglu_limit, is_plain_glu)
-        or format_obstacle()
-        or width_obstacle(kind, H=config.hidden_dim, I=config.intermediate_size_per_partition)
-        or routing_obstacle(config.num_local_experts, config.experts_per_token)
-        or unknown_setting(config, _known.MOE_CONFIG)
-        or unknown_setting(parallel, _known.PARALLEL_CONFIG)
-    )
-
-
-def _experts_class(config: Any) -> type[NarrowgaugeExperts]:
-    return NarrowgaugeBatchedExperts if config.activation_format.is_batched else NarrowgaugeStandardExperts
-
-
-def _is_ours(method: Any) -> bool:
-    return method.experts_cls in (NarrowgaugeStandardExperts, NarrowgaugeBatchedExperts)
 
 
 def _choose_fp8(original: Hook, self: Any) -> Any:
@@ -82,18 +45,18 @@ def _choose_fp8(original: Hook, self: Any) -> Any:
             (kind == BLOCK_FP8 and block != PER_BLOCK, f"their scales cover blocks of {block}"),
             (self.activation_key is None, "their activations are not quantised"),
         )
-        return reason or key_obstacle(self.weight_key, self.activation_key) or _obstacle(config, kind)
+        return reason or key_obstacle(self.weight_key, self.activation_key) or layer_obstacle(config, kind)
 
     if policy.takes(f"{kind} MoE layers", model_device(), obstacle):
-        return Fp8MoeBackend.OOT, _experts_class(config)
+        return Fp8MoeBackend.OOT, experts_class(config)
     return original(self)
 
 
 def _keep_whole_blocks(original: Hook, config: Any, weight_block_size: Any, *args: Any, **kwargs: Any) -> Any:
     """Where a rank's slice cuts scale blocks, vLLM would split the blocks. It can pad the slice instead."""
-    is_ours = not policy.obstacle(model_device(), lambda: _obstacle(config, BLOCK_FP8))
+    can_take = not policy.obstacle(model_device(), lambda: layer_obstacle(config, BLOCK_FP8))
     with contextlib.suppress(ValueError):  # it cannot pad this layer
-        if is_ours and tuple(weight_block_size) == PER_BLOCK:
+        if can_take and tuple(weight_block_size) == PER_BLOCK:
             pad_tp_shard_to_weight_blocks(config, weight_block_size)
     return original(config, weight_block_size, *args, **kwargs)
 
@@ -106,7 +69,7 @@ def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:
     """With one scale for each tensor, vLLM would round gate and up again, to the larger of their scales."""
     module: Any = sys.modules[original.__module__]
     requantise = module.process_fp8_weight_tensor_strategy_moe
-    if _is_ours(self):
+    if is_ours(self):
         module.process_fp8_weight_tensor_strategy_moe = _keep_both_scales
     try:
         original(self, layer)
@@ -116,34 +79,34 @@ def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:
 
 def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
     def obstacle() -> str | None:
-        return _obstacle(config, INT4) or unknown_argument(original.__name__, kwargs, _known.KERNEL_CHOICE)
+        return layer_obstacle(config, INT4) or unknown_argument(
+            original.__name__, kwargs, _known.KERNEL_CHOICE
+        )
 
     if policy.takes(f"{INT4} MoE layers", model_device(), obstacle):
-        return None, _experts_class(config)
+        return None, experts_class(config)
     return original(config, *args, **kwargs)
 
 
 def _create_int4(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     original(self, layer, *args, **kwargs)
-    if _is_ours(self):  # vLLM would round float32 scales to the model's dtype as it loads them
+    if is_ours(self):  # vLLM would round float32 scales to the model's dtype as it loads them
         for scale in (layer.w13_weight_scale, layer.w2_weight_scale):
             scale.data = scale.data.float()
 
 
 def _prepare_int4(original: Hook, self: Any, layer: Any) -> None:
-    if not _is_ours(self):
+    if not is_ours(self):
         original(self, layer)
         return
     for name in ("w13_weight", "w2_weight"):
         move_parameter(layer, f"{name}_packed", name)
         replace_parameter(layer, name, pack_in_place(getattr(layer, name), getattr(layer, f"{name}_scale")))
-    self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-    tables = layer._expert_routing_tables()
-    self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, self.experts_cls, tables)
+    install_kernel(self, layer)
 
 
 def _describe_int4(original: Hook, self: Any, layer: Any) -> Any:
-    if not _is_ours(self):
+    if not is_ours(self):
         return original(self, layer)
     return FusedMoEQuantConfig.make(
         torch.float8_e4m3fn,
@@ -154,9 +117,8 @@ def _describe_int4(original: Hook, self: Any, layer: Any) -> Any:
     )
 
 
-_COMPRESSED = f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
-_W8A8 = f"{_COMPRESSED}_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod"
-_W4A8 = f"{_COMPRESSED}_w4a8_fp8.CompressedTensorsW4A8Fp8MoEMethod"
+_W8A8 = f"{COMPRESSED_MOE}_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod"
+_W4A8 = f"{COMPRESSED_MOE}_w4a8_fp8.CompressedTensorsW4A8Fp8MoEMethod"
 
 HOOKS: dict[str, Hook] = {
     "vllm.model_executor.layers.fused_moe.oracle.fp8.Fp8MoEKernelOracle.select_oot_backend": _choose_fp8,
@@ -164,7 +126,7 @@ HOOKS: dict[str, Hook] = {
     f"{QUANTIZATION}.fp8.Fp8MoEMethod.process_weights_after_loading": _prepare_fp8,
     f"{QUANTIZATION}.modelopt.ModelOptFp8MoEMethod.process_weights_after_loading": _prepare_fp8,
     f"{_W8A8}.process_weights_after_loading": _prepare_fp8,
-    f"{_COMPRESSED}_w4a8_fp8.select_w4a8_moe_backend": _choose_int4,
+    f"{COMPRESSED_MOE}_w4a8_fp8.select_w4a8_moe_backend": _choose_int4,
     f"{_W4A8}.create_weights": _create_int4,
     f"{_W4A8}.process_weights_after_loading": _prepare_int4,
     f"{_W4A8}.get_fused_moe_quant_config": _describe_int4,

@@ -14,6 +14,7 @@ from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.vllm import _known
 
 QUANTIZATION = "vllm.model_executor.layers.quantization"
+COMPRESSED_MOE = f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 
 _UNTESTED_FORMATS = ("quark", "fbgemm_fp8")
 

@@ -1,0 +1,153 @@
+"""MoE layers in MXFP4, MXFP8 and W4A16. vLLM's methods load them, and the weights then stay as they were loaded."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, replace_parameter
+
+from narrowgauge._formats import MX_GROUP
+from narrowgauge.plugins._hooks import Hook
+from narrowgauge.plugins._layers import MXFP4, MXFP8, W4A16, pack_in_place, w4a16_obstacle
+from narrowgauge.plugins._policy import first
+from narrowgauge.plugins._settings import unknown_parameter, unknown_setting
+from narrowgauge.plugins.vllm import _known
+from narrowgauge.plugins.vllm._experts import experts_class, install_kernel, is_ours
+from narrowgauge.plugins.vllm._obstacles import layer_obstacle
+from narrowgauge.plugins.vllm._state import COMPRESSED_MOE, QUANTIZATION, model_device, policy
+
+_GPT_OSS = "GptOssMxfp4MoEMethod"
+
+# By the exact class: a subclass may store or run its experts in any way.
+KINDS = {
+    _GPT_OSS: MXFP4,
+    "Mxfp4MoEMethod": MXFP4,
+    "MarlinMxfp4MoEMethod": MXFP4,  # DeepSeek-V4.1's, which differs only where Marlin runs it
+    "CompressedTensorsW4A8Mxfp4MoEMethod": MXFP4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": MXFP4,
+    "ModelOptMxFp8FusedMoE": MXFP8,
+    "CompressedTensorsW8A8Mxfp8MoEMethod": MXFP8,
+    "CompressedTensorsWNA16MoEMethod": W4A16,
+}
+_DTYPES = {MXFP4: "mxfp4", MXFP8: "mxfp8", W4A16: "int4"}
+
+# Padding, and some models, follow the back end that a method has chosen.
+_NO_BACKEND = {
+    "mxfp4_backend": Mxfp4MoeBackend.NONE,
+    "mxfp8_backend": Fp8MoeBackend.OOT,
+    "fp8_backend": Fp8MoeBackend.OOT,
+    "wna16_backend": None,
+}
+
+
+def _whole_groups(width: int) -> int:
+    return -(-width // MX_GROUP) * MX_GROUP
+
+
+def _asks_for_fp8(method: Any, layer: Any) -> bool:
+    if KINDS[type(method).__name__] != MXFP8:
+        key = getattr(method, "activation_key", None)
+        return key is not None and key.dtype == torch.float8_e4m3fn and not key.scale.static
+    if not hasattr(layer.quant_config, "get_scheme_dict"):  # only compressed-tensors has weight-only MXFP8
+        return True
+    name = f"{layer.layer_name}.0.{layer.ckpt_down_proj_name}"
+    inputs = layer.quant_config.get_scheme_dict(layer, name)["input_activations"]
+    return inputs is not None and (inputs.type, inputs.num_bits) == ("float", 8)
+
+
+def _obstacle(method: Any, layer: Any, kind: str) -> str | None:
+    config, is_gpt_oss = method.moe, type(method).__name__ == _GPT_OSS
+    activation = config.activation.value
+    reason = first(
+        (
+            get_current_vllm_config().model_config.quantization_config is not None,
+            "--quantization-config is set",
+        ),
+        (envs.VLLM_STRICT_QUANT_SCHEME, "VLLM_STRICT_QUANT_SCHEME is set"),
+        # Only gpt-oss's own loader is known to interleave gate and up.
+        (is_gpt_oss != (activation == "swigluoai"), f"their activation is {activation}"),
+        (kind == W4A16 and config.moe_parallel_config.enable_eplb, "EPLB is enabled"),
+    )
+    # That loader also gives each rank whole groups.
+    width = _whole_groups(config.intermediate_size_per_partition) if is_gpt_oss else None
+    return (
+        reason
+        or (w4a16_obstacle(method.weight_quant) if kind == W4A16 else None)
+        or layer_obstacle(config, kind, width)
+        or unknown_setting(method, _known.GROUP_METHOD)
+        or (None if _asks_for_fp8(method, layer) else policy.weight_only_obstacle())
+    )
+
+
+def _choose(original: Hook, self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+    method = original(self, prefix, quant_config, moe_config)
+    kind = KINDS.get(type(method).__name__)
+    if kind and policy.takes(f"{kind} MoE layers", model_device(), lambda: _obstacle(method, self, kind)):
+        method.experts_cls = experts_class(moe_config)
+        for name in _NO_BACKEND.keys() & vars(method).keys():
+            setattr(method, name, _NO_BACKEND[name])
+    return method
+
+
+def _round_up(
+    original: Hook,
+    self: Any,
+    hidden_size: int,
+    intermediate_size_per_partition: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if is_ours(self):
+        return hidden_size, _whole_groups(intermediate_size_per_partition)
+    return original(self, hidden_size, intermediate_size_per_partition, *args, **kwargs)
+
+
+def _prepare(original: Hook, self: Any, layer: Any) -> None:
+    if not is_ours(self):
+        original(self, layer)
+        return
+    kind = KINDS[type(self).__name__]
+    reason = first((is_weights_pre_processed(), "their weights come in the form of another kernel"))
+    if reason := reason or unknown_parameter(layer, _known.GROUP_PARAMETERS):
+        raise policy.cannot_leave(f"{kind} MoE layers", reason, "linear")
+    for name in ("w13_weight", "w2_weight"):
+        if hasattr(layer, f"{name}_packed"):
+            move_parameter(layer, f"{name}_packed", name)
+        if kind == W4A16:
+            replace_parameter(
+                layer, name, pack_in_place(getattr(layer, name), getattr(layer, f"{name}_scale"))
+            )
+    install_kernel(self, layer)
+
+
+def _describe(original: Hook, self: Any, layer: Any) -> Any:
+    if not is_ours(self):
+        return original(self, layer)
+    return FusedMoEQuantConfig.make(
+        w1_scale=layer.w13_weight_scale,
+        w2_scale=layer.w2_weight_scale,
+        w1_bias=getattr(layer, "w13_bias", None),
+        w2_bias=getattr(layer, "w2_bias", None),
+        weight_dtype=_DTYPES[KINDS[type(self).__name__]],
+    )
+
+
+_PADDING = (f"{QUANTIZATION}.mxfp4.{_GPT_OSS}", f"{QUANTIZATION}.mxfp4.Mxfp4MoEMethod")
+_METHODS = (
+    *_PADDING,
+    f"{QUANTIZATION}.modelopt.ModelOptMxFp8FusedMoE",
+    f"{COMPRESSED_MOE}_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod",
+    f"{COMPRESSED_MOE}_w8a8_mxfp8.CompressedTensorsW8A8Mxfp8MoEMethod",
+    f"{COMPRESSED_MOE}_wna16.CompressedTensorsWNA16MoEMethod",
+)
+
+HOOKS: dict[str, Hook] = {
+    "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts._get_quant_method": _choose,
+    **{f"{method}.maybe_roundup_sizes": _round_up for method in _PADDING},
+    **{f"{method}.process_weights_after_loading": _prepare for method in _METHODS},
+    **{f"{method}.get_fused_moe_quant_config": _describe for method in _METHODS},
+}
