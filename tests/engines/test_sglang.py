@@ -1,9 +1,6 @@
 """The plug-in inside the real SGLang: its discovery, layers and loaders, with products on the CPU back end."""
 
 import collections
-import contextlib
-import copy
-import logging
 from unittest import mock
 
 import deep_gemm
@@ -11,7 +8,6 @@ import pytest
 import sglang
 import torch
 from sglang.srt import batch_invariant_ops
-from sglang.srt.distributed import parallel_state
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
@@ -23,11 +19,10 @@ from sglang.srt.layers.moe.token_dispatcher import (
     standard,
 )
 from sglang.srt.layers.moe.topk import PackedTopKOutput, StandardTopKOutput
-from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend, initialize_moe_config
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang.srt.runtime_context import SpawnRanks, get_flags, publish, reset_context
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.runtime_context import get_flags
 
 import narrowgauge as ng
 from formats import (
@@ -47,11 +42,23 @@ from formats import (
 )
 from narrowgauge.plugins._policy import NotTakenOver
 from narrowgauge.plugins.sglang import _TESTED_VERSIONS
+from sglang_setup import (
+    empty_linear_layer,
+    empty_moe_layer,
+    engine,
+    forward,
+    linear_layer,
+    load_experts,
+    moe_layer,
+    quant_config,
+)
 from support import reference
 from support.adapters import assert_product, pair, random_activations, values_of, watch_options
 from support.calls import quantized, random_values, random_weight
 from support.checks import assert_accurate
 from support.memory import bits, poison_rows, poisoned
+
+pytest_plugins = ["sglang_setup"]
 
 LINEAR = [name for name, form in FORMATS.items() if form.layout != "int4"]
 MOE = [name for name in FORMATS if name != "ue8m0"]
@@ -65,102 +72,11 @@ def test_this_version_counts_as_tested():
     assert sglang.__version__ in _TESTED_VERSIONS
 
 
-@contextlib.contextmanager
-def engine(address, rank=0, **arguments):
-    """What SGLang's scheduler sets up before it builds a model."""
-    publish(ServerArgs(model_path="dummy", **arguments), role="test", ranks=SpawnRanks(world_rank=rank))
-    parallel_state.init_distributed_environment(arguments.get("tp_size", 1), rank, address, rank, "gloo")
-    make_group = parallel_state.init_model_parallel_group
-
-    def make_group_without_nccl(*args, **kwargs):
-        return make_group(*args, **kwargs | {"use_pynccl": False, "use_custom_allreduce": False})
-
-    with mock.patch.object(parallel_state, "init_model_parallel_group", make_group_without_nccl):
-        parallel_state.initialize_model_parallel(backend="gloo")
-    initialize_moe_config()
-    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):  # it picks schemes by this
-        yield
-    parallel_state.destroy_model_parallel()
-    parallel_state.destroy_distributed_environment()
-    reset_context()
-
-
-@pytest.fixture
-def one_rank(tmp_path):
-    with engine(f"file://{tmp_path}/store"):
-        yield
-
-
-@pytest.fixture
-def policy(monkeypatch, caplog):
-    from narrowgauge.plugins.sglang._state import policy
-
-    monkeypatch.setattr(policy, "logged", set())
-    caplog.set_level(logging.INFO)
-    return policy
-
-
 @pytest.fixture
 def options_seen(monkeypatch):
     from narrowgauge.plugins.sglang import _experts, _linear
 
     return watch_options(monkeypatch, (_linear, "linear"), (_experts, "moe"))
-
-
-def quant_config(form):
-    name = {"modelopt": "modelopt_fp8"}.get(form.config["quant_method"], form.config["quant_method"])
-    return get_quantization_config(name).from_config(
-        copy.deepcopy(form.config) | {"packed_modules_mapping": {}}
-    )
-
-
-def empty_linear_layer(stored, config=None):
-    return MergedColumnParallelLinear(
-        HIDDEN,
-        stored.WIDTHS,
-        bias=True,
-        params_dtype=torch.bfloat16,
-        quant_config=config or quant_config(stored.form),
-        prefix="model.layers.0.mlp.gate_up_proj",
-    )
-
-
-def linear_layer(stored, config=None):
-    layer = empty_linear_layer(stored, config)
-    stored.load_into(layer)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def empty_moe_layer(stored, layer_class=FusedMoE, config=None, **settings):
-    return layer_class(
-        num_experts=EXPERTS,
-        top_k=TOP_K,
-        hidden_size=HIDDEN,
-        intermediate_size=stored.intermediate,
-        layer_id=0,
-        params_dtype=torch.bfloat16,
-        quant_config=config or quant_config(stored.form),
-        prefix="model.layers.0.mlp.experts",
-        **settings,
-    )
-
-
-def load_experts(layer, tensors):
-    for expert, projection, name, tensor in tensors:
-        name = f"{'w2' if projection == 'down' else 'w13'}_{name}"
-        parameter, shard = getattr(layer, name), {"gate": "w1", "down": "w2", "up": "w3"}[projection]
-        parameter.weight_loader(parameter, tensor, f"experts.{name}", shard_id=shard, expert_id=expert)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def moe_layer(stored, *args, **settings):
-    return load_experts(empty_moe_layer(stored, *args, **settings), stored.tensors())
-
-
-def forward(layer, stored):
-    return layer(stored.x, StandardTopKOutput(stored.weights, stored.ids, None))
 
 
 @pytest.mark.parametrize("name", LINEAR)
@@ -172,6 +88,13 @@ def test_linear_layer(one_rank, name):
     assert torch.equal(bits(weight), torch.cat([bits(part.data) for part in stored.parts]))
     given = stored.quantized_input()  # as a fused quantiser hands it over
     stored.check(layer(pair(given))[0], given)
+
+
+def test_a_linear_layer_takes_packed_scales_of_its_input(one_rank):
+    stored = StoredLinear(FORMATS["ue8m0"])
+    given = stored.quantized_input()
+    words = deep_gemm.pack_ue8m0_to_int(torch.nn.functional.pad(given.scale, (0, 2), value=1))
+    stored.check(linear_layer(stored)((given.data, words))[0], given)
 
 
 def test_a_layer_that_is_stored_fused_has_one_scale(one_rank):

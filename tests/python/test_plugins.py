@@ -18,7 +18,12 @@ HOOKS = {}
 
 @pytest.fixture(autouse=True)
 def clean_settings(monkeypatch, caplog):
-    for name in ("NARROWGAUGE", "NARROWGAUGE_STRICT", "NARROWGAUGE_ANY_DEVICE"):
+    for name in (
+        "NARROWGAUGE",
+        "NARROWGAUGE_STRICT",
+        "NARROWGAUGE_ANY_DEVICE",
+        "NARROWGAUGE_FP8_ACTIVATIONS",
+    ):
         monkeypatch.delenv(name, raising=False)
     caplog.set_level(logging.INFO)
 
@@ -94,6 +99,23 @@ def test_the_strict_setting_makes_leaving_an_error(monkeypatch):
     monkeypatch.setenv("NARROWGAUGE_STRICT", "1")
     with pytest.raises(NotTakenOver, match="not a Hopper GPU"):
         Policy("Engine").takes("layers", CPU, lambda: None)
+
+
+def test_an_extra_is_left_with_a_line_even_if_strict(monkeypatch, caplog):
+    monkeypatch.setenv("NARROWGAUGE_STRICT", "1")
+    monkeypatch.setenv("NARROWGAUGE_ANY_DEVICE", "1")
+    assert not Policy("Engine").takes("routing", CPU, lambda: "it is odd", extra=True)
+    line = "narrowgauge leaves routing to Engine: it is odd"
+    assert caplog.record_tuples == [("engine.narrowgauge", logging.INFO, line)]
+
+
+def test_weight_only_checkpoints_are_taken_only_on_request(monkeypatch):
+    assert "NARROWGAUGE_FP8_ACTIVATIONS is not set" in Policy("Engine").weight_only_obstacle()
+    monkeypatch.setenv("NARROWGAUGE_FP8_ACTIVATIONS", "1")
+    assert Policy("Engine").weight_only_obstacle() is None
+    monkeypatch.setenv("NARROWGAUGE_FP8_ACTIVATIONS", "yes")
+    with refused("NARROWGAUGE_FP8_ACTIVATIONS", "'yes'"):
+        Policy("Engine")
 
 
 @pytest.mark.parametrize(

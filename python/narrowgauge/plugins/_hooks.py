@@ -35,7 +35,7 @@ def if_present(target: str, hook: Hook) -> dict[str, Hook]:
     return {target: hook}
 
 
-def checked_hooks(policy: Policy, what: str, module: str) -> dict[str, Hook]:
+def checked_hooks(policy: Policy, what: str, module: str, extra: bool = False) -> dict[str, Hook]:
     """The HOOKS of one of our modules, by their targets' dotted names: all of them, or none."""
     try:
         hooks: dict[str, Hook] = importlib.import_module(module).HOOKS
@@ -44,5 +44,5 @@ def checked_hooks(policy: Policy, what: str, module: str) -> dict[str, Hook]:
         reason = repr(error)
     if reason is None:
         return hooks
-    policy.leave(what, f"this version's hooks differ: {reason}")
+    policy.leave(what, f"this version's hooks differ: {reason}", extra)
     return {}

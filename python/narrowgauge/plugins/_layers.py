@@ -51,7 +51,7 @@ def activation_obstacle(activation: str, limit: float | None, is_plain_glu: bool
 
 
 def w4a16_obstacle(weights: Any) -> str | None:
-    """Of compressed-tensors' QuantizationArgs, which both engines keep."""
+    """`weights` is compressed-tensors' QuantizationArgs."""
     unknown = ", ".join(weights.model_dump(exclude_defaults=True).keys() - _WEIGHT_ARGUMENTS)
     return first(
         ((weights.type, weights.num_bits) != ("int", 4), "their weights are not int4"),

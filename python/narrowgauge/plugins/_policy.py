@@ -73,15 +73,12 @@ class Policy:
             line = f"narrowgauge {narrowgauge.__version__} has been tested with {self.engine} {versions}"
             self._log(logging.WARNING, f"{line}, and not with this version, {found}")
 
-    def leave(self, what: str, reason: str) -> None:
+    def leave(self, what: str, reason: str, extra: bool = False) -> None:
+        """An `extra` is never an error: the engine is faster at it, or it is only the work around a layer."""
         line = f"narrowgauge leaves {what} to {self.engine}: {reason}"
-        if self.strict:
+        if self.strict and not extra:
             raise NotTakenOver(f"{line} (NARROWGAUGE_STRICT=1 makes this an error)")
-        self._log(logging.WARNING, line)
-
-    def prefer_engine(self, what: str, reason: str) -> None:
-        """For work that is faster with the engine, or only an extra: no error, even if strict."""
-        self._log(logging.INFO, f"narrowgauge leaves {what} to {self.engine}: {reason}")
+        self._log(logging.INFO if extra else logging.WARNING, line)
 
     def weight_only_obstacle(self) -> str | None:
         """For a checkpoint that does not ask for FP8 activations itself."""
@@ -113,7 +110,7 @@ class Policy:
     ) -> bool:
         """Whether `what` runs on narrowgauge. Logs the decision."""
         if reason := self.obstacle(device, find_obstacle):
-            (self.prefer_engine if extra else self.leave)(what, reason)
+            self.leave(what, reason, extra)
             return False
         self._log(logging.INFO, f"narrowgauge {narrowgauge.__version__} runs {what} on {device}")
         return True

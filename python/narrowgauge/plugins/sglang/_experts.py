@@ -20,6 +20,7 @@ from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import BLOCK_FP8, as_weight
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.sglang import _known
+from narrowgauge.plugins.sglang._activations import activation_settings
 from narrowgauge.plugins.sglang._state import KIND, options, policy
 
 
@@ -37,14 +38,14 @@ def stored(layer: Any, projection: str) -> tuple[Any, Any]:
     return getattr(layer, weight), getattr(layer, scale)
 
 
-def _experts(layer: Any, kind: str) -> Experts:
-    config = layer.moe_runner_config
+def as_experts(layer: Any) -> Experts:
+    kind = getattr(layer, KIND)
     return Experts(
         as_weight(kind, *stored(layer, "w13")),
         as_weight(kind, *stored(layer, "w2")),
-        activation=config.activation,
-        limit=config.swiglu_limit,
         input_scales=(getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)),
+        biases=(layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None),
+        **activation_settings(layer.moe_runner_config),
     )
 
 
@@ -82,13 +83,18 @@ def _takes_call(layer: Any, given: Any) -> bool:
     return not reason
 
 
+def empty_result(x: Tensor) -> Tensor:
+    """Where the all-reduce wants it."""
+    with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+        return torch.empty_like(x)
+
+
 def _run_standard(layer: Any, experts: Experts, given: Any) -> Tensor:
     x, routing = given.hidden_states, given.topk_output
     factor = layer.moe_runner_config.routed_scaling_factor
     if factor is None or layer.should_fuse_routed_scaling_factor_in_topk:
         factor = 1
-    with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-        out = torch.empty_like(x)  # where the all-reduce wants it
+    out = empty_result(x)
     weights, ids = routing.topk_weights, routing.topk_ids
     if given.hidden_states_pre_quant is None:
         return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options())
@@ -102,7 +108,7 @@ def _run_standard(layer: Any, experts: Experts, given: Any) -> Tensor:
 
 
 def _run(layer: Any, given: Any) -> Any:
-    experts = _experts(layer, getattr(layer, KIND))
+    experts = as_experts(layer)
     if given.format.is_standard():
         return StandardCombineInput(hidden_states=_run_standard(layer, experts, given))
 

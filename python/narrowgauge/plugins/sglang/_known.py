@@ -5,9 +5,10 @@ from narrowgauge.plugins._settings import names
 # Of the quantisation configs. The formats that these select are told by the layer's tensors.
 QUANT_CONFIG = names("""
     activation_scheme config exclude_modules group_size ignore ignored_layers is_checkpoint_fp8_serialized
-    is_checkpoint_w4afp8_serialized is_fp4_experts kv_cache_quant_algo kv_cache_quant_method kv_cache_scheme
-    linear_activation_scheme linear_fp8_config moe_activation_scheme packed_modules_mapping quant_format
-    scale_fmt sparsity_ignore_list sparsity_scheme_map target_scheme_map weight_block_size
+    is_checkpoint_mxfp4_serialized is_checkpoint_w4afp8_serialized is_fp4_experts kv_cache_quant_algo
+    kv_cache_quant_method kv_cache_scheme linear_activation_scheme linear_fp8_config moe_activation_scheme
+    packed_modules_mapping quant_format scale_fmt sparsity_ignore_list sparsity_scheme_map target_scheme_map
+    use_mxfp8 weight_block_size
 """)
 
 LINEAR_PARAMETERS = names("bias input_scale weight weight_scale weight_scale_inv")
@@ -15,7 +16,9 @@ LINEAR_PARAMETERS = names("bias input_scale weight weight_scale weight_scale_inv
 MOE_PARAMETERS = frozenset(
     f"{projection}_{name}"
     for projection in ("w13", "w2")
-    for name in names("input_scale weight weight_packed weight_scale weight_scale_inv weight_shape")
+    for name in names(
+        "input_scale weight weight_bias weight_packed weight_scale weight_scale_inv weight_shape"
+    )
 )
 
 RUNNER_CONFIG = names("""
@@ -29,6 +32,11 @@ MOE_LAYER = RUNNER_CONFIG | names("""
     allow_fp8_blockwise_tail enable_qwen35_fp8_deferred_finalize intermediate_size prefix quant_config
     quant_method reduce_results serves_fused_mxfp4 use_presharded_weights use_weight_loader_fused
     uses_expert_location with_bias
+""")
+
+TOP_K_CONFIG = names("""
+    allow_routed_experts_capture layer_id output_format renormalize routing_method_type runner_backend top_k
+    torch_native
 """)
 
 STANDARD_DISPATCH = names("hidden_states hidden_states_pre_quant topk_output")

@@ -3,15 +3,6 @@
 from typing import Any
 
 import torch
-from sglang.srt.layers import deep_gemm_wrapper
-from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.utils import (
-    MoeRunnerBackend,
-    get_moe_a2a_backend,
-    get_moe_runner_backend,
-    is_sbo_enabled,
-)
-from sglang.srt.runtime_context import get_lora
 
 from narrowgauge import PER_BLOCK, PER_GROUP, PER_TENSOR, quantize
 from narrowgauge._bounds import HALF_DTYPES
@@ -20,74 +11,33 @@ from narrowgauge.plugins._layers import (
     BLOCK_FP8,
     INT4,
     SCALED_FP8,
-    activation_obstacle,
     pack_in_place,
-    routing_obstacle,
     scale_of_each_row,
     width_obstacle,
 )
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins._settings import unknown_parameter, unknown_setting
-from narrowgauge.plugins.sglang import _deep_gemm, _experts, _known, _padding, _state
+from narrowgauge.plugins._settings import unknown_parameter
+from narrowgauge.plugins.sglang import _deep_gemm, _experts, _groups, _known, _padding, _state
 from narrowgauge.plugins.sglang._experts import stored, stored_names
 from narrowgauge.plugins.sglang._formats import report_other_formats
+from narrowgauge.plugins.sglang._obstacles import settings_obstacle
 from narrowgauge.plugins.sglang._state import (
     KIND,
     MOE_LAYER,
     QUANTIZATION,
     policy,
-    quant_config,
     set_parameter,
 )
 
 _PROJECTIONS = ("w13", "w2")
-_RUNNERS = ("auto", "triton", "deep_gemm", "cutlass")
-_DISPATCHERS = ("none", "deepep")
-
-
-def _settings_obstacle(method: Any, layer: Any) -> str | None:
-    """What can be told before the layer has weights."""
-    config, runner, dispatcher = layer.moe_runner_config, get_moe_runner_backend(), get_moe_a2a_backend()
-    block = getattr(method, "weight_block_size", None)
-    shaped = (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit) != (None, None, None)
-    on_deep_gemm = runner.is_deep_gemm() or config.runner_backend == MoeRunnerBackend.DEEP_GEMM
-    reason = first(
-        (block and tuple(block) != PER_BLOCK, f"their scales cover blocks of {block}"),
-        (layer.params_dtype not in HALF_DTYPES, f"their dtype is {layer.params_dtype}"),
-        (layer.with_bias, "their experts have biases"),
-        (config.apply_router_weight_on_input, "they apply the router's weights to the input"),
-        (config.no_combine, "they do not sum their experts"),
-        (config.use_tp_all_gather_activation, "they gather their hidden activations"),
-        (method not in (layer.quant_method, getattr(layer, "scheme", None)), "their experts are offloaded"),
-        (get_lora().enable_lora, "LoRA is enabled"),
-        (runner.value not in _RUNNERS, f"--moe-runner-backend is {runner.value}"),
-        (dispatcher.value not in _DISPATCHERS, f"--moe-a2a-backend is {dispatcher.value}"),
-        (
-            dispatcher.is_deepep() and deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0,
-            "DeepEP packs their tokens' scales",
-        ),
-        (
-            dispatcher.is_deepep() and is_sbo_enabled() and on_deep_gemm,
-            "single-batch overlap needs signals from their down projection",
-        ),
-    )
-    return (
-        reason
-        or activation_obstacle(config.activation, config.swiglu_limit, config.is_gated and not shaped)
-        or routing_obstacle(layer.num_local_experts, config.top_k or 1)
-        or unknown_setting(config, _known.RUNNER_CONFIG)
-        or unknown_setting(layer, _known.MOE_LAYER, FusedMoE)
-        or unknown_setting(quant_config(method, layer), _known.QUANT_CONFIG)
-    )
 
 
 def _weights_obstacle(layer: Any, kind: str) -> str | None:
     config = layer.moe_runner_config
-    weight, scale = stored(layer, "w13")
+    scale = stored(layer, "w13")[1]
     group = config.hidden_size // scale.shape[-1] if kind == INT4 else PER_GROUP[1]
     cuts_blocks = kind == BLOCK_FP8 and config.intermediate_size_per_partition % PER_BLOCK[0]
     reason = first(
-        (kind != INT4 and weight.dtype == torch.int8, "their weights are FP4"),
         (group not in (64, 128), f"their scales cover groups of {group}"),
         (scale.dtype != torch.float32, "their scales are not float32"),
         (cuts_blocks, "their gate and up each end in part of a scale block"),
@@ -111,13 +61,14 @@ def _create_fp8(
 ) -> None:
     """Where a rank's slice cuts scale blocks, SGLang would refuse the layer, or split the blocks."""
     width = intermediate_size_per_partition
-    if (
+    if _groups.kind_of(self):
+        kwargs |= _groups.choose_fp8(self, layer)
+    elif (
         self.block_quant
-        and not self.is_fp4_expert
         and width % PER_BLOCK[0]
         and not layer.use_presharded_weights
         and kwargs.get("weight_loader") == layer.weight_loader  # the other loader takes gate and up as one
-        and not policy.obstacle(torch.empty(0).device, lambda: _settings_obstacle(self, layer))
+        and not policy.obstacle(torch.empty(0).device, lambda: settings_obstacle(self, layer, BLOCK_FP8))
     ):
         width = _padding.pad_to_whole_blocks(layer, width)
     original(self, layer, num_experts, hidden_size, width, *args, **kwargs)
@@ -152,7 +103,7 @@ def _settle_weights(layer: Any, kind: str) -> None:
 
 def _take(original: Hook, method: Any, layer: Any, kind: str) -> None:
     def obstacle() -> str | None:
-        return _settings_obstacle(method, layer) or _weights_obstacle(layer, kind)
+        return settings_obstacle(method, layer, kind) or _weights_obstacle(layer, kind)
 
     if not policy.takes(f"{kind} MoE layers", stored(layer, "w13")[0].device, obstacle):
         original(method, layer)
@@ -167,6 +118,9 @@ def _take(original: Hook, method: Any, layer: Any, kind: str) -> None:
 
 
 def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:
+    if _groups.kind_of(self):
+        _groups.prepare(original, self, layer)
+        return
     _take(original, self, layer, BLOCK_FP8 if getattr(self, "weight_block_size", None) else SCALED_FP8)
 
 
@@ -188,9 +142,10 @@ HOOKS: dict[str, Hook] = {
     **{f"{QUANTIZATION}.{name}.process_weights_after_loading": hook for name, (hook, _) in _METHODS.items()},
     **{f"{QUANTIZATION}.{name}.{apply}": _experts.apply for name, (_, apply) in _METHODS.items()},
     f"{QUANTIZATION}.fp8.Fp8MoEMethod.create_weights": _create_fp8,
-    f"{MOE_LAYER}.__init__": report_other_formats("MoE layers", _METHODS),
+    f"{MOE_LAYER}.__init__": report_other_formats("MoE layers", [*_METHODS, *_groups.METHODS]),
     f"{MOE_LAYER}.run_moe_core": _experts.run_core,
     "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.run_moe_core": _experts.run_core,
+    **_groups.HOOKS,
     **_padding.HOOKS,
     **_deep_gemm.GROUPED_HOOKS,
     **_state.HOOKS,

@@ -38,7 +38,7 @@ def register() -> None:
 
     for part in parts:
         for module, what in _MODULES[part].items():
-            if not (hooks := checked_hooks(policy, what, f"{__name__}.{module}")):
+            if not (hooks := checked_hooks(policy, what, f"{__name__}.{module}", extra=module == "_block")):
                 break
             for target in hooks.keys() - _installed:
                 _wrap(target, hooks[target])

@@ -113,7 +113,7 @@ def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
         if policy.takes(f"{what} that have no kernel in vLLM", model_device(), obstacle):
             return NarrowgaugeInt4Kernel
         raise
-    policy.prefer_engine(what, "its own dense 4-bit kernels are faster")
+    policy.leave(what, "its own dense 4-bit kernels are faster", extra=True)
     return kernel
 
 
