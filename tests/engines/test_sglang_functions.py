@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 
 import narrowgauge.compat.deep_gemm as deep_gemm
 from narrowgauge.compat import sglang
-from support.adapters import interleaved
+from support.adapters import assert_product, interleaved
 from support.calls import random_ids, random_values
 from support.checks import assert_same_bits
 
@@ -89,11 +89,32 @@ def test_deep_gemms_casts(name, arguments):
         assert_same_bits(found, expected)
 
 
+@pytest.mark.parametrize("arguments", [(False, 32), (True, 32), (True, 32, True)])
+def test_deep_gemms_cast_in_groups_of_32(arguments):
+    x = random_values((70, 160), "cpu")
+    x[:8] *= 1e-6
+    ours, theirs = (module.per_token_cast_to_fp8(x, *arguments) for module in (deep_gemm, real_deep_gemm))
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_deep_gemms_fp4_weights(rows):
+    casts = real_deep_gemm.utils.math
+    x, weight = random_values((rows, 256), "cpu"), random_values((48, 256), "cpu")
+    a, b = casts.per_token_cast_to_fp8(x, True, 32), casts.per_token_cast_to_fp4(weight, True, 32)
+    expected = (a[0].double() * a[1].repeat_interleave(32, 1)) @ casts.cast_back_from_fp4(*b, 32).double().T
+    packed = [(data, deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scale)) for data, scale in (a, b)]
+    d = torch.empty(rows, 48, dtype=torch.bfloat16)
+    deep_gemm.fp8_fp4_gemm_nt(*packed, d, recipe=(1, 1, 32))
+    assert_product(d, expected)
+
+
 def test_the_rest_of_deep_gemm_is_forwarded():
     assert deep_gemm.bf16_gemm_nt is real_deep_gemm.bf16_gemm_nt
     assert deep_gemm.testing.calc_diff is real_deep_gemm.testing.calc_diff
     assert deep_gemm.utils.math.per_token_cast_to_fp4 is real_deep_gemm.utils.math.per_token_cast_to_fp4
-    assert deep_gemm.per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=32)[1].shape == (2, 2)
+    assert deep_gemm.per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=16)[1].shape == (2, 4)
     with pytest.raises(AttributeError, match="deep_gemm.no_such_kernel"):
         deep_gemm.no_such_kernel  # noqa: B018
 
@@ -120,7 +141,7 @@ from deep_gemm.utils.math import per_token_cast_to_fp4, per_token_cast_to_fp8
 assert deep_gemm is ours and per_token_cast_to_fp8 is ours.per_token_cast_to_fp8
 assert callable(deep_gemm.bf16_gemm_nt)
 assert calc_diff(torch.ones(2), torch.ones(2)) == 0
-assert per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=32)[1].shape == (2, 2)
+assert per_token_cast_to_fp8(torch.ones(2, 64), False, gran_k=16)[1].shape == (2, 4)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -7,7 +7,7 @@ import narrowgauge as ng
 import narrowgauge.compat.deep_gemm as deep_gemm
 from support import reference
 from support.adapters import assert_product, eager_and_replayed, values_of
-from support.calls import random_values
+from support.calls import random_values, random_weight
 from support.checks import refused
 from support.memory import is_poison, poisoned
 
@@ -93,6 +93,55 @@ def test_grouped_gemms(device):
         assert_product(contiguous, expected)
         assert_product(masked[live], expected[live])
         assert is_poison(masked[~live])
+
+
+def in_groups_of_32(shape, device, layout):
+    """The pair as DeepGEMM has it, and its values."""
+    q = random_weight(shape, device, layout)
+    data = q.data.view(torch.int8) if layout == "mxfp4" else q.data
+    return (data, pack(reference.scale_values(q.scale).float())), reference.weight_values(q)
+
+
+@pytest.mark.parametrize(
+    ("a_group", "b_layout"), [(128, "mxfp8"), (128, "mxfp4"), (32, "mxfp8"), (32, "mxfp4"), (32, None)]
+)
+def test_groups_of_32(device, a_group, b_layout):
+    def either(shape, layout):
+        if layout:
+            return in_groups_of_32(shape, device, layout)
+        q = ng.QTensor(
+            *reference.quantize(random_values(shape, device), ng.PER_GROUP, pow2=True), ng.PER_GROUP
+        )
+        return packed(q), values_of(q)
+
+    # Five groups of 32, so the last word is incomplete.
+    (a, a_values), (b, b_values) = (
+        either((2, 128, 160), a_group == 32 and "mxfp8"),
+        either((2, 48, 160), b_layout),
+    )
+    recipes = {"recipe_a": (1, a_group), "recipe_b": (1, 32 if b_layout else 128)}
+    groups = torch.arange(256, dtype=torch.int32, device=device) // 128
+    counts = torch.tensor([128, 128], dtype=torch.int32, device=device)
+
+    def work():
+        results = dense, contiguous, masked = poisoned((3, 2, 128, 48), torch.bfloat16, device)
+        for group in range(2):
+            deep_gemm.fp8_fp4_gemm_nt([t[group] for t in a], [t[group] for t in b], dense[group], **recipes)
+        rows = [tensor.flatten(0, 1) for tensor in a]
+        deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(rows, b, contiguous.flatten(0, 1), groups, **recipes)
+        deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(a, b, masked, counts, 64, **recipes)
+        return results
+
+    for results in eager_and_replayed(device, work):
+        for d in results:
+            assert_product(d, a_values @ b_values.mT)
+
+
+def test_the_cast_and_the_layout_in_groups_of_32(device):
+    x = torch.tensor([3.0, 12, 0.75], device=device).repeat_interleave(32).expand(2, -1)
+    data, words = deep_gemm.per_token_cast_to_fp8(x, True, gran_k=32, use_packed_ue8m0=True)
+    assert (data.float() == 384).all() and words.tolist() == [[0x7F767A78]] * 2
+    assert deep_gemm.transform_sf_into_required_layout(words, 2, 96, (1, 32)).stride() == (1, 4)
 
 
 def test_transform_sf_keeps_packed_scales_packed():

@@ -37,6 +37,11 @@ def unpack_exponents(words: Tensor, columns: int) -> Tensor:
     return words.unsqueeze(-1).view(torch.float8_e8m0fnu).float().flatten(-2)[..., :columns]
 
 
+def exponent_bytes(words: Tensor, columns: int) -> Tensor:
+    """The same as float8_e8m0fnu: a view if the words' rows are contiguous, and otherwise a copy."""
+    return words.unsqueeze(-1).view(torch.uint8).flatten(-2).view(torch.float8_e8m0fnu)[..., :columns]
+
+
 def by_row(data: Tensor, scale: Tensor) -> QTensor:
     """`data` [(G,) R, C] with one scale for each matrix or for each row, in a tensor of any shape."""
     *groups, rows, _ = data.shape

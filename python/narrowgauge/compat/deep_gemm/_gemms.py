@@ -12,7 +12,15 @@ from torch import Tensor
 from narrowgauge._gemm import banded_gemm, gemm, masked_gemm
 from narrowgauge._rows import scatter_rows
 from narrowgauge.compat.deep_gemm import _upstream
-from narrowgauge.compat.deep_gemm._operands import GROUP_ALIGNMENT, Pair, Recipe, blocks, lacking, wrap
+from narrowgauge.compat.deep_gemm._operands import (
+    GROUP_ALIGNMENT,
+    Pair,
+    Recipe,
+    blocks,
+    lacking,
+    wrap,
+    wrap_rows,
+)
 from narrowgauge.compat.deep_gemm._settings import options
 
 
@@ -54,7 +62,7 @@ def fp8_gemm_nt(
         rest |= _given(compiled_dims=compiled_dims, disable_ue8m0_cast=disable_ue8m0_cast)
         _upstream.function("fp8_gemm_nt", variant)(a, b, d, **rest)
         return
-    left, right = wrap("a", a, a_block), wrap("b", b, b_block)
+    left, right = wrap_rows("a", a, a_block), wrap("b", b, b_block)
     wanted = (left.shape[0], right.shape[0])
     for name, tensor in (("d", d), ("c", c)):
         if tensor is not None and tensor.shape != wanted:
@@ -101,7 +109,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
         rest |= {} if ensure_zero_padding else {"ensure_zero_padding": False}
         _upstream.function("m_grouped_fp8_gemm_nt_contiguous", variant)(a, b, d, layout, **rest)
         return
-    left, right = wrap("a", a, a_block), wrap("b", b, b_block)
+    left, right = wrap_rows("a", a, a_block), wrap("b", b, b_block)
     rows = left.shape[0]
     wanted = (right.shape[0] if use_psum_layout else rows,)
     if layout.shape != wanted:
@@ -145,6 +153,6 @@ def m_grouped_fp8_gemm_nt_masked(
         rest |= _given(enable_overlap=enable_overlap, max_block_n=max_block_n, signal=signal)
         real = _upstream.function("fp8_m_grouped_gemm_nt_masked", variant)
         return real(a, b, d, masked_m, expected_m, **rest)
-    left, right = wrap("a", a, a_block), wrap("b", b, b_block)
+    left, right = wrap_rows("a", a, a_block), wrap("b", b, b_block)
     masked_gemm(left, right, masked_m, out=d, options=options(expected_m or None))
     return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowgauge._qtensor import PER_BLOCK, PER_GROUP
 from narrowgauge.compat._scales import empty_column_major, pack_exponents
 from narrowgauge.compat.deep_gemm import _upstream
-from narrowgauge.compat.deep_gemm._operands import GROUP_ALIGNMENT, SCALE_DTYPES, stored_shape
+from narrowgauge.compat.deep_gemm._operands import GROUP_ALIGNMENT, MX_BLOCK, SCALE_DTYPES, stored_shape
 from narrowgauge.compat.deep_gemm.utils.math import align
 
 __getattr__ = _upstream.forwarder("deep_gemm.utils.layout")
@@ -99,14 +99,15 @@ def transform_sf_into_required_layout(
     if len(recipe) == 3 and is_sfa is None:
         raise ValueError(f"is_sfa is None; beside recipe {recipe}, it must say which operand sf belongs to")
     block = (recipe[1] if len(recipe) == 3 and not is_sfa else recipe[0], recipe[-1])
-    if sf.dtype not in SCALE_DTYPES or block not in (PER_GROUP, PER_BLOCK):
+    taken = (PER_GROUP, PER_BLOCK, MX_BLOCK) if sf.dtype == torch.int32 else (PER_GROUP, PER_BLOCK)
+    if sf.dtype not in SCALE_DTYPES or block not in taken:
         real = _upstream.function("transform_sf_into_required_layout", f"{sf.dtype} over blocks of {block}")
         rest = () if psum_layout is None else (psum_layout,)
         return real(sf, mn, k, recipe, num_groups, is_sfa, disable_ue8m0_cast, *rest)
     wanted = stored_shape(sf, (mn, k) if num_groups is None else (num_groups, mn, k), block)
     if sf.shape != wanted:
         raise ValueError(f"sf has shape {list(sf.shape)}; in blocks of {block} it must be {list(wanted)}")
-    return _mn_major(sf) if block == PER_GROUP else sf
+    return sf if block == PER_BLOCK else _mn_major(sf)
 
 
 get_col_major_tma_aligned_tensor = get_mn_major_tma_aligned_tensor

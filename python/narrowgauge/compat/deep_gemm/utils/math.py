@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_GROUP, Block
+from narrowgauge._formats import MX_GROUP
+from narrowgauge._qtensor import BLOCK_SIDE, PER_BLOCK, PER_GROUP, PER_ROW, Block
 from narrowgauge._quantize import quantize_with_floor
 from narrowgauge.compat._scales import pack_exponents
 from narrowgauge.compat.deep_gemm import _upstream
@@ -33,13 +34,18 @@ def _cast(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
 def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = BLOCK_SIDE, use_packed_ue8m0: bool = False
 ) -> Any:
-    """(data, scales), with a scale for each 1 x 128 group of x [M, K]."""
-    if gran_k != BLOCK_SIDE:
+    """(data, scales), with a scale for each `gran_k` values of a row of x [M, K]."""
+    is_mx = gran_k == MX_GROUP and x.dim() == 2 and x.shape[1] % MX_GROUP == 0
+    if gran_k != BLOCK_SIDE and not is_mx:
         real = _upstream.function("per_token_cast_to_fp8", f"gran_k = {gran_k}")
         return real(x, use_ue8m0, gran_k, use_packed_ue8m0)
     if use_packed_ue8m0 and not use_ue8m0:
         raise ValueError("use_packed_ue8m0 is True; use_ue8m0 must then be True too")
-    data, scale = _cast(x, PER_GROUP, bool(use_ue8m0))
+    if is_mx:  # each group as a row of its own
+        data, scale = _cast(x.reshape(-1, MX_GROUP), PER_ROW, bool(use_ue8m0))
+        data, scale = data.view(x.shape), scale.view(len(x), x.shape[1] // MX_GROUP)
+    else:
+        data, scale = _cast(x, PER_GROUP, bool(use_ue8m0))
     return data, pack_exponents(scale) if use_packed_ue8m0 else scale
 
 
