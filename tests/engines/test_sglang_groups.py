@@ -117,6 +117,17 @@ def test_a_runner_that_the_user_names_is_left_alone(choose_runner, name, runner)
         empty_moe_layer(StoredMoE(FORMATS[name]))
 
 
+@tells_who_chose
+def test_mxfp8_experts_of_a_checkpoint_of_mixed_formats(choose_runner):
+    choose_runner("marlin")
+    layers = {"model.layers.0.mlp.experts": {"quant_algo": "MXFP8"}}
+    config = modelopt_quant.ModelOptMixedPrecisionConfig.from_config(
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "packed_modules_mapping": {}}
+    )
+    stored = StoredMoE(FORMATS["mxfp8"])
+    assert_accurate(forward(moe_layer(stored, config=config), stored), stored.expected())
+
+
 def gpt_oss_layer(stored):
     """Loaded by the model's own loader, which gives each rank whole groups."""
     model = object.__new__(GptOssForCausalLM)

@@ -93,7 +93,11 @@ def choose_fp8(method: Any, layer: Any) -> dict[str, Any]:
     """Returns further keywords for the method's `create_weights`. A wrapped method is not decided on again."""
     kind = kind_of(method)
     if kind and layer.quant_method is method and not hasattr(layer, KIND):
-        _takes(layer, kind, lambda: _obstacle(method, layer, kind) or _fp8_obstacle(method, layer, kind))
+        _takes(
+            layer,
+            kind,
+            lambda: _obstacle(method, layer, kind, "marlin") or _fp8_obstacle(method, layer, kind),
+        )
     return _E8M0_SCALES if getattr(layer, KIND, None) == MXFP4 else {}
 
 
