@@ -131,6 +131,7 @@ def test_other_formats(config, calls, name):
 )
 def test_the_whole_block(config, calls, kind, has_gate, mode):
     block = Block("deepseek_v3", shared=Shared(kind, has_gate=has_gate), routed_scale_mode=mode)
+    block.layer._forward_entry = torch.ops.vllm.moe_forward_shared  # as on a GPU
     assert_accurate(block.run(config), block.expected())
     assert calls[0].kwargs["shared"] is not None
     x = block.stored.x  # vLLM's own pass rounds gate and up to bfloat16

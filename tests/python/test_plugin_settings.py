@@ -79,3 +79,4 @@ def test_keywords_count_unless_they_are_none_or_false():
 def test_a_layers_other_tensors_count():
     assert unknown_parameter(torch.nn.Linear(2, 2, bias=False), {"weight"}) is None
     assert "bias" in unknown_parameter(torch.nn.Linear(2, 2), {"weight"})
+    assert unknown_parameter(torch.nn.Linear(2, 2), set(), ("w",)) == "it does not know weight, set in Linear"

@@ -19,6 +19,7 @@ BLOCK_FP8, SCALED_FP8, INT4 = "block FP8", "per-channel or per-tensor FP8", "W4A
 MXFP4, MXFP8, W4A16 = "MXFP4", "MXFP8", "W4A16"
 GROUP_KINDS = (MXFP4, MXFP8, W4A16)  # only their MoE layers are taken over
 
+EXPERT_TENSORS = ("w13_", "w2_")  # how both engines start their names; models may add others to a layer
 MOST_BLOCK_TOKENS = 256  # moe_block's router is made for decode; prefill keeps the engine's
 
 _WIDTH_UNITS = {INT4: PER_GROUP[1]} | dict.fromkeys(GROUP_KINDS, MX_GROUP)

@@ -67,6 +67,9 @@ def unknown_argument(function: str, arguments: Mapping[str, object], known: Set[
     return _reason(f"the call of {function}", unknown)
 
 
-def unknown_parameter(layer: torch.nn.Module, known: Set[str]) -> str | None:
-    """Why to decline, if the layer holds a tensor beyond `known`, such as a zero point."""
-    return _reason(type(layer).__name__, (name for name, _ in layer.named_parameters() if name not in known))
+def unknown_parameter(
+    layer: torch.nn.Module, known: Set[str], prefixes: tuple[str, ...] = ("",)
+) -> str | None:
+    """Why to decline, if the layer holds a tensor beyond `known`, such as a zero point. Only `prefixes` count."""
+    found = (name for name, _ in layer.named_parameters() if name.startswith(prefixes))
+    return _reason(type(layer).__name__, (name for name in found if name not in known))

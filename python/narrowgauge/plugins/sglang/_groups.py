@@ -14,6 +14,7 @@ from torch import Tensor
 from narrowgauge._formats import MX_GROUP
 from narrowgauge.plugins._hooks import Hook, if_present
 from narrowgauge.plugins._layers import (
+    EXPERT_TENSORS,
     FLIP_SIGNS,
     GROUP_KINDS,
     MXFP4,
@@ -185,7 +186,7 @@ def _create_runner(original: Hook, self: Any, layer: Any, moe_runner_config: Any
 def prepare(original: Hook, self: Any, layer: Any) -> None:
     if not hasattr(layer, KIND):
         original(self, layer)
-    elif reason := unknown_parameter(layer, _known.MOE_PARAMETERS):
+    elif reason := unknown_parameter(layer, _known.MOE_PARAMETERS, EXPERT_TENSORS):
         raise policy.cannot_leave(f"{getattr(layer, KIND)} MoE layers", reason, "linear")
 
 

@@ -12,7 +12,7 @@ from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, 
 
 from narrowgauge._formats import MX_GROUP
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import MXFP4, MXFP8, W4A16, pack_in_place, w4a16_obstacle
+from narrowgauge.plugins._layers import EXPERT_TENSORS, MXFP4, MXFP8, W4A16, pack_in_place, w4a16_obstacle
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_parameter, unknown_setting
 from narrowgauge.plugins.vllm import _known
@@ -112,7 +112,7 @@ def _prepare(original: Hook, self: Any, layer: Any) -> None:
         return
     kind = KINDS[type(self).__name__]
     reason = first((is_weights_pre_processed(), "their weights come in the form of another kernel"))
-    if reason := reason or unknown_parameter(layer, _known.GROUP_PARAMETERS):
+    if reason := reason or unknown_parameter(layer, _known.GROUP_PARAMETERS, EXPERT_TENSORS):
         raise policy.cannot_leave(f"{kind} MoE layers", reason, "linear")
     for name in ("w13_weight", "w2_weight"):
         if hasattr(layer, f"{name}_packed"):

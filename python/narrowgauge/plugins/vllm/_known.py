@@ -37,7 +37,7 @@ EXPERTS_CALL = names("""
 TOKEN_COUNTS = names("expert_num_tokens expert_num_tokens_cpu")
 
 GROUP_METHOD = names("activation_key input_quant layer_name moe moe_config quant_config weight_quant")
-GROUP_PARAMETERS = names("e_score_correction_bias") | {
+GROUP_PARAMETERS = {
     f"{projection}_{name}"
     for projection in ("w13", "w2")
     for name in names("bias weight weight_packed weight_scale weight_shape")
