@@ -20,7 +20,7 @@ from narrowgauge._library import ops
 Arguments = tuple[Any, ...]
 
 
-def write(op: Callable[..., None], arguments: Arguments, *outputs: Tensor | None) -> None:
+def write(op: Callable[..., object], arguments: Arguments, *outputs: Tensor | None) -> None:
     """Runs an op that writes `outputs`. The stable ABI cannot tell autograd of that, so this does."""
     written = [output for output in outputs if output is not None]
     for output in written:

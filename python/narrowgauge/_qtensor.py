@@ -193,7 +193,8 @@ class QTensor:
         """The same tensor on `device`."""
         if not isinstance(device, Device):
             raise TypeError(f"device is {device!r}; it must be a device (dequantize changes the dtype)")
-        return replace(self, **{name: _moved(tensor, device) for name, tensor in tensors_of(self).items()})
+        moved: dict[str, Any] = {name: _moved(tensor, device) for name, tensor in tensors_of(self).items()}
+        return replace(self, **moved)
 
 
 def tensors_of(tensor: QTensor) -> dict[str, Any]:
@@ -240,9 +241,8 @@ def _flatten(tensor: QTensor) -> tuple[list[Any], list[Any]]:
 
 
 def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], list[Any]]:
-    return [(_pytree.GetAttrKey(name), leaf) for name, leaf in tensors_of(tensor).items()], _flatten(tensor)[
-        1
-    ]
+    keyed = [(_pytree.GetAttrKey(name), leaf) for name, leaf in tensors_of(tensor).items()]
+    return keyed, _flatten(tensor)[1]
 
 
 def _unflatten(leaves: Any, context: list[Any]) -> QTensor:

@@ -78,7 +78,10 @@ def test_the_setting_keys_the_cache_of_compiled_graphs():
     assert "linear" in envs.compile_factors()["NARROWGAUGE"]
 
 
-@pytest.mark.parametrize("setting", [("NARROWGAUGE_ANY_DEVICE", "0"), ("NARROWGAUGE_FP8_ACTIVATIONS", "1")])
+@pytest.mark.parametrize(
+    "setting",
+    [("NARROWGAUGE_ANY_DEVICE", "0"), ("NARROWGAUGE_FP8_ACTIVATIONS", "1"), ("NARROWGAUGE_BLOCK", "0")],
+)
 def test_the_other_settings_key_that_cache_too(monkeypatch, setting):
     before = envs.compile_factors()["NARROWGAUGE"]
     monkeypatch.setenv(*setting)

@@ -20,6 +20,7 @@ HOOKS = {}
 def clean_settings(monkeypatch, caplog):
     for name in (
         "NARROWGAUGE",
+        "NARROWGAUGE_BLOCK",
         "NARROWGAUGE_STRICT",
         "NARROWGAUGE_ANY_DEVICE",
         "NARROWGAUGE_FP8_ACTIVATIONS",
@@ -134,3 +135,13 @@ def test_hooks_are_installed_all_or_none(monkeypatch, caplog, target, hook, comp
     monkeypatch.setattr(sys.modules[__name__], "HOOKS", hooks)
     assert checked_hooks(Policy("Engine"), "every layer", __name__) == ({} if complaint else hooks)
     assert complaint in caplog.text if complaint else not caplog.text
+
+
+def test_the_block_is_taken_only_on_request_and_with_the_moe_layers(monkeypatch):
+    monkeypatch.setenv("NARROWGAUGE", "1")
+    assert not Policy("Engine").block
+    monkeypatch.setenv("NARROWGAUGE_BLOCK", "1")
+    assert Policy("Engine").block
+    monkeypatch.setenv("NARROWGAUGE", "linear")
+    with refused("NARROWGAUGE_BLOCK", "linear"):
+        Policy("Engine")

@@ -41,6 +41,11 @@ class Policy:
         self.strict = _setting("NARROWGAUGE_STRICT", _FLAGS)
         self.any_device = _setting("NARROWGAUGE_ANY_DEVICE", _FLAGS)
         self.fp8_activations = _setting("NARROWGAUGE_FP8_ACTIVATIONS", _FLAGS)
+        self.block = _setting("NARROWGAUGE_BLOCK", _FLAGS)
+        if self.block and requested_parts() == ("linear",):
+            raise ValueError(
+                "NARROWGAUGE_BLOCK is 1 and NARROWGAUGE is linear; the block needs the MoE layers"
+            )
         self.logged: set[str] = set()
         self.decisions = 0
         self._usable: set[str] = set()

@@ -24,7 +24,7 @@ def _install(parts: tuple[str, ...]) -> None:
     hooks: dict[str, Hook] = {}
     for part in parts:
         hooks |= checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}")
-        if part == "moe":  # apart, since it imports a model
+        if part == "moe" and policy.block:  # apart, since it imports a model
             hooks |= checked_hooks(policy, "the routing of MoE layers", f"{__name__}._block", extra=True)
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)

@@ -33,11 +33,13 @@ def register() -> None:
     policy = Policy("vLLM")
     policy.note_version(vllm.__version__, _TESTED_VERSIONS)
     # vLLM keys its cache of compiled graphs on these. Otherwise it could replay a graph traced without us.
-    key = f"{narrowgauge.__version__} {parts} {policy.any_device} {policy.fp8_activations}"
+    key = f"{narrowgauge.__version__} {parts} {policy.any_device} {policy.fp8_activations} {policy.block}"
     envs.environment_variables["NARROWGAUGE"] = lambda: key
 
     for part in parts:
         for module, what in _MODULES[part].items():
+            if module == "_block" and not policy.block:
+                continue
             if not (hooks := checked_hooks(policy, what, f"{__name__}.{module}", extra=module == "_block")):
                 break
             for target in hooks.keys() - _installed:
