@@ -50,12 +50,14 @@ class Chosen {
   }
 
  private:
-  using On = std::variant<PlanOn<Device, Problem>, PlanOn<portable::Device, Problem>>;
+  using Own = PlanOn<Device, Problem>;
+  using Portable = PlanOn<portable::Device, Problem>;
+  using On = std::variant<Own, Portable>;
 
   static On choose(const Gpu<Device>& gpu, const Problem& problem) {
     if (problem.weight_only())
-      return On(std::in_place_index<1>, gpu.portable, choose_plan(problem, gpu.portable));
-    return On(std::in_place_index<0>, gpu.own, choose_plan(problem, gpu.own));
+      return On(std::in_place_index<1>, Portable{gpu.portable, choose_plan(problem, gpu.portable)});
+    return On(std::in_place_index<0>, Own{gpu.own, choose_plan(problem, gpu.own)});
   }
 
   On on_;

@@ -60,6 +60,17 @@ def test_layers(gpu, share, scheme):
         assert_right_on(share, random_call(gpu, tokens=tokens, scheme=scheme))
 
 
+def test_a_graph_that_is_captured_there(gpu):
+    call = random_operation(gpu, "dense", "group_block", 40, 1024, 4096)
+    out, graph, stream = call.poisoned_out(), torch.cuda.CUDAGraph(), green_stream("left over")
+    with torch.cuda.graph(graph, stream=stream):
+        call.run(out)
+    with torch.cuda.stream(stream):
+        graph.replay()
+        wait_for(call)
+    assert_result_is_right(call, out)
+
+
 @pytest.mark.parametrize("share", SHARES)
 def test_a_sort_that_would_take_a_cluster(gpu, share):
     ids = torch.randint(0, 16, (500, 8), device=gpu, dtype=torch.int32)

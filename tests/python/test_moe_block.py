@@ -9,7 +9,7 @@ import narrowgauge as ng
 from support import reference
 from support.calls import random_experts, random_values, random_weight, whole_groups
 from support.checks import assert_accurate, assert_same_bits, refused
-from support.exact import each_plan, repeatably
+from support.exact import assert_rows_within, each_plan, repeatably
 from support.memory import Guarded, at_an_odd_offset, transposed
 
 # The number of experts, top-k, the settings, and which biases there are.
@@ -64,7 +64,7 @@ def small_block(device, scheme="block", hidden=256, intermediate=128):
 @pytest.mark.parametrize("name", ROUTERS)
 def test_it_routes_as_route_does(device, name):
     router = random_router(device, name, 64)
-    experts = random_experts(device, len(router.weight), 64, 16, "row")
+    experts = random_experts(device, len(router.weight), 64, 64, "row")
     x, logits = random_values((70, 64), device), torch.randn(70, len(router.weight), device=device) * 2
     logits[0], logits[1], logits[2, ::3] = 0.5, torch.nan, 1.0
     out, weights, ids = ng.moe_block(x, router, experts, logits=logits, return_routing=True)
@@ -100,7 +100,7 @@ def test_the_logits_are_fp32_at_any_batch(device, dtype, router_dtype, count, hi
         renormalize=False,
         logit_bias=torch.randn(count, device=device).half(),
     )
-    experts, nowhere = random_experts(device, 1, hidden, 16, "row"), torch.full((count,), -1, device=device)
+    experts, nowhere = random_experts(device, 1, hidden, 64, "row"), torch.full((count,), -1, device=device)
     gate = torch.randn(hidden, device=device).to(router_dtype) / 32
     for tokens in (1, 17, 70, 300, 2100) if device.type == "cuda" else (1, 19):
         x = random_values((tokens, hidden), device, dtype)
@@ -218,10 +218,13 @@ def test_bits_repeat_and_nan_stays_in_its_token(device, tokens, intermediate):
         ng.moe_block(x.repeat(30, 1), router, experts, **invariant)[:1],
     )
 
+    clean = ng.moe_block(x, router, experts, **invariant)
     x[0, 5] = torch.nan
+    assert_same_bits(ng.moe_block(x, router, experts, **invariant)[1:], clean[1:])
+    # Otherwise a token's new experts may change the order of the others' sums.
     out = ng.moe_block(x, router, experts, **rest, add=add)
     assert out[0].isnan().all()
-    assert_same_bits(out[1:], eager[1:])
+    assert_rows_within(out[1:], eager[1:].double(), 4e-3)
 
 
 def test_strided_arguments_and_no_tokens(device):

@@ -207,8 +207,9 @@ class WarpTile {
   float accum_[kM][kN][4] = {};
 };
 
+// Without the 1, ptxas saves registers by waiting for each few loads in turn.
 template <class Operands, size_t kRow>
-__global__ void __launch_bounds__(kRouterWarps* kLanes)
+__global__ void __launch_bounds__(kRouterWarps* kLanes, 1)
     router_kernel(const __grid_constant__ RouterParams params) {
 #pragma unroll 1
   for (int64_t unit = blockIdx.x; unit < params.units; unit += gridDim.x) {

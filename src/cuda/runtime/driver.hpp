@@ -21,6 +21,10 @@ inline constexpr int kSureCluster = 2;
 
 inline bool has_room_for_cluster(Stream stream, int ctas) {
   if (ctas <= kSureCluster) return true;
+  // Some queries of a stream end its capture.
+  auto capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream.handle), &capture), "query the stream");
+  if (capture != cudaStreamCaptureStatusNone) return true;
   static const auto green_context_of = [] {
     constexpr int kSince = 12040;
     int driver = 0;

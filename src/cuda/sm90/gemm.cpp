@@ -126,16 +126,18 @@ Prepared prepare(const GemmPlan& plan, const GemmProblem& given, void* workspace
   return {problem, prelude.tickets};
 }
 
+// Only a dense GEMM has large clusters, and its workspace does not depend on its plan.
+GemmPlan fitted_to(Stream stream, const GemmPlan& plan, const GemmProblem& problem, Device device) {
+  if (gpu::has_room_for_cluster(stream, plan.split_k * plan.multicast)) return plan;
+  std::fill(device.clusters.begin() + gpu::kSureCluster + 1, device.clusters.end(), 0);
+  return choose_plan(problem, device);
+}
+
 }  // namespace
 
-void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context) {
+void run(const GemmPlan& chosen, const GemmProblem& problem, const Device& device, const Context& context) {
   if (is_empty(problem)) return;
-  if (!gpu::has_room_for_cluster(context.stream, plan.split_k * plan.multicast)) {
-    // Only a dense GEMM has such clusters, and its workspace does not depend on its plan.
-    Device share = device;
-    std::fill(share.clusters.begin() + gpu::kSureCluster + 1, share.clusters.end(), 0);
-    return run(choose_plan(problem, share), problem, share, context);
-  }
+  const GemmPlan plan = fitted_to(context.stream, chosen, problem, device);
   const gpu::Placement placement(context.stream, problem.options, device.sms);
   const auto [prepared, tickets] = prepare(plan, problem, context.workspace, placement);
   multiply(plan, prepared, tickets, device, placement);

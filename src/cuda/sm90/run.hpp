@@ -9,7 +9,7 @@ namespace ng::sm90 {
 // Also fills in device.clusters.
 void load_kernels(Device& device);
 
-void run(const GemmPlan& plan, const GemmProblem& problem, const Device& device, const Context& context);
+void run(const GemmPlan& chosen, const GemmProblem& problem, const Device& device, const Context& context);
 void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& device, const Context& context);
 void run(const MoePlan& plan, const MoeProblem& problem, const Device& device, const Context& context);
 
