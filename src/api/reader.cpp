@@ -130,11 +130,8 @@ ng_tensor bytes_at(const void* start, size_t bytes) {
   return tensor;
 }
 
-}  // namespace
-
-Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind, const Shape& shape,
-                      Access access) {
-  ng_tensor& noted = arguments_.add(name, access, read_sized(given, name));
+// All but the scales. `noted` is marked as having none if its dtype has none.
+Tensor read_elements(ng_tensor& noted, const char* name, const Kind& kind, const Shape& shape) {
   const ng_format dtype = read_dtype(noted.format, kind, name);
   if (noted.rank < shape.min_rank || noted.rank > shape.max_rank) {
     fail(NG_INVALID_ARGUMENT, name, " has rank ", noted.rank, "; it must have rank ", shape.min_rank,
@@ -148,26 +145,41 @@ Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind
   if (kind.dtypes.has(dtype)) {
     noted.block[0] = 0;
     require_alignment(result.data, info_of(dtype).bits / 8, name, "");
-  } else {
-    read_zeros_and_global_scales(result, noted, read_scales(result, noted, kind));
   }
-  if (info_of(dtype).bits < 8) require_aligned_rows(result);
+  return result;
+}
+
+}  // namespace
+
+Tensor Reader::tensor(const ng_tensor* given, const char* name, const Kind& kind, const Shape& shape,
+                      Access access) {
+  ng_tensor& noted = arguments_.add(name, access, read_sized(given, name));
+  Tensor result = read_elements(noted, name, kind, shape);
+  if (!kind.dtypes.has(result.dtype))
+    read_zeros_and_global_scales(result, noted, read_scales(result, noted, kind));
+  if (info_of(result.dtype).bits < 8) require_aligned_rows(result);
   require_shape(result, shape);
   return result;
 }
 
 void Reader::read_zeros_and_global_scales(Tensor& weights, const ng_tensor& given, const FormatInfo& info) {
   const int rank = weights.rank;
+  const auto table = [&](const ng_tensor* part, const char* name, ng_format dtype) {
+    return read_elements(arguments_.add(name, Access::kRead, read_sized(part, name)), name, only(dtype),
+                         any_shape(rank));
+  };
   if (given.zero != nullptr) {
     require(info.zero_point, weights.name, " is ", info.name, " and has zero points; only int4 weights may");
     const int64_t group = weights.scales.block_cols;
-    const Shape wanted{"the scales' shape", rank, rank, {weights.groups, weights.rows, weights.cols / group}};
-    weights.zeros = as_scales(tensor(given.zero, "zero", only(NG_INT8), wanted), 1, group);
+    const Tensor zeros = table(given.zero, "zero", NG_INT8);
+    require_shape(zeros,
+                  {"the scales' shape", rank, rank, {weights.groups, weights.rows, weights.cols / group}});
+    weights.zeros = as_scales(zeros, 1, group);
   }
   if (given.global_scale != nullptr) {
     require(info.global_scale, weights.name, " is ", info.name,
             " and has a global scale; only NVFP4 weights may");
-    const Tensor scales = tensor(given.global_scale, "global_scale", only(NG_FLOAT32), any_shape(rank));
+    const Tensor scales = table(given.global_scale, "global_scale", NG_FLOAT32);
     const bool by_row = scales.rows != 1;
     require_shape(
         scales,

@@ -103,7 +103,7 @@ class GpuBackend final : public Backend {
 
  private:
   template <class Problem>
-  gpu::Call<Device, Problem> call_for(const Problem& problem) const {
+  [[nodiscard]] gpu::Call<Device, Problem> call_for(const Problem& problem) const {
     return {gpu_, problem};
   }
 
