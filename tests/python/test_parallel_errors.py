@@ -105,6 +105,7 @@ def ranks_that_disagree_are_all_told(device):
         ("block", lambda: slices("int4", "int4g64")),
         ("tokens", lambda: with_scales(True, False)),
         ("hidden", lambda: with_scales(False, True)),
+        ("quantize_inputs", lambda: with_settings(quantize_inputs=False)),
         ("alpha", lambda: with_settings(alpha=1)),
         ("limit_after", lambda: with_settings(limit_after=True)),
         ("weight_on_input", lambda: with_settings(weight_on_input=True)),

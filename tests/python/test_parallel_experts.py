@@ -12,6 +12,7 @@ import narrowgauge as ng
 from narrowgauge.parallel import ExpertParallelMoE, _expert
 from support.calls import static_scales
 from support.checks import assert_same_bits, refused
+from support.exact import assert_rows_within
 from support.memory import column_major
 from support.parallel import (
     EXPERTS,
@@ -19,6 +20,7 @@ from support.parallel import (
     MAX_TOKENS,
     MODES,
     SCHEMES,
+    WEIGHT_ONLY,
     assert_layer_output,
     inputs,
     own_call,
@@ -52,6 +54,17 @@ def expert_parallel_in_every_format(device):
         call = own_call((3, 66, 0, 0), scheme=scheme, dtype=torch.float16, top_k=1)
         scales = static_scales(HOST, 0.02, 0.05)
         check_both_modes(call.with_experts(input_scales=scales, activation="gelu", limit=2), device, "static")
+
+
+@cases.add
+def expert_parallel_with_16_bit_inputs(device):
+    for scheme, dtype in zip(WEIGHT_ONLY, (torch.bfloat16, torch.float16, torch.bfloat16), strict=True):
+        call = own_call((9, 0, 5, 1), scheme=scheme, dtype=dtype).with_experts(quantize_inputs=False)
+        x, weights, ids = inputs(call, device)
+        for layer in expert_layers(call, device):
+            out = layer(column_major(x), weights, ids)
+            assert out.dtype == dtype
+            assert_rows_within(out.cpu(), call.expected(), 1e-2, f"{layer.mode}, {scheme}")
 
 
 @cases.add
@@ -137,10 +150,10 @@ def low_latency_mode_is_replayed_with_other_routing(device):
 def low_latency_mode_compiles_whole(device):
     if dist.get_world_size() > 1:  # tracing is slow, and the same on every rank
         return
-    call = own_call((9,))
-    layer = expert_layers(call, device)[1]
-    out = torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs(call, device))
-    assert_same_bits(out, layer(*inputs(call, device)))
+    for call in (own_call((9,)), own_call((9,), scheme="nvfp4")):
+        layer = expert_layers(call, device)[1]
+        out = torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs(call, device))
+        assert_same_bits(out, layer(*inputs(call, device)))
 
 
 @cases.add

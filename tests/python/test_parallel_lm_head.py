@@ -32,6 +32,17 @@ def assert_logits(out, x, weight, logit_scale=1, softcap=None):
 
 
 @cases.add
+def lm_head_with_16_bit_inputs(device):
+    x = own_tokens([5, 0, 9, 1], place()[0])
+    for layout in ("row", "int4g32z", "nvfp4", "nvfp4r"):
+        weight = head_weight(layout)
+        head = sharded_head(weight, device, quantize_inputs=False)
+        assert_logits(head(x.to(device)), x, weight.dequantize(torch.float64))
+    with refused("NVFP4", "quantize_inputs"):
+        sharded_head(weight, device)
+
+
+@cases.add
 def lm_head_with_shared_tokens_and_with_own(device):
     rank, _ = place()
     for layout in ("block", "row", "int4", "mxfp4", "bfloat16"):

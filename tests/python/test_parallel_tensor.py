@@ -6,7 +6,8 @@ import narrowgauge as ng
 from narrowgauge.parallel import TensorParallelMoE
 from support.calls import random_call, static_scales
 from support.checks import assert_same_bits, row_errors
-from support.parallel import HOST, SCHEMES, assert_layer_output, inputs
+from support.exact import assert_rows_within
+from support.parallel import HOST, SCHEMES, WEIGHT_ONLY, assert_layer_output, inputs
 from support.ranks import Cases, place
 from support.settings import with_setting
 
@@ -44,6 +45,16 @@ def tensor_parallel_with_shards_that_cut_scale_blocks(device):
 
 
 @cases.add
+def tensor_parallel_with_16_bit_inputs(device):
+    for scheme, dtype in zip(WEIGHT_ONLY, (torch.float16, torch.bfloat16, torch.float16), strict=True):
+        call = random_call(HOST, tokens=9, experts=3, hidden=128, intermediate=96, scheme=scheme, dtype=dtype)
+        call = call.with_experts(quantize_inputs=False)
+        out = TensorParallelMoE(call.experts.shard(*place()), None).to(device)(*inputs(call, device))
+        assert out.dtype == dtype
+        assert_rows_within(out.cpu(), call.expected(), 1e-2, scheme)
+
+
+@cases.add
 def tensor_parallel_parts_may_exceed_fp16(device):
     """Each rank's part is 2^17 or more in size, and their sum is 2^14."""
     rank, size = place()
@@ -64,4 +75,6 @@ def tensor_parallel_parts_may_exceed_fp16(device):
             layer = TensorParallelMoE(experts.to(device), None, sum_in_fp32=in_fp32)
             out = layer(*arguments, options=ng.Options(batch_invariant=invariant))
             assert_same_bits(out.cpu(), torch.full_like(x, 2**14))
+    wide = ng.Experts(experts.gate_up, experts.down, quantize_inputs=False)
+    assert_same_bits(TensorParallelMoE(wide.to(device), None)(*arguments).cpu(), torch.full_like(x, 2**14))
     assert layer(*(tensor[:0] for tensor in arguments)).dtype == torch.float16

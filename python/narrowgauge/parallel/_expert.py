@@ -27,7 +27,9 @@ from narrowgauge.parallel._tokens import require_shared_tokens
 
 
 class ExpertParallelMoE(ParallelMoE):
-    """Sends tokens to the ranks that hold their experts, as FP8, and sums what comes back.
+    """Sends tokens to the ranks that hold their experts, and sums what comes back.
+
+    Tokens travel as FP8, or as bfloat16 to experts with `quantize_inputs=False`.
 
     Args:
         experts: this rank's L experts, whose global ids start at rank * L.

@@ -17,7 +17,7 @@ from narrowgauge._checks import (
     require_tensor,
     wrong_type,
 )
-from narrowgauge._qtensor import QTensor
+from narrowgauge._qtensor import QTensor, tensors_of
 from narrowgauge._quantize import quantize
 from narrowgauge.parallel._peers import Peers, require_room, require_same
 from narrowgauge.parallel._tokens import block_beside
@@ -39,6 +39,7 @@ class ShardedLMHead(torch.nn.Module):
         softcap: a bound on them.
         same_tokens: a promise that all ranks pass the same tokens, so that only logits are gathered.
         max_tokens: the most tokens that a rank may pass. Ranks with their own tokens pad them to this.
+        quantize_inputs: if False, a QTensor multiplies the tokens as they are, as a 16-bit weight always does.
     """
 
     weight: Tensor | None
@@ -53,6 +54,7 @@ class ShardedLMHead(torch.nn.Module):
         *,
         same_tokens: bool = False,
         max_tokens: int | None = None,
+        quantize_inputs: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(weight, (QTensor, Tensor)):
@@ -70,10 +72,15 @@ class ShardedLMHead(torch.nn.Module):
             "weight's shape": list(weight.shape),
             "its dtype": data.dtype,
             "its block": weight.block if isinstance(weight, QTensor) else None,
+            "the tensors that it has": list(tensors_of(weight)) if isinstance(weight, QTensor) else None,
+            "quantize_inputs": quantize_inputs,
         }
         self._peers.require_agreement(data.device, layout | {name: getattr(self, name) for name in names})
         self._check_settings(weight)
-        self.linear = nn.Linear(weight) if isinstance(weight, QTensor) else None
+        require_flag("quantize_inputs", quantize_inputs)
+        self.linear = (
+            nn.Linear(weight, quantize_inputs=quantize_inputs) if isinstance(weight, QTensor) else None
+        )
         self.register_buffer("weight", data if self.linear is None else None)
 
     def _check_settings(self, weight: QTensor | Tensor) -> None:
@@ -118,7 +125,9 @@ class ShardedLMHead(torch.nn.Module):
 
     def _logits(self, x: Tensor, weight: QTensor | Tensor) -> Tensor:
         if isinstance(weight, QTensor):
-            logits = gemm(quantize(x, block_beside(weight)), weight, out_dtype=torch.float32)
+            assert self.linear is not None
+            tokens = quantize(x, block_beside(weight)) if self.linear.quantize_inputs else x
+            logits = gemm(tokens, weight, out_dtype=torch.float32)
         elif x.is_cuda:
             logits = torch.mm(x, weight.T, out_dtype=torch.float32)
         else:  # where torch has no GEMM with a wider result

@@ -1,6 +1,6 @@
 """The steps of expert parallelism that a rank does alone, between the collectives. None synchronises."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -51,8 +51,10 @@ def pack_for_all(layout: MessageFormat, x: Tensor, weights: Tensor, ids: Tensor,
     return messages
 
 
-def pack_for_experts(arrived: Contents, local_id: Tensor, capacities: Tensor) -> tuple[QTensor, Packed]:
-    """The tokens in DeepEP's low-latency layout: [local experts, C, H], with column-major scales.
+def pack_for_experts(
+    arrived: Contents, local_id: Tensor, capacities: Tensor
+) -> tuple[QTensor | Tensor, Packed]:
+    """The tokens in DeepEP's low-latency layout: [local experts, C, H], with any scales column-major.
 
     C is the number of messages. A token that names an expert twice has one row there, so all of them fit.
     """
@@ -68,11 +70,16 @@ def pack_for_experts(arrived: Contents, local_id: Tensor, capacities: Tensor) ->
         counts=packed.counts,
     )
     spread = room_for_experts(tokens, experts)
-    scatter_rows(tokens.data, packed.rows, spread.data, scales=tokens.scale, out_scales=spread.scale)
+    if isinstance(tokens, QTensor) and isinstance(spread, QTensor):
+        scatter_rows(tokens.data, packed.rows, spread.data, scales=tokens.scale, out_scales=spread.scale)
+    else:
+        scatter_rows(cast(Tensor, tokens), packed.rows, cast(Tensor, spread))
     return spread, packed
 
 
-def room_for_experts(tokens: QTensor, experts: int) -> QTensor:
+def room_for_experts(tokens: QTensor | Tensor, experts: int) -> QTensor | Tensor:
+    if isinstance(tokens, Tensor):
+        return tokens.new_empty((experts, *tokens.shape))
     data = tokens.data.new_empty((experts, *tokens.shape))
     return QTensor(data, tokens.scale.new_empty((experts, *tokens.scale.T.shape)).mT, tokens.block)
 

@@ -10,7 +10,7 @@ from narrowgauge._options import Options
 from narrowgauge._qtensor import QTensor
 from narrowgauge.parallel._layer import ParallelMoE
 from narrowgauge.parallel._packing import combine
-from narrowgauge.parallel._tokens import quantize_tokens, require_shared_tokens
+from narrowgauge.parallel._tokens import as_bfloat16, quantize_tokens, require_shared_tokens
 
 
 class TensorParallelMoE(ParallelMoE):
@@ -41,7 +41,8 @@ class TensorParallelMoE(ParallelMoE):
             require_device("x", x, "the experts", self.local.down)
             experts = self.local.checked_experts()
             require_shared_tokens(experts, "a float16 x is quantised once for all experts")
-            x, dtype = quantize_tokens(x, experts), torch.float16
+            x = quantize_tokens(x, experts) if experts.quantize_inputs else as_bfloat16(x)
+            dtype = torch.float16
         partial: Tensor = self.local(x, weights, ids, options=options)
         if len(partial) == 0:
             return partial.to(dtype)

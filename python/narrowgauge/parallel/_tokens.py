@@ -1,5 +1,6 @@
-"""Quantising tokens ahead of the call that uses them, as that call would."""
+"""Rounding tokens ahead of the call that uses them: to FP8 as that call would, or to bf16."""
 
+import torch
 from torch import Tensor
 
 from narrowgauge._experts import Experts
@@ -30,6 +31,11 @@ def require_shared_tokens(experts: Experts, reason: str) -> None:
         raise ValueError(
             f"weight_on_input is True and input_scales[0] is set; {reason}, so the scale must be None"
         )
+
+
+def as_bfloat16(x: Tensor) -> Tensor:
+    """A contiguous copy for weight-only experts, whose partial results then cannot overflow as fp16 ones could."""
+    return x.new_empty(x.shape, dtype=torch.bfloat16).copy_(x.detach())
 
 
 def quantize_tokens(x: Tensor, experts: Experts) -> QTensor:

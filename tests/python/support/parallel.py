@@ -7,6 +7,7 @@ import dataclasses
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map
 
 import narrowgauge as ng
 from narrowgauge.parallel import ShardedLMHead
@@ -17,6 +18,7 @@ from support.ranks import place
 
 MODES = ["normal", "low_latency"]
 SCHEMES = ["block", "row", "tensor", "int4", "int4g64", "mxfp4"]
+WEIGHT_ONLY = ["block", "int4g32z", "nvfp4r"]
 EXPERTS = 12
 MAX_TOKENS = 70
 HOST = torch.device("cpu")
@@ -29,8 +31,8 @@ def own_experts(experts, device):
     run = slice(rank * length, (rank + 1) * length)
     own = dataclasses.replace(
         experts,
-        gate_up=sliced(experts.gate_up, run),
-        down=sliced(experts.down, run),
+        gate_up=tree_map(lambda part: part[run], experts.gate_up),
+        down=tree_map(lambda part: part[run], experts.down),
         biases=[sliced(bias, run) for bias in experts.biases],
         input_scales=[s if s is None or s.numel() == 1 else s[run] for s in experts.input_scales],
     )
@@ -78,9 +80,7 @@ def head_weight(layout):
 def sharded_head(weight, device, group=None, **settings):
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if isinstance(weight, ng.QTensor):
-        own = dataclasses.replace(
-            weight, data=weight.data.chunk(size)[rank], scale=weight.scale.chunk(size)[rank]
-        )
+        own = tree_map(lambda part: part.chunk(size)[rank] if len(part) > 1 else part, weight)
     else:
         own = weight.chunk(size)[rank]
     return ShardedLMHead(own.to(device), group, VOCABULARY, **settings)
