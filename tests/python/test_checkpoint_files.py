@@ -11,11 +11,13 @@ import narrowgauge as ng
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import CheckpointError
 from support.checkpoints import (
+    AWQ,
     E4M3,
     EXPERTS,
     FP8_BLOCK,
     FP8_DYNAMIC,
     FP8_STATIC,
+    GPTQ,
     W4AFP8,
     Files,
     assert_holds,
@@ -69,7 +71,7 @@ def test_hub_id_downloads_settings_and_then_only_the_listed_shards(files, tmp_pa
     assert requests == [("owner/name", "v2", patterns) for patterns in ([], single, shards)]
 
     for settings, cause in (
-        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "hqq"}, "hqq"),
         (compressed_tensors({"num_bits": 8}), "int8"),
     ):
         Files(settings).write(tmp_path)
@@ -198,11 +200,14 @@ def test_faulty_static_scale(tmp_path, scale, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (compressed_tensors({"symmetric": False}), "zero points"),
+        (compressed_tensors(inputs={"symmetric": False}), "zero points"),
         (compressed_tensors({"actorder": "group"}), "activation order"),
         (compressed_tensors(inputs={"type": "int"}), "int8 activations"),
         (compressed_tensors({"group_size": 16}), "per group of 16"),
-        (compressed_tensors({"type": "float", "strategy": "tensor_group", "group_size": 16}), "NVFP4"),
+        (
+            compressed_tensors({"type": "float", "strategy": "tensor_group", "group_size": 8}),
+            "tensor_group of 8",
+        ),
         (compressed_tensors({"num_bits": 8}), "int8 weights"),
         (compressed_tensors({"type": "float"}), "float4 weights"),
         (compressed_tensors(ignore=["re:a$"]), "ignore list"),
@@ -222,10 +227,17 @@ def test_scheme_that_is_not_run(tmp_path, settings, cause):
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
+        ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        (AWQ | {"version": "gemv"}, "version is 'gemv'"),
+        (AWQ | {"zero_point": False}, "zero_point is False"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "format is 'gptq_v2'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation is 'hadamard'"),
         ({"load_in_4bit": True}, "quant_method is None"),
-        ({"quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
-        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4"}}}, "NVFP4"),
+        ({"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size is 32"),
+        ({"quant_algo": "FP8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo is 'NVFP4'"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "INT8"}}}, "INT8"),
         (FP8_BLOCK | {"weight_block_size": [1, 64]}, "weight_block_size is [1, 64]"),
         ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo is 'NVFP4'"),
         (FP8_BLOCK | {"fmt": "e5m2"}, "fmt is 'e5m2'"),

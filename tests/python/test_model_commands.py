@@ -81,7 +81,10 @@ def test_check_lists_the_layers_and_measures_against_the_twin(device, saved, cap
 def test_check_quantises_a_wide_model(saved, capsys):
     status, out, _ = run(capsys, "check", saved[0] / "bf16", "--quantize", "w4a8", "--device", "cpu")
     assert status == 0
-    assert re.search(r"self_attn\.q_proj +2 +\[128, 128\], int4 in groups of 128 +narrowgauge +17\.4 kB", out)
+    assert re.search(
+        r"self_attn\.q_proj +2 +\[128, 128\], int4 in groups of 128, dynamic FP8 inputs +narrowgauge +17\.4 kB",
+        out,
+    )
     assert "it is a router" in out
 
 
@@ -100,11 +103,24 @@ def test_check_gives_the_loss_against_the_original_too(device, saved, capsys, tm
     assert change == pytest.approx(100 * (ours / original - 1), abs=0.01)
 
 
+def test_check_shows_what_fp8_inputs_cost(saved, capsys, tmp_path):
+    (tmp_path / "text").write_text(" ".join(WORDS[::2]))
+    assert run(capsys, "quantize", saved[0] / "bf16", tmp_path / "out", "--scheme", "mxfp4")[0] == 0
+    divergences = {}
+    for flags, inputs in (([], "16-bit inputs"), (["--quantize-inputs"], "dynamic FP8 inputs")):
+        status, out, _ = run(capsys, "check", tmp_path / "out", "--text", tmp_path / "text", *flags)
+        assert status == 0 and out.count(f"MXFP4, {inputs}") == 5
+        divergences[bool(flags)] = float(re.search(r"KL divergence +([\d.]+)", out)[1])
+    assert divergences[False] < 3e-4 < 1e-3 < divergences[True]
+    status, _, err = run(capsys, "check", saved[0] / "bf16", "--quantize-inputs")
+    assert status == 2 and "is not quantised" in err
+
+
 def test_check_fails_for_a_layer_that_is_not_run(capsys, tmp_path):
-    Files(compressed_tensors({"symmetric": False})).add_int4("a", (16, 128), words=True).write(tmp_path)
+    Files(compressed_tensors({"actorder": "group"})).add_int4("a", (16, 128), words=True).write(tmp_path)
     status, out, _ = run(capsys, "check", tmp_path)
     assert status == 1
-    assert re.search("refused: .*a.weight_packed .*zero points", out)
+    assert re.search("refused: .*a.weight_packed .*activation order", out)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ pytest.importorskip("transformers")
 
 from narrowgauge.transformers import load, quantize  # noqa: E402
 from narrowgauge.transformers._accuracy import _run_by_torch  # noqa: E402
-from support.families import FAMILIES, save_as_published, save_wide  # noqa: E402
+from support.families import CONVERSIONS, FAMILIES, save_as_published, save_wide  # noqa: E402
 from support.models import LOGITS_ERROR, logits, tiny_model  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantises weights only")
@@ -39,8 +39,18 @@ def test_family(tmp_path, family):
     twin = save_as_published(family, tmp_path)
     model = load(tmp_path)
     assert_matches(model, twin)
+    if family in ("gpt_oss", "kimi_k25"):  # weight-only
+        assert relative_error(logits(model), logits(twin)) < SAME_WEIGHTS
     assert any(isinstance(m, ng.nn.Linear if family == "mistral3" else ng.nn.MoE) for m in model.modules())
     assert model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2, min_new_tokens=2).shape == (1, 5)
+
+
+@pytest.mark.parametrize("family", CONVERSIONS)
+def test_conversion_to_4_bits(tmp_path, family):
+    twin = save_as_published(family, tmp_path)
+    model = load(tmp_path, quantize_inputs=False if family.startswith("deepseek_v4") else None)
+    assert relative_error(logits(model), logits(twin)) < SAME_WEIGHTS
+    assert {m.experts.quantize_inputs for m in model.modules() if isinstance(m, ng.nn.MoE)} == {False}
 
 
 @pytest.mark.parametrize("family", ["llama4", "step", "gpt_oss", "nemotron_h", "minimax_m3"])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from narrowgauge.checkpoint import CheckpointError
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.cli import main
-from support.checkpoints import EXPERTS, FP8_BLOCK, compressed_tensors
+from support.checkpoints import EXPERTS, FP8_BLOCK, GPTQ, compressed_tensors
 
 transformers = pytest.importorskip("transformers")
 
@@ -221,7 +221,8 @@ class TestHubModel:
             ({"hidden_size": "wide"}, "hidden_size"),
             ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
             ({"quantization_config": FP8_BLOCK | {"fmt": "e5m2"}}, "e5m2"),
-            ({"quantization_config": compressed_tensors({"symmetric": False})}, "group_0 .* zero points"),
+            ({"quantization_config": compressed_tensors({"num_bits": 8})}, "group_0 .* int8 weights"),
+            ({"quantization_config": GPTQ | {"desc_act": True}}, "activation order"),
             ({"quantization_config": compressed_tensors(ignore=["re:.*q_proj"])}, "q_proj.* ignore list"),
         ],
     )

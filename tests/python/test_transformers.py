@@ -30,6 +30,7 @@ from support.models import (  # noqa: E402
 
 SCHEMES = ["fp8-block", "fp8-channel", "w4a8", "mxfp4"]
 PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16", "MXFP4A16", "MXFP8"]
+WEIGHT_ONLY_PRESETS = ["W4A16_ASYM", "NVFP4A16", "NVFP4"]
 
 
 def assert_only_the_output_layer_is_wide(model):
@@ -84,6 +85,21 @@ def test_checkpoint_written_by_compressed_tensors(tmp_path, preset, format):
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
 
+@pytest.mark.parametrize("preset", WEIGHT_ONLY_PRESETS)
+def test_compressed_tensors_formats_that_need_16_bit_inputs(tmp_path, preset):
+    pytest.importorskip("compressed_tensors")
+    twin = tiny_model("llama", num_hidden_layers=1)
+    save_by_compressed_tensors(twin, tmp_path, preset)
+    model = load(tmp_path)
+    assert_only_the_output_layer_is_wide(model)
+    for name, module in model.named_modules():
+        if isinstance(module, ng.nn.Linear):
+            assert torch.equal(module.w.dequantize(twin.dtype), twin.get_submodule(name).weight)
+    assert relative_error(logits(model), logits(twin)) < 0.02
+    with pytest.raises(CheckpointError, match="needs 16-bit inputs"):
+        load(tmp_path, quantize_inputs=True)
+
+
 @pytest.mark.parametrize("words", [False, True], ids=["w4afp8", "pack-quantized"])
 def test_int4_experts(device, tmp_path, words):
     twin = tiny_model("qwen3_moe", num_hidden_layers=1)
@@ -103,7 +119,7 @@ def test_int4_experts(device, tmp_path, words):
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
 
-@pytest.mark.parametrize(("preset", "cause"), [("W4A16_ASYM", "zero points"), ("W4A8", "int8 activations")])
+@pytest.mark.parametrize(("preset", "cause"), [("W8A16", "int8 weights"), ("W4A8", "int8 activations")])
 def test_presets_that_are_not_run(tmp_path, preset, cause):
     pytest.importorskip("compressed_tensors")
     save_by_compressed_tensors(tiny_model("llama"), tmp_path, preset)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +14,15 @@ from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge._experts import Experts
 from narrowgauge._formats import as_bytes
 from narrowgauge._library import Device
-from narrowgauge._qtensor import PER_BLOCK, QTensor
+from narrowgauge._qtensor import PER_BLOCK, QTensor, tensors_of
 from narrowgauge.checkpoint._experts import StoredExperts
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._gate import Gate
-from narrowgauge.checkpoint._matrix import Matrix, read_input_scale, read_scale, read_weight
+from narrowgauge.checkpoint._matrix import Matrix
 from narrowgauge.checkpoint._parallel import Share, span_of
 from narrowgauge.checkpoint._reshape import join_rows, pad_to_block, take, with_row_scales
 from narrowgauge.checkpoint._stacks import read_stack
+from narrowgauge.checkpoint._values import read_input_scale, read_scale, read_weight
 
 
 class _Projection(NamedTuple):
@@ -52,7 +53,7 @@ def read_experts(
     # Filling the result an expert at a time keeps the peak of memory at its own size.
     layer = None
     for slot, projections in enumerate(each):
-        one = _joined(projections, gate)
+        one = _joined(projections, gate, stored.down[0].scheme.takes_fp8)
         if tensor_parallel[1] > 1:
             one = one.shard(*tensor_parallel)
         layer = layer or _empty_like(one, len(local), device)
@@ -67,16 +68,19 @@ def read_experts(
 
 
 def _empty_like(one: Experts, count: int, device: Device) -> Experts:
-    def empty(part: Tensor) -> Tensor:
+    def empty(part: Tensor) -> Any:
         return part.new_empty((count, *part.shape[1:]), device=device)
 
-    gate_up, down = (replace(w, data=empty(w.data), scale=empty(w.scale)) for w in (one.gate_up, one.down))
+    gate_up, down = (
+        replace(w, **{name: empty(part) for name, part in tensors_of(w).items()})
+        for w in (one.gate_up, one.down)
+    )
     first, second = (None if bias is None else empty(bias) for bias in one.biases)
     return replace(one, gate_up=gate_up, down=down, biases=(first, second))
 
 
 def _tensors_of(experts: Experts) -> list[Tensor]:
-    weights = [part for w in (experts.gate_up, experts.down) for part in (w.data, w.scale)]
+    weights = [part for w in (experts.gate_up, experts.down) for part in tensors_of(w).values()]
     return weights + [bias for bias in experts.biases if bias is not None]
 
 
@@ -106,7 +110,7 @@ def _read_bias(tensors: Tensors, matrix: Matrix) -> Tensor:
     return tensors.read(matrix.bias).float() if matrix.bias else torch.zeros(matrix.shape[:-1])
 
 
-def _joined(projections: list[_Projection], gate: Gate) -> Experts:
+def _joined(projections: list[_Projection], gate: Gate, quantize_inputs: bool) -> Experts:
     """One expert, from its down and whatever comes before that."""
     weights = [weight for weight, _ in projections]
     if weights[-1].block == PER_BLOCK and len(weights) == 3:
@@ -118,7 +122,9 @@ def _joined(projections: list[_Projection], gate: Gate) -> Experts:
         if bias is not None
     ]
     pair = (torch.cat(biases[:-1], dim=-1), biases[-1]) if biases else (None, None)
-    return Experts(join_rows(weights[:-1]), weights[-1], biases=pair, **vars(gate))
+    return Experts(
+        join_rows(weights[:-1]), weights[-1], biases=pair, quantize_inputs=quantize_inputs, **vars(gate)
+    )
 
 
 def _input_scales(

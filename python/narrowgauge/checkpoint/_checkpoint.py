@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import warnings
@@ -13,29 +14,34 @@ from typing import Any, Literal
 import torch
 
 from narrowgauge import nn
+from narrowgauge._checks import require_flag
 from narrowgauge._experts import Experts
 from narrowgauge._library import Device
+from narrowgauge._route import Router
 from narrowgauge.checkpoint._assembly import read_experts
+from narrowgauge.checkpoint._block import find_shared, read_router, read_shared_gate, refuse_other_parts
 from narrowgauge.checkpoint._config import read_config, text_config
-from narrowgauge.checkpoint._experts import StoredExperts, find_experts
+from narrowgauge.checkpoint._experts import StoredExperts, find_experts, find_members
 from narrowgauge.checkpoint._files import CheckpointError, Tensors
 from narrowgauge.checkpoint._formats import read_format
 from narrowgauge.checkpoint._gate import Gate, read_gate
 from narrowgauge.checkpoint._hub import find_folder
 from narrowgauge.checkpoint._linear import read_linear
-from narrowgauge.checkpoint._matrix import (
-    Matrix,
-    find_matrix,
-    is_narrow,
-    is_quantised,
-    read_input_scale,
-    read_scale,
-)
+from narrowgauge.checkpoint._matrix import WEIGHTS, Matrix, find_matrix, is_narrow, is_quantised
 from narrowgauge.checkpoint._parallel import WHOLE, Share
+from narrowgauge.checkpoint._routing import read_routing
 from narrowgauge.checkpoint._stacks import BLOCK_STACKS, stack_names
+from narrowgauge.checkpoint._values import read_global_scale, read_input_scale, read_scale, read_zero
+from narrowgauge.checkpoint._wide import WideExpert, WideSharedBlock, read_wide_matrices
 
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.\w+")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_SHARED_SIZES = (
+    "n_shared_experts",
+    "num_shared_experts",
+    "shared_expert_intermediate_size",
+    "share_expert_dim",
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class Checkpoint:
     Attributes:
         folder: where the files are.
         config: the content of config.json.
-        format: "fp8", "compressed-tensors", "modelopt", "w4afp8", "mxfp4", "mxfp8" or "unquantised".
+        format: "fp8", "compressed-tensors", "modelopt", "w4afp8", "mxfp4", "mxfp8", "awq", "gptq" or "unquantised".
     """
 
     def __init__(self, folder: Path) -> None:
@@ -90,6 +96,7 @@ class Checkpoint:
         device: Device = "cpu",
         tensor_parallel: Share = WHOLE,
         split: str = "outputs",
+        quantize_inputs: bool | None = None,
     ) -> nn.Linear:
         """A dense layer. Several, such as q, k and v, become one whose outputs follow each other.
 
@@ -99,11 +106,12 @@ class Checkpoint:
             tensor_parallel: (rank, world), for this rank's slice of each module: whole heads, with KV heads
                 repeated if there are fewer than ranks, and its part of each projection that is stored fused.
             split: the axis that is sliced, "outputs" or "inputs". With "inputs" the ranks' results add up.
+            quantize_inputs: True for FP8 inputs, False for 16-bit ones, or None for the format's default.
         """
         modules = [module for name in names for module in ([name] if isinstance(name, str) else name)]
         if not modules:
             raise ValueError("names is empty; it must name at least one module")
-        parts = [self._find_linear(module) for module in modules]
+        parts = [*map(self._with_inputs(quantize_inputs)._find_linear, modules)]
         self._warn_of_narrower_inputs(parts[0])
         return read_linear(self._tensors, self._config, parts, device, tensor_parallel, split)
 
@@ -114,6 +122,7 @@ class Checkpoint:
         device: Device = "cpu",
         tensor_parallel: Share = WHOLE,
         expert_parallel: Share = WHOLE,
+        quantize_inputs: bool | None = None,
     ) -> Experts:
         """The routed experts of an MoE layer, with the activation and other settings that config.json gives it.
 
@@ -122,9 +131,64 @@ class Checkpoint:
             device: where the experts go.
             tensor_parallel: (rank, world), for what `Experts.shard` would give.
             expert_parallel: (rank, world), for this rank's run of E / world consecutive experts.
+            quantize_inputs: as in `linear`.
         """
         gate = read_gate(self._text_config, name)
-        return self._read_experts(name, gate, device, tensor_parallel, expert_parallel)
+        return self._with_inputs(quantize_inputs)._read_experts(
+            name, gate, device, tensor_parallel, expert_parallel
+        )
+
+    def router(self, name: str, *, device: Device = "cpu") -> Router:
+        """The router of an MoE block, with the settings that config.json and the model's type give it.
+
+        Args:
+            name: the block, such as "model.layers.0.mlp".
+            device: where the router goes.
+        """
+        routing = read_routing(self._text_config, name)
+        return read_router(self._tensors, self._format, routing, name).to(device)
+
+    def moe_block(
+        self,
+        name: str,
+        *,
+        device: Device = "cpu",
+        tensor_parallel: Share = WHOLE,
+        quantize_inputs: bool | None = None,
+    ) -> nn.MoEBlock:
+        """A whole MoE block: its router, its routed experts, and any shared expert with its gate.
+
+        torch runs a shared expert that is not quantised.
+
+        Args:
+            name: the block, such as "model.layers.0.mlp".
+            device: where the block goes.
+            tensor_parallel: (rank, world), for this rank's slice of every expert. The ranks' results add up.
+            quantize_inputs: as in `linear`.
+        """
+        source, tensors, routed = self._with_inputs(quantize_inputs), self._tensors, f"{name}.experts"
+        router, gate = self.router(name, device=device), read_gate(self._text_config, routed)
+        modules = find_shared(tensors, name, gate.gated)
+        refuse_other_parts(tensors, name, self._modules, modules)
+        hidden = self._require_whole_block(name, router, modules)
+        factor = read_shared_gate(tensors, self._format, name)
+        if factor is None and self._text_config.values.get("shared_expert_intermediate_size"):
+            raise tensors.error(
+                f"{name}.shared_expert_gate.weight", "is missing; this model gates its shared expert"
+            )
+        factor = None if factor is None else factor.to(device)
+        own = read_gate(self._text_config, routed, is_shared=True) if modules else gate
+
+        experts, shared = source._read_experts(routed, gate, device, tensor_parallel), None
+        if any(is_quantised(tensors, module) for module in modules):
+            stored = find_members(tensors, source._format, own, [modules])
+            shared = read_experts(tensors, stored, own, device, tensor_parallel, WHOLE)
+        elif modules:
+            gate_up, down = read_wide_matrices(tensors, modules, hidden, own.gated, tensor_parallel)
+            return WideSharedBlock(
+                router, experts, WideExpert(gate_up.to(device), down.to(device), own, factor)
+            )
+        return nn.MoEBlock(router, experts, shared, factor)
 
     def tensor(self, name: str, *, device: Device = "cpu") -> torch.Tensor:
         """A tensor that is not quantised, such as a router's, a norm's or an embedding's, as it is stored.
@@ -140,11 +204,7 @@ class Checkpoint:
             raise self._tensors.error(name, "is missing" + (f"; {owner} has {sorted(near)}" if near else ""))
         is_fp8 = self._tensors.header(name).dtype.startswith("F8") and "scale" not in leaf
         is_stack = self._has_stacks(module) and name in stack_names(self._tensors, module)
-        if (
-            is_fp8
-            or is_stack
-            or (leaf in ("weight", "weight_packed", "qweight") and is_quantised(self._tensors, module))
-        ):
+        if is_fp8 or is_stack or (leaf in WEIGHTS and is_quantised(self._tensors, module)):
             raise self._tensors.error(
                 name, "is quantised; read it with `linear` or `experts`, whose weights have `dequantize`"
             )
@@ -153,6 +213,15 @@ class Checkpoint:
     def layers(self) -> list[Layer]:
         """Every module, in the order of their numbers, checked against the files' headers. Reads no weights."""
         return [self._describe(name) for name in sorted(self._modules, key=_numbers_in_order)]
+
+    def _with_inputs(self, quantize_inputs: bool | None) -> Checkpoint:
+        """A view of the same files, whose layers all take those inputs."""
+        if quantize_inputs is None:
+            return self
+        require_flag("quantize_inputs", quantize_inputs)
+        view = copy.copy(self)
+        view._format = self._format.with_inputs(quantize_inputs)
+        return view
 
     def _tensor_names(self, layer: str) -> list[str]:
         leaves = self._tensors.leaves
@@ -184,6 +253,19 @@ class Checkpoint:
         self._warn_of_narrower_inputs(stored.down[0], stacklevel=4)
         return read_experts(self._tensors, stored, gate, device, tensor_parallel, expert_parallel)
 
+    def _require_whole_block(self, name: str, router: Router, shared: list[str]) -> int:
+        """Refuses a block whose router does not fit its experts, or that lacks a shared one. Returns H."""
+        stored = self._find_experts(f"{name}.experts")
+        shape, wanted = list(router.weight.shape), [stored.count, stored.down[0].shape[-2]]
+        if shape != wanted:
+            cause = f"has a router of shape {shape}, and experts with [E, H] = {wanted}"
+            raise self._tensors.error(name, cause, beside=stored.down[0].weight)
+        for key in () if shared else _SHARED_SIZES:
+            if stated := self._text_config.get(key, int):
+                cause = f"has no shared expert, though {key} is {stated} in {self._config.file.name}"
+                raise self._tensors.error(name, cause, beside=stored.down[0].weight)
+        return wanted[1]
+
     def _has_stacks(self, name: str) -> bool:
         stacks = stack_names(self._tensors, name) if name.endswith("experts") else []
         return any(stack in self._tensors and is_narrow(self._tensors, stack) for stack in stacks)
@@ -198,6 +280,8 @@ class Checkpoint:
         for matrices in by_input:
             for matrix in matrices:
                 read_scale(self._tensors, matrix.scale, matrix.scale_dtype)
+                read_zero(self._tensors, matrix)
+                read_global_scale(self._tensors, matrix)
             read_input_scale(self._tensors, matrices)
 
     def _refuse_uneven_experts(self) -> None:
@@ -242,10 +326,11 @@ class Checkpoint:
                 )
 
     def _warn_of_narrower_inputs(self, matrix: Matrix, stacklevel: int = 3) -> None:
-        if matrix.scheme.inputs == "unquantised":
+        scheme = matrix.scheme
+        if scheme.inputs == "unquantised" and scheme.takes_fp8 and scheme.quantize_inputs is None:
             warnings.warn(
                 f"{self._format.file} quantises weights only; narrowgauge also rounds their inputs to FP8. "
-                "`narrowgauge check --text` measures the difference",
+                "quantize_inputs=False keeps them in 16 bits, and `narrowgauge check --text` measures the difference",
                 stacklevel=stacklevel,
             )
 

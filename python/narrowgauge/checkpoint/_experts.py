@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 from narrowgauge.checkpoint._files import Tensors
-from narrowgauge.checkpoint._formats import Format
 from narrowgauge.checkpoint._gate import Gate
 from narrowgauge.checkpoint._matrix import (
     MIXTRAL_NAMES,
@@ -17,6 +16,7 @@ from narrowgauge.checkpoint._matrix import (
     require_shape,
     with_one_scale_dtype,
 )
+from narrowgauge.checkpoint._scheme import Format
 from narrowgauge.checkpoint._stacks import find_stacks, stack_names
 
 
@@ -56,12 +56,18 @@ def find_experts(
     if stacks:
         *gate_up, last = find_stacks(tensors, format, gate, stacks, members)
         return StoredExperts(last.shape[0], gate_up, [last], gate.gated)
+    return find_members(tensors, format, gate, members)
+
+
+def find_members(tensors: Tensors, format: Format, gate: Gate, members: list[list[str]]) -> StoredExperts:
+    """`members` are the modules of each expert, down last."""
     found = with_one_scale_dtype([find_matrix(tensors, format, m) for m in chain.from_iterable(members)])
     each = len(members[0])
     gate_up, down = [m for place, m in enumerate(found, 1) if place % each], found[each - 1 :: each]
     require_alike(tensors, gate_up + down)
     hidden, intermediate = down[0].shape
-    for matrices, shape in ((gate_up, (intermediate, hidden)), (down, (hidden, intermediate))):
+    rows = (1 + gate.gated) * intermediate // (each - 1)  # gate and up may be one module
+    for matrices, shape in ((gate_up, (rows, hidden)), (down, (hidden, intermediate))):
         for matrix in matrices:
             require_shape(tensors, matrix, shape, down[0])
     return StoredExperts(len(down), gate_up, down, gate.gated)

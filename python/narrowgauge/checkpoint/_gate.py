@@ -44,6 +44,7 @@ _ACTIVATION_KEYS = (
     "activation",
 )
 _LAYER_LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")  # Step's and Bailing's
+_SHARED_LIMITS = ("swiglu_limits_shared",)
 # Any setting of this kind that is not read below would be dropped.
 _GATE_SETTING = re.compile(
     r"glu_(limit|alpha|beta|clamp|clip|offset)|^activation_(situ|clamp|sparsity)"
@@ -107,20 +108,19 @@ class Gate:
         return cls(**{field.name: getattr(experts, field.name) for field in fields(cls)})
 
 
-def read_gate(config: Settings, module: str) -> Gate:
-    """The gate of the routed experts `module`. Refuses a setting that it would not honour."""
+def read_gate(config: Settings, module: str, is_shared: bool = False) -> Gate:
+    """The gate of the routed experts `module`, or of the shared one beside them. Refuses a setting that it would not honour."""
     kind = model_type(config)
     for kinds, what in _OTHER_EXPERTS.items():
         if kind.startswith(kinds):
             config.refuse("model_type", f"its experts {what}, which narrowgauge's do not")
     activation, parameters = _read_activation(config, kind)
     for key, value in config.values.items():
-        is_read = (
-            key in ("swiglu_limit", *_LAYER_LIMITS, *parameters) or "share" in key
-        )  # shared experts are linears
+        is_read = key in ("swiglu_limit", *_LAYER_LIMITS, *_SHARED_LIMITS, *parameters)
+        is_read = is_read or ("share" in key and not is_shared)
         if not is_read and _GATE_SETTING.search(key) and (any(value) if isinstance(value, list) else value):
             config.refuse(key, f"narrowgauge's experts have no such setting for the activation {activation}")
-    limit, after = _read_limit(config, kind, module)
+    limit, after = _read_limit(config, kind, module, _SHARED_LIMITS if is_shared else _LAYER_LIMITS)
     alpha, beta, *_ = *parameters.values(), None, None
     return Gate(
         activation,
@@ -129,7 +129,7 @@ def read_gate(config: Settings, module: str) -> Gate:
         alpha,
         beta,
         gated=not kind.startswith("nemotron_h"),
-        weight_on_input=kind.startswith("llama4"),
+        weight_on_input=kind.startswith("llama4") and not is_shared,
         interleaved=kind == "gpt_oss",
     )
 
@@ -153,10 +153,12 @@ def _read_activation(config: Settings, kind: str) -> tuple[str, dict[str, float]
     return name, parameters
 
 
-def _read_limit(config: Settings, kind: str, module: str) -> tuple[float | None, bool]:
+def _read_limit(
+    config: Settings, kind: str, module: str, by_layer: tuple[str, ...]
+) -> tuple[float | None, bool]:
     """The layer's limit, and whether it comes after the activation."""
     after = config.get("limit_after_act", bool)
-    for key in _LAYER_LIMITS:
+    for key in by_layer:
         if any(limits := config.get(key, list) or []):
             if config.values.get("swiglu_limit"):
                 config.refuse("swiglu_limit", f"it cannot be applied beside {key}")

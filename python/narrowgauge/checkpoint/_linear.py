@@ -13,13 +13,13 @@ from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._heads import require_whole_heads, rows_of
 from narrowgauge.checkpoint._matrix import (
     Matrix,
-    read_input_scale,
-    read_weight,
+    depth_multiple,
     require_alike,
     with_one_scale_dtype,
 )
 from narrowgauge.checkpoint._parallel import Share, span_of
 from narrowgauge.checkpoint._reshape import cut_columns, cut_rows, join_rows
+from narrowgauge.checkpoint._values import read_input_scale, read_weight
 
 
 def read_linear(
@@ -42,7 +42,10 @@ def read_linear(
     bias = torch.cat(biases).to(device, torch.float32) if biases else None
     input_scale = read_input_scale(tensors, parts)
     return nn.Linear(
-        join_rows(weights).to(device), bias, None if input_scale is None else input_scale.to(device)
+        join_rows(weights).to(device),
+        bias,
+        None if input_scale is None else input_scale.to(device),
+        quantize_inputs=parts[0].scheme.takes_fp8,
     )
 
 
@@ -56,7 +59,7 @@ def _spans(
         return rows_of(config, module, outputs, share), range(inputs)
     columns = span_of("tensor_parallel", share, inputs, f"inputs of {part.weight}")
     require_whole_heads(config, module, inputs, share)
-    multiple = max(part.block[1], WIDTH_MULTIPLE)
+    multiple = depth_multiple(part.scheme, max(part.block[1], WIDTH_MULTIPLE))
     if len(columns) < inputs and len(columns) % multiple:
         raise ValueError(
             f"tensor_parallel is {share}, which leaves each rank {len(columns)} inputs of {part.weight}; "

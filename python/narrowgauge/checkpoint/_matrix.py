@@ -1,4 +1,4 @@
-"""One module's quantised matrix: checked from the files' headers, and then read."""
+"""One module's quantised matrix: which tensors hold it, checked from the files' headers."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from narrowgauge._bounds import WIDTH_MULTIPLE
-from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, Block, QTensor, scale_shape
+from narrowgauge._formats import NVFP4_BLOCK
+from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, Block, scale_shape
 from narrowgauge.checkpoint._files import Tensors
-from narrowgauge.checkpoint._formats import PER_MX_BLOCK, PER_MX_GROUP, Format, Scheme, UnsupportedError
+from narrowgauge.checkpoint._scheme import PER_MX_BLOCK, PER_MX_GROUP, Format, Scheme, UnsupportedError
+from narrowgauge.checkpoint._words import PER_WORD, weights_shape, zeros_shape
 
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
-_WEIGHTS = ("weight_packed", "weight")
+WEIGHTS = ("weight_packed", "qweight", "weight")
 _SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
@@ -23,17 +25,27 @@ UNUSED_LEAVES = ("output_scale", "output_zero_point", "k_scale", "v_scale", "q_s
 # That only a quantised module has. A norm or a router may have a "scale".
 QUANTISED_LEAVES = {"weight_packed", "qweight", *_SCALES} - {"scale"}
 BIASES = ("bias", "e_score_correction_bias")  # the second is a router's, and not added to its outputs
-_KNOWN = {*_WEIGHTS, *_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *UNUSED_LEAVES, "weight_shape", *BIASES}
+_KNOWN = {
+    "weight_packed",
+    "weight",
+    *_SCALES,
+    *_INPUT_SCALES,
+    *_ZERO_POINTS,
+    *UNUSED_LEAVES,
+    "weight_shape",
+    *BIASES,
+}
 _WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
 # For each storage: the leaves that may hold it, and for each dtype the weights in one element.
 STORAGE = {
     "e4m3": (("weight",), {"F8_E4M3": 1}),
     "int4": (("weight",), {"I8": 2, "U8": 2}),
     "int4-bytes": (("weight",), {"I8": 1}),
-    "int4-words": (("weight_packed",), {"I32": 8}),
-    "e2m1": (_WEIGHTS, {"U8": 2, "I8": 2}),
+    "int4-words": (("weight_packed",), {"I32": PER_WORD}),
+    **dict.fromkeys(("int4-awq", "int4-gptq", "int4-gptq_v2"), (("qweight",), {"I32": PER_WORD})),
+    "e2m1": (("weight_packed", "weight"), {"U8": 2, "I8": 2}),
 }
-_DATA_DTYPES = {"e4m3": torch.float8_e4m3fn, "int4": torch.int8, "e2m1": torch.uint8}
+_NVFP4_DEPTH = 32  # rows start on 16-byte boundaries
 _HALF_SCALES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -51,6 +63,8 @@ class Matrix:
     bias: str | None = None
     pieces: tuple[str, ...] = ()  # of a stack that is not stored whole: equal runs of its rows, in order
     transposed: bool = False  # its weights and scales are stored [..., K, N]
+    zero: str | None = None  # GPTQ stores zero points even where the scheme has none
+    global_scale: str | None = None
 
     @property
     def format(self) -> str:
@@ -59,16 +73,23 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         weights = math.prod(self.shape) // (1 if self.format == "e4m3" else 2)
-        return weights + self.scale_dtype.itemsize * math.prod(scale_shape(self.shape, self.block))
+        each = self.scale_dtype.itemsize + self.scheme.zero_points
+        return weights + each * math.prod(scale_shape(self.shape, self.block))
 
     @property
     def description(self) -> str:
-        inputs = "static" if self.input_scale else "dynamic"
-        note = " (published with 16-bit inputs)" if self.scheme.inputs == "unquantised" else ""
-        return f"{describe_weights(self.format, self.block)}, {inputs} FP8 inputs{note}"
+        scheme = self.scheme
+        weights = describe_weights(self.format, self.block) + " with zero points" * scheme.zero_points
+        inputs = "FP8" if scheme.takes_fp8 else "16-bit"
+        published = {"unquantised": "16-bit", "fp4": "FP4"}.get(scheme.inputs, "FP8")
+        scaling = "" if not scheme.takes_fp8 else "static " if self.input_scale else "dynamic "
+        note = "" if published == inputs else f" (published with {published} inputs)"
+        return f"{weights}, {scaling}{inputs} inputs{note}"
 
 
 def describe_weights(format: str, block: Block) -> str:
+    if block == NVFP4_BLOCK:
+        return "NVFP4"
     if format != "int4" and block in (PER_MX_GROUP, PER_MX_BLOCK):
         return (
             "MXFP4" if format == "e2m1" else "MXFP8" + (" in 32 x 32 blocks" if block == PER_MX_BLOCK else "")
@@ -97,12 +118,11 @@ def scheme_for(tensors: Tensors, format: Format, module: str, weight: str, dtype
 
 def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
     leaves = tensors.leaves.get(module, set())
-    weight = f"{module}.{next((leaf for leaf in _WEIGHTS if leaf in leaves), 'weight')}"
+    weight = f"{module}.{next((leaf for leaf in WEIGHTS if leaf in leaves), 'weight')}"
     header = tensors.header(weight)
     if not is_quantised(tensors, module):
         raise tensors.error(weight, f"is stored as {header.dtype}, not quantised")
     scheme = scheme_for(tensors, format, module, weight, header.dtype)
-    _refuse_other_tensors(tensors, module)
 
     holders, packing = STORAGE[scheme.storage]
     if (
@@ -115,20 +135,40 @@ def find_matrix(tensors: Tensors, format: Format, module: str) -> Matrix:
             f"is {header.dtype} {list(header.shape)}; by {format.file.name} the module's {' or '.join(holders)} "
             f"must be a matrix of {' or '.join(packing)}",
         )
+    _refuse_other_tensors(tensors, module, scheme)
     shape = (header.shape[0], header.shape[1] * packing[header.dtype])
+    if scheme.is_qweight:
+        shape = weights_shape(scheme.storage, header.shape)
     if 0 in shape:
         raise tensors.error(weight, f"has shape {list(header.shape)}, so it is empty")
     if "weight_shape" in leaves and (stated := tensors.read(f"{module}.weight_shape").tolist()) != [*shape]:
         raise tensors.error(f"{module}.weight_shape", f"is {stated}, but {leaf} holds {[*shape]}")
     check_depth(tensors, weight, shape[1], scheme)
+    if "g_idx" in leaves:
+        _require_consecutive_groups(tensors, f"{module}.g_idx", scheme, shape[1])
 
-    scale = find_one(tensors, [f"{module}.{leaf}" for leaf in _SCALES], weight)
+    spellings = ("scales",) if scheme.is_qweight else _SCALES
+    scale = find_one(tensors, [f"{module}.{leaf}" for leaf in spellings], weight)
     bias = f"{module}.bias" if "bias" in leaves else None
     if bias:
         check_bias(tensors, bias, shape[:1])
-    block, scale_dtype = scale_block(tensors, scale, scheme, shape), held_scale_dtype(tensors, scale, scheme)
+    block = scale_block(tensors, scale, scheme, shape, scheme.is_qweight)
+    global_scale = None
+    if scheme.is_nvfp4:
+        global_scale = find_one(tensors, [f"{module}.{_global_leaf(scheme)}"], weight)
+        check_single_values(tensors, global_scale, 1)
     return Matrix(
-        scheme, shape, block, weight, scale, scale_dtype, _find_input_scale(tensors, weight, scheme), bias
+        scheme,
+        shape,
+        block,
+        weight,
+        scale,
+        held_scale_dtype(tensors, scale, scheme),
+        _find_input_scale(tensors, weight, scheme),
+        bias,
+        transposed=scheme.is_qweight,
+        zero=_find_zero(tensors, weight, scheme, stored_grid(scheme, shape, block)),
+        global_scale=global_scale,
     )
 
 
@@ -140,10 +180,15 @@ def check_bias(tensors: Tensors, bias: str, shape: tuple[int, ...]) -> None:
 
 def check_depth(tensors: Tensors, weight: str, depth: int, scheme: Scheme) -> None:
     multiple = scheme.block[1] if scheme.block and scheme.block != PER_BLOCK else WIDTH_MULTIPLE
+    multiple = depth_multiple(scheme, multiple)
     if depth % multiple:
         raise tensors.error(
             weight, f"has rows of {depth} weights; they must be a multiple of {multiple} long"
         )
+
+
+def depth_multiple(scheme: Scheme, usual: int) -> int:
+    return _NVFP4_DEPTH if scheme.is_nvfp4 else usual
 
 
 def find_one(tensors: Tensors, spellings: list[str], weight: str) -> str:
@@ -163,12 +208,16 @@ def find_one(tensors: Tensors, spellings: list[str], weight: str) -> str:
 
 def check_scale_dtype(tensors: Tensors, scale: str, scheme: Scheme) -> None:
     header = tensors.header(scale)
+    if scheme.is_nvfp4 and header.dtype != "F8_E4M3":
+        raise tensors.error(scale, f"has dtype {header.dtype}; NVFP4's scales must be F8_E4M3")
     if not header.is_float and not ((scheme.exponent_scales or scheme.is_mx) and header.dtype == "U8"):
         raise tensors.error(scale, f"has dtype {header.dtype}; a scale must be a float of 8 bits or more")
 
 
 def held_scale_dtype(tensors: Tensors, scale: str, scheme: Scheme) -> torch.dtype:
-    """float32, except for groups of 32, where that would add a tenth or more to the memory."""
+    """float32, except for groups of 32 or fewer, where that would add a tenth or more to the memory."""
+    if scheme.is_nvfp4:
+        return torch.float8_e4m3fn
     if scheme.is_mx:
         return torch.float8_e8m0fnu
     stored = _HALF_SCALES.get(tensors.header(scale).dtype, torch.float32)
@@ -182,6 +231,11 @@ def with_one_scale_dtype(matrices: list[Matrix]) -> list[Matrix]:
     return [replace(matrix, scale_dtype=torch.float32) for matrix in matrices]
 
 
+def stored_grid(scheme: Scheme, shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    """The shape of the stored scales of weights that run in `block`, with the outputs first."""
+    return scale_shape(shape, (1, scheme.wide_group) if scheme.wide_group else block)
+
+
 def scale_block(
     tensors: Tensors, scale: str, scheme: Scheme, shape: tuple[int, ...], transposed: bool = False
 ) -> Block:
@@ -193,7 +247,7 @@ def scale_block(
     check_scale_dtype(tensors, scale, scheme)
     header = tensors.header(scale)
     grids = {
-        block: as_stored(scale_shape(shape, block))
+        block: as_stored(stored_grid(scheme, shape, block))
         for block in ([scheme.block] if scheme.block else [PER_TENSOR, PER_ROW])
     }
     for block, grid in grids.items():
@@ -207,69 +261,11 @@ def scale_block(
     )
 
 
-def read_scale(tensors: Tensors, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    stored = tensors.read(name)
-    stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
-    is_exponent = stored.dtype == torch.float8_e8m0fnu
-    if not (stored.view(torch.uint8) != 255 if is_exponent else stored.float().isfinite()).all():
-        raise tensors.error(name, "holds NaN or infinity")
-    scale = stored.to(dtype)
-    if dtype == torch.float8_e8m0fnu and not is_exponent and not torch.equal(scale.double(), stored.double()):
-        raise tensors.error(
-            name, "holds a value that is no power of two, as a scale of 32 FP8 or FP4 weights must be"
-        )
-    return scale
-
-
-def read_data(tensors: Tensors, matrix: Matrix) -> torch.Tensor:
-    if matrix.pieces:
-        data = torch.empty(matrix.shape, dtype=torch.float8_e4m3fn)
-        for rows, name in zip(
-            data.view(len(matrix.pieces), -1, matrix.shape[-1]), matrix.pieces, strict=True
-        ):
-            rows.copy_(tensors.read(name))
-        return data
-    data = tensors.read(matrix.weight)
-    if matrix.transposed:
-        return data.mT  # made contiguous as each expert is copied
-    if matrix.scheme.storage == "int4-words":
-        data = data.view(torch.uint8).bitwise_xor_(0x88)
-    if matrix.scheme.storage == "int4-bytes":
-        if data.min() < -8 or data.max() > 7:
-            raise tensors.error(matrix.weight, "holds values outside -8 to 7, so it is not int4")
-        data = data[:, 1::2] << 4 | data[:, ::2] & 15
-    return data.view(_DATA_DTYPES[matrix.format]).view(*matrix.shape[:-1], -1)
-
-
-def read_weight(tensors: Tensors, matrix: Matrix) -> QTensor:
-    """The matrix on the CPU, with the values that are stored."""
-    scale = read_scale(tensors, matrix.scale, matrix.scale_dtype)
-    grid = scale_shape(matrix.shape, matrix.block)
-    if scale.numel() == 1:
-        scale = scale.reshape(()).expand(grid).contiguous()
-    elif matrix.transposed:
-        scale = scale.reshape(*grid[:-2], grid[-1], grid[-2]).mT
-    else:
-        scale = scale.reshape(grid)
-    return QTensor(read_data(tensors, matrix), scale, matrix.block, matrix.format)
-
-
-def read_input_scale(tensors: Tensors, matrices: list[Matrix]) -> torch.Tensor | None:
-    """The static scale of an input that the matrices share: the largest of theirs, which clips none of them."""
-    names = [matrix.input_scale for matrix in matrices if matrix.input_scale]
-    if not names:
-        return None
-    largest = torch.cat([read_scale(tensors, name).flatten() for name in names]).max()
-    if largest <= 0:
-        raise tensors.error(names[0], f"is {largest.item()}; a static input scale must be positive")
-    return largest.reshape(1)
-
-
 def require_alike(tensors: Tensors, matrices: list[Matrix]) -> None:
     """Refuses matrices that cannot serve as one. FP8 with one scale and with one for each row can."""
     first = matrices[0]
     for matrix in matrices:
-        if (matrix.format, matrix.scheme.block) != (first.format, first.scheme.block):
+        if _kind(matrix.scheme) != _kind(first.scheme):
             raise tensors.error(
                 matrix.weight, f"is {matrix.description}, but {first.weight} is {first.description}"
             )
@@ -288,22 +284,66 @@ def require_shape(tensors: Tensors, matrix: Matrix, wanted: tuple[int, ...], bes
         )
 
 
+def _kind(scheme: Scheme) -> tuple[object, ...]:
+    return scheme.format, scheme.block, scheme.zero_points, scheme.takes_fp8
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _refuse_other_tensors(tensors: Tensors, module: str) -> None:
-    for leaf in sorted(tensors.leaves[module] - _KNOWN):
+def _global_leaf(scheme: Scheme) -> str:
+    return "weight_global_scale" if scheme.global_divides else "weight_scale_2"
+
+
+def _refuse_other_tensors(tensors: Tensors, module: str, scheme: Scheme) -> None:
+    known = {"qweight", "scales", "qzeros", "g_idx", *UNUSED_LEAVES, *BIASES} if scheme.is_qweight else _KNOWN
+    if scheme.is_nvfp4:
+        known = known | {_global_leaf(scheme)}
+    if scheme.inputs == "fp4":
+        known = known | {"input_global_scale"}  # 16-bit inputs have no use for it
+    for leaf in sorted(tensors.leaves[module] - known):
         what = "groups in activation order" if leaf.endswith("g_idx") else "a format that has this tensor"
         raise tensors.error(f"{module}.{leaf}", f"cannot be applied: narrowgauge does not run {what}")
-    for leaf in tensors.leaves[module].intersection(_ZERO_POINTS):
+    for leaf in tensors.leaves[module].intersection(_ZERO_POINTS[scheme.zero_points :]):
         points = tensors.read(f"{module}.{leaf}")
         # Some symmetric checkpoints store zeros. Packed into words, a stored 0 would mean -8.
         if points.dtype == torch.int32 or points.float().any():
-            raise tensors.error(f"{module}.{leaf}", "cannot be applied: narrowgauge does not run zero points")
+            raise tensors.error(
+                f"{module}.{leaf}", "cannot be applied: the settings have no such zero points"
+            )
+
+
+def _require_consecutive_groups(tensors: Tensors, name: str, scheme: Scheme, depth: int) -> None:
+    header = tensors.header(name)
+    if header.dtype not in ("I32", "I64") or header.shape != (depth,):
+        raise tensors.error(name, f"is {header.dtype} {list(header.shape)}; it must be I32 [{depth}]")
+    assert scheme.block is not None
+    group = scheme.wide_group or scheme.block[1]
+    if (tensors.read(name) != torch.arange(depth) // (group if group > 0 else depth)).any():
+        raise tensors.error(
+            name,
+            f"cannot be applied: it is not in runs of group_size, {group}, "
+            "and narrowgauge does not run groups in activation order",
+        )
+
+
+def _find_zero(tensors: Tensors, weight: str, scheme: Scheme, grid: tuple[int, ...]) -> str | None:
+    name = f"{weight.rpartition('.')[0]}.{'qzeros' if scheme.is_qweight else _ZERO_POINTS[0]}"
+    if not scheme.zero_points and not (scheme.is_qweight and name in tensors):
+        return None
+    header = tensors.header(find_one(tensors, [name], weight))
+    dtype, shape = (
+        ("I8", grid) if scheme.storage == "int4-bytes" else ("I32", zeros_shape(scheme.storage, *grid))
+    )
+    if header != (dtype, shape):
+        raise tensors.error(name, f"is {header.dtype} {list(header.shape)}; it must be {dtype} {list(shape)}")
+    return name
 
 
 def _find_input_scale(tensors: Tensors, weight: str, scheme: Scheme) -> str | None:
+    if not scheme.takes_fp8:
+        return None
     module = weight.rpartition(".")[0]
     spellings = [f"{module}.{leaf}" for leaf in _INPUT_SCALES]
     parent, _, role = module.rpartition(".")
@@ -313,12 +353,12 @@ def _find_input_scale(tensors: Tensors, weight: str, scheme: Scheme) -> str | No
         scheme.inputs == "static if stored" and any(n in tensors for n in spellings)
     ):
         name = find_one(tensors, spellings, weight)
-        check_input_scale(tensors, name, 1)
+        check_single_values(tensors, name, 1)
         return name
     return None
 
 
-def check_input_scale(tensors: Tensors, name: str, count: int) -> None:
+def check_single_values(tensors: Tensors, name: str, count: int) -> None:
     header = tensors.header(name)
     if not header.is_float or math.prod(header.shape) not in (1, count):
         each = f", or one for each of {count} experts" if count > 1 else ""

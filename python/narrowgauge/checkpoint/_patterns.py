@@ -1,11 +1,11 @@
-"""compressed-tensors' targets, matched in bounded time: they are regular expressions from a stranger's file."""
+"""A config's patterns of modules, matched in bounded time: they are regular expressions from a stranger's file."""
 
 from __future__ import annotations
 
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import regex
 
@@ -18,17 +18,20 @@ _SECONDS_PER_MATCH = 1e-4
 
 
 class Targets:
-    """Names of modules, and "re:" patterns that match from a name's start."""
+    """Names of modules, and "re:" patterns that match from a name's start. Those are tried sorted, or `in_order`."""
 
-    def __init__(self, settings: Settings, key: str, targets: Iterable[str]) -> None:
+    def __init__(
+        self, settings: Settings, key: str, targets: Collection[str], in_order: bool = False
+    ) -> None:
         self._subject = f"{settings.file}: {key} has"
         self._names = set(targets)
-        self._patterns = {t: self._compile(t) for t in sorted(self._names) if t.startswith("re:")}
+        ordered = targets if in_order else sorted(targets)
+        self._patterns = {t: self._compile(t) for t in ordered if t.startswith("re:")}
         self._seconds_left = _SECONDS
         self._refusal: str | None = None
 
     def first(self, module: str, kind: str) -> str | None:
-        """In compressed-tensors' order: the module's name, then patterns in sorted order, then its class."""
+        """In compressed-tensors' order: the module's name, then patterns, then its class."""
         if self._refusal:
             raise CheckpointError(self._refusal)
         if module in self._names:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from narrowgauge._qtensor import BLOCK_SIDE, WHOLE_AXIS, QTensor
+from narrowgauge._qtensor import BLOCK_SIDE, WHOLE_AXIS, QTensor, tensors_of
 
 
 def take(weight: QTensor, index: int | slice | None) -> QTensor:
     """A view of weight[index], along a leading axis."""
-    return QTensor(weight.data[index], weight.scale[index], weight.block, weight.format)
+    return replace(weight, **{name: tensor[index] for name, tensor in tensors_of(weight).items()})
 
 
 def with_row_scales(weight: QTensor) -> QTensor:
@@ -20,10 +22,11 @@ def with_row_scales(weight: QTensor) -> QTensor:
     if side == 1:
         return weight
     scale = weight.scale.repeat_interleave(rows if side == WHOLE_AXIS else side, dim=-2)[..., :rows, :]
-    return QTensor(weight.data, scale, (1, weight.block[1]), weight.format)
+    return replace(weight, scale=scale, block=(1, weight.block[1]))
 
 
 def join_rows(parts: Sequence[QTensor]) -> QTensor:
+    """The parts must be in one format, and all or none must have zero points or a global scale."""
     if len(parts) == 1:
         return parts[0]
     side = parts[0].block[0]
@@ -34,25 +37,30 @@ def join_rows(parts: Sequence[QTensor]) -> QTensor:
     )
     if not blocks_line_up:
         parts = [with_row_scales(part) for part in parts]
-    data, scale = (
-        torch.cat(tensors, dim=-2) for tensors in ([p.data for p in parts], [p.scale for p in parts])
-    )
-    return QTensor(data, scale, parts[0].block, parts[0].format)
+    each = [tensors_of(part) for part in parts]
+    for tensors in each:
+        if "global_scale" in tensors:
+            tensors["global_scale"] = tensors["global_scale"].expand(*tensors["data"].shape[:-1], 1)
+    joined: dict[str, Any] = {name: torch.cat([part[name] for part in each], dim=-2) for name in each[0]}
+    return replace(parts[0], **joined)
 
 
 def cut_rows(weight: QTensor, rows: range) -> QTensor:
     if weight.block[0] != WHOLE_AXIS and rows.start % weight.block[0]:
         weight = with_row_scales(weight)
-    scale = weight.scale[_blocks(rows, weight.block[0])]
-    return QTensor(weight.data[rows.start : rows.stop].clone(), scale.clone(), weight.block, weight.format)
+    side, second = weight.block[0], weight.global_scale
+    is_single = second is not None and len(second) == 1
+    sides = {"data": 1, "scale": side, "zero": side, "global_scale": WHOLE_AXIS if is_single else 1}
+    return replace(weight, **{n: t[_blocks(rows, sides[n])].clone() for n, t in tensors_of(weight).items()})
 
 
 def cut_columns(weight: QTensor, columns: range) -> QTensor:
     """`columns` must start where a block does."""
-    packing = weight.shape[-1] // weight.data.shape[-1]
-    data = weight.data[:, columns.start // packing : columns.stop // packing]
-    scale = weight.scale[:, _blocks(columns, weight.block[1])]
-    return QTensor(data.contiguous(), scale.contiguous(), weight.block, weight.format)
+    packing, side = weight.shape[-1] // weight.data.shape[-1], weight.block[1]
+    sides = {"data": packing, "scale": side, "zero": side, "global_scale": WHOLE_AXIS}
+    return replace(
+        weight, **{n: t[:, _blocks(columns, sides[n])].contiguous() for n, t in tensors_of(weight).items()}
+    )
 
 
 def pad_to_block(weight: QTensor, axis: int) -> QTensor:
@@ -61,7 +69,7 @@ def pad_to_block(weight: QTensor, axis: int) -> QTensor:
     shape[axis] = -shape[axis] % BLOCK_SIDE
     if not shape[axis]:
         return weight
-    return QTensor(torch.cat([weight.data, weight.data.new_zeros(shape)], axis), weight.scale, weight.block)
+    return replace(weight, data=torch.cat([weight.data, weight.data.new_zeros(shape)], axis))
 
 
 def _blocks(span: range, side: int) -> slice:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from narrowgauge.checkpoint._config import read_config, text_config
 from narrowgauge.checkpoint._files import INDEX, CheckpointError, read_index
-from narrowgauge.checkpoint._formats import Format, UnsupportedError
 from narrowgauge.checkpoint._gate import read_gate
 from narrowgauge.checkpoint._matrix import QUANTISED_LEAVES
+from narrowgauge.checkpoint._scheme import Format, UnsupportedError
 from narrowgauge.checkpoint._stacks import STACKS
 
 

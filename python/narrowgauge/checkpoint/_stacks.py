@@ -10,26 +10,24 @@ import torch
 from narrowgauge._formats import MX_GROUP
 from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, QTensor
 from narrowgauge.checkpoint._files import Header, Tensors
-from narrowgauge.checkpoint._formats import Format
 from narrowgauge.checkpoint._gate import Gate
 from narrowgauge.checkpoint._matrix import (
     STORAGE,
     Matrix,
     check_bias,
     check_depth,
-    check_input_scale,
     check_scale_dtype,
+    check_single_values,
     find_one,
     held_scale_dtype,
-    read_data,
-    read_scale,
-    read_weight,
     require_alike,
     require_shape,
     scale_block,
     scheme_for,
     with_one_scale_dtype,
 )
+from narrowgauge.checkpoint._scheme import Format
+from narrowgauge.checkpoint._values import read_data, read_scale, read_weight
 
 STACKS = ("gate_up_proj", "down_proj")
 UNGATED_STACKS = ("up_proj", "down_proj")
@@ -40,6 +38,7 @@ BLOCK_STACKS = {
 }
 
 _SCALES = ("_scale_inv", "_scale", "_weight_scale", "_scales")
+_GLOBAL_SCALES = ("_scale_2", "_weight_scale_2")  # ModelOpt's
 _BLOCKS = "_blocks"  # gpt-oss's weights, [E, N, K / 32, 16]
 _INPUT_SCALES = ("_activation_scale", "_input_scale")
 
@@ -55,9 +54,9 @@ def stack_names(tensors: Tensors, module: str) -> list[str]:
     return [f"{m}.weight" for m in modules] if any(m in tensors.leaves for m in modules) else []
 
 
-def is_transposed(gate_up: tuple[int, ...], down: tuple[int, ...]) -> bool:
-    """Whether the stacks are [E, H, 2I] and [E, I, H]. One may be square, but no pair of shapes fits both ways."""
-    return len(down) == 3 and gate_up == (down[0], down[2], 2 * down[1])
+def is_transposed(gate_up: tuple[int, ...], down: tuple[int, ...], *, packing: int = 1) -> bool:
+    """Whether the stacks are [E, H / packing, 2I] and [E, I / packing, H]. No pair of shapes fits both ways."""
+    return len(down) == 3 and gate_up == (down[0], down[2] // packing, 2 * packing * down[1])
 
 
 def find_stacks(
@@ -67,7 +66,7 @@ def find_stacks(
     known = {
         name
         for weight in names
-        for name in (weight, _bias_of(weight), *_companions(weight, _SCALES + _INPUT_SCALES))
+        for name in (weight, _bias_of(weight), *_companions(weight, _SCALES + _GLOBAL_SCALES + _INPUT_SCALES))
     }
     for module in sorted({name.rpartition(".")[0] for name in names}):
         for leaf in sorted(tensors.leaves.get(module, ())):
@@ -84,12 +83,9 @@ def find_stacks(
         raise tensors.error(
             names[0], "is in gpt-oss's layout, but model_type is not gpt_oss, so its order is unknown"
         )
-    # Only FP8 is ever stored transposed, and packed shapes could look as if they were.
-    transposed = (
-        len(names) == 2
-        and stored[0][0].dtype == "F8_E4M3"
-        and is_transposed(*(header.shape for header, _ in stored))
-    )
+    first, last = stored[0][0], stored[-1][0]
+    packing = 1 if first.dtype == "F8_E4M3" else 2
+    transposed = len(names) == 2 and is_transposed(first.shape, last.shape, packing=packing)
     *gate_up, down = stacks = [
         _find_stack(tensors, format, name, header, pieces, transposed)
         for name, (header, pieces) in zip(names, stored, strict=True)
@@ -131,7 +127,7 @@ def _companions(weight: str, suffixes: tuple[str, ...]) -> list[str]:
     return [
         module + s[1:] if s in _INPUT_SCALES else weight + s
         for s in suffixes
-        if s not in ("_weight_scale", "_scales")
+        if not s.startswith(("_weight", "_scales"))
     ]
 
 
@@ -159,9 +155,10 @@ def _find_stack(
 ) -> Matrix:
     dtype, shape = header
     scheme = scheme_for(tensors, format, weight.removesuffix(".weight"), weight, dtype)
-    if scheme.format == "int4":
+    if scheme.format == "int4" or scheme.global_divides:
+        kind = "compressed-tensors' NVFP4" if scheme.global_divides else "int4"
         raise tensors.error(
-            weight, f"is a stack; by {format.file.name} it is int4, which has a module for each expert"
+            weight, f"is a stack; by {format.file.name} it is {kind}, which has a module for each expert"
         )
     packing = STORAGE[scheme.storage][1]
     if weight.endswith(_BLOCKS) and len(shape) == 4 and shape[3] * packing.get(dtype, 0) == MX_GROUP:
@@ -172,18 +169,26 @@ def _find_stack(
             f"is {dtype} {list(header.shape)}; by {format.file.name} stacked experts must be "
             f"{' or '.join(packing)} with three axes, none empty",
         )
-    shape = (shape[0], shape[2], shape[1]) if transposed else (*shape[:2], shape[2] * packing[dtype])
+    shape = (shape[0], shape[2], shape[1]) if transposed else shape
+    shape = (*shape[:2], shape[2] * packing[dtype])
     check_depth(tensors, weight, shape[2], scheme)
     if bias := _bias_of(weight) if _bias_of(weight) in tensors else None:
         check_bias(tensors, bias, shape[:2])
     input_scale = None
-    if scheme.inputs == "static":
+    if scheme.inputs == "static" and scheme.takes_fp8:
         input_scale = find_one(tensors, _companions(weight, _INPUT_SCALES), weight)
-        check_input_scale(tensors, input_scale, shape[0])
+        check_single_values(tensors, input_scale, shape[0])
     scale = find_one(tensors, _companions(weight, _SCALES), weight)
     check_scale_dtype(tensors, scale, scheme)
     scale_dtype = held_scale_dtype(tensors, scale, scheme)
     matrix = Matrix(scheme, shape, PER_ROW, weight, scale, scale_dtype, input_scale, bias, pieces, transposed)
+    spellings = _companions(weight, _GLOBAL_SCALES)
+    if scheme.is_nvfp4:
+        global_scale = find_one(tensors, spellings, weight)
+        check_single_values(tensors, global_scale, shape[0])
+        matrix = replace(matrix, global_scale=global_scale)
+    elif stray := next((name for name in spellings if name in tensors), None):
+        raise tensors.error(stray, f"cannot be applied: by {format.file.name} the stack is not NVFP4")
     if _has_half_scales(tensors, matrix):
         return matrix
     if scheme.block is None and math.prod(tensors.header(scale).shape) == 1:

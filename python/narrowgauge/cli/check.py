@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if args.original is not None:
         _require_usable_original(args, folder)
     windows = _read_windows(folder, args) if args.text else None
-    source = open_checkpoint(args)
+    source = open_checkpoint(args, args.quantize_inputs)
     layers = source.layers()
     taken, refusals = _rehearse(source, layers)
     model = original = None
@@ -163,7 +163,11 @@ def _layers_in_memory(model: Any) -> list[Layer]:
         counted.update(map(id, tensors))
         if isinstance(module, (ng.nn.Linear, ng.nn.MoE)):
             weight = module.w if isinstance(module, ng.nn.Linear) else module.experts.down
-            description = f"{list(weight.shape)}, {describe_weights(weight.format, weight.block)}"
+            rounds = (module if isinstance(module, ng.nn.Linear) else module.experts).quantize_inputs
+            inputs = "dynamic FP8" if rounds else "16-bit"
+            description = (
+                f"{list(weight.shape)}, {describe_weights(weight.format, weight.block)}, {inputs} inputs"
+            )
             layers.append(Layer(name, "linear" if len(weight.shape) == 2 else "experts", description, nbytes))
         else:
             description = str(tensors[0].dtype).removeprefix("torch.")

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     ids = _prompt_ids(tokenizer, args)
     if not ids.numel():
         raise ValueError(f"--prompt is {args.prompt!r}; it must hold at least one token")
-    model = load_model(open_checkpoint(args), args)
+    model = load_model(open_checkpoint(args, args.quantize_inputs), args)
     require_known_tokens(model, ids)
 
     sampling = (

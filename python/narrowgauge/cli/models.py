@@ -34,6 +34,11 @@ def add_source_arguments(parser: argparse.ArgumentParser, name: str) -> None:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser, "MODEL")
     parser.add_argument("--quantize", choices=SCHEMES, help="quantise a 16-bit model as it is loaded")
+    parser.add_argument(
+        "--quantize-inputs",
+        action=argparse.BooleanOptionalAction,
+        help="round activations to FP8, or keep them in 16 bits (default: by the weights' format)",
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU that can be used)")
 
 
@@ -60,15 +65,15 @@ def find_model(args: argparse.Namespace, *, to_run: bool) -> Path:
     format = read_format(folder).name
     if args.quantize and format != "unquantised":
         raise ValueError(f"{args.model} is already quantised ({format}); leave out --quantize")
-    if to_run and not args.quantize and format == "unquantised":
+    if (to_run or args.quantize_inputs) and not args.quantize and format == "unquantised":
         raise ValueError(f"{args.model} is not quantised; add --quantize with one of {', '.join(SCHEMES)}")
     return folder
 
 
-def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
+def open_checkpoint(args: argparse.Namespace, quantize_inputs: bool | None = None) -> Checkpoint:
     from narrowgauge.transformers._settings import open_model
 
-    return open_model(args.model, args.revision)
+    return open_model(args.model, args.revision, quantize_inputs)
 
 
 def load_model(source: Checkpoint, args: argparse.Namespace) -> Any:
@@ -90,7 +95,13 @@ def quantize_model(model: Any, args: argparse.Namespace) -> Any:
     from narrowgauge.transformers import quantize
 
     progress = partial(with_progress, description="Quantising")
-    return quantize(model, args.quantize, device=choose_device(args.device), progress=progress)
+    return quantize(
+        model,
+        args.quantize,
+        device=choose_device(args.device),
+        quantize_inputs=args.quantize_inputs,
+        progress=progress,
+    )
 
 
 def load_tokenizer(folder: Path) -> Any:

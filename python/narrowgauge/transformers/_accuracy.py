@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from narrowgauge import nn
 from narrowgauge.checkpoint._gate import Gate
 from narrowgauge.checkpoint._reshape import take
+from narrowgauge.transformers._blocks import FusedBlock
 from narrowgauge.transformers._experts import QuantizedExperts
 
 
@@ -66,6 +67,9 @@ def _run_by_torch(model: PreTrainedModel) -> Iterator[None]:
     runs: list[tuple[torch.nn.Module, str, partial[Tensor]]] = []
     runs += [(m, "forward", partial(_linear, m)) for m in model.modules() if isinstance(m, nn.Linear)]
     runs += [(m, "routed", partial(_experts, m)) for m in model.modules() if isinstance(m, QuantizedExperts)]
+    runs += [
+        (m, "forward", partial(m.unfused.forward, m)) for m in model.modules() if isinstance(m, FusedBlock)
+    ]
     for module, method, run in runs:
         vars(module)[method] = run
     try:

@@ -40,7 +40,9 @@ class QuantizedLlama4Experts(QuantizedExperts):
 
 
 def in_place_of(module: torch.nn.Module, experts: Experts) -> QuantizedExperts:
-    return (QuantizedLlama4Experts if is_llama4_experts(module) else QuantizedExperts)(experts)
+    if is_llama4_experts(module):
+        return QuantizedLlama4Experts(replace(experts, weight_on_input=True))
+    return QuantizedExperts(experts)
 
 
 def is_llama4_experts(module: torch.nn.Module) -> bool:

@@ -13,6 +13,7 @@ from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
 from narrowgauge.checkpoint._gate import Gate
+from narrowgauge.checkpoint._matrix import Matrix
 from narrowgauge.transformers._experts import UnsupportedExpertsError, biases_of, find_gate, stacks_of
 from narrowgauge.transformers._frame import rehearse_frame
 from narrowgauge.transformers._settings import declared_drafts, place_after_last
@@ -119,7 +120,7 @@ def _fit_linear(source: Checkpoint, name: str, original: torch.nn.Linear) -> Non
     stored, wanted = list(matrix.shape), list(original.weight.shape)
     if stored != wanted:
         raise _error(source, name, f"holds weights of shape {stored}; by {CONFIG} it must be {wanted}")
-    if (matrix.bias is None) != (original.bias is None):
+    if not _fits_bias(source, matrix, original.bias is not None):
         raise _error(source, name, f"has {'a' if matrix.bias else 'no'} bias; {CONFIG} says otherwise")
 
 
@@ -140,12 +141,19 @@ def _fit_experts(source: Checkpoint, name: str, original: Any) -> Gate:
             f"has {'a' if stored.gated else 'no'} gate; {type(original).__name__} says otherwise",
         )
     for matrix in stored.gate_up + stored.down:
-        if bool(matrix.bias) != bool(biases_of(original)):
+        if not _fits_bias(source, matrix, bool(biases_of(original))):
             fault = f"has {'a' if matrix.bias else 'no'} bias; {type(original).__name__} says otherwise"
             raise source._tensors.error(matrix.weight, fault)
     if stored.count > MAX_EXPERTS:
         raise _error(source, name, f"has {stored.count} experts; narrowgauge runs at most {MAX_EXPERTS}")
     return gate
+
+
+def _fits_bias(source: Checkpoint, matrix: Matrix, is_wanted: bool) -> bool:
+    if matrix.bias is None or is_wanted:
+        return (matrix.bias is not None) == is_wanted
+    # AutoGPTQ gave every layer a bias, of zeros if it had none.
+    return matrix.scheme.is_qweight and not source._tensors.read(matrix.bias).any()
 
 
 def _error(source: Checkpoint, layer: str, cause: str) -> CheckpointError:

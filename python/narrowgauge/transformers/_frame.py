@@ -16,8 +16,9 @@ from transformers.utils import logging
 
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
-from narrowgauge.checkpoint._matrix import BIASES, UNUSED_LEAVES, Matrix, read_weight
+from narrowgauge.checkpoint._matrix import BIASES, UNUSED_LEAVES, Matrix
 from narrowgauge.checkpoint._stacks import STACKS, is_transposed
+from narrowgauge.checkpoint._values import read_weight
 from narrowgauge.transformers._quantizer import NarrowgaugeConfig, RehearsalConfig
 from narrowgauge.transformers._settings import model_class
 

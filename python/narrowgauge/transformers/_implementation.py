@@ -10,8 +10,8 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import narrowgauge as ng
-from narrowgauge.checkpoint._formats import PER_MX_GROUP
 from narrowgauge.checkpoint._gate import ACTIVATIONS
+from narrowgauge.checkpoint._scheme import PER_MX_GROUP
 from narrowgauge.checkpoint._stacks import with_half_scales
 from narrowgauge.transformers._quantizer import METHOD, logger
 

@@ -11,8 +11,10 @@ import torch
 from transformers import PreTrainedModel
 
 from narrowgauge._bounds import HALF_DTYPES
+from narrowgauge._checks import require_flag
 from narrowgauge._library import Device, init
 from narrowgauge.checkpoint import Checkpoint, Layer
+from narrowgauge.transformers._blocks import fuse_blocks
 from narrowgauge.transformers._experts import in_place_of
 from narrowgauge.transformers._fit import fit
 from narrowgauge.transformers._frame import load_frame
@@ -28,6 +30,7 @@ def load(
     *,
     dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
+    quantize_inputs: bool | None = None,
     progress: Progress = iter,
 ) -> PreTrainedModel:
     """A causal language model whose quantised linears and experts run on narrowgauge, as they are stored.
@@ -39,6 +42,7 @@ def load(
         device: where the whole model goes.
         dtype: of activations and unquantised weights. By default float16 if the config says so, else bfloat16.
         attn_implementation: as for from_pretrained.
+        quantize_inputs: True for FP8 inputs, False for 16-bit ones, or None for each format's default.
         progress: wraps the list of quantised layers as they are read, as `tqdm` does.
 
     Raises:
@@ -46,10 +50,17 @@ def load(
     """
     if dtype not in (None, *HALF_DTYPES):
         raise ValueError(f"dtype is {dtype}; it must be torch.bfloat16 or torch.float16")
+    if quantize_inputs is not None:
+        require_flag("quantize_inputs", quantize_inputs)
     init(device)
-    source = path_or_hub_id if isinstance(path_or_hub_id, Checkpoint) else open_model(path_or_hub_id)
+    if isinstance(path_or_hub_id, Checkpoint):
+        source = path_or_hub_id._with_inputs(quantize_inputs)
+    else:
+        source = open_model(path_or_hub_id, None, quantize_inputs)
     config, generation = model_config(source.folder), generation_config(source.folder)
     found = fit(source, config, source.layers())
+    if quantize_inputs and not found.skeleton.hf_quantizer.vacated:
+        raise ValueError(f"quantize_inputs is True, but {source.folder} has no layer that narrowgauge runs")
     dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
 
     for reason in dict.fromkeys(found.dequantised.values()):
@@ -65,6 +76,7 @@ def load(
             model.set_submodule(name, in_place_of(original, source._read_experts(stored_name, gate, device)))
         else:
             model.set_submodule(name, source.linear(stored_name, device=device))
+    fuse_blocks(model)
     if generation is not None:
         model.generation_config = generation
     if getattr(model, "is_quantized", False):

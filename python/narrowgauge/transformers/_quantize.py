@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 
 import narrowgauge as ng
 from narrowgauge._bounds import HALF_DTYPES, MAX_EXPERTS, WIDTH_MULTIPLE
-from narrowgauge._checks import require_choice
+from narrowgauge._checks import require_choice, require_flag
 from narrowgauge._library import Device
 from narrowgauge._qtensor import Block
-from narrowgauge.checkpoint._formats import PER_MX_GROUP
+from narrowgauge.checkpoint._scheme import PER_MX_GROUP
+from narrowgauge.transformers._blocks import fuse_blocks
 from narrowgauge.transformers._experts import (
     UnsupportedExpertsError,
     biases_of,
@@ -49,6 +50,7 @@ def quantize(
     *,
     skip: Sequence[str] = (),
     device: Device | None = None,
+    quantize_inputs: bool | None = None,
     progress: Progress = iter,
 ) -> PreTrainedModel:
     """Rounds the weights of a 16-bit model's linears and experts to nearest, in place, and returns the model.
@@ -61,18 +63,22 @@ def quantize(
             divides K).
         skip: shell patterns of modules to leave alone, such as "model.layers.0.*".
         device: moves the model there a layer at a time, so it need fit only once quantised.
+        quantize_inputs: True for FP8 inputs, False for 16-bit ones. By default only "mxfp4" keeps 16 bits.
         progress: wraps the list of layers as they are quantised, as `tqdm` does.
     """
     require_choice("scheme", scheme, _SCHEMES)
+    quantize_inputs = scheme != "mxfp4" if quantize_inputs is None else quantize_inputs
+    require_flag("quantize_inputs", quantize_inputs)
     _require_unquantised(model)
     if device is not None:
         ng.init(device)
     chosen, left_alone = choose_layers(model, scheme, skip)
     mark_quantised(model, NarrowgaugeConfig(scheme, chosen, left_alone))
     for name in progress(chosen):
-        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme))
+        model.set_submodule(name, _quantised(model.get_submodule(name).to(device), scheme, quantize_inputs))
     count_quantised_weights(model)
-    return (model if device is None else model.to(device)).eval().requires_grad_(False)
+    fuse_blocks(model if device is None else model.to(device))
+    return model.eval().requires_grad_(False)
 
 
 def choose_layers(
@@ -169,11 +175,14 @@ def _weights(module: Any) -> list[torch.Tensor]:
     return stacks_of(module) if is_experts(module) or is_llama4_experts(module) else [module.weight]
 
 
-def _quantised(module: Any, scheme: str) -> torch.nn.Module:
+def _quantised(module: Any, scheme: str, quantize_inputs: bool) -> torch.nn.Module:
     layout = weight_layout(scheme, [module])
     if isinstance(module, torch.nn.Linear):
         bias = None if module.bias is None else module.bias.detach()
-        return ng.nn.Linear(quantize_weight(module.weight, *layout), bias)
+        return ng.nn.Linear(quantize_weight(module.weight, *layout), bias, quantize_inputs=quantize_inputs)
     first, second = [bias.detach().float() for bias in biases_of(module)] or (None, None)
     weights = (quantize_weight(stack, *layout) for stack in stacks_of(module))
-    return in_place_of(module, ng.Experts(*weights, biases=(first, second), **vars(find_gate(module))))
+    gate = vars(find_gate(module))
+    return in_place_of(
+        module, ng.Experts(*weights, biases=(first, second), quantize_inputs=quantize_inputs, **gate)
+    )

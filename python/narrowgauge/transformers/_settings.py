@@ -33,14 +33,17 @@ _WITHHELD = (
 )
 
 
-def open_model(path_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def open_model(
+    path_or_hub_id: str | os.PathLike[str], revision: str | None = None, quantize_inputs: bool | None = None
+) -> Checkpoint:
     """`checkpoint.open`, except that a hub model's weights are not downloaded if its settings rule it out."""
     if is_hub_id(path_or_hub_id):
         folder = find_settings(path_or_hub_id, revision)
         config = model_config(folder)
         generation_config(folder)
-        refuse_by_index(folder, read_format(folder), lambda name: place_after_last(name, config) is None)
-    return checkpoint.open(path_or_hub_id, revision=revision)
+        format = read_format(folder).with_inputs(quantize_inputs)
+        refuse_by_index(folder, format, lambda name: place_after_last(name, config) is None)
+    return checkpoint.open(path_or_hub_id, revision=revision)._with_inputs(quantize_inputs)
 
 
 def model_config(folder: Path) -> PreTrainedConfig:

@@ -35,6 +35,61 @@ def weight_only(number, format):
     return settings
 
 
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": False}
+MODELOPT_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+COMPRESSED_NVFP4 = compressed_tensors(
+    {"type": "float", "strategy": "tensor_group", "group_size": 16}, {"num_bits": 4, "dynamic": "local"}
+)
+ASYMMETRIC = weight_only("int", "pack-quantized")
+ASYMMETRIC["config_groups"]["group_0"]["weights"] |= {"symmetric": False, "group_size": 64}
+
+
+def as_nvfp4(weight, writer="modelopt", second=2.0**-9):
+    """Rounds a matrix or a stack. Returns its tensors, by what follows the module's name, and its values."""
+    groups = weight.float().unflatten(-1, (-1, 16))
+    scale = (groups.abs().amax(dim=-1, keepdim=True) / (6 * second)).clamp(2**-6, 448).to(E4M3)
+    codes = ((groups / (scale.float() * second))[..., None] - E2M1).abs().argmin(dim=-1)
+    values, codes = (E2M1[codes] * scale.double() * second).flatten(-2), codes.flatten(-2)
+    data = (codes[..., 1::2] * 16 + codes[..., ::2]).to(torch.uint8)
+    if writer == "modelopt":
+        own = {"weight": data, "weight_scale_2": torch.tensor(second), "input_scale": torch.tensor(1e-3)}
+    else:
+        own = {"weight_packed": data, "weight_global_scale": torch.tensor([1 / second])}
+        own["input_global_scale"] = torch.tensor([1e3])
+    return own | {"weight_scale": scale[..., 0]}, values
+
+
+def in_words(values, order=range(8)):
+    """Eight of the last axis in each int32, the first of `order` lowest."""
+    return (values.long().unflatten(-1, (-1, 8))[..., list(order)] << 4 * torch.arange(8)).sum(dim=-1).int()
+
+
+def as_unsigned_int4(weight, writer, group=64, symmetric=False):
+    """Rounds a matrix to (q - zero) * scale, with q and zero in 0 to 15. Returns what `as_nvfp4` does."""
+    groups = weight.float().unflatten(-1, (-1, group))
+    scale = (groups.abs().amax(dim=-1) / 7).log2().round().exp2()
+    zero = torch.full(scale.shape, 8) if symmetric else torch.randint(5, 12, scale.shape)
+    if not symmetric:
+        zero[:2, 0] = torch.tensor([0, 15])
+    integers = ((groups / scale[..., None]).round() + zero[..., None]).clamp(0, 15)
+    values, integers = ((integers - zero[..., None]) * scale[..., None]).flatten(1), integers.flatten(1)
+    if writer == "compressed-tensors":
+        own = {"weight_packed": in_words(integers), "weight_scale": scale.bfloat16()}
+        own |= {"weight_zero_point": in_words(zero.T).T, "weight_shape": torch.tensor(weight.shape)}
+    elif writer == "awq":
+        order = (0, 2, 4, 6, 1, 3, 5, 7)
+        own = {
+            "qweight": in_words(integers.T, order),
+            "qzeros": in_words(zero.T, order),
+            "scales": scale.T.half(),
+        }
+    else:
+        own = {"qweight": in_words(integers).T, "qzeros": in_words(zero.T - int(writer == "gptq"))}
+        own |= {"scales": scale.T.half(), "g_idx": torch.arange(weight.shape[1]).int() // group}
+    return {leaf: tensor.contiguous() for leaf, tensor in own.items()}, values.double()
+
+
 def in_groups_of_32(weight, format, rows=1):
     """Rounds a matrix or a stack. Returns its data as it is stored, its scales' e8m0 bytes, and its values."""
     blocks = weight.float().unflatten(-1, (-1, 32)).unflatten(-3, (-1, rows))
@@ -103,6 +158,20 @@ class Files:
         self.tensors[f"{module}.{leaves[1]}"] = (
             scale.view(torch.float8_e8m0fnu).to(dtypes[1]) if dtypes[1] else scale
         )
+        return self
+
+    def add_nvfp4(self, module, shape, writer="modelopt"):
+        """Each module gets another global scale."""
+        second = 2.0 ** -(9 + len(self.values) % 4)
+        return self._add(module, *as_nvfp4(torch.randn(shape) / 16, writer, second))
+
+    def add_unsigned_int4(self, module, shape, **options):
+        sizes = torch.randint(-1, 2, (shape[0], shape[1] // 32)).exp2().repeat_interleave(32, dim=1)
+        return self._add(module, *as_unsigned_int4(torch.randn(shape) * sizes / 16, **options))
+
+    def _add(self, module, leaves, values):
+        self.values[module] = values
+        self.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
         return self
 
     def add_experts(self, add, count=4, hidden=256, width=128, roles=ROLES, **options):

@@ -9,7 +9,18 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import narrowgauge as ng
-from support.checkpoints import FP8_BLOCK, MXFP8, compressed_tensors, in_groups_of_32, weight_only
+from support.checkpoints import (
+    AWQ,
+    FP8_BLOCK,
+    GPTQ,
+    MODELOPT_NVFP4,
+    MXFP8,
+    as_nvfp4,
+    as_unsigned_int4,
+    compressed_tensors,
+    in_groups_of_32,
+    weight_only,
+)
 from support.models import ARCHITECTURES, COMMON
 
 TEXT = COMMON | {"num_hidden_layers": 1, "head_dim": 64, "pad_token_id": None}
@@ -97,18 +108,29 @@ FAMILIES = {
     ),
 }
 FAMILIES |= dict.fromkeys(("deepseek_v4_fp4", "deepseek_v4_blocks_of_32"), FAMILIES["deepseek_v4"])
+# Other people's conversions of a family, with the modules that they change.
+CONVERSIONS = {
+    "kimi_k25+nvfp4": r"\.experts\.",
+    "deepseek_v4+nvfp4": r"\.experts\.",
+    "minimax_m2+nvfp4": r"\.experts\.",
+    "nemotron_h+nvfp4": "experts|mixer.(in|out)_proj",
+    "llama4+nvfp4": "expert",
+    "qwen3_5+nvfp4": "expert",
+    "qwen3_5+gptq": r"\.experts\.",
+    "qwen3_next+awq": "",
+}
 _QUANTISED = re.compile(r"(_proj\w*|\.w[123]|\.w[qo]_[ab]|\.wkv?|put_linear)(\.weight)?$")
 _LEFT = re.compile(r"vis(ion|ual)|projector|in_proj_(a|b|ba)\.|bias")
 
 
-def save_wide(family, folder):
+def save_wide(family, folder, **changes):
     """Saves a bf16 model, and returns transformers' own."""
     model_type, text, vision = FAMILIES[family]
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} does not have {model_type}")
     if model_type == "deepseek_v4" and transformers.__version__.startswith("5.17."):
         pytest.skip("transformers 5.17 cannot run its own deepseek_v4 in bf16")
-    text, auto = TEXT | text, transformers.AutoModelForCausalLM
+    text, auto = TEXT | text | changes, transformers.AutoModelForCausalLM
     if vision:
         text = {"text_config": text, "vision_config": dict(vision), "tie_word_embeddings": False}
         auto = transformers.AutoModelForImageTextToText
@@ -117,20 +139,30 @@ def save_wide(family, folder):
     for name, weight in model.requires_grad_(False).named_parameters():
         if weight.dim() > 1 and "conv" not in name:
             weight.normal_(std=weight.shape[-1] ** -0.5)
+    for name, bias in model.state_dict().items() if changes else ():
+        if name.endswith(("e_score_correction_bias", "router.bias")):
+            bias.normal_(std=0.2)
     model.save_pretrained(folder)
     return model.eval()
 
 
-def save_as_published(family, folder, also=()):
+def save_as_published(family, folder, also=(), **changes):
     """Saves a quantised model, with the modules `also` quantised, and returns transformers' model of the exact weights."""
-    model = save_wide(family, folder / "bf16")
+    converted, (family, _, method) = CONVERSIONS.get(family), family.partition("+")
+    model = save_wide(family, folder / "bf16", **changes)
     block, stored, exact = ng.PER_ROW if family == "llama4" else ng.PER_BLOCK, {}, {}
     for name, tensor in load_file(folder / "bf16" / "model.safetensors").items():
         exact[name] = tensor.clone()
         if not (_QUANTISED.search(name) or name.removesuffix(".weight") in also) or _LEFT.search(name):
             stored[name] = exact[name]
             continue
-        if found := _in_groups_of_32(family, name, tensor):
+        if method and re.search(converted, name):
+            found = _converted(method, name, tensor)
+        elif method and family != "deepseek_v4":
+            found = {name: tensor}, tensor
+        else:
+            found = _in_groups_of_32(family, name, tensor)
+        if found:
             stored |= found[0]
             exact[name] = found[1].bfloat16().contiguous()
             continue
@@ -145,8 +177,36 @@ def save_as_published(family, folder, also=()):
     save_file(exact, folder / "bf16" / "model.safetensors", metadata={"format": "pt"})
     save_file({name: t.contiguous().clone() for name, t in stored.items()}, folder / "model.safetensors")
     config = json.loads((folder / "bf16" / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | _settings(family)))
+    config |= _settings(family)
+    if method:
+        config["quantization_config"] = _settings_of_conversion(method, config, stored)
+    (folder / "config.json").write_text(json.dumps(config))
     return type(model).from_pretrained(folder / "bf16", dtype=torch.bfloat16)
+
+
+def _converted(method, name, tensor):
+    if tensor.dim() == 3 and "feed_forward" in name:  # ModelOpt turns Llama 4's stacks back as it found them
+        leaves, values = as_nvfp4(tensor.mT)
+        leaves = {leaf: part.mT if part.dim() else part for leaf, part in leaves.items()}
+        return {name: leaves.pop("weight")} | {f"{name}_{leaf}": t for leaf, t in leaves.items()}, values.mT
+    if method == "nvfp4":
+        leaves, values = as_nvfp4(tensor, second=2.0 ** -(9 + len(name) % 3))
+    else:
+        leaves, values = as_unsigned_int4(tensor, method, symmetric=method == "gptq")
+    return {f"{name.removesuffix('.weight')}.{leaf}": part for leaf, part in leaves.items()}, values
+
+
+def _settings_of_conversion(method, config, stored):
+    if method != "nvfp4":
+        return AWQ if method == "awq" else GPTQ | {"sym": True, "dynamic": {"-:.*attn.*": {}, "lm_head": {}}}
+    modules = {re.sub(r"(\.\d+\.\w+)?\.weight_scale_2$", "", name) for name in stored if name.endswith("_2")}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quant_method": "modelopt"}
+    if config["model_type"] == "qwen3_5_moe":
+        return mixed | {"quantized_layers": {module: {"quant_algo": "W4A16_NVFP4"} for module in modules}}
+    if config["model_type"] == "deepseek_v4":
+        mixed |= {"moe_quant_algo": "NVFP4", "quantized_layers": dict.fromkeys(modules, MODELOPT_NVFP4)}
+        return mixed | config["quantization_config"]
+    return MODELOPT_NVFP4
 
 
 def _in_groups_of_32(family, name, tensor):

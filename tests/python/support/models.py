@@ -87,7 +87,7 @@ def save_by_transformers(model, folder, **options):
 def save_by_compressed_tensors(model, folder, preset, format=None):
     """Saves `model` in one of compressed-tensors' presets, and leaves in it the weights that the files stand for."""
     from compressed_tensors import ModelCompressor, quantization
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
@@ -96,7 +96,13 @@ def save_by_compressed_tensors(model, folder, preset, format=None):
         if hasattr(module, "weight_scale"):
             rows, columns = (*module.weight_scale.shape, 1)[:2]
             blocks = module.weight.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-            scale, _ = calculate_qparams(blocks.amin(dim=(1, 3)), blocks.amax(dim=(1, 3)), scheme.weights)
+            second = getattr(module, "weight_global_scale", None)
+            if second is not None:
+                second.data.copy_(generate_gparam(blocks.min(), blocks.max()))
+            bounds = blocks.amin(dim=(1, 3)), blocks.amax(dim=(1, 3))
+            scale, zero = calculate_qparams(*bounds, scheme.weights, global_scale=second)
+            if not scheme.weights.symmetric:
+                module.weight_zero_point.data.copy_(zero)
             module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
         if hasattr(module, "input_scale"):
             module.input_scale.data.fill_(1 / 8)

@@ -1,0 +1,102 @@
+"""The settings of compressed-tensors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
+from narrowgauge._qtensor import PER_BLOCK, WHOLE_AXIS
+from narrowgauge.checkpoint._config import Settings
+from narrowgauge.checkpoint._patterns import Targets
+from narrowgauge.checkpoint._scheme import MXFP4, MXFP8, NVFP4, Format, Scheme, UnsupportedError, int4_scheme
+
+_EMBEDDINGS = ("embed_tokens", "embed", "embeddings", "embed_in", "wte", "word_embeddings", "tok_embeddings")
+
+
+def read_compressed_tensors(settings: Settings) -> Format:
+    settings.section("sparsity_config").choice("format", None, "dense")
+    for key in ("transform_config", "moe_sparsity_config"):
+        if settings.values.get(key):
+            settings.refuse(key, "narrowgauge runs only checkpoints without one")
+    ignored = Targets(settings, "ignore", settings.names("ignore"))
+    groups = settings.section("config_groups")
+    by_target = {t: group for group in map(groups.section, groups.values) for t in group.names("targets")}
+    targets = Targets(settings, "config_groups", by_target)
+
+    def scheme_of(module: str, dtype: str) -> Scheme:
+        kind = "Embedding" if module.rpartition(".")[2] in _EMBEDDINGS else "Linear"
+        if ignored.first(module, kind):
+            raise UnsupportedError("the ignore list names it")
+        if (target := targets.first(module, kind) or targets.first(module, "Linear")) is None:
+            raise UnsupportedError("none of the config_groups targets it")
+        group = by_target[target]
+        return _group_scheme(group, group.get("format", str) or settings.get("format", str))
+
+    return Format("compressed-tensors", settings.file, scheme_of, _obstacle_of_every(groups))
+
+
+def _obstacle_of_every(groups: Settings) -> str | None:
+    obstacle = None
+    for name in groups.values:
+        if groups.section(name).values.get("weights"):
+            try:
+                _group_scheme(groups.section(name), None)
+            except UnsupportedError as error:
+                obstacle = obstacle or f"{name} of config_groups cannot be run: {error}"
+            else:
+                return None
+    return obstacle
+
+
+def _group_scheme(group: Settings, format: str | None) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    if not weights.values:
+        raise UnsupportedError("its group has no settings for weights")
+    if inputs.get("symmetric", bool) is False:
+        raise UnsupportedError("its activations are asymmetric, and narrowgauge's have no zero points")
+    if weights.values.get("actorder") in (True, "group", "dynamic"):
+        raise UnsupportedError("narrowgauge does not run groups in activation order (actorder)")
+
+    scheme = _weight_scheme(weights, format)
+    if not inputs.values:
+        return scheme
+    if (number := _number_type(inputs)) == "float4" and scheme.format == "e2m1":
+        return replace(scheme, inputs="fp4")
+    if number != "float8":
+        raise UnsupportedError(f"it has {number} activations, and narrowgauge runs FP8 or 16-bit ones")
+    if inputs.values.get("dynamic"):
+        return replace(scheme, inputs="dynamic")
+    if (strategy := inputs.get("strategy", str)) not in (None, "tensor"):
+        raise UnsupportedError(
+            f"it has a static input scale per {strategy}, and narrowgauge runs one per tensor"
+        )
+    return replace(scheme, inputs="static")
+
+
+def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
+    number, strategy = _number_type(weights), weights.get("strategy", str)
+    group, block = weights.get("group_size", int), weights.values.get("block_structure")
+    zero_points = weights.get("symmetric", bool) is False
+    if number == "int4" and (strategy == "channel" or (strategy == "group" and group)):
+        unpacked = format in ("naive-quantized", "int-quantized")
+        scheme = int4_scheme("int4-bytes" if unpacked else "int4-words", group or WHOLE_AXIS, zero_points)
+        return replace(scheme, rounds_unasked=group in (64, 128) and not zero_points)
+    if zero_points and number.startswith("float"):
+        raise UnsupportedError(f"it has asymmetric {number} weights, and only int4 may have zero points")
+    if number == "float8" and strategy in ("tensor", "channel"):
+        return Scheme("e4m3", None, "unquantised", rounds_unasked=True)
+    if number == "float8" and strategy == "block" and block in (list(PER_BLOCK), "128x128"):
+        return Scheme("e4m3", PER_BLOCK, "unquantised", rounds_unasked=True)
+    if number in ("float8", "float4") and strategy == "group" and group == MX_GROUP:
+        return replace(MXFP8 if number == "float8" else MXFP4, inputs="unquantised")
+    if number == "float4" and strategy == "tensor_group" and group == NVFP4_BLOCK[1]:
+        return replace(NVFP4, inputs="unquantised", global_divides=True)
+    size = f" of {group or block}" if strategy in ("group", "tensor_group", "block") else ""
+    raise UnsupportedError(
+        f"it has {number} weights with a scale per {strategy}{size}; narrowgauge runs FP8 with a scale per "
+        "tensor, channel or 128 x 128 block, int4 per group or channel, NVFP4, MXFP4 and MXFP8"
+    )
+
+
+def _number_type(settings: Settings) -> str:
+    return f"{settings.get('type', str) or 'int'}{settings.get('num_bits', int) or 8}"

@@ -1,0 +1,136 @@
+"""`moe_block` in the place of the steps of transformers' MoE blocks.
+
+A block keeps its modules, its names and its base class. Only its `forward` changes.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from narrowgauge._block import NO_EXPERTS, run_block
+from narrowgauge._route import Router
+from narrowgauge.checkpoint._config import CONFIG, Settings
+from narrowgauge.checkpoint._routing import Routing, read_routing
+from narrowgauge.transformers._experts import QuantizedExperts
+
+_ROUTERS = ("gate", "router")
+_SHARED = ("shared_experts", "shared_expert")
+_SHARED_GATE = "shared_expert_gate"
+_BIAS = "e_score_correction_bias"
+# The blocks that return a pair, and what its second part is.
+_PAIRS = {"GptOssMLP": "weights", "Llama4TextMoe": "logits"}
+
+
+class FusedBlock(torch.nn.Module):
+    """Routes and runs the experts in one call. The model's own modules still run a shared expert."""
+
+    unfused: Any  # the class that transformers has for this block
+    _router_name: str
+    _shared_name: str | None
+    _routing: Routing
+    _settings: tuple[tuple[Any, ...], tuple[Any, ...]]  # the op's arguments before and after the bias
+    _router_was: tuple[type, dict[str, Any]]
+    _block_was: dict[str, Any]
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        modules: dict[str, Any] = self._modules
+        router, experts = modules[self._router_name], modules["experts"]
+        if self._is_changed(router, experts):
+            return self.unfused.forward(self, hidden_states, *args, **kwargs)
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        if router._forward_hooks:  # transformers records router_logits by them
+            router(x, *self._buffers.values())
+        add = None if self._shared_name is None else modules[self._shared_name](x)
+        if _SHARED_GATE in modules:
+            add = modules[_SHARED_GATE](x).sigmoid() * add
+
+        bias, logit_bias = _biases(self, router, self._routing)
+        flat = (router.weight, *self._settings[0], bias, *self._settings[1], logit_bias)
+        second = _PAIRS.get(self.unfused.__name__)
+        result: Any = run_block(
+            x, flat, experts._flat(), NO_EXPERTS, (None, None, None, add), None, None, second == "weights"
+        )
+        if second == "weights":
+            return result[0].view(hidden_states.shape), result[1].to(x.dtype)
+        if second == "logits":
+            return result, functional.linear(x, router.weight)
+        return result.view(hidden_states.shape)
+
+    def _is_changed(self, router: Any, experts: Any) -> bool:
+        """Whether a program has hooked, replaced or adjusted a step that the one call would pass over."""
+        if type(router) is not self._router_was[0] or not isinstance(experts, QuantizedExperts):
+            return True
+        for module, was in ((router, self._router_was[1]), (self, self._block_was)):
+            for name, value in was.items():
+                if getattr(module, name) != value:
+                    return True
+        for step in (router, experts):
+            if step._forward_pre_hooks or "forward" in step.__dict__:
+                return True
+            for hook in step._forward_hooks.values():
+                if step is experts or getattr(hook, "__name__", "") != "output_capturing_hook":
+                    return True
+        return False
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # pickle cannot find a class that is made at run time.
+        return _empty_block, (self.unfused,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+def fuse_blocks(model: PreTrainedModel) -> None:
+    """Changes each block that computes what `moe_block` does. The others keep their own steps."""
+    config = Settings(Path(CONFIG), model.config.get_text_config().to_dict())
+    for name, block in model.named_modules():
+        if isinstance(getattr(block, "experts", None), QuantizedExperts):
+            try:
+                _fuse(block, read_routing(config, name))
+            except ValueError:
+                continue
+
+
+def _fuse(block: Any, routing: Routing) -> None:
+    children = {name for name, child in block.named_children() if not isinstance(child, torch.nn.Identity)}
+    router_name, shared_name = (
+        next((n for n in names if n in children), None) for names in (_ROUTERS, _SHARED)
+    )
+    if router_name is None or children - {router_name, shared_name, "experts", _SHARED_GATE}:
+        return
+    module = getattr(block, router_name)
+    held = {*module.state_dict(), *block._parameters, *block._buffers}
+    wanted = {"bias": {_BIAS}, "logit_bias": {"bias"}}.get(routing.bias_is or "", set())
+    if held != {"weight", *wanted}:
+        return
+    bias, logit_bias = _biases(block, module, routing)
+    router = Router(module.weight, bias=bias, logit_bias=logit_bias, **routing.settings)
+    block._router_name, block._shared_name, block._routing = router_name, shared_name, routing
+    block._settings = router._flat[1:4], router._flat[5:-1]
+    block._router_was, block._block_was = (type(module), _numbers(module)), _numbers(block)
+    block.__class__ = _fused_class(block.__class__)
+
+
+def _biases(block: Any, router: Any, routing: Routing) -> tuple[Tensor | None, Tensor | None]:
+    if routing.bias_is == "bias":
+        return getattr(block if block._buffers else router, _BIAS), None
+    return None, router.bias if routing.bias_is else None
+
+
+def _numbers(module: torch.nn.Module) -> dict[str, Any]:
+    """Its settings, such as top_k."""
+    values = vars(module).items()
+    return {n: v for n, v in values if isinstance(v, (int, float)) and n != "training" and n[0] != "_"}
+
+
+@cache
+def _fused_class(unfused: type) -> type:
+    return type(unfused.__name__, (FusedBlock, unfused), {"unfused": unfused, "__module__": __name__})
+
+
+def _empty_block(unfused: type) -> object:
+    return object.__new__(_fused_class(unfused))
