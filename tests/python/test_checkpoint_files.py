@@ -229,7 +229,6 @@ def test_scheme_that_is_not_run(tmp_path, settings, cause):
     [
         ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
-        (AWQ | {"zero_point": False}, "zero_point is False"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "format is 'gptq_v2'"),
         (GPTQ | {"rotation": "hadamard"}, "rotation is 'hadamard'"),

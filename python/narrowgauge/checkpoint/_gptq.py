@@ -17,7 +17,6 @@ def read_awq(settings: Settings) -> Format:
         settings.choice(key, None, "gemm")
     if settings.values.get("backend") == "llm-awq":
         settings.refuse("backend", "narrowgauge reads the order of AutoAWQ's GEMM version")
-    settings.choice("zero_point", None, True)
     return _format("awq", settings, "int4-awq")
 
 
@@ -62,4 +61,6 @@ def _scheme(settings: Settings, storage: Storage) -> Scheme:
     # With one group to a row, or with static groups, the order is undone before the weights are stored.
     if settings.get("desc_act", bool) and not settings.get("static_groups", bool) and group != WHOLE_AXIS:
         raise UnsupportedError("narrowgauge does not run groups in activation order (desc_act)")
-    return int4_scheme(storage, group, storage == "int4-awq" or not settings.get("sym", bool))
+    if storage == "int4-awq":
+        return int4_scheme(storage, group, settings.get("zero_point", bool) is not False)
+    return int4_scheme(storage, group, not settings.get("sym", bool))

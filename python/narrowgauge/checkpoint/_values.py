@@ -88,7 +88,7 @@ def read_zero(tensors: Tensors, matrix: Matrix) -> torch.Tensor | None:
     if zero.any():
         raise tensors.error(
             matrix.zero,
-            "holds zero points other than 8, though sym is true; sym or checkpoint_format is wrong",
+            "holds zero points other than 8, though config.json says that the weights are symmetric",
         )
     return None
 

@@ -50,6 +50,7 @@ class FusedBlock(torch.nn.Module):
         add = None if self._shared_name is None else modules[self._shared_name](x)
         if _SHARED_GATE in modules:
             add = modules[_SHARED_GATE](x).sigmoid() * add
+        add = None if add is None else add.to(x.dtype)  # autocast may have changed it
 
         bias, logit_bias = _biases(self, router, self._routing)
         flat = (router.weight, *self._settings[0], bias, *self._settings[1], logit_bias)
@@ -71,7 +72,8 @@ class FusedBlock(torch.nn.Module):
             for name, value in was.items():
                 if getattr(module, name) != value:
                     return True
-        for step in (router, experts):
+        steps: tuple[Any, Any] = router, experts
+        for step in steps:
             if step._forward_pre_hooks or "forward" in step.__dict__:
                 return True
             for hook in step._forward_hooks.values():
