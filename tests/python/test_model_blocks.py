@@ -1,7 +1,6 @@
 """Whole MoE blocks, read from a checkpoint or fused in a model, against transformers' own in float32."""
 
 import copy
-import json
 
 import pytest
 import torch
@@ -28,7 +27,7 @@ ROUTERS = {
     "kimi_k25": GROUPS | {"norm_topk_prob": False},  # its shared expert is in bf16
     "glm5": GROUPS,
     "deepseek_v4_fp4": TOP_2 | {"n_routed_experts": 4},
-    "gpt_oss": LOCAL,
+    "gpt_oss": LOCAL | {"swiglu_limit": 7.0},  # transformers 5.17 knows no other
     "qwen3_next": QWEN | {"norm_topk_prob": False},
     "qwen3_5+gptq": QWEN,  # so is this one, which is gated
     "qwen3_vl": QWEN,
@@ -105,9 +104,15 @@ def test_kimi_k3_s_router_is_read_though_its_latent_block_is_refused(device, tmp
         ({"moe_top_k": 3}, {}, "moe_top_k is 3"),
         ({"num_experts_per_tok": None}, {}, "num_experts_per_tok is None"),
         ({"routed_scaling_factor": "2"}, {}, "routed_scaling_factor is '2'"),
+        ({"routed_scaling_factor": None}, {}, "routed_scaling_factor is None; .* default of 2.5"),
         ({"router_logit_softcapping": 30}, {}, "router_logit_softcapping"),
         ({"n_group": 3}, {}, "gate.weight .* groups is 3"),
         ({"n_shared_experts": 1}, {}, "no shared expert, though n_shared_experts is 1"),
+        (
+            {"shared_expert_intermediate_size": 16},
+            {"shared_expert.gate_proj.weight": torch.ones(1)},
+            "gates its",
+        ),
         ({"model_type": "mixtral"}, {}, "e_score_correction_bias cannot be applied"),
         ({}, {"gate.e_score_correction_bias": None}, "e_score_correction_bias is missing"),
         ({}, {"gate.scale": torch.ones(4)}, "gate.scale cannot be applied"),
@@ -182,6 +187,5 @@ def test_blocks_that_moe_block_cannot_run_keep_their_own_steps(tmp_path):
     assert not isinstance(first_block(load(tmp_path)), FusedBlock)
     save_as_published("deepseek_v4", tmp_path, mlp_layer_types=["hash_moe"])
     assert not isinstance(first_block(load(tmp_path)), FusedBlock)
-    assert "num_hash_layers" not in json.loads((tmp_path / "config.json").read_text())
     with pytest.raises(CheckpointError, match="tid2eid is a table"):
         checkpoint.open(tmp_path).router("layers.0.ffn")

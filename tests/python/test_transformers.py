@@ -8,8 +8,10 @@ from narrowgauge import checkpoint
 from narrowgauge.checkpoint import CheckpointError
 from support.checkpoints import (
     EXPERTS,
+    GPTQ,
     W4AFP8,
     Files,
+    as_unsigned_int4,
     assert_holds,
     compressed_tensors,
     in_groups_of_32,
@@ -98,6 +100,23 @@ def test_compressed_tensors_formats_that_need_16_bit_inputs(tmp_path, preset):
     assert relative_error(logits(model), logits(twin)) < 0.02
     with pytest.raises(CheckpointError, match="needs 16-bit inputs"):
         load(tmp_path, quantize_inputs=True)
+
+
+def test_gptq_model_in_fp16_whose_packer_added_biases_of_zero(device, tmp_path):
+    twin = tiny_model("llama", num_hidden_layers=1, attention_bias=False, tie_word_embeddings=False).half()
+    files = Files(GPTQ, twin.config.to_diff_dict() | {"dtype": "float16"})
+    for name, weight in twin.state_dict().items():
+        leaves, module = {"weight": weight}, name.removesuffix(".weight")
+        if module.endswith("_proj"):
+            leaves, values = as_unsigned_int4(weight, "gptq")
+            leaves["bias"] = torch.zeros_like(weight.copy_(values)[:, 0])
+        files.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
+    model = load(files.write(tmp_path), device)
+    assert model.dtype == torch.float16
+    assert relative_error(logits(model), logits(twin)) < 0.003
+    files.tensors["model.layers.0.mlp.up_proj.bias"][3] = 1
+    with pytest.raises(CheckpointError, match="up_proj has a bias"):
+        load(files.write(tmp_path))
 
 
 @pytest.mark.parametrize("words", [False, True], ids=["w4afp8", "pack-quantized"])

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgauge._library import Device
 from narrowgauge._route import Router
+from narrowgauge.checkpoint._config import Settings
+from narrowgauge.checkpoint._experts import StoredExperts
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._matrix import BIASES, MIXTRAL_NAMES, find_matrix, is_quantised
 from narrowgauge.checkpoint._routing import Routing
@@ -20,6 +23,12 @@ _BLOCK_BIASES = ("e_score_correction_bias", "router_bias")
 _SHARED = ("shared_experts", "shared_expert")
 _SHARED_BESIDE = "share_expert"  # Step's is beside its block
 _SHARED_GATE = "shared_expert_gate"
+_SHARED_SIZES = (
+    "n_shared_experts",
+    "num_shared_experts",
+    "shared_expert_intermediate_size",
+    "share_expert_dim",
+)
 _ROLES = (tuple(MIXTRAL_NAMES), tuple(MIXTRAL_NAMES.values()), ("gate_up_proj", "down_proj"))
 
 
@@ -45,7 +54,7 @@ def read_router(tensors: Tensors, format: Format, routing: Routing, block: str) 
 
 
 def find_shared(tensors: Tensors, block: str, gated: bool) -> list[str]:
-    """The shared expert's modules, down last. None if the block has no such expert."""
+    """The shared expert's modules, down last; none if the block has no such expert."""
     owners = [f"{block}.{name}" for name in _SHARED] + [_beside(block)]
     for owner in owners:
         for roles in _ROLES if gated else [_ROLES[0][1:]]:
@@ -54,9 +63,30 @@ def find_shared(tensors: Tensors, block: str, gated: bool) -> list[str]:
     return []
 
 
-def read_shared_gate(tensors: Tensors, format: Format, block: str) -> Tensor | None:
+def read_shared_gate(
+    tensors: Tensors, format: Format, config: Settings, block: str, device: Device
+) -> Tensor | None:
     module = f"{block}.{_SHARED_GATE}"
-    return _read_floats(tensors, format, module) if module in tensors.leaves else None
+    if module in tensors.leaves:
+        return _read_floats(tensors, format, module).to(device)
+    if config.get("shared_expert_intermediate_size", int):  # as only Qwen's configs spell it
+        raise tensors.error(f"{module}.weight", "is missing; this model gates its shared expert")
+    return None
+
+
+def require_fit(
+    tensors: Tensors, config: Settings, block: str, router: Router, routed: StoredExperts, shared: list[str]
+) -> None:
+    """Refuses a block whose router does not fit its experts, or that lacks a shared one."""
+    down = routed.down[0]
+    shape, wanted = list(router.weight.shape), [routed.count, down.shape[-2]]
+    if shape != wanted:
+        cause = f"has a router of shape {shape}, and experts with [E, H] = {wanted}"
+        raise tensors.error(block, cause, beside=down.weight)
+    for key in () if shared else _SHARED_SIZES:
+        if stated := config.get(key, int):
+            cause = f"has no shared expert, though {key} is {stated} in {config.file.name}"
+            raise tensors.error(block, cause, beside=down.weight)
 
 
 def refuse_other_parts(tensors: Tensors, block: str, layers: Iterable[str], shared: list[str]) -> None:

@@ -19,7 +19,13 @@ from narrowgauge._experts import Experts
 from narrowgauge._library import Device
 from narrowgauge._route import Router
 from narrowgauge.checkpoint._assembly import read_experts
-from narrowgauge.checkpoint._block import find_shared, read_router, read_shared_gate, refuse_other_parts
+from narrowgauge.checkpoint._block import (
+    find_shared,
+    read_router,
+    read_shared_gate,
+    refuse_other_parts,
+    require_fit,
+)
 from narrowgauge.checkpoint._config import read_config, text_config
 from narrowgauge.checkpoint._experts import StoredExperts, find_experts, find_members
 from narrowgauge.checkpoint._files import CheckpointError, Tensors
@@ -36,12 +42,6 @@ from narrowgauge.checkpoint._wide import WideExpert, WideSharedBlock, read_wide_
 
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.\w+")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-_SHARED_SIZES = (
-    "n_shared_experts",
-    "num_shared_experts",
-    "shared_expert_intermediate_size",
-    "share_expert_dim",
-)
 
 
 @dataclass(frozen=True)
@@ -170,13 +170,8 @@ class Checkpoint:
         router, gate = self.router(name, device=device), read_gate(self._text_config, routed)
         modules = find_shared(tensors, name, gate.gated)
         refuse_other_parts(tensors, name, self._modules, modules)
-        hidden = self._require_whole_block(name, router, modules)
-        factor = read_shared_gate(tensors, self._format, name)
-        if factor is None and self._text_config.values.get("shared_expert_intermediate_size"):
-            raise tensors.error(
-                f"{name}.shared_expert_gate.weight", "is missing; this model gates its shared expert"
-            )
-        factor = None if factor is None else factor.to(device)
+        require_fit(tensors, self._text_config, name, router, self._find_experts(routed), modules)
+        factor = read_shared_gate(tensors, self._format, self._text_config, name, device)
         own = read_gate(self._text_config, routed, is_shared=True) if modules else gate
 
         experts, shared = source._read_experts(routed, gate, device, tensor_parallel), None
@@ -184,7 +179,9 @@ class Checkpoint:
             stored = find_members(tensors, source._format, own, [modules])
             shared = read_experts(tensors, stored, own, device, tensor_parallel, WHOLE)
         elif modules:
-            gate_up, down = read_wide_matrices(tensors, modules, hidden, own.gated, tensor_parallel)
+            gate_up, down = read_wide_matrices(
+                tensors, modules, experts.down.shape[1], own.gated, tensor_parallel
+            )
             return WideSharedBlock(
                 router, experts, WideExpert(gate_up.to(device), down.to(device), own, factor)
             )
@@ -252,19 +249,6 @@ class Checkpoint:
         stored = self._find_experts(name)
         self._warn_of_narrower_inputs(stored.down[0], stacklevel=4)
         return read_experts(self._tensors, stored, gate, device, tensor_parallel, expert_parallel)
-
-    def _require_whole_block(self, name: str, router: Router, shared: list[str]) -> int:
-        """Refuses a block whose router does not fit its experts, or that lacks a shared one. Returns H."""
-        stored = self._find_experts(f"{name}.experts")
-        shape, wanted = list(router.weight.shape), [stored.count, stored.down[0].shape[-2]]
-        if shape != wanted:
-            cause = f"has a router of shape {shape}, and experts with [E, H] = {wanted}"
-            raise self._tensors.error(name, cause, beside=stored.down[0].weight)
-        for key in () if shared else _SHARED_SIZES:
-            if stated := self._text_config.get(key, int):
-                cause = f"has no shared expert, though {key} is {stated} in {self._config.file.name}"
-                raise self._tensors.error(name, cause, beside=stored.down[0].weight)
-        return wanted[1]
 
     def _has_stacks(self, name: str) -> bool:
         stacks = stack_names(self._tensors, name) if name.endswith("experts") else []

@@ -39,6 +39,7 @@ _SPELLINGS = {
 _HAS_BIAS = ("use_routing_bias", "use_moe_router_bias")
 _OTHER_SETTING = re.compile(r"rout.*(softcap|clamp|clip|temperature)")
 
+_PLAIN = Routing(renormalize=False)
 _SIGMOID = Routing("sigmoid", bias_is="bias")
 _GROUPED = ("renormalize", "scale", "groups", "top_groups")
 # By model_type: the defaults, and the settings that the config may change.
@@ -53,7 +54,7 @@ _MODELS: dict[tuple[str, ...], tuple[Routing, tuple[str, ...]]] = {
     ("minimax_m2",): (_SIGMOID, ()),
     ("minimax_m3", "minimax_m3_vl"): (replace(_SIGMOID, scale=2), ("scale",)),
     ("step3p5", "step3p7"): (_SIGMOID, ("scale",)),
-    ("qwen2_moe", "qwen3_moe", "olmoe"): (Routing(renormalize=False), ("renormalize",)),
+    ("qwen2_moe", "qwen3_moe", "olmoe"): (_PLAIN, ("renormalize",)),
     ("qwen3_next",): (Routing(), ("renormalize",)),
     ("mixtral", "granitemoe", "qwen3_5_moe", "qwen3_vl_moe"): (Routing(), ()),
     ("gpt_oss",): (Routing(bias_is="logit_bias"), ()),
@@ -76,6 +77,9 @@ def read_routing(config: Settings, block: str) -> Routing:
                 routing, is_free = replace(routing, **{name: value}), False  # other spellings must agree
             elif value != (fixed := getattr(routing, name)):
                 config.refuse(key, f"this model's router has {name} = {fixed!r}")
+        nulls = [key for key in keys if is_free and key in config.values]
+        if nulls and (usual := getattr(routing, name)) != getattr(_PLAIN, name):
+            config.refuse(nulls[0], f"that could mean none, or this model's default of {usual!r}")
     if not 1 <= routing.top_k <= MAX_TOP_K:
         keys = _SPELLINGS["top_k"]
         config.refuse(next((k for k in keys if k in config.values), keys[0]), f"it must be 1 to {MAX_TOP_K}")
