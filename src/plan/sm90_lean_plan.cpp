@@ -7,10 +7,8 @@ namespace {
 
 using plan::choose;
 
-// Beyond these, the GEMM kernel's quicker main loop outweighs its slower start. Every CTA reads all the
-// tokens.
-constexpr int64_t kMostCtaWeightBytes = 256 << 10;
-constexpr int64_t kMostTokenBytes = 64 << 10;
+// Up to this, the kernel's quick start outweighs its slow main loop.
+constexpr int64_t kMostCtaWeightBytes = 120 << 10;
 
 int stages_along_k(const Weights& weights) {
   return static_cast<int>(ceil_div(weights.cols, lean_stage_k(weights.format)));
@@ -52,8 +50,7 @@ LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& devic
   plan.kernel = kernel_for(problem);
   choose(plan.strips, static_cast<int>(std::clamp<int64_t>(strips, 1, kLeanWarps)));
   choose(plan.split_k, std::min(kLeanWarps / plan.strips, along_k));
-  choose(plan.prefetch,
-         int64_t{plan.strips} * along_k * kLeanStageBytes <= kMostCtaWeightBytes ? along_k : 0);
+  choose(plan.prefetch, 0);  // the tokens would queue behind it
   if (plan.stages == plan::kOpen) {
     plan.stages = std::min(ceil_div(along_k, plan.split_k), kMaxLeanStages - 1);
     while (plan.stages > 1 && layout_for(plan, problem).end > device.shared_bytes) --plan.stages;
@@ -61,12 +58,12 @@ LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& devic
   return plan;
 }
 
-// Weight-only calls would otherwise get the portable kernels.
+// Every CTA reads and quantises all the tokens, so beside the GEMM kernel it pays only for one, which would
+// otherwise need a kernel to quantise it. Weight-only calls would get the portable kernels.
 bool is_fastest(const LeanPlan& plan, const GemmProblem& problem) {
-  return problem.weight_only() ||
-         (bytes_of(problem.b.dtype, int64_t{plan.strips} * kStripRows * problem.b.cols) <=
-              kMostCtaWeightBytes &&
-          bytes_of(problem.a.dtype, problem.a.rows * problem.a.cols) <= kMostTokenBytes);
+  if (problem.weight_only()) return true;
+  return problem.a.rows == 1 && problem.a.dtype != NG_E4M3 &&
+         bytes_of(problem.b.dtype, int64_t{plan.strips} * kStripRows * problem.b.cols) <= kMostCtaWeightBytes;
 }
 
 // Room for a row that starts anywhere in a word. An odd number of words keeps rows in different banks.

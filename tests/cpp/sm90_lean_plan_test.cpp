@@ -28,7 +28,11 @@ TEST(LeanPlan, CoversEveryRowWithinTheDevice) {
 TEST(LeanPlan, IsChosenOnlyForSmallProducts) {
   EXPECT_TRUE(choose_lean_plan(gemm_of({1, 2048, 4096}, kBf16), kH100));
   EXPECT_FALSE(choose_lean_plan(gemm_of({1, 28672, 4096}, kBf16), kH100));
-  EXPECT_FALSE(choose_lean_plan(gemm_of({33, 2048, 128}, kBf16), kH100));
+  EXPECT_FALSE(choose_lean_plan(gemm_of({1, 2048, 4096}), kH100));
+  GemmProblem taller = gemm_of({16, 2048, 4096}, kBf16);
+  EXPECT_FALSE(choose_lean_plan(taller, kH100));
+  taller.a_scaling.weight_only = true;
+  EXPECT_TRUE(choose_lean_plan(taller, kH100));
   EXPECT_FALSE(choose_lean_plan(gemm_of({1, 2048, 4096}, kBf16, kMxfp8), kH100));
   EXPECT_FALSE(
       choose_lean_plan(gemm_of({1, 2048, 4096}, kBf16, kPerBlock, {.batch_invariant = true}), kH100));

@@ -71,8 +71,9 @@ def test_check_lists_the_layers_and_measures_against_the_twin(device, saved, cap
     assert re.search("over 46 tokens.*\nnot measured; name the 16-bit model with --original", out)
 
     ours, reference = map(float, re.search(r"perplexity +([\d.]+) against ([\d.]+)", out).groups())
-    on_device = ids.to(device)
-    assert ours == pytest.approx(math.exp(load(folder, device)(on_device, labels=on_device).loss), rel=2e-3)
+    model = load(folder, device)  # a window at a time, since another batch may get another plan
+    losses = [model(window, labels=window).loss for window in ids.to(device).split(1)]
+    assert ours == pytest.approx(math.exp(sum(losses) / len(losses)), rel=2e-3)
     assert reference == pytest.approx(math.exp(twin(ids, labels=ids).loss), rel=1e-2)
     assert 1e-4 < float(re.search(r"KL divergence +([\d.]+)", out)[1]) < 0.02
     assert float(re.search(r"top-1 agreement +([\d.]+)%", out)[1]) > 60

@@ -19,12 +19,9 @@ Function* driver_function(const char* name, unsigned since = 12000) {
 // A green context's SMs may be any of the device's, and only the two of a TPC are sure to share a GPC.
 inline constexpr int kSureCluster = 2;
 
+// Unlike some queries of a stream, this one leaves its capture valid.
 inline bool has_room_for_cluster(Stream stream, int ctas) {
   if (ctas <= kSureCluster) return true;
-  // Some queries of a stream end its capture.
-  auto capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream.handle), &capture), "query the stream");
-  if (capture != cudaStreamCaptureStatusNone) return true;
   static const auto green_context_of = [] {
     constexpr int kSince = 12040;
     int driver = 0;
