@@ -89,6 +89,11 @@ class _QuantizedModule(torch.nn.Module):
                     exact[key] = stored.view(buffer.dtype)
                 else:
                     raise ValueError(f"{key} has dtype {stored.dtype}; it must be {any_dtype(dtypes)}")
+        # Release 0.1.0 saved one static scale where a checkpoint's experts now keep their own.
+        for name in ("token_scale", "hidden_scale"):
+            stored, own = exact.get(prefix + name, state_dict.get(prefix + name)), self._buffers.get(name)
+            if isinstance(stored, Tensor) and own is not None and stored.numel() == 1 < own.numel():
+                exact[prefix + name] = stored.reshape(1).repeat(own.numel())
         super()._load_from_state_dict(state_dict | exact if exact else state_dict, prefix, *args, **kwargs)
 
 

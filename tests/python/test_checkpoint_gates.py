@@ -112,3 +112,16 @@ def test_expert_that_calibration_never_reached_takes_the_largest_scale(tmp_path)
     for expert, scale in enumerate((2.0, 0.0)):
         files.tensors[f"{EXPERTS}.{expert}.down_proj.input_scale"] = torch.tensor(scale)
     assert checkpoint.open(files.write(tmp_path)).experts(EXPERTS).input_scales[1].tolist() == [2, 2, 1]
+
+
+def test_own_static_scales_take_a_released_state_dict_and_a_lone_expert_the_largest_for_tokens(tmp_path):
+    files = Files(FP8_STATIC).add_experts("add_fp8", count=2, block=ng.PER_TENSOR, input_scale=1.0)
+    for name in ("up_proj", "down_proj"):
+        files.tensors[f"{EXPERTS}.1.{name}.input_scale"] = torch.tensor(2.0)
+    source = checkpoint.open(files.write(tmp_path))
+    assert [scale.item() for scale in source.experts(EXPERTS, expert_parallel=(0, 2)).input_scales] == [2, 1]
+    module = ng.nn.MoE(source.experts(EXPERTS))
+    module.load_state_dict(
+        module.state_dict() | dict.fromkeys(("token_scale", "hidden_scale"), torch.tensor([3.0]))
+    )
+    assert module.token_scale.tolist() == module.hidden_scale.tolist() == [3, 3]

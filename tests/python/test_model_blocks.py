@@ -1,6 +1,7 @@
 """Whole MoE blocks, read from a checkpoint or fused in a model, against transformers' own in float32."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -180,6 +181,54 @@ def test_fused_block_keeps_its_names_and_what_programs_do_with_them(tmp_path):
     block.gate.top_k = 1
     _, weights, ids = block.gate(x)
     assert ids.shape == (8, 1) and torch.equal(block(x)[0], block.experts(x[0], ids, weights))
+
+
+def test_a_programs_own_routing_is_kept_whenever_it_was_set(monkeypatch):
+    x = torch.randn(1, 8, 128, dtype=torch.bfloat16)
+
+    def block_after(change):
+        model = tiny_model("qwen3_moe", num_hidden_layers=1, **QWEN)
+        change(model, first_block(model))
+        return first_block(quantize(model, "fp8-block"))
+
+    def silenced(kind):
+        return type("Silent", (kind,), {"forward": lambda self, x: 0 * kind.forward(self, x)})
+
+    for change in (
+        lambda model, block: setattr(block.gate, "top_k", 1),
+        lambda model, block: setattr(block.gate, "norm_topk_prob", True),
+        lambda model, block: setattr(model.config, "num_experts_per_tok", 1),
+        lambda model, block: setattr(block, "__class__", silenced(type(block))),
+        lambda model, block: setattr(block.gate, "__class__", silenced(type(block.gate))),
+    ):
+        assert not isinstance(block_after(change), FusedBlock)
+
+    block, seen = block_after(lambda model, block: None), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        block(x)
+    assert block.gate in seen and block.experts in seen
+    routed = block.gate(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(block.gate), "forward", lambda self, x: (routed[0], 0 * routed[1], routed[2]))
+        assert not block(x).any()
+    monkeypatch.setattr(block.unfused, "forward", lambda self, x: 0 * x)
+    assert not block(x).any()
+
+
+def test_load_refuses_settings_that_transformers_would_drop_or_fail_on(tmp_path):
+    save_as_published("kimi_k2", tmp_path, **GROUPS)
+    config = json.loads((tmp_path / "config.json").read_text())
+    for key, value, cause in [
+        ("swiglu_limit", 0.1, "the limit 0.1"),
+        ("scoring_func", "softmax", "scoring_func"),
+        ("router_logit_softcapping", 0.1, "router_logit_softcapping"),
+        ("num_experts_per_tok", 9, "picks 9"),
+        ("n_group", 3, "2 of 3 equal groups"),
+        ("n_group", 0, "2 of 0 equal groups"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
+        with pytest.raises(CheckpointError, match=cause):
+            load(tmp_path)
 
 
 def test_blocks_that_moe_block_cannot_run_keep_their_own_steps(tmp_path):

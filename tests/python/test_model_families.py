@@ -134,3 +134,10 @@ def test_counting_does_not_keep_a_model_alive():
         assert model() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("scheme", "warns"), [("w4a8", True), ("fp8-block", False)])
+def test_saving_warns_of_linears_that_transformers_joins(tmp_path, caplog, scheme, warns):
+    save_wide("minimax_m3", tmp_path / "wide")
+    assert main(["quantize", str(tmp_path / "wide"), str(tmp_path / "out"), "--scheme", scheme]) == 0
+    assert ("joins some of" in caplog.text) == warns

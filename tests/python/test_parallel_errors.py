@@ -51,17 +51,28 @@ def bad_settings_are_refused(device):
 @cases.add
 def settings_that_need_a_token_for_each_expert_are_refused(device):
     call = random_call(device, tokens=3, experts=2, hidden=32, intermediate=16, dtype=torch.float16)
-    for argument, value, setting in [
-        ("input_scales", r"\[2\].*quantised once", "own static scales"),
-        ("weight_on_input", "quantised once", "weight on input, static scales"),
-    ]:
-        experts = with_setting(call, setting).experts
-        with refused(argument, value):
-            ExpertParallelMoE(experts, None)
-        with refused(argument, value):
-            TensorParallelMoE(experts, None)(*inputs(call, device))
+    experts = with_setting(call, "weight on input, static scales").experts
+    with refused("weight_on_input", "quantised once"):
+        ExpertParallelMoE(experts, None)
+    with refused("weight_on_input", "quantised once"):
+        TensorParallelMoE(experts, None)(*inputs(call, device))
     with refused("weight_on_input", "low_latency"):
         ExpertParallelMoE(with_setting(call, "weight on input").experts, None, "low_latency")
+
+
+@cases.add
+def each_experts_own_token_scale_gives_way_to_dynamic_ones(device):
+    call = random_call(device, tokens=3, experts=2, hidden=32, intermediate=16, dtype=torch.float16)
+    own = with_setting(call, "own static scales").experts
+    dynamic = dataclasses.replace(own, input_scales=(None, own.input_scales[1]))
+    for layer, *mode in [
+        (ExpertParallelMoE, "normal"),
+        (ExpertParallelMoE, "low_latency"),
+        (TensorParallelMoE,),
+    ]:
+        with pytest.warns(UserWarning, match="dynamic scales"):
+            out = layer(own, None, *mode)(*inputs(call, device))
+        assert torch.equal(out, layer(dynamic, None, *mode)(*inputs(call, device)))
 
 
 @cases.add

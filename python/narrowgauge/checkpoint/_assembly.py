@@ -64,6 +64,9 @@ def read_experts(
         _input_scales(tensors, matrices, stored.count, local, device)
         for matrices in (stored.gate_up, stored.down)
     )
+    if len(local) == 1 and (largest := read_input_scale(tensors, stored.gate_up)) is not None:
+        # A lone scale passes for the whole layer's, and so rounds the tokens that go to other ranks too.
+        tokens = largest.to(device).view(1)
     return replace(layer, input_scales=(tokens, hidden))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowgauge._library import Device
 from narrowgauge._route import Router
-from narrowgauge.checkpoint._config import Settings
+from narrowgauge.checkpoint._config import Settings, model_type
 from narrowgauge.checkpoint._experts import StoredExperts
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._matrix import BIASES, MIXTRAL_NAMES, find_matrix, is_quantised
@@ -87,6 +87,8 @@ def require_fit(
         if stated := config.get(key, int):
             cause = f"has no shared expert, though {key} is {stated} in {config.file.name}"
             raise tensors.error(block, cause, beside=down.weight)
+    if not shared and model_type(config).startswith("llama4"):
+        raise tensors.error(block, "has no shared expert, though Llama 4 always does", beside=down.weight)
 
 
 def refuse_other_parts(tensors: Tensors, block: str, layers: Iterable[str], shared: list[str]) -> None:

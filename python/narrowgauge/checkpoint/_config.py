@@ -53,8 +53,8 @@ class Settings:
             self.refuse(key, f"narrowgauge runs {' or '.join(repr(v) for v in allowed if v is not None)}")
         return allowed[allowed.index(value)]
 
-    def refuse(self, key: str, rule: str) -> NoReturn:
-        raise CheckpointError(f"{self.file}: {self.prefix}{key} is {brief(self.values.get(key))}; {rule}")
+    def refuse(self, key: str, rule: str, error: type[CheckpointError] = CheckpointError) -> NoReturn:
+        raise error(f"{self.file}: {self.prefix}{key} is {brief(self.values.get(key))}; {rule}")
 
 
 def read_config(folder: Path) -> Settings:

@@ -8,6 +8,11 @@ from typing import Any, Literal
 
 from narrowgauge._bounds import MAX_TOP_K
 from narrowgauge.checkpoint._config import Settings, layer_number, model_type
+from narrowgauge.checkpoint._files import CheckpointError
+
+
+class OtherRouterError(CheckpointError):
+    """The model's own code may know how to route, though a `Router` cannot be made for it."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ _SPELLINGS = {
     "groups": ("n_group", "num_expert_group"),
     "top_groups": ("topk_group",),
 }
+ROUTER_KEYS = ("topk_method", *(key for keys in _SPELLINGS.values() for key in keys))
 _HAS_BIAS = ("use_routing_bias", "use_moe_router_bias")
 _OTHER_SETTING = re.compile(r"rout.*(softcap|clamp|clip|temperature)")
 
@@ -67,7 +73,11 @@ def read_routing(config: Settings, block: str) -> Routing:
     kind = re.sub(r"^deepseek_v4.*", "deepseek_v4", model_type(config).removesuffix("_text"))
     routing, free = next((found for kinds, found in _MODELS.items() if kind in kinds), (None, ()))
     if routing is None:
-        config.refuse("model_type", "narrowgauge does not know its router; build a Router from `tensor`")
+        config.refuse(
+            "model_type",
+            "narrowgauge does not know its router; build a Router from `tensor`",
+            OtherRouterError,
+        )
     _refuse_other_routers(config, block, routing)
     for name, keys in _SPELLINGS.items():
         is_free = name == "top_k" or name in free
@@ -79,10 +89,16 @@ def read_routing(config: Settings, block: str) -> Routing:
                 config.refuse(key, f"this model's router has {name} = {fixed!r}")
         nulls = [key for key in keys if is_free and key in config.values]
         if nulls and (usual := getattr(routing, name)) != getattr(_PLAIN, name):
-            config.refuse(nulls[0], f"that could mean none, or this model's default of {usual!r}")
+            config.refuse(
+                nulls[0], f"that could mean none, or this model's default of {usual!r}", OtherRouterError
+            )
     if not 1 <= routing.top_k <= MAX_TOP_K:
         keys = _SPELLINGS["top_k"]
-        config.refuse(next((k for k in keys if k in config.values), keys[0]), f"it must be 1 to {MAX_TOP_K}")
+        config.refuse(
+            next((k for k in keys if k in config.values), keys[0]),
+            f"it must be 1 to {MAX_TOP_K}",
+            OtherRouterError,
+        )
     if kind == "deepseek_v2":
         method = config.choice("topk_method", None, "greedy", "group_limited_greedy")
         return routing if method == "group_limited_greedy" else replace(routing, groups=1, top_groups=1)
@@ -110,4 +126,8 @@ def _refuse_other_routers(config: Settings, block: str, routing: Routing) -> Non
             config.refuse(key, "narrowgauge's router has no such setting")
     layer = layer_number(f"{block}.")
     if layer is not None and layer < (config.get("num_hash_layers", int) or 0):
-        config.refuse("num_hash_layers", f"{block} takes its ids from a table, which a Router cannot do")
+        config.refuse(
+            "num_hash_layers",
+            f"{block} takes its ids from a table, which a Router cannot do",
+            OtherRouterError,
+        )

@@ -9,7 +9,7 @@ from narrowgauge._experts import Experts
 from narrowgauge._qtensor import PER_ROW, QTensor, scale_shape
 from narrowgauge._quantize import quantize
 from narrowgauge._rows import scatter_rows
-from narrowgauge.parallel._tokens import as_bfloat16, block_beside, quantize_tokens
+from narrowgauge.parallel._tokens import as_bfloat16, block_beside, quantize_tokens, shared_token_scale
 
 _WORD_BYTES = 4
 _LINE_WORDS = 32  # rows start on the GPU's cache lines
@@ -30,7 +30,7 @@ class MessageFormat:
         self.slots = slots
         self._experts = experts
         hidden = experts.down.shape[1]
-        self._static_scale = experts.input_scales[0]
+        self._static_scale = shared_token_scale(experts)
         # A static scale travels too, as the row's own: the ranks' scales need not be equal.
         self._block = block_beside(experts.gate_up) if self._static_scale is None else PER_ROW
         used = [hidden // _WORD_BYTES, scale_shape((1, hidden), self._block)[1], slots, slots]

@@ -1,5 +1,7 @@
 """Rounding tokens ahead of the call that uses them: to FP8 as that call would, or to bf16."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -18,18 +20,21 @@ def has_own_token_scales(experts: Experts) -> bool:
     return static is not None and static.numel() > 1
 
 
+def shared_token_scale(experts: Experts) -> Tensor | None:
+    """The static scale of a token that is rounded once for all its experts. None of their own would suit the others."""
+    return None if has_own_token_scales(experts) else experts.input_scales[0]
+
+
 def require_shared_tokens(experts: Experts, reason: str) -> None:
     """Refuses experts that would each round a token in their own way. `reason` is why that must not be."""
-    static = experts.input_scales[0]
-    if static is None:
-        return
-    if has_own_token_scales(experts):
-        raise ValueError(
-            f"input_scales[0] has shape {list(static.shape)}; {reason}, so it must be one value or None"
-        )
-    if experts.weight_on_input:
+    if experts.weight_on_input and shared_token_scale(experts) is not None:
         raise ValueError(
             f"weight_on_input is True and input_scales[0] is set; {reason}, so the scale must be None"
+        )
+    if has_own_token_scales(experts) and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"each expert has its own input_scales[0], but {reason}; it gets dynamic scales instead",
+            stacklevel=3,
         )
 
 
@@ -39,7 +44,7 @@ def as_bfloat16(x: Tensor) -> Tensor:
 
 
 def quantize_tokens(x: Tensor, experts: Experts) -> QTensor:
-    static = experts.input_scales[0]
+    static = shared_token_scale(experts)
     if static is None:
         return quantize(x, block_beside(experts.gate_up))
     return quantize(x, PER_TENSOR, scale=static.view(()))

@@ -5,19 +5,22 @@ A block keeps its modules, its names and its base class. Only its `forward` chan
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.modules import module as every_module
 from transformers import PreTrainedModel
 
 from narrowgauge._block import NO_EXPERTS, run_block
 from narrowgauge._route import Router
 from narrowgauge.checkpoint._config import CONFIG, Settings
-from narrowgauge.checkpoint._routing import Routing, read_routing
+from narrowgauge.checkpoint._routing import ROUTER_KEYS, Routing, read_routing
 from narrowgauge.transformers._experts import QuantizedExperts
 
 _ROUTERS = ("gate", "router")
@@ -36,8 +39,9 @@ class FusedBlock(torch.nn.Module):
     _shared_name: str | None
     _routing: Routing
     _settings: tuple[tuple[Any, ...], tuple[Any, ...]]  # the op's arguments before and after the bias
-    _router_was: tuple[type, dict[str, Any]]
+    _router_was: tuple[Any, dict[str, Any]]
     _block_was: dict[str, Any]
+    _forwards_were: tuple[Callable[..., Any], Callable[..., Any]]  # of the block's class and the router's
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         modules: dict[str, Any] = self._modules
@@ -68,6 +72,11 @@ class FusedBlock(torch.nn.Module):
         """Whether a program has hooked, replaced or adjusted a step that the one call would pass over."""
         if type(router) is not self._router_was[0] or not isinstance(experts, QuantizedExperts):
             return True
+        forwards = self._forwards_were
+        if self.unfused.forward is not forwards[0] or self._router_was[0].forward is not forwards[1]:
+            return True
+        if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+            return True
         for module, was in ((router, self._router_was[1]), (self, self._block_was)):
             for name, value in was.items():
                 if getattr(module, name) != value:
@@ -92,12 +101,12 @@ def fuse_blocks(model: PreTrainedModel) -> None:
     for name, block in model.named_modules():
         if isinstance(getattr(block, "experts", None), QuantizedExperts):
             try:
-                _fuse(block, read_routing(config, name))
+                _fuse(block, config, read_routing(config, name))
             except ValueError:
                 continue
 
 
-def _fuse(block: Any, routing: Routing) -> None:
+def _fuse(block: Any, config: Settings, routing: Routing) -> None:
     children = {name for name, child in block.named_children() if not isinstance(child, torch.nn.Identity)}
     router_name, shared_name = (
         next((n for n in names if n in children), None) for names in (_ROUTERS, _SHARED)
@@ -107,14 +116,27 @@ def _fuse(block: Any, routing: Routing) -> None:
     module = getattr(block, router_name)
     held = {*module.state_dict(), *block._parameters, *block._buffers}
     wanted = {"bias": {_BIAS}, "logit_bias": {"bias"}}.get(routing.bias_is or "", set())
-    if held != {"weight", *wanted}:
+    if held != {"weight", *wanted} or not all(
+        _is_as_built(part, config, routing) for part in (block, module)
+    ):
         return
     bias, logit_bias = _biases(block, module, routing)
     router = Router(module.weight, bias=bias, logit_bias=logit_bias, **routing.settings)
     block._router_name, block._shared_name, block._routing = router_name, shared_name, routing
     block._settings = router._flat[1:4], router._flat[5:-1]
     block._router_was, block._block_was = (type(module), _numbers(module)), _numbers(block)
+    block._forwards_were = type(block).forward, type(module).forward
     block.__class__ = _fused_class(block.__class__)
+
+
+def _is_as_built(module: Any, config: Settings, routing: Routing) -> bool:
+    """Whether it has transformers' own code and the config's settings, from which `routing` was read."""
+    code = getattr(type(module).forward, "__code__", None)  # a wrapper may have copied the function's name
+    if code is None or not Path(code.co_filename).is_relative_to(Path(transformers.__file__).parent):
+        return False
+    stated = {key: config.values.get(key) for key in ROUTER_KEYS}
+    stated |= {"top_k": routing.top_k, "num_group": stated["n_group"]}
+    return all(value is None or vars(module).get(key, value) == value for key, value in stated.items())
 
 
 def _biases(block: Any, router: Any, routing: Routing) -> tuple[Tensor | None, Tensor | None]:

@@ -12,8 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from narrowgauge._bounds import MAX_EXPERTS
 from narrowgauge.checkpoint import Checkpoint, CheckpointError, Layer
 from narrowgauge.checkpoint._config import CONFIG
-from narrowgauge.checkpoint._gate import Gate
+from narrowgauge.checkpoint._gate import Gate, read_gate
 from narrowgauge.checkpoint._matrix import Matrix
+from narrowgauge.checkpoint._routing import OtherRouterError, read_routing
 from narrowgauge.transformers._experts import UnsupportedExpertsError, biases_of, find_gate, stacks_of
 from narrowgauge.transformers._frame import rehearse_frame
 from narrowgauge.transformers._settings import declared_drafts, place_after_last
@@ -146,7 +147,26 @@ def _fit_experts(source: Checkpoint, name: str, original: Any) -> Gate:
             raise source._tensors.error(matrix.weight, fault)
     if stored.count > MAX_EXPERTS:
         raise _error(source, name, f"has {stored.count} experts; narrowgauge runs at most {MAX_EXPERTS}")
+    stated = read_gate(source._text_config, name)
+    for setting in ("limit", "alpha"):
+        if (value := getattr(stated, setting)) not in (None, getattr(gate, setting)):
+            fault = f"has the {setting} {value} by {CONFIG}, which {type(original).__name__} would not apply"
+            raise _error(source, name, fault)
+    _fit_router(source, name, stored.count)
     return gate
+
+
+def _fit_router(source: Checkpoint, experts: str, count: int) -> None:
+    """Refuses settings that transformers' router would drop, or fail on at its first call."""
+    try:
+        routing = read_routing(source._text_config, experts.rpartition(".")[0])
+    except OtherRouterError:
+        return
+    if routing.top_k > count:
+        raise _error(source, experts, f"has {count} experts; by {CONFIG} a token picks {routing.top_k}")
+    if not 1 <= routing.top_groups <= routing.groups or count % routing.groups:
+        groups = f"{routing.top_groups} of {routing.groups} equal groups"
+        raise _error(source, experts, f"has {count} experts; by {CONFIG} a token picks among {groups}")
 
 
 def _fits_bias(source: Checkpoint, matrix: Matrix, is_wanted: bool) -> bool:

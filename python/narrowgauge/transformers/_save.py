@@ -73,6 +73,11 @@ def save_quantised(
         logger.warning(
             "Some matrices end in part of a 128 x 128 block. Without a GPU, plain transformers refuses or misreads those."
         )
+    joined = (model.hf_quantizer.place_of(name)[0] for name in matrices if name not in modules)
+    if format != "e4m3" and not biased and any(module in chosen for module in joined):
+        logger.warning(
+            f"Plain transformers joins some of {type(model).__name__}'s linears, which it cannot do in this format. narrowgauge reads it."
+        )
     # Engines look a module up by the checkpoint's name for it, and transformers by its own.
     unquantised = {*chosen, *left_alone} - {*modules.values()}
     unquantised |= {name.rpartition(".")[0] for name in matrices if name not in modules} - {""}
