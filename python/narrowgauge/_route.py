@@ -121,6 +121,11 @@ class Router:
         return replace(self, weight=self.weight.to(device), bias=bias, logit_bias=logit_bias)
 
 
+def settings_around_bias(router: Router) -> tuple[Arguments, Arguments]:
+    """The op's arguments before and after `bias` that are no tensors, for a module that holds the tensors itself."""
+    return router._flat[1:4], router._flat[5:-1]
+
+
 def _flatten(
     experts: int,
     source: str,

@@ -16,7 +16,7 @@ from narrowgauge._gemm import run_linear, run_linear_extras
 from narrowgauge._moe import run_moe
 from narrowgauge._options import Options
 from narrowgauge._qtensor import Block, QTensor, any_dtype, has_repeats, require_takes_fp8
-from narrowgauge._route import Router
+from narrowgauge._route import Router, settings_around_bias
 
 __all__ = ["Linear", "MoE", "MoEBlock"]
 
@@ -89,11 +89,6 @@ class _QuantizedModule(torch.nn.Module):
                     exact[key] = stored.view(buffer.dtype)
                 else:
                     raise ValueError(f"{key} has dtype {stored.dtype}; it must be {any_dtype(dtypes)}")
-        # Release 0.1.0 saved one static scale where a checkpoint's experts now keep their own.
-        for name in ("token_scale", "hidden_scale"):
-            stored, own = exact.get(prefix + name, state_dict.get(prefix + name)), self._buffers.get(name)
-            if isinstance(stored, Tensor) and own is not None and stored.numel() == 1 < own.numel():
-                exact[prefix + name] = stored.reshape(1).repeat(own.numel())
         super()._load_from_state_dict(state_dict | exact if exact else state_dict, prefix, *args, **kwargs)
 
 
@@ -244,6 +239,16 @@ class MoE(_QuantizedModule):
         """See `narrowgauge.moe`."""
         return run_moe(x, self._flat(), weights, ids, expert_map, routed_scale, add, out, options)
 
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Release 0.1.0 saved one static scale where a checkpoint's experts now keep their own.
+        for name in ("token_scale", "hidden_scale"):
+            stored, own = state_dict.get(prefix + name), self._buffers[name]
+            if isinstance(stored, Tensor) and own is not None and stored.numel() == 1 < own.numel():
+                state_dict = state_dict | {prefix + name: stored.reshape(1).repeat(own.numel())}
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def _flat(self) -> FlatExperts:
         # Building an Experts, or going through Module.__getattr__, would double the host time.
         buffers = self._buffers
@@ -319,7 +324,7 @@ class MoEBlock(_QuantizedModule):
         self.routed = MoE(experts)
         self.shared = None if shared is None else MoE(shared)
         self._settings = {name: getattr(router, name) for name in _ROUTER_SETTINGS}
-        self._before_bias, self._after_bias = router._flat[1:4], router._flat[5:-1]
+        self._before_bias, self._after_bias = settings_around_bias(router)
 
     @property
     def router(self) -> Router:

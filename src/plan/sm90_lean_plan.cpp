@@ -14,6 +14,11 @@ int stages_along_k(const Weights& weights) {
   return static_cast<int>(ceil_div(weights.cols, lean_stage_k(weights.format)));
 }
 
+// The fewest that cover N with one CTA on each SM.
+int64_t strips_for(const GemmProblem& problem, const Device& device) {
+  return std::max<int64_t>(ceil_div(problem.b.rows, kStripRows * device.ctas_for(problem.options)), 1);
+}
+
 // The table's size if it has none.
 size_t kernel_for(const GemmProblem& problem) {
   const auto serves = [&](const LeanKernel& kernel) {
@@ -25,8 +30,7 @@ size_t kernel_for(const GemmProblem& problem) {
 
 // The rule that keeps every plan of this kind from serving a problem, or null.
 const char* problem_obstacle(const GemmProblem& problem) {
-  if (problem.grouping != Grouping::kNone || problem.a.rows > kMaxLeanRows ||
-      kernel_for(problem) == kLeanKernels.size())
+  if (problem.grouping != Grouping::kNone || kernel_for(problem) == kLeanKernels.size())
     return "it needs a dense GEMM of at most 16 rows, or 32 in FP8 throughout, and takes no MXFP8";
   const Weights& weights = problem.b;
   if (scales_vary_along_k(weights) &&
@@ -46,9 +50,8 @@ const char* obstacle(const LeanPlan& plan, const GemmProblem& problem, const Dev
 
 LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& device) {
   const int along_k = stages_along_k(problem.b);
-  const int64_t strips = ceil_div(problem.b.rows, kStripRows * device.ctas_for(problem.options));
   plan.kernel = kernel_for(problem);
-  choose(plan.strips, static_cast<int>(std::clamp<int64_t>(strips, 1, kLeanWarps)));
+  choose(plan.strips, static_cast<int>(std::min<int64_t>(strips_for(problem, device), kLeanWarps)));
   choose(plan.split_k, std::min(kLeanWarps / plan.strips, along_k));
   choose(plan.prefetch, 0);  // the tokens would queue behind it
   if (plan.stages == plan::kOpen) {
@@ -60,10 +63,11 @@ LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& devic
 
 // Every CTA reads and quantises all the tokens, so beside the GEMM kernel it pays only for one, which would
 // otherwise need a kernel to quantise it. Weight-only calls would get the portable kernels.
-bool is_fastest(const LeanPlan& plan, const GemmProblem& problem) {
+bool is_fastest(const GemmProblem& problem, const Device& device) {
   if (problem.weight_only()) return true;
   return problem.a.rows == 1 && problem.a.dtype != NG_E4M3 &&
-         bytes_of(problem.b.dtype, int64_t{plan.strips} * kStripRows * problem.b.cols) <= kMostCtaWeightBytes;
+         bytes_of(problem.b.dtype, strips_for(problem, device) * kStripRows * problem.b.cols) <=
+             kMostCtaWeightBytes;
 }
 
 // Room for a row that starts anywhere in a word. An odd number of words keeps rows in different banks.
@@ -106,10 +110,7 @@ std::optional<LeanPlan> best_lean_plan(const GemmProblem& problem, const Device&
 
 std::optional<LeanPlan> choose_lean_plan(const GemmProblem& problem, const Device& device) {
   const std::string_view text = problem.options.plan;
-  if (text.empty()) {
-    const std::optional<LeanPlan> best = best_lean_plan(problem, device);
-    return best && is_fastest(*best, problem) ? best : std::nullopt;
-  }
+  if (text.empty()) return is_fastest(problem, device) ? best_lean_plan(problem, device) : std::nullopt;
   if (plan::first_word(text) != LeanPlan::kName) return std::nullopt;
   auto plan = plan::parse<LeanPlan>(text);
   const char* rule = problem_obstacle(problem);

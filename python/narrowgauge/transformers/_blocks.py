@@ -18,7 +18,7 @@ from torch.nn.modules import module as every_module
 from transformers import PreTrainedModel
 
 from narrowgauge._block import NO_EXPERTS, run_block
-from narrowgauge._route import Router
+from narrowgauge._route import Router, settings_around_bias
 from narrowgauge.checkpoint._config import CONFIG, Settings
 from narrowgauge.checkpoint._routing import ROUTER_KEYS, Routing, read_routing
 from narrowgauge.transformers._experts import QuantizedExperts
@@ -123,7 +123,7 @@ def _fuse(block: Any, config: Settings, routing: Routing) -> None:
     bias, logit_bias = _biases(block, module, routing)
     router = Router(module.weight, bias=bias, logit_bias=logit_bias, **routing.settings)
     block._router_name, block._shared_name, block._routing = router_name, shared_name, routing
-    block._settings = router._flat[1:4], router._flat[5:-1]
+    block._settings = settings_around_bias(router)
     block._router_was, block._block_was = (type(module), _numbers(module)), _numbers(block)
     block._forwards_were = type(block).forward, type(module).forward
     block.__class__ = _fused_class(block.__class__)
