@@ -35,7 +35,7 @@ foreach(gpu IN LISTS NG_OTHER_GPUS)
 endforeach()
 
 # CI reads ptxas's report for register spills.
-set(cuda_flags -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -Xptxas=-v)
+set(cuda_flags -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -Xptxas=-v -Xfatbin=-compress-all)
 add_library(narrowgauge_cuda OBJECT ${cuda_sources})
 target_include_directories(narrowgauge_cuda PRIVATE include src)
 target_compile_options(narrowgauge_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>"

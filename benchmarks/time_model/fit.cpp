@@ -95,7 +95,7 @@ Calls read_gemms(const std::string& folder) {
     for (const char* field : {"tile_m", "tile_n", "split_k", "multicast", "promote"})
       text += concat(' ', field, '=', row.at(field));
     GemmProblem problem{
-        .a = {.dtype = NG_E4M3,
+        .a = {.dtype = scheme.ends_with("bf16") ? NG_BFLOAT16 : NG_E4M3,
               .groups = groups,
               .rows = masked > 0 ? kMaskedCapacity : m,
               .cols = k,
@@ -103,6 +103,7 @@ Calls read_gemms(const std::string& folder) {
         .b = weights_of(scheme, groups, n, k),
         .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
         .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
+    problem.a_scaling.weight_only = scheme.ends_with("bf16");
     const GemmPlan plan = choose_plan(problem, kH100);
     problem.options.plan = {};
     calls[concat(scheme, ' ', masked, " x ", m, " x ", n, " x ", k)].push_back(
@@ -120,6 +121,7 @@ Calls read_layers(const std::string& folder) {
     MoeProblem problem;
     problem.gate_up = weights_of(row.at("scheme"), size("experts"), 2 * size("intermediate"), size("hidden"));
     problem.down = weights_of(row.at("scheme"), size("experts"), size("hidden"), size("intermediate"));
+    problem.token_scaling.weight_only = row.at("scheme").ends_with("bf16");
     problem.x.rows = size("tokens");
     problem.ids.cols = size("top_k");
     calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"), " I=", size("intermediate"),

@@ -17,7 +17,7 @@ import narrowgauge as ng
 from narrowgauge.bench.models import PRESETS, Model
 from narrowgauge.bench.operands import SCHEMES, Scheme, Stock
 from narrowgauge.bench.suites import dense, grouped, moe
-from narrowgauge.bench.suites.request import FORMATS, Request
+from narrowgauge.bench.suites.request import Request
 from narrowgauge.bench.timing import replay_of
 from narrowgauge.bench.workload import Call, Workload
 
@@ -55,8 +55,10 @@ MORE_MODELS = {
 }
 
 
-def main_scheme(format: str) -> Scheme:
-    return SCHEMES["block"] if format == "fp8" else replace(SCHEMES["row"], format=format)
+# By the name of their tables.
+TABLES = {"fp8": SCHEMES["block"]}
+TABLES |= {name: replace(SCHEMES["row"], format=name) for name in ("int4", "int4-g32", "mxfp4", "mxfp8")}
+TABLES |= {f"{name}-bf16": replace(SCHEMES["bf16"], format=name) for name in ("int4", "mxfp4")}
 
 
 def time_us(workload: Workload[Call], plan: str) -> float | None:
@@ -77,12 +79,12 @@ def shapes_for(rows: int, scheme: Scheme) -> Iterator[tuple[int, ...]]:
         heights += [128, 144] if rows >= 64 else []
         widths = [64, 96, 128, 160, 192, 256]
     else:
-        heights += [m for m in (96, 128, 144) if 2 * rows >= m]
+        heights += [m for m in (96, 128, 144, 256) if 2 * rows >= m]
         widths = [128, 256]
     return itertools.product(heights, widths, range(1, 5), (1, 2), (0, 1) if scheme.fast_accumulate else (1,))
 
 
-def gemm_rows(format: str) -> Iterator[list[object]]:
+def gemm_rows(main: Scheme) -> Iterator[list[object]]:
     def rows_for(
         workload: Workload[Call], scheme: Scheme, *problem: int, rows: int
     ) -> Iterator[list[object]]:
@@ -91,22 +93,21 @@ def gemm_rows(format: str) -> Iterator[list[object]]:
             if time := time_us(workload, " ".join(["sm90-gemm", *fields])):
                 yield [scheme.label, *problem, *shape, time]
 
-    for n, k in WEIGHTS if format in ("fp8", "int4") else WEIGHTS[::3]:
+    for n, k in WEIGHTS if main.format in ("fp8", "int4") else WEIGHTS[::3]:
         request = Request(Stock(DEVICE))
-        for scheme, sizes in FP8_SCHEMES_AND_ROWS if format == "fp8" else [(main_scheme(format), OTHER_ROWS)]:
+        for scheme, sizes in FP8_SCHEMES_AND_ROWS if main.format == "fp8" else [(main, OTHER_ROWS)]:
             for m in sizes:
                 yield from rows_for(dense.make_workload(request, n, k, scheme, m), scheme, 0, m, n, k, rows=m)
 
-    request, scheme = Request(Stock(DEVICE)), main_scheme(format)
+    request = Request(Stock(DEVICE))
     rank = grouped.rank_of(request)
     for (n, k), m in itertools.product(rank.shapes, rank.sizes):
-        masked = grouped.make_workload(request, n, k, "poisson", scheme, m, masked=True)
-        yield from rows_for(masked, scheme, rank.groups, m, n, k, rows=max(2 * m, 64))
+        masked = grouped.make_workload(request, n, k, "poisson", main, m, masked=True)
+        yield from rows_for(masked, main, rank.groups, m, n, k, rows=max(2 * m, 64))
 
 
-def layer_rows(format: str) -> Iterator[list[object]]:
-    scheme = main_scheme(format)
-    for model in MODELS + [PRESETS[name] for name in MORE_MODELS.get(format, [])]:
+def layer_rows(scheme: Scheme) -> Iterator[list[object]]:
+    for model in MODELS + [PRESETS[name] for name in MORE_MODELS.get(scheme.format, [])]:
         request = Request(Stock(DEVICE))
         layer = moe.Layer(model, request.stock, scheme)
         sizes = (model.experts, model.top_k, model.hidden, layer.intermediate)
@@ -123,7 +124,7 @@ def write(path: Path, header: list[str], rows: Iterator[list[object]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="+", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS))
+    parser.add_argument("tables", nargs="+", choices=TABLES, metavar="TABLE", help=", ".join(TABLES))
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="for the tables")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -139,9 +140,9 @@ def main() -> None:
         "tiles_us",
     ]
     gemm = ["scheme", "masked_groups", "m", "n", "k", *SHAPE_FIELDS, "us"]
-    for format in args.formats:
-        write(args.folder / f"{format}_gemms.csv", gemm, gemm_rows(format))
-        write(args.folder / f"{format}_layers.csv", layer, layer_rows(format))
+    for name in args.tables:
+        write(args.folder / f"{name}_gemms.csv", gemm, gemm_rows(TABLES[name]))
+        write(args.folder / f"{name}_layers.csv", layer, layer_rows(TABLES[name]))
 
 
 if __name__ == "__main__":

@@ -23,8 +23,16 @@ struct Gpu {
   static constexpr bool kPortable = std::is_same_v<Device, portable::Device>;
 
   Device own;
-  portable::Device portable;  // serves weight-only calls on every GPU
+  portable::Device portable;  // serves the weight-only calls that Hopper's kernels do not
 };
+
+inline bool is_for_hopper(const GemmProblem& problem) {
+  return sm90::has_kernels(kind_for(problem), problem.b);
+}
+inline bool is_for_hopper(const MaskedMoeProblem& layer) { return is_for_hopper(plan::up_gemm(layer)); }
+inline bool is_for_hopper(const MoeProblem& layer) {
+  return sm90::has_kernels(kind_for(layer), layer.gate_up);
+}
 
 template <class Device, class Problem>
 struct PlanOn {
@@ -45,7 +53,7 @@ class Chosen {
     return std::visit([&](const auto& on) { return workspace_bytes(on.plan, problem); }, on_);
   }
   void launch(const Problem& problem, Context context) const {
-    context.stream.portable |= problem.weight_only();
+    context.stream.portable |= on_.index() == 1;
     std::visit([&](const auto& on) { run(on.plan, problem, on.device, context); }, on_);
   }
 
@@ -55,7 +63,7 @@ class Chosen {
   using On = std::variant<Own, Portable>;
 
   static On choose(const Gpu<Device>& gpu, const Problem& problem) {
-    if (problem.weight_only())
+    if (problem.weight_only() && !is_for_hopper(problem))
       return On(std::in_place_index<1>, Portable{gpu.portable, choose_plan(problem, gpu.portable)});
     return On(std::in_place_index<0>, Own{gpu.own, choose_plan(problem, gpu.own)});
   }

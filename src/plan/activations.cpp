@@ -66,7 +66,8 @@ View grouped_rows(int64_t groups, int64_t rows, int64_t cols, void* memory) {
 }
 
 GemmProblem as_quantized(GemmProblem problem) {
-  if (problem.a.dtype != NG_E4M3) problem.a = quantized_view(problem.a, problem.a_scaling, nullptr);
+  if (problem.a.dtype != NG_E4M3 && !problem.weight_only())
+    problem.a = quantized_view(problem.a, problem.a_scaling, nullptr);
   return problem;
 }
 

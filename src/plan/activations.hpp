@@ -24,7 +24,7 @@ size_t quantizer_bytes(const View& rows, const InputScaling& scaling);
 // Both of those, or nothing for rows that are multiplied as they are.
 size_t input_bytes(const View& rows, const InputScaling& scaling);
 
-// The problem as a kernel gets it, with e4m3 activations, but without their data.
+// The problem as a kernel gets it, but without the data of activations that the call quantises.
 GemmProblem as_quantized(GemmProblem problem);
 
 // The two GEMMs of a masked layer. The first has no `out`; the second reads its activations from `hidden`.

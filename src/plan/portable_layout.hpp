@@ -3,17 +3,10 @@
 
 #include <array>
 
-#include "core/problem.hpp"
+#include "plan/kernel_kind.hpp"
 #include "plan/tiles.hpp"
 
 namespace ng::portable {
-
-struct KernelKind {
-  WeightFormat format;
-  MmaType mma;
-
-  friend constexpr bool operator==(const KernelKind&, const KernelKind&) = default;
-};
 
 // The table of portable kernels, each with every feature.
 inline constexpr auto kKernels = [] {
@@ -31,21 +24,6 @@ inline constexpr auto kKernels = [] {
   });
   // clang-format on
 }();
-
-// A weight-only kernel promotes after each 32 of K, whatever a scale covers. So that of the format with such
-// groups serves all those with its elements.
-inline constexpr int kWeightOnlyGroupK = 32;
-
-constexpr KernelKind kind_for(const GemmProblem& problem) {
-  const FormatInfo own = info_of(problem.b.format);
-  if (problem.weight_only() && own.block_k[0] > kWeightOnlyGroupK) {
-    for (const FormatInfo& info : kFormats) {
-      if (info.decoder == own.decoder && info.block_k[0] == kWeightOnlyGroupK)
-        return {info.format, problem.mma_type()};
-    }
-  }
-  return {own.format, problem.mma_type()};
-}
 
 inline constexpr int kConsumerThreads = 256;
 inline constexpr int kProducerThreads = 128;
@@ -69,7 +47,7 @@ struct StageOffsets {
 
   constexpr explicit StageOffsets(KernelKind kind) {
     const FormatInfo info = info_of(kind.format);
-    const bool weight_only = kind.mma != MmaType::kE4m3;
+    const bool weight_only = kind.weight_only();
     decoding_words =
         (weight_only ? kTileK / kWeightOnlyGroupK : scales_in_k_tile(kind.format)) * kScaleSetBytes;
     token_scales =

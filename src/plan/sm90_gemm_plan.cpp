@@ -12,10 +12,9 @@ namespace {
 using plan::choose;
 
 constexpr int kBriefCtaBytes = 512 << 10;  // of weights
-constexpr int kCtaReserve = 1024;          // shared memory that CUDA takes for each CTA
 
 struct Request {
-  GemmProblem problem;  // with e4m3 activations, as the kernel will get it
+  GemmProblem problem;  // as the kernel will get it
   const Device& device;
   const GemmProblem* second = nullptr;  // of a masked layer, whose first GEMM is `problem`
 
@@ -33,7 +32,7 @@ struct Request {
 
 // Folded scales count as constant.
 bool has_constant_scales(const GemmProblem& problem) {
-  return !scales_vary_along_k(problem.a) && (problem.b.has_late_scales() || folds_scales(problem.b.format));
+  return !scales_vary_along_k(problem.a) && (problem.b.has_late_scales() || folds_scales(kind_for(problem)));
 }
 
 // The `promote` of a plan that does not name it, or kOpen for either. With counted rows, a choice would let
@@ -42,7 +41,7 @@ int usual_promotion(const Request& request) {
   const GemmProblem& problem = request.problem;
   if (!problem.options.fast_accumulate) return 1;
   if (!is_counted(problem.grouping)) return plan::kOpen;
-  const bool skips = folds_scales(problem.b.format) && has_constant_scales(problem) && !request.gated() &&
+  const bool skips = folds_scales(kind_for(problem)) && has_constant_scales(problem) && !request.gated() &&
                      !problem.options.batch_invariant && problem.options.plan.empty();
   return skips ? 0 : 1;
 }
@@ -102,7 +101,7 @@ const char* tuning_obstacle(const GemmPlan& plan, const Request& request) {
 // tiles can afford.
 bool shares_sm(const GemmPlan& plan, const Request& request) {
   const Weights& weights = request.problem.b;
-  const bool light = plan.split_k <= 2 || (plan.tile_m == kStepM && !needs_decoding(weights.format));
+  const bool light = plan.split_k <= 2 || (plan.tile_m == kStepM && !needs_decoding(plan.kernel->format));
   return plan.kernel->family == Family::kSmallM && light && 2 * plan.ctas > request.device.sms &&
          bytes_of(weights.dtype, weights.rows * weights.cols) / plan.ctas < kBriefCtaBytes;
 }
@@ -135,9 +134,10 @@ template <class Visit>
 void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit) {
   const GemmProblem& problem = request.problem;
   const int promote = forced.promote != plan::kOpen ? forced.promote : usual_promotion(request);
+  const KernelKind kind = kind_for(problem);
   GemmPlan plan = forced;
   for (const Kernel& kernel : kKernels) {
-    if (kernel.format != problem.b.format || !is_gemm(kernel.family)) continue;
+    if (kernel.kind() != kind || !is_gemm(kernel.family)) continue;
     plan.kernel = &kernel;
     plan.tile_n = kernel.tile_n;
     plan.promote = kernel.has(kUnpromoted) ? 0 : 1;
@@ -186,14 +186,15 @@ Choice fastest(const GemmPlan& forced, const Request& request) {
   return best;
 }
 
-std::string tiles_of(WeightFormat format) {
+std::string tiles_of(const GemmProblem& problem) {
   std::string text;
   for (const Kernel& kernel : kKernels) {
-    if (kernel.format != format || !is_gemm(kernel.family)) continue;
+    if (kernel.kind() != kind_for(problem) || !is_gemm(kernel.family)) continue;
     text += concat(text.empty() ? "" : "; ", "tile_m=", plan::either(kernel.tile_m),
                    " tile_n=", kernel.tile_n, kernel.has(kUnpromoted) ? " promote=0" : "");
   }
-  return concat(". For ", info_of(format).name, " weights Hopper has ", text.empty() ? "none" : text);
+  return concat(". For ", info_of(problem.b.format).name, " weights and these activations Hopper has ",
+                text.empty() ? "none" : text);
 }
 
 GemmPlan choose_for(const Request& request) {
@@ -201,7 +202,7 @@ GemmPlan choose_for(const Request& request) {
   const auto [plan, rule] = fastest(plan::parse_forced<GemmPlan>(text), request);
   if (rule != nullptr) {
     fail(NG_INVALID_ARGUMENT, "options.plan is \"", text, "\", which cannot serve this call: ", rule,
-         plan.kernel == nullptr ? tiles_of(request.problem.b.format) : "");
+         plan.kernel == nullptr ? tiles_of(request.problem) : "");
   }
   return plan;
 }
@@ -211,9 +212,10 @@ std::vector<std::string> list_for(const Request& request) {
   for (const char* kind :
        {"tile_m=16 tile_n=128", "tile_m=32 tile_n=128", "tile_m=64 tile_n=128",
         "tile_m=64 tile_n=128 split_k=1", "tile_m=64 tile_n=128 split_k=3", "tile_m=16 tile_n=256",
-        "tile_m=64 tile_n=256", "tile_m=144", "tile_m=128 tile_n=128", "tile_m=128 tile_n=192",
-        "tile_m=128 tile_n=256", "tile_m=128 tile_n=128 split_k=2 multicast=2",
-        "tile_m=128 tile_n=192 split_k=1 multicast=2", "tile_m=128 tile_n=256 split_k=3 multicast=1",
+        "tile_m=64 tile_n=256", "tile_m=96", "tile_m=144", "tile_m=256", "tile_m=256 split_k=2",
+        "tile_m=128 tile_n=128", "tile_m=128 tile_n=192", "tile_m=128 tile_n=256",
+        "tile_m=128 tile_n=128 split_k=2 multicast=2", "tile_m=128 tile_n=192 split_k=1 multicast=2",
+        "tile_m=128 tile_n=256 split_k=3 multicast=1",
         "tile_m=128 tile_n=256 split_k=1 multicast=2 stages=3"}) {
     const Choice choice = fastest(plan::parse<GemmPlan>(concat(GemmPlan::kName, ' ', kind)), request);
     if (choice.obstacle == nullptr) plan::add_once(plans, plan::print(choice.plan));
@@ -233,6 +235,15 @@ GemmPlan choose_plan(const MaskedMoeProblem& problem, const Device& device) {
   return choose_for({plan::as_quantized(plan::up_gemm(problem)), device, &down});
 }
 
+GemmPlan plan_of_down(GemmPlan plan) {
+  const KernelKind kind{plan.kernel->format, mma_of_down(plan.kernel->mma)};
+  if (kind == plan.kernel->kind()) return plan;
+  plan.kernel = std::ranges::find_if(kKernels, [&](const Kernel& kernel) {
+    return kernel.kind() == kind && is_gemm(kernel.family) && kernel.has(kGated);
+  });
+  return plan;
+}
+
 std::vector<std::string> list_plans(const GemmProblem& problem, const Device& device) {
   return list_for({plan::as_quantized(problem), device});
 }
@@ -246,13 +257,13 @@ size_t workspace_bytes(const GemmPlan& plan, const GemmProblem& problem) {
   if (is_empty(problem)) return 0;
   const size_t tickets = plan.lookahead > 0 ? kTicketBytes : 0;
   // Tokens that the call quantises are reordered where they are.
-  const bool copies = folds_scales(problem.b.format) && problem.a.dtype == NG_E4M3;
+  const bool copies = folds_scales(kind_for(problem)) && problem.a.dtype == NG_E4M3;
   return tickets + (copies ? plan::padded_bytes(problem.a) : plan::input_bytes(problem.a, problem.a_scaling));
 }
 
 size_t workspace_bytes(const GemmPlan& plan, const MaskedMoeProblem& problem) {
   return workspace_bytes(plan, plan::up_gemm(problem)) +
-         plan::quantized_bytes(plan::hidden_view(problem, nullptr), {});
+         plan::hidden_bytes(plan::hidden_view(problem, nullptr));
 }
 
 int max_wave(const GemmPlan& plan, const GemmProblem& problem, const Device& device) {
@@ -280,15 +291,18 @@ GemmSchedule schedule_for(const GemmPlan& plan, const GemmProblem& problem, cons
 
 GemmLayout layout_for(const GemmPlan& plan, const GemmProblem& problem, bool gated) {
   GemmLayout layout{};
+  const KernelKind kind = plan.kernel->kind();
   const int spare_bytes = plan.has_full_tiles() ? kConsumerWarps * kChunkBytes : 0;
-  layout.stages = stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b,
-                               scale_pitch(problem.b, plan.split_k > 1), plan.tile_m, plan.tile_n, gated);
-  if (!scales_vary_along_k(problem.a) && problem.b.has_late_scales()) {
+  layout.stages =
+      stage_layout(kGemmControlBytes + spare_bytes, plan.stages, problem.b, kind,
+                   Pitches().hold(problem.b, kind, plan.split_k > 1), plan.tile_m, plan.tile_n, gated);
+  if (!kind.weight_only() && !scales_vary_along_k(problem.a) && problem.b.has_late_scales()) {
     // One batch of ones serves every slot.
     layout.stages.end = layout.stages.first_scales + std::exchange(layout.stages.batch_bytes, 0);
   }
   layout.first_late_scales = layout.stages.end;
-  layout.group_table = layout.first_late_scales + (has_late_step(problem) ? kLateSlots * kLateBytes : 0);
+  layout.group_table = layout.first_late_scales +
+                       (has_late_step(problem) ? kLateSlots * late_bytes(plan.kernel->max_tile_m()) : 0);
   layout.end = layout.group_table + 2 * static_cast<int>(problem.b.groups + 1) * 4;
   return layout;
 }

@@ -39,7 +39,7 @@ struct GemmPlan {
   static constexpr auto fields() {
     using Field = plan::Field<GemmPlan>;
     constexpr int kMany = 1 << 20;
-    return std::array{Field{"tile_m", &GemmPlan::tile_m, kStepM, kMaxTileM, "width"},
+    return std::array{Field{"tile_m", &GemmPlan::tile_m, kStepM, kTallTileM, "width"},
                       Field{"tile_n", &GemmPlan::tile_n, 64, kMaxTileN, "columns"},
                       Field{"split_k", &GemmPlan::split_k, 1, kMaxCluster, "split"},
                       Field{"multicast", &GemmPlan::multicast, 1, 2, "pair"},
@@ -56,6 +56,9 @@ struct GemmPlan {
 // The plan that options.plan names, or else the fastest.
 GemmPlan choose_plan(const GemmProblem& problem, const Device& device);
 GemmPlan choose_plan(const MaskedMoeProblem& problem, const Device& device);
+
+// Of a masked layer's second GEMM, whose MMA may have another type.
+GemmPlan plan_of_down(GemmPlan plan);
 
 // The chosen plan, then the best of each other kind.
 std::vector<std::string> list_plans(const GemmProblem& problem, const Device& device);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "plan/kernel_kind.hpp"
 #include "plan/tiles.hpp"
 
 namespace ng::sm90 {
@@ -39,6 +40,7 @@ struct Kernel {
   unsigned features;
   int stages;  // the most that pay
 
+  [[nodiscard]] constexpr KernelKind kind() const { return {format, mma}; }
   [[nodiscard]] constexpr bool has(Feature feature) const { return (features & feature) != 0; }
   [[nodiscard]] constexpr int max_tile_m() const { return *std::max_element(tile_m.begin(), tile_m.end()); }
 };
@@ -46,7 +48,7 @@ struct Kernel {
 inline constexpr auto kKernels = [] {
   using enum WeightFormat;
   using enum Family;
-  constexpr MmaType kE4m3 = MmaType::kE4m3;
+  constexpr MmaType kE4m3 = MmaType::kE4m3, kBf16 = MmaType::kBfloat16, kFp16 = MmaType::kFloat16;
   // clang-format off
   return std::to_array<Kernel>({
       // format   MMA    family      N    M                           features                            stages
@@ -62,11 +64,11 @@ inline constexpr auto kKernels = [] {
       {kFp8,      kE4m3, kLargeM,    256, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
       {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},          kGated,                             8},
       {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144},      kGated,                             4},
-      {kFp8,      kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                4},
-      {kFp8,      kE4m3, kPairDown,  16,  {16},                       kRowScales,                         8},
+      {kFp8,      kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                5},
+      {kFp8,      kE4m3, kPairDown,  16,  {16},                       kRowScales,                         7},
 
       {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
-      {kInt4G128, kE4m3, kVariableM, 128, {128},                      kSplitK | kRowScales,               8},
+      {kInt4G128, kE4m3, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
       {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
       {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
       {kInt4G128, kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                6},
@@ -91,21 +93,75 @@ inline constexpr auto kKernels = [] {
       {kMxfp8,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         7},
 
       {kMxfp4,    kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kMxfp4,    kE4m3, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kMxfp4,    kE4m3, kVariableM, 128, {128, 256},                 kSplitK | kRowScales | kUnpromoted, 8},
       {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
       {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kRowScales | kUnpromoted,           12},
       {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
       {kMxfp4,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
       {kMxfp4,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
+
+      {kInt4G32,  kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G32,  kBf16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kInt4G32,  kBf16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G32,  kBf16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G32,  kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
+      {kInt4G32,  kBf16, kPairDown,  16,  {8},                        kRowScales,                         10},
+
+      {kInt4G32,  kFp16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               12},
+      {kInt4G32,  kFp16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kInt4G32,  kFp16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales,                12},
+      {kInt4G32,  kFp16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales,                8},
+      {kInt4G32,  kFp16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
+
+      {kMxfp4,    kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kMxfp4,    kBf16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kMxfp4,    kBf16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
+      {kMxfp4,    kBf16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
+      {kMxfp4,    kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
+      {kMxfp4,    kBf16, kPairDown,  16,  {8},                        kRowScales,                         10},
+
+      {kNvfp4,    kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kNvfp4,    kBf16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kNvfp4,    kBf16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
+      {kNvfp4,    kBf16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
+      {kNvfp4,    kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
+      {kNvfp4,    kBf16, kPairDown,  16,  {8},                        kRowScales,                         10},
+
+      {kMxfp8,    kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               8},
+      {kMxfp8,    kBf16, kVariableM, 128, {128},                      kSplitK | kRowScales,               8},
+      {kMxfp8,    kBf16, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales,                8},
+      {kMxfp8,    kBf16, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales,                4},
+      {kMxfp8,    kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                4},
+      {kMxfp8,    kBf16, kPairDown,  16,  {8},                        kRowScales,                         6},
   });
   // clang-format on
 }();
 
 // The first of a family, or null.
-constexpr const Kernel* find_kernel(WeightFormat format, Family family) {
+constexpr const Kernel* find_kernel(KernelKind kind, Family family) {
   for (const Kernel& kernel : kKernels) {
-    if (kernel.format == format && kernel.family == family) return &kernel;
+    if (kernel.kind() == kind && kernel.family == family) return &kernel;
   }
   return nullptr;
+}
+
+// Whether these kernels serve a weight-only call. In fp16 a weight times its scale must be an fp16 number,
+// as it is where both were made from one.
+constexpr bool has_kernels(KernelKind kind, const Weights& weights) {
+  return find_kernel(kind, Family::kVariableM) != nullptr &&
+         (kind.mma != MmaType::kFloat16 || weights.scales.dtype == NG_FLOAT16);
+}
+
+// Whether the tiles fold the scales into the weights' exponents.
+constexpr bool folds_scales(KernelKind kind) {
+  return kind == KernelKind{WeightFormat::kMxfp4, MmaType::kE4m3};
+}
+
+// Whether they take their tokens in fragment order (cuda/parts/fragment_order.cuh). A layer writes its
+// tokens anyway, while a GEMM needs a kernel for that.
+constexpr bool takes_fragment_order(KernelKind kind, Family family) {
+  return folds_scales(kind) || (kind.weight_only() && info_of(kind.format).bits < 8 && !is_gemm(family));
 }
 
 static_assert(std::all_of(kKernels.begin(), kKernels.end(), [](const Kernel& kernel) {

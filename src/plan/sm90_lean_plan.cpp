@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "plan/sm90_kernels.hpp"
+
 namespace ng::sm90 {
 namespace {
 
@@ -9,6 +11,7 @@ using plan::choose;
 
 // Up to this, the kernel's quick start outweighs its slow main loop.
 constexpr int64_t kMostCtaWeightBytes = 120 << 10;
+constexpr int kMostWeightOnlyRows = 8;
 
 int stages_along_k(const Weights& weights) {
   return static_cast<int>(ceil_div(weights.cols, lean_stage_k(weights.format)));
@@ -62,12 +65,14 @@ LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& devic
 }
 
 // Every CTA reads and quantises all the tokens, so beside the GEMM kernel it pays only for one, which would
-// otherwise need a kernel to quantise it. Weight-only calls would get the portable kernels.
+// otherwise need a kernel to quantise it, or for a few that stay as they are.
 bool is_fastest(const GemmProblem& problem, const Device& device) {
-  if (problem.weight_only()) return true;
-  return problem.a.rows == 1 && problem.a.dtype != NG_E4M3 &&
-         bytes_of(problem.b.dtype, strips_for(problem, device) * kStripRows * problem.b.cols) <=
-             kMostCtaWeightBytes;
+  if (problem.weight_only() && !has_kernels(kind_for(problem), problem.b))
+    return true;  // or it would be portable
+  const bool keeps_up = problem.weight_only() && problem.b.dtype == NG_INT4;
+  return problem.a.rows <= (problem.weight_only() ? kMostWeightOnlyRows : 1) && problem.a.dtype != NG_E4M3 &&
+         (keeps_up || bytes_of(problem.b.dtype, strips_for(problem, device) * kStripRows * problem.b.cols) <=
+                          kMostCtaWeightBytes);
 }
 
 // Room for a row that starts anywhere in a word. An odd number of words keeps rows in different banks.

@@ -1,5 +1,6 @@
 #include "plan/sm90_tile_plan.hpp"
 
+#include <cmath>
 #include <utility>
 
 #include "plan/activations.hpp"
@@ -22,8 +23,9 @@ bool has_short_tiles(const MoeProblem& problem) {
 
 // A job has room for one N tile's late scales and bias, and finds its rows' scales once.
 bool takes_runs(const MoeProblem& problem) {
-  return is_group_scaled(problem.down.format) && problem.down.scales.block_rows == 1 &&
-         !problem.down_bias.present();
+  const Weights& down = problem.down;
+  return is_group_scaled(down.format) && down.scales.block_rows == 1 && !problem.down_bias.present() &&
+         !(down.global_scales && down.global_scales->row_stride != 0);
 }
 
 int stage_pairs(const TilePlan& plan, const MoeProblem& problem) {
@@ -41,17 +43,44 @@ double expected_rows(const MoeProblem& problem, int tokens) {
          static_cast<double>(problem.global_experts());
 }
 
+bool fits(TilePlan plan, int tile_m, int stages, const MoeProblem& problem, const Device& device) {
+  plan.tile_m = tile_m;
+  plan.stages = stages;
+  return shared_bytes(plan, problem) <= device.shared_bytes;
+}
+
+// Tall enough for an expert that every token picks. But 16-bit tokens take the room of weights, so their
+// tiles are only as tall as the rows that are likely to come, or as leaves enough stages.
+int height_for(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
+  constexpr int kEnoughStages = 6;
+  if (!problem.weight_only())
+    return plan.pass_tokens <= kSmallTileM ? round_up(plan.pass_tokens, kStepM) : plan.kernel->max_tile_m();
+  const double rows = expected_rows(problem, plan.pass_tokens), likely = rows + 2.75 * std::sqrt(rows);
+  int height = kStepM;
+  for (const int taller : plan.kernel->tile_m) {
+    const int stages = height < likely ? kMinStages : std::min(kEnoughStages, plan.kernel->stages);
+    if (taller > height && height < plan.pass_tokens && fits(plan, taller, stages, problem, device))
+      height = taller;
+  }
+  return height;
+}
+
 // Narrow slabs keep the expert outputs in L2 until they are combined, but each slab reads the hidden
 // activations again. Where both do not fit, slabs are as wide as a modest workspace allows.
 void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& device) {
   const int64_t pairs = int64_t{plan.pass_tokens} * problem.top_k();
   const int64_t n_tiles = down_n_tiles(problem);
   const int64_t n_tile_bytes = pairs * kExpertOutputBytes;
-  const int64_t hidden_bytes = pairs * problem.intermediate();
+  const int size = problem.weight_only() ? 2 : 1;
+  const int64_t hidden_bytes = pairs * problem.intermediate() * size;
   choose(plan.in_l2, n_tile_bytes + hidden_bytes * 5 / 4 <= int64_t{device.l2_bytes} * 3 / 5 ? 1 : 0);
 
-  int64_t widest = std::max<int64_t>(
-      (kModestWorkspace - hidden_bytes - int64_t{plan.pass_tokens} * problem.hidden()) / n_tile_bytes, 4);
+  const int64_t rows_bytes = hidden_bytes + int64_t{plan.pass_tokens} * problem.hidden() * size;
+  int64_t widest = std::max<int64_t>((kModestWorkspace - rows_bytes) / n_tile_bytes, 4);
+  // 16-bit tokens can leave no room for all the outputs within the promised workspace.
+  const bool cramped =
+      problem.weight_only() && rows_bytes + n_tiles * n_tile_bytes > problem.workspace_limit() * 31 / 32;
+  if (cramped) widest = std::min(widest, ceil_div(n_tiles, 6));
   // Short tiles of 4-bit weights go by too quickly to hide a combine, which then only holds them up.
   if (plan.in_l2 != 0 && !has_short_tiles(problem)) {
     // Nothing hides the last slab's combine, so all but the smallest batches have several slabs.
@@ -63,7 +92,7 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
   choose(plan.slab, static_cast<int>(ceil_div(n_tiles, ceil_div(n_tiles, widest))));
   plan.slab = std::min(plan.slab, down_n_tiles(problem));
   // A second wide slab pays where down is busy with maths, and so has bandwidth to spare for a combine.
-  choose(plan.ring, plan.in_l2 != 0 ? 4 : hidden_bytes > n_tile_bytes ? 2 : 1);
+  choose(plan.ring, plan.in_l2 != 0 ? 4 : cramped || hidden_bytes > n_tile_bytes ? 2 : 1);
   plan.ring = std::min(plan.ring, ceil_div(down_n_tiles(problem), plan.slab));
 }
 
@@ -73,8 +102,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   const int pairs = tokens * problem.top_k();
   const int ctas = device.ctas_for(problem.options);
 
-  // Tall enough for an expert that every token picks.
-  choose(plan.tile_m, tokens <= kSmallTileM ? round_up(tokens, kStepM) : plan.kernel->max_tile_m());
+  choose(plan.tile_m, height_for(plan, problem, device));
   if (plan.stages == plan::kOpen) {
     plan.stages = plan.kernel->stages;
     while (plan.stages > kMinStages && shared_bytes(plan, problem) > device.shared_bytes) --plan.stages;
@@ -118,7 +146,7 @@ bool fits_workspace(const TilePlan& plan, const MoeProblem& problem) {
 
 // Takes the tokens in as few passes as the workspace allows, unless the plan asks for more.
 TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Device& device) {
-  const Kernel* kernel = find_kernel(problem.down.format, Family::kMoe);
+  const Kernel* kernel = find_kernel(kind_for(problem), Family::kMoe);
   require(kernel != nullptr, "down has format ", info_of(problem.down.format).name,
           ", for which Hopper has no MoE kernel");
   const int64_t tokens = std::max<int64_t>(problem.tokens(), 1);
@@ -148,11 +176,13 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
 }
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem) {
-  const auto pitch_of = [](const Experts& experts) {
-    return std::max(scale_pitch(experts.gate_up, false), scale_pitch(experts.down, false));
-  };
-  const int pitch = std::max(pitch_of(problem), problem.shared != nullptr ? pitch_of(*problem.shared) : 0);
-  return stage_layout(kMoeControlBytes, plan.stages, problem.down, pitch, plan.tile_m, kMaxTileN, true);
+  const KernelKind kind = plan.kernel->kind();
+  Pitches pitches;
+  for (const Experts* experts : {static_cast<const Experts*>(&problem), problem.shared}) {
+    if (experts != nullptr) pitches.hold(experts->gate_up, kind, false).hold(experts->down, kind, false);
+  }
+  return stage_layout(kMoeControlBytes, plan.stages, problem.down, kind, pitches, plan.tile_m, kMaxTileN,
+                      true);
 }
 
 int first_bias(const TilePlan& plan, const MoeProblem& problem) {
@@ -188,6 +218,12 @@ MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int to
       .n_tile_combines = Divisor::of(n_tile_combines)};
 }
 
+View padded_rows(const MoeProblem& problem, int64_t rows, int cols, void* memory) {
+  if (!problem.weight_only()) return plan::grouped_rows(1, rows, cols, memory);
+  const int64_t stride = round_up(cols, kTileK);
+  return {memory, NG_BFLOAT16, 1, rows, cols, rows * stride, stride};
+}
+
 TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   const MoeSchedule schedule = schedule_for(plan, problem, plan.pass_tokens);
   const int64_t tokens = plan.pass_tokens;
@@ -202,8 +238,8 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   workspace.expert_table = take(int64_t{problem.experts() + 1} * 8);
   workspace.sorted_pairs = take(pairs * 4);
   workspace.pair_weights = take(pairs * 4);
-  const auto take_rows = [&take](int64_t rows, int cols) {
-    return take(static_cast<int64_t>(plan::quantized_bytes(plan::grouped_rows(1, rows, cols, nullptr), {})));
+  const auto take_rows = [&](int64_t rows, int cols) {
+    return take(static_cast<int64_t>(plan::hidden_bytes(padded_rows(problem, rows, cols, nullptr))));
   };
   workspace.tokens = take_rows(problem.has_tokens_by_pair() ? pairs : tokens, problem.hidden());
   workspace.hidden = take_rows(pairs, problem.intermediate());

@@ -70,6 +70,9 @@ StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem);
 int first_bias(const TilePlan& plan, const MoeProblem& problem);
 int shared_bytes(const TilePlan& plan, const MoeProblem& problem);
 MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens);
+
+// Tokens or hidden activations in the workspace, in whole K tiles.
+View padded_rows(const MoeProblem& problem, int64_t rows, int cols, void* memory);
 TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem);
 
 inline size_t workspace_bytes(const TilePlan& plan, const MoeProblem& problem) {

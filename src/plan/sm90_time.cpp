@@ -26,17 +26,30 @@ Load expected_load(const GemmPlan& plan, const GemmProblem& problem) {
   // Counts vary, and a group that overflows its tile loads its weights again.
   const double high = std::min(load.rows + 3 * std::sqrt(load.rows), most);
   load.m_tiles = std::max(tiling.tiles_for(static_cast<int>(high)), 1);
-  const bool decoded = needs_decoding(problem.b.format);
+  const bool decoded = needs_decoding(plan.kernel->format);
   const double spare = decoded ? plan.tile_m - tiling.step.value : 0;
   if (plan.tile_m > kFullTileM || decoded)
     load.m_tiles = std::min(load.m_tiles, std::max((high - spare) / tiling.step.value, 1.0));
   return load;
 }
 
+// Of three steps that overlap, but not perfectly.
+double overlapped(double a, double b, double c) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
+}
+
 // Of one K tile on one SM. `busy` is the share of the SMs at work.
 double k_tile_time(const GemmPlan& plan, const Weights& weights, double rows, double busy,
                    const Costs& costs) {
-  const int promotions = folds_scales(weights.format) ? 1 : scales_in_k_tile(weights.format);
+  const bool one_half = plan.tile_n < kMaxTileN;
+  if (plan.kernel->kind().weight_only()) {
+    const double decode = info_of(weights.format).decoder == Decoder::kInt4 ? 1 : costs.wide_not_int4;
+    if (plan.kernel->family == Family::kSmallM)
+      return costs.small_wide * decode + costs.small_wide_m * rows / kSmallTileM;
+    return overlapped(costs.wide * decode, costs.wide_m * rows / kSmallTileM, 0) *
+           (one_half ? costs.wide_half : 1);
+  }
+  const int promotions = folds_scales(plan.kernel->kind()) ? 1 : scales_in_k_tile(weights.format);
   const double height = rows / kSmallTileM * (1 + costs.further_promotion * (promotions - 1));
   if (plan.kernel->family == Family::kSmallM) {
     if (needs_decoding(weights.format)) return costs.small_decoded + costs.small_decoded_m * height;
@@ -45,16 +58,11 @@ double k_tile_time(const GemmPlan& plan, const Weights& weights, double rows, do
     return busy > 0.5 && plan.split_k <= 2 ? costs.small_direct_sharing : costs.small_direct;
   }
   if (needs_decoding(weights.format))
-    return (costs.decoded + costs.decoded_m * height) * (plan.tile_n == kMaxTileN ? 1 : costs.decoded_half) *
+    return (costs.decoded + costs.decoded_m * height) * (one_half ? costs.decoded_half : 1) *
            (plan.promote != 0 ? 1 : costs.unpromoted);
   if (rows <= kSmallTileM) return costs.swap_ab + costs.swap_ab_m * height;
   return (costs.direct + costs.direct_n * plan.tile_n / kMaxTileN) * (plan.tile_n == 160 ? costs.n160 : 1) *
          (1 + costs.clock_drop * busy) * (plan.promote != 0 ? 1 : costs.unpromoted);
-}
-
-// Of three steps that overlap, but not perfectly.
-double overlapped(double a, double b, double c) {
-  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
 }
 
 // With its share of a scale.
@@ -88,14 +96,16 @@ double estimate_pair_time(const MoeProblem& problem, const Device& device, const
   // Every pair gets the same whole number of SMs.
   const double sms = std::max(std::floor(device.ctas_for(problem.options) / std::max(pairs, 1.0)), 1.0);
   const double strips = 3.0 * problem.hidden() * problem.intermediate() / (kStripRows * kTileK);
-  const double strip = needs_decoding(problem.down.format) ? costs.decoded_strip : costs.strip;
+  const double strip = problem.weight_only()                 ? costs.wide_strip
+                       : needs_decoding(problem.down.format) ? costs.decoded_strip
+                                                             : costs.strip;
   return costs.pair_launch +
          overlapped(memory, strips / sms * strip, pairs * strips / device.ctas_for(problem.options) * strip);
 }
 
 double estimate_tile_time(const MoeProblem& problem, const Device& device, const Costs& costs) {
   const LayerLoad load = expected_load(problem, costs);
-  const double k_tile = needs_decoding(problem.down.format) ? costs.decoded_up_k_tile : costs.up_k_tile;
+  const double k_tile = needs_decoding(kind_for(problem).format) ? costs.decoded_up_k_tile : costs.up_k_tile;
   const double down_tiles = load.experts * problem.hidden() / kMaxTileN / device.ctas_for(problem.options);
   return costs.tile_launch + down_tiles * costs.down_tile +
          overlapped(load.experts * load.expert_bytes / costs.layer_bytes_per_us,
@@ -108,9 +118,13 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   const auto n = static_cast<double>(problem.b.rows), k = static_cast<double>(problem.b.cols);
   const double weight_bytes = bytes_per_weight(problem.b);
   const Load load = expected_load(plan, problem);
-  const double live_rows = std::min<double>(load.rows, std::min(plan.tile_m, kFullTileM));
+  const double live_rows = std::min<double>(load.rows, RowTiling::of(plan.tile_m).step.value);
   const bool full = family == Family::kLargeM || (plan.has_full_tiles() && live_rows > kSmallTileM);
-  const double rows = full ? kFullTileM : std::ceil(live_rows / kStepM) * kStepM;
+  double rows = full ? kFullTileM : std::ceil(live_rows / kStepM) * kStepM;
+  // Past 128 rows a tall tile has a loop for every 64.
+  if (plan.tile_m == kTallTileM && rows >= kFullTileM)
+    rows = is_counted(problem.grouping) ? std::min<double>(rows + 3 * kStepM, kTallTileM)
+                                        : std::ceil(rows / kSmallTileM) * kSmallTileM;
   const double area = rows * plan.tile_n / (kFullTileM * kMaxTileN);
 
   const double tiles = std::max(load.groups * load.m_tiles * std::ceil(n / plan.tile_n), 1.0);
@@ -119,7 +133,7 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   const double k_tiles = std::ceil(k / kTileK / run / plan.split_k) * run;
   const double busy = tiles * plan.split_k / waves / device.sms;
   const double last_rows = load.rows - (load.m_tiles - 1) * kFullTileM;
-  const bool overflows = plan.tile_m > kFullTileM && last_rows > kFullTileM && !is_counted(problem.grouping);
+  const bool overflows = plan.tile_m == kMaxTileM && last_rows > kFullTileM && !is_counted(problem.grouping);
   const double compute =
       waves * k_tiles * k_tile_time(plan, problem.b, rows, busy, costs) * (overflows ? costs.overflow : 1) +
       (waves - 1) * area * (full ? costs.hidden_output : costs.exposed_output);
@@ -127,7 +141,9 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
   const double memory =
       reloads * load.groups * (n * k * weight_bytes + load.rows * (k + n)) / costs.memory_bytes_per_us;
   const double l2 =
-      tiles * k * (plan.tile_n * weight_bytes / plan.multicast + live_rows) / costs.l2_bytes_per_us;
+      tiles * k *
+      (plan.tile_n * weight_bytes / plan.multicast + live_rows * (problem.weight_only() ? 2 : 1)) /
+      costs.l2_bytes_per_us;
 
   double time = overlapped(compute, memory, l2) + costs.exposed_output * area;
   if (family != Family::kSmallM) {
@@ -137,7 +153,8 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
     if (plan.split_k == kMaxCluster && busy > 0.5 && load.rows > kStepM) time += costs.crowded_clusters;
   }
   if (plan.split_k > 1) time += costs.split_k_part * plan.split_k + costs.split_k_output * area;
-  return is_counted(problem.grouping) && family != Family::kVariableM ? costs.fixed_tile * time : time;
+  if (!is_counted(problem.grouping) || family == Family::kVariableM) return time;
+  return time * (needs_decoding(plan.kernel->format) ? costs.fixed_decoded_tile : costs.fixed_tile);
 }
 
 }  // namespace ng::sm90

@@ -17,13 +17,19 @@ struct Costs {
   double small_direct = 0.188;
   double small_direct_sharing = 0.293;  // beside the next kernel's CTA it has too few stages to hide latency
   double small_decoded = 0.318;
-  double small_decoded_m = 0.0713;
+  double small_decoded_m = 0.0701;
   double swap_ab = 0.157;
   double swap_ab_m = 0.365;
-  double decoded = 0.434;
-  double decoded_m = 0.256;
-  double decoded_half = 0.529;      // a factor for a tile of 128 weight rows
-  double further_promotion = 0.38;  // adds this share to the time for the rows
+  double decoded = 0.378;
+  double decoded_m = 0.285;
+  double decoded_half = 0.54;        // a factor for a tile of 128 weight rows
+  double further_promotion = 0.329;  // adds this share to the time for the rows
+  double small_wide = 0.445;         // in a weight-only tile
+  double small_wide_m = 0.118;
+  double wide = 1.04;
+  double wide_m = 0.59;
+  double wide_half = 0.515;
+  double wide_not_int4 = 1.19;
   double direct = 0.0566;
   double direct_n = 0.478;
 
@@ -45,16 +51,18 @@ struct Costs {
   double split_k_part = 0.286;
   double split_k_output = 1.84;
   double fixed_tile = 0.97;  // a factor where rows are counted on the device, and the tile cannot follow them
+  double fixed_decoded_tile = 1.15;
 
   // MoE layers in decode.
   double layer_bytes_per_us = 3.11e+06;
   double repeated_bytes_per_us = 1.02e+07;  // of an expert that another pair reads too
   double strip = 0.0321;                    // on one SM
-  double decoded_strip = 0.0414;
+  double decoded_strip = 0.0435;
+  double wide_strip = 0.053;
   double pair_launch = 6.75;
   double tile_launch = 22.3;
   double up_k_tile = 0.377;  // no down tile starts before its expert's up tiles have finished
-  double decoded_up_k_tile = 0.72;
+  double decoded_up_k_tile = 0.757;
   double down_tile = 0.55;  // besides its weights
   double clumping = 1.45;   // tokens share experts more often than by chance
 };

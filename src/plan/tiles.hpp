@@ -7,12 +7,12 @@
 namespace ng {
 
 inline constexpr int kTileK = 128;          // of a pipeline stage
-inline constexpr int kTokenBytes = kTileK;  // of one e4m3 token in a stage
+inline constexpr int kTokenBytes = kTileK;  // of a token in one panel of a stage; 16-bit tokens take two
 inline constexpr int kHalfN =
     128;  // weight rows come in halves; a gated tile has a half of gate and one of up
 inline constexpr int kMaxTileN = 2 * kHalfN;
 inline constexpr int kStepM = 16;       // tile_m is a multiple of this
-inline constexpr int kFullTileM = 128;  // the most efficient tile_m; only a group's last tile may have more
+inline constexpr int kFullTileM = 128;  // only a group's last tile may have a little more than a multiple
 inline constexpr int kRaster = 16;      // M tiles that walk a group's weights together, sharing them in L2
 static_assert(kTileK == kScaleBlock && kHalfN == kScaleBlock,
               "a K tile is promoted with one token scale, and a gated tile makes one group of activations");
@@ -24,10 +24,6 @@ constexpr int scales_in_k_tile(WeightFormat format) { return kTileK / group_k_of
 // Whether the weights pass through registers on their way to Hopper's tensor cores. MXFP8's need not, but it
 // shares the main loop of the other formats that have groups.
 constexpr bool needs_decoding(WeightFormat format) { return is_group_scaled(format); }
-
-// Whether Hopper's tiles fold the scales into the weights' exponents. Their tokens are then in fragment
-// order.
-constexpr bool folds_scales(WeightFormat format) { return format == WeightFormat::kMxfp4; }
 
 // Where each group's rows and M tiles begin; both have groups + 1 entries.
 struct GroupTable {
@@ -47,7 +43,9 @@ struct RowTiling {
   int tile_m;    // the most rows in a tile
   Divisor step;  // the rows of each tile but the last
 
-  static constexpr RowTiling of(int tile_m) { return {tile_m, Divisor::of(least(tile_m, kFullTileM))}; }
+  static constexpr RowTiling of(int tile_m) {
+    return {tile_m, Divisor::of(tile_m > kFullTileM ? tile_m / kFullTileM * kFullTileM : tile_m)};
+  }
 
   [[nodiscard]] NG_HOST_DEVICE int tiles_for(int rows) const {
     return rows <= tile_m ? least(rows, 1) : 2 + step.quotient(rows - tile_m - 1);

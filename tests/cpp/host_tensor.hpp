@@ -33,6 +33,7 @@ inline constexpr Encoding kInt4By128{NG_INT4, 1, 128};
 inline constexpr Encoding kInt4By64{NG_INT4, 1, 64};
 inline constexpr Encoding kInt4By32{NG_INT4, 1, 32, NG_BFLOAT16};
 inline constexpr Encoding kMxfp4{NG_E2M1, 1, 32, NG_E8M0};
+inline constexpr Encoding kNvfp4{NG_E2M1, 1, 16, NG_E4M3};
 inline constexpr Encoding kMxfp8{NG_E4M3, 1, 32, NG_E8M0};
 inline constexpr Encoding kMxfp8Squares{NG_E4M3, 32, 32, NG_E8M0};
 

@@ -99,6 +99,34 @@ inline GemmProblem gemm_of(const GemmShape& sizes, const Encoding& a = kPerGroup
           .options = options};
 }
 
+struct WeightOnlyCase {
+  Encoding weights, tokens = kBf16;
+};
+
+inline constexpr auto kWeightOnlyCases =
+    std::to_array<WeightOnlyCase>({{kPerBlock},
+                                   {kPerRow},
+                                   {kMxfp8},
+                                   {kMxfp4},
+                                   {kNvfp4},
+                                   {kInt4By128},
+                                   {{NG_INT4, 1, 32}},
+                                   {{NG_INT4, 1, 32, NG_FLOAT16}, {NG_FLOAT16, 1, 1}}});
+
+// Gives weights the tables that need the most shared memory: rows at odd strides, and int4's zero points.
+inline void make_bulky(Weights& weights) {
+  weights.scales.row_stride = ceil_div(weights.cols, weights.scales.block_cols) | 1;
+  if (weights.dtype != NG_INT4) return;
+  weights.zeros = weights.scales;
+  weights.zeros->dtype = NG_INT8;
+}
+
+inline void make_weight_only(Experts& experts) {
+  experts.token_scaling = {.weight_only = true};
+  make_bulky(experts.gate_up);
+  make_bulky(experts.down);
+}
+
 inline std::string describe(const View& view) {
   return concat("dtype ", view.dtype, " [", view.groups, ", ", view.rows, ", ", view.cols, "] in blocks of ",
                 view.scales.block_rows, " x ", view.scales.block_cols);

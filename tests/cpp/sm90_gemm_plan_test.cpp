@@ -40,9 +40,9 @@ void expect_fits_shared_memory(const GemmLayout& layout, const GemmPlan& plan, c
             kGemmControlBytes + (plan.has_full_tiles() ? kConsumerWarps * kChunkBytes : 0));
   EXPECT_GE(stages.first_scales, stages.first_stage + plan.stages * stages.stage_bytes);
   EXPECT_GE(layout.first_late_scales, stages.first_token_scale + (kScaleSlots - 1) * stages.batch_bytes +
-                                          plan.tile_m * kScaleBatch * 4);
+                                          (problem.weight_only() ? 0 : plan.tile_m * kScaleBatch * 4));
   EXPECT_GE(layout.group_table,
-            layout.first_late_scales + (has_late_step(problem) ? kLateSlots * kLateBytes : 0));
+            layout.first_late_scales + (has_late_step(problem) ? kLateSlots * late_bytes(plan.tile_m) : 0));
   EXPECT_GE(layout.end, layout.group_table + 2 * (problem.b.groups + 1) * 4);
   EXPECT_LE(layout.end, device.shared_bytes);
 }
@@ -133,6 +133,37 @@ TEST(Sm90GemmPlan, EveryMaskedLayerHasPlansThatFitBothGemms) {
   });
 }
 
+TEST(Sm90GemmPlan, WeightOnlyCallsHavePlansThatFit) {
+  for (const auto& [weights, tokens] : kWeightOnlyCases) {
+    for (const GemmShape& sizes : kGemms) {
+      GemmProblem problem = gemm_of(sizes, tokens, weights);
+      problem.a_scaling = {.weight_only = true};
+      problem.bias.cols = sizes.n;
+      make_bulky(problem.b);
+      EXPECT_NO_THROW(expect_good_plans(problem, kH100));
+      ASSERT_FALSE(HasFailure()) << describe(problem);
+    }
+    for (const MaskedSizes& sizes : kMaskedLayers) {
+      MaskedMoeProblem layer = masked_layer_of(sizes, tokens, weights);
+      make_weight_only(layer);
+      EXPECT_NO_THROW(check_listed_plans(layer, kH100, [&](const GemmPlan& plan) {
+        expect_launchable(plan, plan::up_gemm(layer), kH100, true);
+        expect_launchable(plan_of_down(plan), plan::down_gemm(layer, nullptr), kH100, false);
+      }));
+      ASSERT_FALSE(HasFailure()) << describe(plan::up_gemm(layer));
+    }
+  }
+}
+
+// These fill the shared memory to within a few hundred bytes.
+TEST(Sm90GemmPlan, TheReleasesFullestPlansStillFit) {
+  constexpr GemmShape kManyGroups{1024, 4096, 7168, Grouping::kCounts, 256};
+  EXPECT_NO_THROW(
+      forced(gemm_of(kManyGroups, kPerRow, kPerRow), "sm90-gemm width=144 columns=256 stages=4", kH100));
+  EXPECT_NO_THROW(
+      forced(gemm_of(kManyGroups, kPerRow, kPerBlock), "sm90-gemm width=32 columns=256 stages=6", kH100));
+}
+
 // No memory holds these, but the queries take any valid shape.
 TEST(Sm90GemmPlan, LargestShapesStillGetAPlan) {
   for (const Encoding& weights : kExpertEncodings) {
@@ -213,7 +244,7 @@ TEST(Sm90GemmPlan, BadTextIsRefused) {
   for (const char* text : {"fastest", "sm90-tiles", " sm90-gemm"}) expect_refusal(problem, text, "sm90-gemm");
   expect_refusal(problem, "sm90-gemm slab=2", "must be field=value");
   for (const char* word :
-       {"tile_m=160", "tile_n=32", "split_k=5", "multicast=3", "stages=2", "raster=0", "ctas=0"})
+       {"tile_m=272", "tile_n=32", "split_k=5", "multicast=3", "stages=2", "raster=0", "ctas=0"})
     expect_refusal(problem, concat("sm90-gemm ", word), concat(word, "; it must be from"));
 }
 
@@ -236,7 +267,8 @@ TEST(Sm90GemmPlan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   refused(dense, "tile_m=128 tile_n=256 promote=0", "needs fast_accumulate");
   refused(gemm_of({256, 512, 256}), "tile_m=128 split_k=3 multicast=1", "a K tile for each part");
   refused(gemm_of({4096, 4096, 1024}), "tile_m=128 split_k=2", "a cluster for each tile");
-  refused(gemm_of(kSizes, kPerRow, kInt4By64), "tile_m=144", "For int4 g64 weights Hopper has");
+  refused(gemm_of(kSizes, kPerRow, kInt4By64), "tile_m=144",
+          "For int4 g64 weights and these activations Hopper has");
   refused(gemm_of(kSizes, kPerGroup, kPerGroup), "tile_m=128", "1 x 128 groups");
 
   const auto with = [&](const Options& options) { return gemm_of(kSizes, kPerRow, kPerRow, options); };

@@ -29,9 +29,13 @@ TEST(LeanPlan, IsChosenOnlyForSmallProducts) {
   EXPECT_TRUE(choose_lean_plan(gemm_of({1, 2048, 4096}, kBf16), kH100));
   EXPECT_FALSE(choose_lean_plan(gemm_of({1, 28672, 4096}, kBf16), kH100));
   EXPECT_FALSE(choose_lean_plan(gemm_of({1, 2048, 4096}), kH100));
-  GemmProblem taller = gemm_of({16, 2048, 4096}, kBf16);
+  GemmProblem taller = gemm_of({8, 2048, 4096}, kBf16);
   EXPECT_FALSE(choose_lean_plan(taller, kH100));
   taller.a_scaling.weight_only = true;
+  EXPECT_TRUE(choose_lean_plan(taller, kH100));
+  taller.a.rows = 16;
+  EXPECT_FALSE(choose_lean_plan(taller, kH100));
+  taller.a.dtype = NG_FLOAT16;  // for which the GEMM kernel has no FP8 weights
   EXPECT_TRUE(choose_lean_plan(taller, kH100));
   EXPECT_FALSE(choose_lean_plan(gemm_of({1, 2048, 4096}, kBf16, kMxfp8), kH100));
   EXPECT_FALSE(

@@ -45,8 +45,8 @@ void for_each_call(int density, const Options& options, Check check) {
 
 void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
   const int ctas = device.ctas_for(problem.options);
-  EXPECT_LE(pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages), device.shared_bytes);
-  EXPECT_LE(pair_down_shared_bytes(problem.down.format, plan.down_stages), device.shared_bytes);
+  EXPECT_LE(pair_up_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages), device.shared_bytes);
+  EXPECT_LE(pair_down_shared_bytes(plan.down->kind(), plan.down_stages), device.shared_bytes);
   EXPECT_LE(problem.tokens(), plan.down->max_tile_m());
   EXPECT_LE(problem.tokens(), kMaxDecodeTokens);
   EXPECT_LE(problem.tokens() * problem.top_k(), std::min(ctas, kMaxDecodePairs));
@@ -90,6 +90,23 @@ TEST(Sm90Plan, ListedPlansAreDistinctParseBackAndFit) {
       check_listed_plans(problem, device,
                          [&](const MoePlan& plan) { expect_within_limits(plan, problem, device); });
     });
+  }
+}
+
+TEST(Sm90Plan, WeightOnlyLayersHavePlansThatFit) {
+  for (const auto& [weights, x] : kWeightOnlyCases) {
+    for (LayerSizes sizes : kLayers) {
+      sizes.weights = weights;
+      for (const int tokens : {1, 8, 9, 64, 1000, 4096, 1 << 20}) {
+        MoeProblem problem = layer_of(sizes, tokens);
+        problem.x.dtype = x.format;
+        problem.down_bias.cols = problem.hidden();
+        make_weight_only(problem);
+        EXPECT_NO_THROW(check_listed_plans(
+            problem, kH100, [&](const MoePlan& plan) { expect_within_limits(plan, problem, kH100); }));
+        ASSERT_FALSE(HasFailure()) << describe(problem.down) << ", k=" << sizes.top_k << " T=" << tokens;
+      }
+    }
   }
 }
 

@@ -209,7 +209,7 @@ std::string random_plan(std::mt19937& random, const Encoding& weights = test::kP
   const auto force = [&](const char* field, std::initializer_list<int> values) {
     if (random() % 5 != 0) text += concat(' ', field, '=', one_of(random, values));
   };
-  force("tile_m", {16, 32, 48, 64, find_kernel(format, Family::kMoe)->max_tile_m()});
+  force("tile_m", {16, 32, 48, 64, find_kernel({format, MmaType::kE4m3}, Family::kMoe)->max_tile_m()});
   if (is_group_scaled(format)) force("run", {1, 2, 3, 4, 64});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});

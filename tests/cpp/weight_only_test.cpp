@@ -7,7 +7,7 @@ namespace {
 
 using Values = std::vector<double>;
 
-constexpr Encoding kHalves{NG_BFLOAT16, 1, 1}, kNvfp4{NG_E2M1, 1, 16, NG_E4M3};
+constexpr Encoding kHalves{NG_BFLOAT16, 1, 1};
 
 struct WeightOnly : Gemm {
   explicit WeightOnly(const Encoding& weights = kInt4By32)

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch.nn.functional import linear
 from torch.utils import _pytree
 
 import narrowgauge as ng
@@ -19,7 +20,7 @@ from support.calls import (
     with_scale_dtype,
 )
 from support.checks import assert_same_bits, refused
-from support.exact import assert_rows_within, each_plan, repeatably
+from support.exact import assert_rows_within, each_plan, repeatably, row_errors
 from support.memory import Guarded, is_poison, poison_rows, poisoned, transposed
 
 FORMATS = [
@@ -57,6 +58,17 @@ def tokens_for(experts, *leading, dtype=torch.bfloat16):
     return random_values((*leading, experts.down.shape[1]), experts.down.data.device, dtype)
 
 
+def assert_products(out, product, x, w, note, bias=0):
+    """Against product(x, weights) + bias: the exact ones, or on a GPU those rounded once to the dtype of x."""
+    exact = reference.weight_values(w)
+    # A scale that is wider than that dtype can send a weight near a tie the other way.
+    low, high = ((exact * factor).to(x.dtype).double() for factor in (1 - 2**-15, 1 + 2**-15))
+    rounded, doubt = product(x.double(), low) + bias, product(x.double().abs(), (high - low).abs())
+    beyond_doubt = ((out - rounded).abs() - doubt).clamp(min=0)
+    if not (x.is_cuda and (beyond_doubt.norm(dim=-1) <= 1e-5 * rounded.norm(dim=-1)).all()):
+        assert_rows_within(out, product(x.double(), exact) + bias, 1e-5, note)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("layout", FORMATS)
 def test_identity_gives_every_weight(device, layout, dtype):
@@ -64,9 +76,11 @@ def test_identity_gives_every_weight(device, layout, dtype):
     x = torch.eye(w.shape[1], device=device, dtype=dtype)
     expected = reference.weight_values(w)
     torch.testing.assert_close(w.dequantize(torch.float64), expected, rtol=1e-12, atol=0)
+    may_round = device.type == "cuda" and not layout.startswith(("mx", "nv"))
+    error = 0.51 * torch.finfo(dtype).eps if may_round else 2e-6
     for options in each_plan(ng.gemm, x, w):
         out = ng.gemm(x, w, out_dtype=torch.float32, options=options)
-        assert ((out.T - expected).abs() <= 2e-6 * expected.abs()).all(), options
+        assert ((out.T - expected).abs() <= error * expected.abs()).all(), options
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -89,16 +103,15 @@ def test_every_code_with_every_zero_point_and_nvfp4_scale_is_exact(device, dtype
 
 @pytest.mark.parametrize("layout", FORMATS)
 def test_dense_gemms_under_every_plan(device, layout):
-    shapes = [(1, 40, 2064), (17, 257, 656), (131, 130, 144)]
+    shapes = [(1, 40, 2064), (17, 257, 656), (131, 130, 144), (460, 300, 1296)]
     for (m, n, k), dtype in zip(shapes, itertools.cycle(HALVES), strict=False):
         w = random_weight((n, whole_groups(k, layout)), device, layout)
         x, bias = random_values((m, w.shape[1]), device, dtype), torch.randn(n, device=device)
-        expected = x.double() @ reference.weight_values(w).T + bias
-        for options in each_plan(ng.gemm, x, w):
+        for options in each_plan(ng.gemm, x, w, bias=bias):
             out = Guarded((m, n), torch.float32, device)
             ng.gemm(x, w, bias=bias, out=out.tensor, options=options)
             assert out.intact()
-            assert_rows_within(out.tensor, expected, 1e-5, options)
+            assert_products(out.tensor, linear, x, w, options, bias)
         assert_same_bits(
             ng.linear(x, w, bias, quantize_inputs=False), ng.gemm(x, w, bias=bias, out_dtype=dtype)
         )
@@ -111,9 +124,10 @@ def test_scales_of_any_dtype_and_strides(device, layout):
         other = with_scale_dtype(w, dtype)
         zero = None if w.zero is None else transposed(w.zero)
         for b in (other, dataclasses.replace(other, scale=transposed(other.scale), zero=zero)):
-            assert_rows_within(
-                ng.gemm(x, b, out_dtype=torch.float32), x.double() @ reference.weight_values(b).T, 1e-5, dtype
-            )
+            for a in (x, x.half()):
+                for options in each_plan(ng.gemm, a, b):
+                    out = ng.gemm(a, b, out_dtype=torch.float32, options=options)
+                    assert_products(out, linear, a, b, (dtype, options))
 
 
 @pytest.mark.parametrize("layout", [*ELEMENTS, "nvfp4r"])
@@ -124,24 +138,27 @@ def test_grouped_and_masked_gemms(device, layout):
     )
     x, counts = random_values((3, 70, b.shape[2]), device), torch.tensor([70, 0, 9], device=device)
     live = reference.live_rows(counts, 70)
-    expected = (x.double() @ reference.weight_values(b).mT + bias[:, None])[live]
+
+    row_bias = bias[:, None].expand(-1, 70, -1)[live]
+
+    def product(rows, values):
+        return (rows @ values.mT)[live]
+
     packed, offsets = x[live], torch.tensor([0, 70, 70, 79], device=device)
     poison_rows(x, ~live)
-    for options in each_plan(ng.masked_gemm, x, b, counts):
+    for options in each_plan(ng.masked_gemm, x, b, counts, bias=bias):
         out = ng.masked_gemm(
             x, b, counts, bias=bias, out=poisoned((3, 70, 136), torch.float32, device), options=options
         )
-        assert_rows_within(out[live], expected, 1e-5, options)
+        assert_products(out[live], product, x, b, options, row_bias)
         assert is_poison(out[~live])
-    assert_rows_within(
-        ng.grouped_gemm(packed, b, offsets, bias=bias, out_dtype=torch.float32), expected, 1e-5
-    )
+    assert_products(ng.grouped_gemm(packed, b, offsets, bias=bias, out_dtype=torch.float32), product, x, b, "", row_bias)
 
 
 @pytest.mark.parametrize("layout", FORMATS)
 def test_layers_under_every_plan(device, layout):
     experts = weight_only_experts(device, 5, 528, 272, layout)
-    for tokens, dtype in ((1, torch.float16), (150, torch.bfloat16)):
+    for tokens, dtype in ((1, torch.float16), (11, torch.bfloat16), (150, torch.bfloat16)):
         x, chosen = tokens_for(experts, tokens, dtype=dtype), routing(device, tokens, 3, 5)
         expected = reference.moe(x, experts, *chosen)
         for options in each_plan(ng.moe, x, experts, *chosen):
@@ -156,12 +173,41 @@ def test_layers_under_every_plan(device, layout):
         assert is_poison(out[~live])
 
 
+@pytest.mark.parametrize("scale_dtype", SCALE_DTYPES[:3])
+@pytest.mark.parametrize("layout", ["int4", "int4g64z"])
+def test_fp16_layers_with_scales_of_any_dtype(device, layout, scale_dtype):
+    experts = weight_only_experts(device, 3, 384, 256, layout)
+    narrow = {name: with_scale_dtype(getattr(experts, name), scale_dtype) for name in ("gate_up", "down")}
+    experts = dataclasses.replace(experts, **narrow)
+    for tokens in (9, 150):
+        x, chosen = tokens_for(experts, tokens, dtype=torch.float16), routing(device, tokens, 2, 3)
+        expected = reference.moe(x, experts, *chosen)
+        for options in each_plan(ng.moe, x, experts, *chosen):
+            assert_rows_within(ng.moe(x, experts, *chosen, options=options), expected, LAYER_ERROR, options)
+    x, counts = tokens_for(experts, 3, 70, dtype=torch.float16), torch.full((3,), 70, device=device)
+    assert_rows_within(ng.masked_moe(x, experts, counts), reference.masked_moe(x, experts, counts), LAYER_ERROR)
+
+
+@pytest.mark.parametrize("layout", ["int4g32", "mxfp4"])
+def test_a_large_scale_changes_no_other_row(device, layout):
+    w, x = random_weight((300, 384), device, layout), random_values((40, 384), device)
+    w = with_scale_dtype(w, torch.bfloat16) if w.format == "int4" else w
+    scale = w.scale.float()
+    scale[::7] *= 2.0**40
+    large = dataclasses.replace(w, scale=scale.to(w.scale.dtype))
+    for options in each_plan(ng.gemm, x, w):
+        expected = ng.gemm(x, w, out_dtype=torch.float32, options=options)
+        expected[:, ::7] *= 2.0**40
+        assert_same_bits(ng.gemm(x, large, out_dtype=torch.float32, options=options), expected)
+
+
+@pytest.mark.parametrize("tokens", [5, 33])
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("layout", ["row", "int4g32z", "mxfp4", "nvfp4r"])
-def test_the_settings_of_experts(device, layout, dtype):
+def test_the_settings_of_experts(device, layout, dtype, tokens):
     plain = weight_only_experts(device, 4, 288, 96, layout)
     biases = torch.randn(4, 192, device=device), torch.randn(4, 288, device=device)
-    x, (weights, ids) = tokens_for(plain, 33, dtype=dtype), routing(device, 33, 2, 6)
+    x, (weights, ids) = tokens_for(plain, tokens, dtype=dtype), routing(device, tokens, 2, 6)
     rest = {
         "expert_map": torch.tensor([3, -1, 0, 1, -1, 2], device=device),
         "routed_scale": 2.5,

@@ -18,7 +18,9 @@ struct NibbleTable {
     return decode4(nibbles, nibbles ^ 0x8888);
   }
   __device__ __forceinline__ uint32_t decode4(uint32_t nibbles, uint32_t flipped) const {
-    return 2 * ptx::prmt(halved_from_8, halved_from_12, flipped) + ptx::prmt(from_0, from_4, nibbles);
+    // With a constant 2 this would be a shift and add, on the pipe that the lookups keep full.
+    return (blockDim.z + 1) * ptx::prmt(halved_from_8, halved_from_12, flipped) +
+           ptx::prmt(from_0, from_4, nibbles);
   }
 
   __device__ __forceinline__ uint2 decode8(uint32_t nibbles) const {

@@ -23,6 +23,15 @@ __device__ __forceinline__ float router_weight(const Inputs& inputs, const Divis
   return load_float(inputs.weights, pair_offset(top_k, inputs.weights, pair));
 }
 
+// Eight 16-bit values times the router's weight. In fp16 they could overflow, so they become bf16.
+__device__ __forceinline__ uint4 weighted(uint4 eight, ng_format dtype, float weight) {
+  const auto times = [&](uint32_t pair) {
+    const float2 two = unpack_pair(pair, dtype);
+    return pack_bf16(two.x * weight, two.y * weight);
+  };
+  return {times(eight.x), times(eight.y), times(eight.z), times(eight.w)};
+}
+
 // One lane's sixteen values of a token, as stored. Loading is a step apart, so that loads can overlap.
 struct TokenLane {
   uint4 raw[2] = {};

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "cuda/parts/gemm.hpp"
+#include "cuda/ptx/l2_policy.hpp"
 #include "plan/moe_schedule.hpp"
 #include "plan/sm90_layout.hpp"
 
@@ -17,14 +18,30 @@ struct Inputs {
   bool weight_on_input;
   int first_token;  // of this pass; x, weights and ids start there, but not the scales of x
   int experts;
+
+  static Inputs of(const MoeProblem& problem, int64_t first_token) {
+    const InputScaling& scaling = problem.token_scaling;
+    return {.x = from_row(problem.x, first_token),
+            .weights = from_row(problem.weights, first_token),
+            .ids = from_row(problem.ids, first_token),
+            .expert_map = problem.expert_map,
+            .token_scale = scaling.static_scale,
+            .row_scales = problem.x.dtype != NG_E4M3 && !scaling.static_scale.present() && !scaling.per_group,
+            .weight_on_input = problem.weight_on_input,
+            .first_token = static_cast<int>(first_token),
+            .experts = problem.experts()};
+  }
 };
 
 struct WeightMaps {
   CUtensorMap gate_up, down;
 };
 
-// The layer itself, and one pass's share of the output.
-struct Layer {
+// A NaN that no router weight keeps: it marks a pair that has no expert.
+inline constexpr uint32_t kNoExpert = 0xFFFFFFFF;
+
+struct MoeParams {
+  // The layer itself, and one pass's share of the output.
   WeightMaps maps;
   Divisor top_k;
   float routed_scale;
@@ -32,14 +49,6 @@ struct Layer {
   bool up_straddles, down_straddles;  // long rows of weights start inside cache lines, which must last in L2
   Gemm up, down;                      // up.k is H, and down.k is I
   View add, out;
-};
-
-// ---- For plans that work tile by tile
-
-// A NaN that no router weight keeps: it marks a pair that has no expert.
-inline constexpr uint32_t kNoExpert = 0xFFFFFFFF;
-
-struct MoeParams : Layer {
   MoeSchedule schedule;
 
   // Written by the first kernel.
@@ -57,6 +66,7 @@ struct MoeParams : Layer {
   int first_bias;  // in shared memory
   int burst;       // stages that are loaded together
   int lookahead;   // stages still to load when a CTA draws its next ticket
+  ptx::L2Policy outputs_policy;
   bool outputs_in_l2;
   bool has_late_step;                                  // late scales, or a bias
   bool constant_token_scales, constant_hidden_scales;  // along K
@@ -69,7 +79,7 @@ struct MoeParams : Layer {
 struct PrepareParams {
   Inputs inputs;
   int sort_ctas;
-  bool by_pair, in_fragment_order;  // the rows of moe.tokens
+  bool by_pair, in_fragment_order, weight_only;  // the rows of moe.tokens
 
   // Filled in by launch_prepare.
   int sort_share;  // pairs that a sorting CTA places
@@ -77,22 +87,6 @@ struct PrepareParams {
   bool rehearse;
 
   MoeParams moe;
-};
-
-// ---- For plans that work pair by pair
-
-struct PairParams : Layer {
-  Inputs inputs;
-  float* hidden;  // [pair][I]
-  int pairs;
-  int stages;
-  int strips;       // that a down CTA owns along N
-  int pdl_trigger;  // stages still to load when an up CTA lets the down kernel start
-  Divisor down_k_tiles;
-
-  // How many bytes the shared expert's scales lie past where its id would put them.
-  int64_t shared_up_scales, shared_down_scales;
-  WeightMaps shared_maps;
 };
 
 }  // namespace ng::gpu

@@ -1,5 +1,6 @@
 // The first kernel of an MoE pass. Its CTAs have one of three jobs, and none waits for another:
-// sort the pairs by expert, copy the router's weights and zero the counters, or quantise tokens.
+// sort the pairs by expert, copy the router's weights and zero the counters, or write the tokens as the tiles
+// take them.
 #include "cuda/moe/prepare.hpp"
 
 #include <cub/block/block_scan.cuh>
@@ -221,13 +222,49 @@ __device__ __forceinline__ void quantize_tokens(const PrepareParams& params, int
   });
 }
 
+// For a weight-only layer. Four threads copy a group, and each of them eight values of every 32.
+__device__ __forceinline__ void copy_tokens(const PrepareParams& params, int cta) {
+  static_assert(kGroupsPerCta * 4 == kThreads);
+  const unsigned row_groups = params.moe.schedule.up_k_tiles, group = cta * kGroupsPerCta + threadIdx.x / 4;
+  const int row = static_cast<int>(group / row_groups),
+            first = static_cast<int>(group % row_groups) * kScaleBlock;
+  const int own = threadIdx.x % 4;
+  const Inputs& inputs = params.inputs;
+  const Divisor& top_k = params.moe.top_k;
+  ptx::griddepcontrol_wait();
+  if (row >= params.moe.schedule.tokens * (params.by_pair ? top_k.value : 1)) return;
+  const auto* from =
+      static_cast<const uint16_t*>(inputs.x.data) + token_of(params, row) * inputs.x.row_stride;
+  uint4 eights[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int column = first + 32 * i + 8 * own;
+    if (column < inputs.x.cols) eights[i] = __ldcs(reinterpret_cast<const uint4*>(from + column));
+  }
+  if (inputs.weight_on_input) {
+    const float weight = router_weight(inputs, top_k, row);
+#pragma unroll
+    for (uint4& eight : eights) eight = weighted(eight, inputs.x.dtype, weight);
+  }
+  const GroupRows& out = params.moe.tokens;
+  auto* to = reinterpret_cast<uint4*>(out.data + row * out.row_bytes + 2 * first);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto pair = [&](int t) { return wide_fragment_pair(eights[t], i); };
+    if (params.in_fragment_order) to[4 * own + i] = {pair(0), pair(1), pair(2), pair(3)};
+    if (!params.in_fragment_order) to[4 * i + own] = eights[i];
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, kCtasOnSm)
     prepare_kernel(const __grid_constant__ PrepareParams params) {
   ptx::griddepcontrol_launch_dependents();
   // One turn, unless the call is limited to some SMs.
   for (int turn = static_cast<int>(blockIdx.x); turn < params.ctas; turn += static_cast<int>(gridDim.x)) {
     const int cta = turn - params.sort_ctas;
-    if (cta >= params.weight_ctas) {
+    if (cta >= params.weight_ctas && params.weight_only) {
+      copy_tokens(params, cta - params.weight_ctas);
+    } else if (cta >= params.weight_ctas) {
       quantize_tokens(params, cta - params.weight_ctas);
     } else if (cta >= 0) {
       rehearse_and_run(params, [&](bool real) { copy_weights_and_zero_counters(params, cta, real); });

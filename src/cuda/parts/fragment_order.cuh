@@ -1,13 +1,24 @@
-// The order of K in which MXFP4's main loop takes its tokens. Any order within a K tile gives the right sums
-// if the weights have it too, and in this one a thread's share of wgmma's A operand is one whole group of
-// weights. As 4-byte words, a tile's [4 groups][8 words] are transposed.
+// The orders of K in which some main loops take their tokens. Any order within a K tile gives the right sums
+// if the weights have it too, and in these a thread's share of wgmma's A operand is 32 neighbouring weights.
 #pragma once
 
 #include "cuda/parts/group_quantizer.cuh"
 
 namespace ng::gpu {
 
-// Stores the K tile at `to` that eight neighbouring lanes hold. The whole warp must call this together.
+// For 16-bit tokens: where in its K tile the `i`th value of the `step`th MMA comes from. A register of
+// weights has two nibbles that are four apart.
+__device__ __forceinline__ int wide_fragment_source(int step, int i) {
+  return i / 2 % 4 * 32 + step / 2 * 8 + step % 2 * 2 + i / 8 + i % 2 * 4;
+}
+
+// Values i and i + 4 of the jth eight of a K tile's tth 32. They are word t of its 16 bytes number 4j + i.
+__device__ __forceinline__ uint32_t wide_fragment_pair(uint4 eight, int i) {
+  return __byte_perm(i < 2 ? eight.x : eight.y, i < 2 ? eight.z : eight.w, i % 2 == 0 ? 0x5410 : 0x7632);
+}
+
+// For e4m3 tokens: as 4-byte words, a tile's [4 groups][8 words] are transposed. This stores the K tile at
+// `to` that eight neighbouring lanes hold. The whole warp must call it together.
 __device__ __forceinline__ void store_k_tile(uint8_t* to, uint4 bytes, bool live, bool in_fragment_order) {
   int place = lane_index() % kGroupLanes;
   if (in_fragment_order) {

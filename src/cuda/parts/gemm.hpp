@@ -1,12 +1,14 @@
 // How every kernel is told of a GEMM, whether it stands alone or is half of a layer.
 #pragma once
 
+#include <utility>
+
 #include "cuda/parts/gate.hpp"
 #include "cuda/parts/scale_table.hpp"
 
 namespace ng::gpu {
 
-// e4m3 rows in the workspace, padded with zeros to whole groups, and a scale for each group.
+// Rows in the workspace. e4m3 ones are padded with zeros to whole groups, and have a scale for each group.
 struct GroupRows {
   uint8_t* data = nullptr;
   int row_bytes = 0;
@@ -14,7 +16,9 @@ struct GroupRows {
 
   GroupRows() = default;
   explicit GroupRows(const View& view)
-      : data(static_cast<uint8_t*>(view.data)), row_bytes(static_cast<int>(view.row_stride)), scales(view) {}
+      : data(static_cast<uint8_t*>(view.data)),
+        row_bytes(static_cast<int>(bytes_of(view.dtype, view.row_stride))),
+        scales(view) {}
 
   [[nodiscard]] NG_HOST_DEVICE float& scale(int row, int group) const {
     return static_cast<float*>(scales.data)[row * scales.row_stride + group];
@@ -47,16 +51,30 @@ struct Gemm {
   Epilogue epilogue;
   ScaleTable weight_scales, token_scales;
 
+  // Only weight-only kernels read these.
+  int group_shift = 0;              // log2 of the K that a scale covers, unless that is all
+  ScaleTable zeros, global_scales;  // without data where there are none
+
   Gemm() = default;
   Gemm(const View& tokens, const Weights& weights, const View& bias = {})
       : n(static_cast<int>(weights.rows)),
         k(static_cast<int>(weights.cols)),
         weight_scales(weights),
-        token_scales(tokens) {
+        token_scales(tokens),
+        group_shift(std::countr_zero(static_cast<unsigned>(group_k_of(weights.format)))),
+        zeros(table_of(weights, weights.zeros)),
+        global_scales(table_of(weights, weights.global_scales)) {
     epilogue.bias = bias.present() ? bias.data : nullptr;
     epilogue.bias_stride = bias.col_stride;
     epilogue.bias_group_stride = bias.row_stride;
     epilogue.bias_dtype = bias.dtype;
+  }
+
+  // For Hopper's weight-only loop, which applies the global scales late: FP8's that do not vary along K
+  // become those.
+  void set_late_scales_apart(const Weights& weights) {
+    if (weights.has_late_scales()) global_scales = std::exchange(weight_scales, {});
+    epilogue.late_weight_scales = global_scales.data != nullptr;
   }
 
   // Makes it the first GEMM of a layer.

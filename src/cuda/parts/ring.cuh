@@ -3,7 +3,6 @@
 
 #include "cuda/parts/warp.cuh"
 #include "cuda/ptx/barrier.cuh"
-#include "plan/sm90_layout.hpp"
 
 namespace ng::gpu {
 
@@ -35,7 +34,7 @@ struct Ring {
   }
 
   // By one thread in each of kWarps warps.
-  template <int kWarps = sm90::kCtaWarps>
+  template <int kWarps>
   __device__ __forceinline__ void init(int warp, int writer_arrivals, int reader_warps) {
 #pragma unroll
     for (int first = 0; first < kMaxSlots; first += kWarps) {

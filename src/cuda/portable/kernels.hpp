@@ -26,15 +26,11 @@ struct Params {
   const int* row_tokens;
   int first_token;
 
-  View out;
+  View out;             // of a gated GEMM, only if it is weight-only: its activations go there
   bool out_is_aligned;  // its rows start and end on 16-byte boundaries
 
   float* parts;  // of split-K, or null
   int64_t part_stride, part_row_stride;
-
-  // Of a weight-only GEMM. If that is gated, its activations go to `out`, which no other gated GEMM has.
-  int group_shift;                       // log2 of the K that a scale covers, unless that is all
-  gpu::ScaleTable zeros, global_scales;  // without data where there are none
 };
 
 using Kernel = void (*)(Params);

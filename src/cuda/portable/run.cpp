@@ -50,9 +50,6 @@ Params params_for(const GemmPlan& plan, const GemmProblem& problem, int channels
   if (plan.split_k > 1) params.parts = reinterpret_cast<float*>(call.memory + call.workspace.parts);
   params.part_row_stride = part_columns(problem, channels);
   params.part_stride = problem.a.groups * problem.a.rows * params.part_row_stride;
-  params.group_shift = std::countr_zero(static_cast<unsigned>(group_k_of(problem.b.format)));
-  params.zeros = gpu::table_of(problem.b, problem.b.zeros);
-  params.global_scales = gpu::table_of(problem.b, problem.b.global_scales);
   return params;
 }
 

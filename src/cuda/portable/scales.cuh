@@ -17,10 +17,11 @@ class WeightScales {
     const int row = tile.weight_row(params, producer_index());
     scales_ = params.gemm.weight_scales.address(tile.group, row);
     if constexpr (kHasZeros) {
-      if (params.zeros.data != nullptr) zeros_ = params.zeros.address(tile.group, row);
+      if (params.gemm.zeros.data != nullptr) zeros_ = params.gemm.zeros.address(tile.group, row);
     }
     if constexpr (kHasTwoLevels) {
-      if (params.global_scales.data != nullptr) global_scale_ = *params.global_scales.at(tile.group, row);
+      if (params.gemm.global_scales.data != nullptr)
+        global_scale_ = *params.gemm.global_scales.at(tile.group, row);
     }
   }
 
@@ -60,7 +61,7 @@ class WeightScales {
 
   // Of a set's first scale, along K.
   __device__ __forceinline__ static int index_of(const Params& params, int k_tile, int set) {
-    return kWeightOnly<Traits> ? (k_tile * kTileK + set * Traits::kGroupK) >> params.group_shift
+    return kWeightOnly<Traits> ? (k_tile * kTileK + set * Traits::kGroupK) >> params.gemm.group_shift
                                : k_tile * kSets + set;
   }
 
@@ -77,7 +78,7 @@ class WeightScales {
     if (shift == 1) stored = *scale_of<uint16_t>(params, index);
     if (kHasZeros && shift == 2) stored = *scale_of<uint32_t>(params, index);
     if (kHasTwoLevels) beside = *scale_of<uint8_t>(params, index + 1);
-    if (kHasZeros && zeros_ != nullptr) beside = zeros_[index * params.zeros.k_stride];
+    if (kHasZeros && zeros_ != nullptr) beside = zeros_[index * params.gemm.zeros.k_stride];
   }
 
   __device__ __forceinline__ void store(const Params& params, uint8_t* to, uint32_t stored,

@@ -4,15 +4,9 @@
 #include <cuda.h>
 
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/l2_policy.hpp"
 
 namespace ng::ptx {
-
-// What createpolicy.fractional returns for a fraction of 1. As constants they cost no registers.
-enum class L2Policy : uint64_t {
-  kNormal = 0x1000000000000000,
-  kEvictFirst = 0x12F0000000000000,
-  kEvictLast = 0x14F0000000000000,
-};
 
 __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
@@ -154,6 +148,14 @@ __device__ __forceinline__ void st_global_16(void* destination, uint4 value, L2P
 __device__ __forceinline__ void st_global_8(void* destination, uint2 value, L2Policy policy) {
   asm volatile("st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;" ::"l"(destination), "r"(value.x),
                "r"(value.y), "l"(policy));
+}
+
+// With a predicate, where the compiler would make a branch.
+__device__ __forceinline__ void st_global_8_if(bool wanted, void* destination, uint2 value, L2Policy policy) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %4, 0;\n@p st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;\n}" ::
+          "l"(destination),
+      "r"(value.x), "r"(value.y), "l"(policy), "r"(static_cast<int>(wanted)));
 }
 
 // Drops a 128-byte line from L2 without writing it back. Its contents become undefined.

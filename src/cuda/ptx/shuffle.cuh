@@ -45,4 +45,11 @@ __device__ __forceinline__ void stmatrix_x4(uint32_t row, const uint32_t* four) 
                : "memory");
 }
 
+// The same, but each matrix is stored transposed.
+__device__ __forceinline__ void stmatrix_x4_trans(uint32_t row, const uint32_t* four) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+               : "memory");
+}
+
 }  // namespace ng::ptx

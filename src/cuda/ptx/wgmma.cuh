@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix instructions for e4m3.
+// Hopper's warpgroup matrix instructions. Each takes 32 bytes of K.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,8 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_NAMES_96 NG_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NG_NAMES_112 NG_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define NG_NAMES_128 NG_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define NG_NAMES_160 NG_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NG_NAMES_144 NG_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define NG_NAMES_160 NG_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define NG_NAMES_192 NG_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define NG_NAMES_256                                                                 \
   NG_NAMES_192                                                                       \
@@ -61,29 +62,34 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t sixteenths) {
 #define NG_ACCUM_96 NG_ACCUM_80, NG_8(40)
 #define NG_ACCUM_112 NG_ACCUM_96, NG_8(48)
 #define NG_ACCUM_128 NG_ACCUM_64, NG_32(32)
-#define NG_ACCUM_160 NG_ACCUM_128, NG_8(64), NG_8(72)
+#define NG_ACCUM_144 NG_ACCUM_128, NG_8(64)
+#define NG_ACCUM_160 NG_ACCUM_144, NG_8(72)
 #define NG_ACCUM_192 NG_ACCUM_128, NG_32(64)
 #define NG_ACCUM_256 NG_ACCUM_192, NG_32(96)
-#define NG_INSTRUCTION(N, ACCUMULATE, B, A)      \
-  "{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE \
-  ", 0;\n"                                       \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" NG_NAMES_##N "}, " A ", " B ", p, 1, 1;\n}"
+#define NG_INSTRUCTION(N, TYPES, ACCUMULATE, B, A, MORE)  \
+  "{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n" \
+  "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" NG_NAMES_##N "}, " A ", " B ", p, 1, 1" MORE ";\n}"
 
-// d (+)= a [64 x 32] times b [N x 32] transposed. The strings name the operands that follow the N / 2
+// d (+)= a [64 rows] times b [N rows] transposed. The strings name the operands that follow the N / 2
 // accumulators.
 #define NG_WGMMA(N, ACCUMULATE, B, A)                                                                    \
   __device__ __forceinline__ void wgmma_e4m3(float(&d)[N / 2], uint64_t a, uint64_t b, int accumulate) { \
-    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A) : NG_ACCUM_##N : "r"(accumulate), "l"(b), "l"(a));   \
+    asm volatile(NG_INSTRUCTION(N, "k32.f32.e4m3.e4m3", ACCUMULATE, B, A, "")                            \
+                 : NG_ACCUM_##N                                                                          \
+                 : "r"(accumulate), "l"(b), "l"(a));                                                     \
   }
 // The same with a in registers. With g = lane / 4 and t = lane % 4, a[2j + r] is row g + 8r of the warp's
-// sixteen, and columns 16j + 4t to 16j + 4t + 3.
-#define NG_WGMMA_FROM_REGISTERS(N, ACCUMULATE, B, A)                                              \
-  __device__ __forceinline__ void wgmma_e4m3(float(&d)[N / 2], const uint32_t(&a)[4], uint64_t b, \
-                                             int accumulate) {                                    \
-    asm volatile(NG_INSTRUCTION(N, ACCUMULATE, B, A)                                              \
-                 : NG_ACCUM_##N                                                                    \
-                 : "r"(accumulate), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));          \
+// sixteen, and bytes 16j + 4t to 16j + 4t + 3.
+#define NG_OF_TYPE(NAME, TYPES, MORE, N, ACCUMULATE, B, A)                                                    \
+  __device__ __forceinline__ void NAME(float(&d)[N / 2], const uint32_t(&a)[4], uint64_t b, int accumulate) { \
+    asm volatile(NG_INSTRUCTION(N, TYPES, ACCUMULATE, B, A, MORE)                                             \
+                 : NG_ACCUM_##N                                                                               \
+                 : "r"(accumulate), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                      \
   }
+#define NG_WGMMA_FROM_REGISTERS(...)                              \
+  NG_OF_TYPE(wgmma_e4m3, "k32.f32.e4m3.e4m3", "", __VA_ARGS__)    \
+  NG_OF_TYPE(wgmma_bf16, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__) \
+  NG_OF_TYPE(wgmma_f16, "k16.f32.f16.f16", ", 0", __VA_ARGS__)
 NG_WGMMA(8, "%4", "%5", "%6")
 NG_WGMMA(16, "%8", "%9", "%10")
 NG_WGMMA(32, "%16", "%17", "%18")
@@ -104,6 +110,9 @@ NG_WGMMA_FROM_REGISTERS(80, "%40", "%41", "{%42,%43,%44,%45}")
 NG_WGMMA_FROM_REGISTERS(96, "%48", "%49", "{%50,%51,%52,%53}")
 NG_WGMMA_FROM_REGISTERS(112, "%56", "%57", "{%58,%59,%60,%61}")
 NG_WGMMA_FROM_REGISTERS(128, "%64", "%65", "{%66,%67,%68,%69}")
+NG_WGMMA_FROM_REGISTERS(144, "%72", "%73", "{%74,%75,%76,%77}")
+NG_WGMMA_FROM_REGISTERS(192, "%96", "%97", "{%98,%99,%100,%101}")
+NG_WGMMA_FROM_REGISTERS(256, "%128", "%129", "{%130,%131,%132,%133}")
 // clang-format on
 
 }  // namespace ng::ptx

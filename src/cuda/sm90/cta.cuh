@@ -19,10 +19,15 @@ using gpu::uniform;
 inline constexpr int kConsumerThreads = kConsumerWarps * 32;
 
 // A row of kKernels, as a kernel's template argument.
-template <WeightFormat kWeights, Family kOwnFamily, int kM, int kN, unsigned kFeatures>
+template <WeightFormat kWeights, MmaType kType, Family kOwnFamily, int kM, int kN, unsigned kFeatures>
 struct Config : gpu::Sizes<kWeights> {
   using Traits = gpu::Traits<kWeights>;
+  using Down = Config<kWeights, mma_of_down(kType), kOwnFamily, kM, kN, kFeatures>;  // of a layer
+  static constexpr MmaType kMma = kType;
   static constexpr Family kFamily = kOwnFamily;
+  static constexpr bool kWeightOnly = kType != MmaType::kE4m3, kFoldsScales = folds_scales({kWeights, kType});
+  static constexpr bool kInFragmentOrder = takes_fragment_order({kWeights, kType}, kOwnFamily);
+  static constexpr int kPanels = kWeightOnly ? 2 : 1;
   static constexpr int kMostRows = kM, kTileN = kN;
   static constexpr bool has(Feature feature) { return (kFeatures & feature) != 0; }
 };
@@ -36,5 +41,9 @@ __device__ __forceinline__ uint8_t* shared_memory_in_register() {
 }
 
 __device__ __forceinline__ void sync_consumers() { ptx::bar_sync(1, kConsumerThreads); }
+
+__device__ __forceinline__ void sync_warpgroup(int group) {
+  group == 0 ? ptx::bar_sync(3, kConsumerThreads / 2) : ptx::bar_sync(4, kConsumerThreads / 2);
+}
 
 }  // namespace ng::sm90

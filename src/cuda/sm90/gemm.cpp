@@ -24,7 +24,9 @@ void add_box(Boxes<kCount>& boxes, std::span<CUtensorMap> maps, const View& oper
 
 // In rising order. Only where the rows are counted on the device are they not known exactly.
 std::array<int, 5> tile_heights(const GemmProblem& problem, const GemmSchedule& schedule) {
-  if (is_counted(problem.grouping) && needs_decoding(problem.b.format))
+  if (is_counted(problem.grouping) && schedule.row_tiling.tile_m == kTallTileM)
+    return {kStepM, 2 * kStepM, kSmallTileM, kFullTileM, kTallTileM};
+  if (is_counted(problem.grouping) && needs_decoding(kind_for(problem).format))
     return {kStepM, 2 * kStepM, kSmallTileM, 6 * kStepM, kMaxTileM};
   if (is_counted(problem.grouping)) return {kStepM, 2 * kStepM, kSmallTileM, kFullTileM, kMaxTileM};
   const int first = schedule.dense_tile(0).rows;
@@ -32,7 +34,8 @@ std::array<int, 5> tile_heights(const GemmProblem& problem, const GemmSchedule& 
   return {std::min(first, last), std::max(first, last)};
 }
 
-// All but where the result goes. problem.a is e4m3. `layer`: the GEMM is the first of this masked layer.
+// All but where the result goes. problem.a is in the MMA's type. `layer`: the GEMM is the first of this
+// masked layer.
 GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const Device& device,
                       const Experts* layer) {
   const bool gated = layer != nullptr;
@@ -43,7 +46,7 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
   if (gated || plan.multicast > 1) {
     add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n / 2,
             gated ? layer->channel_step() : 1);
-  } else if (folds_scales(weights.format)) {
+  } else if (folds_scales(plan.kernel->kind())) {
     // Rows past the last must be zeros, or they would send their warp down the slow path.
     add_box(params.weight_boxes, params.weight_maps, weights, plan.tile_n);
   } else {
@@ -51,15 +54,16 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
     add_box(params.weight_boxes, params.weight_maps, weights, std::min<int64_t>(weights.rows, plan.tile_n));
   }
   View tokens = problem.a;
-  if (folds_scales(weights.format)) tokens.cols = round_up(tokens.cols, kTileK);
+  if (folds_scales(plan.kernel->kind())) tokens.cols = round_up(tokens.cols, kTileK);
   for (const int rows : tile_heights(problem, params.schedule))
     add_box(params.token_boxes, params.token_maps, tokens,
             std::min<int64_t>({rows, plan.tile_m, problem.a.rows}));
   params.grouping = problem.grouping;
   params.groups = problem.groups;
   params.gemm = gpu::Gemm(problem.a, weights, problem.bias);
-  params.gemm.epilogue.late_token_scales = !scales_vary_along_k(problem.a);
+  params.gemm.epilogue.late_token_scales = !problem.weight_only() && !scales_vary_along_k(problem.a);
   params.gemm.epilogue.late_weight_scales = weights.has_late_scales();
+  if (problem.weight_only()) params.gemm.set_late_scales_apart(weights);
   params.weight_data = static_cast<const uint8_t*>(weights.data);
   params.weight_row_bytes = bytes_of(weights.dtype, weights.row_stride);
   params.loads_scales = plan.kernel->family != Family::kLargeM || params.layout.stages.batch_bytes != 0;
@@ -112,7 +116,7 @@ Prepared prepare(const GemmPlan& plan, const GemmProblem& given, void* workspace
     prelude.tickets = static_cast<int*>(workspace);
     workspace = static_cast<uint8_t*>(workspace) + kTicketBytes;
   }
-  if (!folds_scales(given.b.format)) {
+  if (!folds_scales(plan.kernel->kind())) {
     launch_prelude(prelude, placement);
     return {gpu::with_quantized_a(given, workspace, placement), prelude.tickets};
   }
@@ -155,8 +159,8 @@ void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& de
   params.tickets = tickets;
   params.gemm.gate(problem, plan::hidden_view(problem, hidden));
   launch(plan, params, placement);
-  multiply(plan, plan::down_gemm(problem, hidden), tickets == nullptr ? nullptr : tickets + 1, device,
-           placement);
+  multiply(plan_of_down(plan), plan::down_gemm(problem, hidden), tickets == nullptr ? nullptr : tickets + 1,
+           device, placement);
 }
 
 }  // namespace ng::sm90

@@ -17,6 +17,7 @@
 #include "cuda/sm90/epilogue/late_scales.cuh"
 #include "cuda/sm90/epilogue/output.cuh"
 #include "cuda/sm90/epilogue/split_k.cuh"
+#include "cuda/sm90/epilogue/staged_output.cuh"
 #include "cuda/sm90/epilogue/tma_output.cuh"
 #include "cuda/sm90/mainloop/choose.cuh"
 #include "cuda/sm90/pipeline/jobs.cuh"
@@ -57,8 +58,17 @@ __device__ __forceinline__ Control& control() {
   return *reinterpret_cast<Control*>(shared_memory + kPipelineBytes);
 }
 
+template <class Config>
 __device__ __forceinline__ LateScales& late_scales_at(const GemmParams& params, Cursor at) {
-  return reinterpret_cast<LateScales*>(shared_memory + params.layout.first_late_scales)[at.slot];
+  return *reinterpret_cast<LateScales*>(shared_memory + params.layout.first_late_scales +
+                                        at.slot * late_bytes(Config::kMostRows));
+}
+
+// Constants where K is never split: the largest kernels have no registers for more.
+template <class Config>
+__device__ __forceinline__ KRange own_k_range(const GemmParams& params) {
+  if (Config::has(kSplitK)) return params.schedule.k_range(blockIdx.x);
+  return {.part = 0, .first = 0, .count = params.schedule.k_tiles};
 }
 
 // ---- 1. Set-up. One warp alone runs slowly, and each line of the parameters misses the cache at first, so
@@ -110,14 +120,16 @@ template <class Config>
 __device__ __forceinline__ void prefetch_weights(const GemmParams& params) {
   constexpr int kLine = 128, kLanesInRow = kConsumerThreads / kHalfN;
   const GemmSchedule& schedule = params.schedule;
-  const KRange range = schedule.k_range(blockIdx.x);
+  const KRange range = own_k_range<Config>(params);
   const int first_row = schedule.dense_tile(schedule.first_tile(blockIdx.x)).n_tile * Config::kTileN;
   const int bytes =
       min(params.prefetch, range.count - (params.gemm.k % kTileK != 0 ? 1 : 0)) * Config::kRowBytes;
 #pragma unroll 1
   for (int row = first_row + threadIdx.x / kLanesInRow; row < min(first_row + Config::kTileN, params.gemm.n);
        row += kHalfN) {
-    ptx::prefetch_l2(params.gemm.weight_scales.address(0, row, range.first * Config::kScalesInKTile));
+    if (!Config::kWeightOnly || params.gemm.weight_scales.data != nullptr)
+      ptx::prefetch_l2(params.gemm.weight_scales.address(
+          0, row, range.first * ScaleBytes<Config>::scales_in_k_tile(params.gemm)));
     const uint8_t* start =
         params.weight_data + row * params.weight_row_bytes + range.first * Config::kRowBytes;
 #pragma unroll 1
@@ -165,7 +177,7 @@ __device__ __forceinline__ void produce_late_scales(const GemmParams& params, co
   const auto rows = WeightRows::of<Config>(params.gemm, job.group, job.n_tile);
   ring.wait_empty(at);
   ptx::griddepcontrol_wait();
-  late_scales_at(params, at).load<Config>(params.gemm, rows, job);
+  late_scales_at<Config>(params, at).template load<Config>(params.gemm, rows, job);
   ptx::cp_async_mbarrier_arrive(&ring.full[at.slot]);
   gpu::warp_arrive(&ring.full[at.slot]);
   at.advance(kLateSlots);
@@ -206,8 +218,8 @@ __device__ __forceinline__ void schedule_tiles(const GemmParams& params) {
 // The next two warps work out a dense GEMM's first tile by themselves, while the others set up.
 class EarlyJobs {
  public:
-  __device__ __forceinline__ explicit EarlyJobs(const GemmParams& params)
-      : params_(params), is_set_up_(params.grouping != Grouping::kNone) {
+  __device__ __forceinline__ explicit EarlyJobs(const GemmParams& params, bool has_registers = true)
+      : params_(params), is_set_up_(!has_registers || params.grouping != Grouping::kNone) {
     if (is_set_up_) {
       wait_for_setup(params);
     } else {
@@ -244,7 +256,7 @@ class EarlyJobs {
 
 template <class Config>
 __device__ __forceinline__ void produce_operands(const GemmParams& params) {
-  const KRange range = params.schedule.k_range(blockIdx.x);
+  const KRange range = own_k_range<Config>(params);
   const int end = range.first + range.count;
   const bool multicast = Config::has(kMulticast) && params.schedule.multicast > 1;
   const bool gated = Config::has(kGated) && params.gemm.epilogue.gated();
@@ -295,16 +307,16 @@ __device__ __forceinline__ void produce_scales(const GemmParams& params) {
   constexpr bool kHasBlockCopier = !Config::kGroupScaled && Config::kFamily != Family::kSmallM;
   constexpr int kRows = Config::kFamily == Family::kLargeM ? kFullTileM : kMaxTileM;
   const gpu::Gemm& gemm = params.gemm;
-  const KRange range = params.schedule.k_range(blockIdx.x);
+  const KRange range = own_k_range<Config>(params);
   Cursor batch;
 #pragma unroll 1
-  for (EarlyJobs jobs(params); jobs.wait(); jobs.release()) {
+  for (EarlyJobs jobs(params, !Config::has(kGated)); jobs.wait(); jobs.release()) {
     const Job& job = jobs.job;
     const ScaleSpan span{WeightRows::of<Config>(gemm, job.group, job.n_tile), job.token_group, job.rows,
                          range.first, params.schedule.k_tiles};
     if (!kHasBlockCopier || !params.block_scaled) {
       const auto source_row = [&](int row) { return job.first_row + row; };
-      copy_scales(params, jobs, AnyScaleCopier<Config, decltype(source_row)>(gemm, span, source_row), batch,
+      copy_scales(params, jobs, ScaleCopierOf<Config, decltype(source_row)>(gemm, span, source_row), batch,
                   range.count);
     } else if (gemm.token_scales.vector == 4 && range.first % 4 == 0) {
       copy_scales(params, jobs, BlockScaleCopier<4, kRows>(gemm, span, job.first_row), batch, range.count);
@@ -335,18 +347,21 @@ struct Consumer {
   JobCursor<Job, kJobs> at{control().jobs};
   Cursor late_slot{}, output_turn{};
 
-  __device__ __forceinline__ void run(int warp) {
+  __device__ __forceinline__ void run() {
     const gpu::Epilogue& epilogue = params.gemm.epilogue;
-    const KRange range = params.schedule.k_range(blockIdx.x);
+    const KRange range = own_k_range<Config>(params);
 #pragma unroll 1
     for (; at.wait(); at.release()) {
+      const int warp = gpu::warp_index();
       const TileShape shape{
           .rows = uniform(at.job().rows),
           .k_tiles = range.count,
           .token_scales = epilogue.late_token_scales ? TokenScaling::kOnes : TokenScaling::kByKTile,
           .block_end = epilogue.block_end(),
           .row_scales = RowScales::of<Config>(params.gemm, at.job().group, at.job().n_tile, range.first,
-                                              stage.layout, warp)};
+                                              stage.layout, warp),
+          .row_zeros = RowScales::of<Config, true>(params.gemm, at.job().group, at.job().n_tile, range.first,
+                                                   stage.layout, warp)};
       run_tile<Config>(shape, warp, stage, *this);
       if (params.has_late_step) {
         control().late_scales.release(late_slot);
@@ -364,8 +379,9 @@ struct Consumer {
     const int warp = gpu::warp_index();
     const gpu::Epilogue& epilogue = params.gemm.epilogue;
     const bool gated = Config::has(kGated) && epilogue.gated();
-    const bool borrows_stage =
-        gated ? hidden_needs_stage(tile) : kIsFull<Tile> && is_for_store_warp(params, job);
+    bool borrows_stage = kIsFull<Tile> && is_for_store_warp(params, job);
+    if constexpr (Config::kNeedsDecoding) borrows_stage = is_staged(params, job, tile);
+    if (gated) borrows_stage = hidden_needs_stage(tile);
     if (!borrows_stage) leave_stage(tile, stage);
 
     if constexpr (Config::has(kSplitK)) {
@@ -375,14 +391,13 @@ struct Consumer {
     }
     if (params.has_late_step) {
       control().late_scales.wait_full(late_slot);
-      late_scales_at(params, late_slot)
+      late_scales_at<Config>(params, late_slot)
           .apply(tile, Config::kFamily == Family::kLargeM && params.late_by_token);
     }
     if constexpr (Config::has(kGated)) {
       if (gated) {
         const int first_row = job.token_group * params.schedule.rows + job.first_row;
-        store_hidden({epilogue, job.group, first_row, job.rows, job.n_tile, folds_scales(Config::kFormat)},
-                     tile, stage);
+        store_hidden<Config>({epilogue, job.group, first_row, job.rows, job.n_tile}, tile, stage);
         if (borrows_stage) leave_stage(tile, stage);
         return;
       }
@@ -394,6 +409,12 @@ struct Consumer {
         gpu::warp_arrive(&control().output.full[0]);
         output_turn.advance(1);
         return stage.advance();
+      }
+    }
+    if constexpr (Config::kNeedsDecoding) {
+      if (borrows_stage) {
+        store_staged(params.out, job, tile, warp, stage.memory());
+        return leave_stage(tile, stage);
       }
     }
     store_output(params, job, tile, warp);
@@ -436,9 +457,9 @@ __global__ void __launch_bounds__(kCtaThreads, Config::kFamily == Family::kSmall
     ptx::setmaxnreg_inc<kSmall ? 104 : 232>();
     if (params.prefetch > 0) prefetch_weights<Config>(params);
     if constexpr (Config::has(kMulticast)) {
-      Consumer<Config, MulticastStage>{params, multicast_stage(params)}.run(warp);
+      Consumer<Config, MulticastStage>{params, multicast_stage(params)}.run();
     } else {
-      Consumer<Config, Stage>{params, Stage(params.layout.stages)}.run(warp);
+      Consumer<Config, Stage>{params, Stage(params.layout.stages)}.run();
     }
     return;
   }

@@ -4,8 +4,8 @@
 #include "cuda/sm90/gemm_kernel.cuh"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/moe_kernel.cuh"
-#include "cuda/sm90/pair_down_kernel.cuh"
-#include "cuda/sm90/pair_up_kernel.cuh"
+#include "cuda/sm90/pairs/down_kernel.cuh"
+#include "cuda/sm90/pairs/up_kernel.cuh"
 
 namespace ng::sm90 {
 
@@ -23,27 +23,28 @@ const void* function_for() {
   }
 }
 
-template <WeightFormat kFormat, Family kFamily, size_t kRow = 0>
+template <WeightFormat kFormat, MmaType kMma, Family kFamily, size_t kRow = 0>
 const void* search(size_t row) {
   if constexpr (kRow < kKernels.size()) {
     constexpr Kernel kKernel = kKernels[kRow];
-    if constexpr (kKernel.format == kFormat && kKernel.family == kFamily) {
+    if constexpr (kKernel.kind() == KernelKind{kFormat, kMma} && kKernel.family == kFamily) {
       if (row == kRow)
         return function_for<
-            Config<kFormat, kFamily, kKernel.max_tile_m(), kKernel.tile_n, kKernel.features>>();
+            Config<kFormat, kMma, kFamily, kKernel.max_tile_m(), kKernel.tile_n, kKernel.features>>();
     }
-    return search<kFormat, kFamily, kRow + 1>(row);
+    return search<kFormat, kMma, kFamily, kRow + 1>(row);
   } else {
     return nullptr;
   }
 }
 
-template <WeightFormat kFormat, Family kFamily>
+template <WeightFormat kFormat, MmaType kMma, Family kFamily>
 const void* compiled(size_t row) {
-  return search<kFormat, kFamily>(row);
+  return search<kFormat, kMma, kFamily>(row);
 }
 
 }  // namespace ng::sm90
 
-#define NG_COMPILE(FORMAT, FAMILY) \
-  template const void* ng::sm90::compiled<ng::WeightFormat::FORMAT, ng::sm90::Family::FAMILY>(size_t)
+#define NG_COMPILE(FORMAT, MMA, FAMILY) \
+  template const void*                  \
+  ng::sm90::compiled<ng::WeightFormat::FORMAT, ng::MmaType::MMA, ng::sm90::Family::FAMILY>(size_t)

@@ -7,9 +7,9 @@
 
 namespace ng::sm90 {
 
-// For the rows of one format and family. The files in instances/ define them, so a row that was not compiled
+// For the rows of one kind and family. The files in instances/ define them, so a row that was not compiled
 // fails to link.
-template <WeightFormat kFormat, Family kFamily>
+template <WeightFormat kFormat, MmaType kMma, Family kFamily>
 const void* compiled(size_t row);
 
 const void* function_of(const Kernel& kernel);

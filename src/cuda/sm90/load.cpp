@@ -11,7 +11,8 @@ namespace ng::sm90 {
 
 const void* function_of(const Kernel& kernel) {
   static const auto functions = []<size_t... kRows>(std::index_sequence<kRows...>) {
-    return std::array{compiled<kKernels[kRows].format, kKernels[kRows].family>(kRows)...};
+    return std::array{
+        compiled<kKernels[kRows].format, kKernels[kRows].mma, kKernels[kRows].family>(kRows)...};
   }
   (std::make_index_sequence<kKernels.size()>());
   return functions.at(&kernel - kKernels.data());
@@ -23,7 +24,7 @@ void load_kernels(Device& device) {
   load_prelude_kernels();
   load_lean_kernels(device);
 
-  const void* large = function_of(*find_kernel(WeightFormat::kFp8, Family::kLargeM));
+  const void* large = function_of(*find_kernel({WeightFormat::kFp8, MmaType::kE4m3}, Family::kLargeM));
   device.clusters = {0, device.sms};
   for (unsigned size = 2; size <= kMaxCluster; ++size) {
     gpu::with_config(

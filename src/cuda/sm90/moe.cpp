@@ -2,46 +2,21 @@
 #include "cuda/moe/prepare.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/pairs/run.hpp"
 #include "cuda/sm90/run.hpp"
 #include "plan/activations.hpp"
 
 namespace ng::sm90 {
 namespace {
 
-gpu::Inputs inputs_from(const MoeProblem& problem, int64_t first_token) {
-  const InputScaling& scaling = problem.token_scaling;
-  return {.x = from_row(problem.x, first_token),
-          .weights = from_row(problem.weights, first_token),
-          .ids = from_row(problem.ids, first_token),
-          .expert_map = problem.expert_map,
-          .token_scale = scaling.static_scale,
-          .row_scales = problem.x.dtype != NG_E4M3 && !scaling.static_scale.present() && !scaling.per_group,
-          .weight_on_input = problem.weight_on_input,
-          .first_token = static_cast<int>(first_token),
-          .experts = problem.experts()};
+gpu::WeightMaps maps_of(const Experts& experts, const TilePlan& plan) {
+  return {gpu::tensor_map(experts.gate_up, kHalfN, plan.fetch, experts.channel_step()),
+          gpu::tensor_map(experts.down, kHalfN, plan.fetch)};
 }
 
-// Whether long rows start anywhere within a cache line.
-bool straddles_fetches(const Weights& weights) {
-  return weights.cols > kConsumerWarps * kTileK && bytes_of(weights.dtype, weights.row_stride) % 128 != 0;
-}
-
-// make(experts) gives the maps of the tensors that `experts` holds.
-template <class Params>
-void map_weights(Params& params, const MoeProblem& problem, auto make) {
-  if (problem.shared == nullptr) {
-    params.maps = make(problem);
-    return;
-  }
-  Experts routed = problem;
-  routed.gate_up.groups = routed.down.groups = problem.experts() - 1;
-  params.maps = make(routed);
-  params.shared_maps = make(*problem.shared);
-}
-
-// All but the tensor maps, whose boxes depend on the kernel. `tokens` and `hidden` are in the workspace, if
-// anywhere.
-void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& tokens, const View& hidden) {
+// `tokens` and `hidden` are in the workspace.
+void describe_layer(gpu::MoeParams& layer, const MoeProblem& problem, const View& tokens,
+                    const View& hidden) {
   layer.top_k = Divisor::of(problem.top_k());
   layer.routed_scale = problem.routed_scale;
   layer.shared_id = problem.shared != nullptr ? problem.experts() - 1 : -1;
@@ -54,39 +29,6 @@ void describe_layer(gpu::Layer& layer, const MoeProblem& problem, const View& to
   layer.out = problem.out;
 }
 
-void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
-              void* workspace) {
-  gpu::PairParams params{};
-  describe_layer(params, problem, {}, {});
-  map_weights(params, problem, [](const Experts& experts) {
-    return gpu::WeightMaps{gpu::gate_up_tensor_map(experts, kStripRows / 2),
-                           gpu::tensor_map(experts.down, kStripRows)};
-  });
-  if (problem.shared != nullptr) {
-    const auto distance = [&](const gpu::Gemm& gemm, const Weights& shared) {
-      return reinterpret_cast<intptr_t>(shared.scales.data) -
-             reinterpret_cast<intptr_t>(gemm.weight_scales.address(params.shared_id, 0));
-    };
-    params.shared_up_scales = distance(params.up, problem.shared->gate_up);
-    params.shared_down_scales = distance(params.down, problem.shared->down);
-  }
-  params.inputs = inputs_from(problem, 0);
-  params.hidden = static_cast<float*>(workspace);
-  params.pairs = static_cast<int>(problem.tokens()) * problem.top_k();
-  params.strips = plan.strips;
-  params.pdl_trigger = plan.pdl_trigger;
-  params.down_k_tiles = Divisor::of(ceil_div(problem.intermediate(), kTileK));
-
-  params.stages = plan.up_stages;
-  const int up_bytes = pair_up_shared_bytes(problem.down.format, problem.hidden(), plan.up_stages);
-  gpu::launch(function_of(*plan.up), placement.grid(placement.sms, kCtaThreads, up_bytes), placement.stream,
-              &params);
-  params.stages = plan.down_stages;
-  const int down_bytes = pair_down_shared_bytes(problem.down.format, plan.down_stages);
-  gpu::launch(function_of(*plan.down), placement.grid(plan.down_ctas(problem), kCtaThreads, down_bytes),
-              placement.stream, &params);
-}
-
 void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
               void* workspace) {
   const TileWorkspace layout = workspace_for(plan, problem);
@@ -94,20 +36,20 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   uint8_t* base = static_cast<uint8_t*>(workspace) + (round_up(address, TileWorkspace::kAlignment) - address);
   const int token_rows = problem.has_tokens_by_pair() ? problem.top_k() : 1;
   const View tokens =
-      plan::grouped_rows(1, plan.pass_tokens * token_rows, problem.hidden(), base + layout.tokens);
+      padded_rows(problem, plan.pass_tokens * token_rows, problem.hidden(), base + layout.tokens);
   const View hidden =
-      plan::grouped_rows(1, plan.pass_tokens * problem.top_k(), problem.intermediate(), base + layout.hidden);
+      padded_rows(problem, plan.pass_tokens * problem.top_k(), problem.intermediate(), base + layout.hidden);
 
   gpu::PrepareParams prepare{};
   prepare.sort_ctas = plan.sort_ctas;
   prepare.by_pair = problem.has_tokens_by_pair();
-  prepare.in_fragment_order = folds_scales(problem.down.format);
+  prepare.in_fragment_order = takes_fragment_order(plan.kernel->kind(), Family::kMoe);
+  prepare.weight_only = problem.weight_only();
   gpu::MoeParams& params = prepare.moe;
   describe_layer(params, problem, tokens, hidden);
-  map_weights(params, problem, [&](const Experts& experts) {
-    return gpu::WeightMaps{gpu::tensor_map(experts.gate_up, kHalfN, plan.fetch, experts.channel_step()),
-                           gpu::tensor_map(experts.down, kHalfN, plan.fetch)};
-  });
+  Experts routed = problem;
+  routed.gate_up.groups = routed.down.groups = problem.experts() - problem.shared_experts();
+  params.maps = maps_of(routed, plan);
   params.tokens = gpu::GroupRows(tokens);
   params.pairs_in_token_row = Divisor::of(problem.top_k() / token_rows);
   params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
@@ -119,8 +61,12 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   // A stage has no room for a scale of each FP8 row. One for a whole expert costs nothing there.
   params.up.epilogue.late_weight_scales = params.down.epilogue.late_weight_scales =
       problem.down.has_late_scales() && (problem.gate_up.has_row_scales() || problem.down.has_row_scales());
-  params.has_late_step =
-      params.up.epilogue.late_weight_scales || problem.gate_up_bias.present() || problem.down_bias.present();
+  if (problem.weight_only()) {
+    params.up.set_late_scales_apart(problem.gate_up);
+    params.down.set_late_scales_apart(problem.down);
+  }
+  params.has_late_step = params.up.epilogue.late_weight_scales || params.down.epilogue.late_weight_scales ||
+                         problem.gate_up_bias.present() || problem.down_bias.present();
   params.first_bias = first_bias(plan, problem);
   params.burst = plan.burst;
   const InputScaling& scaling = problem.token_scaling;
@@ -130,7 +76,9 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   params.constant_hidden_scales = problem.hidden_scale.present();
   params.lookahead = plan.lookahead;
   params.outputs_in_l2 = plan.in_l2 != 0;
+  params.outputs_policy = params.outputs_in_l2 ? ptx::L2Policy::kEvictLast : ptx::L2Policy::kNormal;
   if (problem.shared != nullptr) {
+    params.shared_maps = maps_of(*problem.shared, plan);
     params.shared_up = params.up;
     params.shared_up.weight_scales = gpu::ScaleTable(problem.shared->gate_up);
     params.shared_down = params.down;
@@ -139,7 +87,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
 
   const gpu::Grid grid = placement.grid(placement.sms, kCtaThreads, shared_bytes(plan, problem));
   for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
-    prepare.inputs = inputs_from(problem, first);
+    prepare.inputs = gpu::Inputs::of(problem, first);
     params.add = from_row(problem.add, first);
     params.out = from_row(problem.out, first);
     params.schedule = schedule_for(

@@ -96,9 +96,9 @@ __device__ __forceinline__ void set_up(const MoeParams& params, int warp) {
   if (ptx::elect_sync()) {
     pipeline().stages_loaded = 0;
     // The signal warp releases a job for the consumers too.
-    control().jobs.barriers.init(warp, gpu::kLanes + 1, 3);
-    pipeline().stages.init(warp, GatheredTokens::kStageArrivals, kConsumerWarps);
-    pipeline().scales.init(warp, gpu::kLanes, kConsumerWarps);
+    control().jobs.barriers.init<kCtaWarps>(warp, gpu::kLanes + 1, 3);
+    pipeline().stages.init<kCtaWarps>(warp, GatheredTokens::kStageArrivals, kConsumerWarps);
+    pipeline().scales.init<kCtaWarps>(warp, gpu::kLanes, kConsumerWarps);
     if (warp < kMoeJobs) ptx::mbarrier_init(&control().job_done[warp], kConsumerWarps);
     ptx::fence_proxy_async();
   }
@@ -134,7 +134,7 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
     } else if (params.has_late_step && work.kind != WorkKind::kStop) {
       const gpu::Gemm& gemm = gemm_of(params, work);
       const auto rows = WeightRows::of<Config>(gemm, work.expert, work.n_tile);
-      if (!Config::kGroupScaled && gemm.epilogue.late_weight_scales) job.late_scales.load<Config>(gemm, rows);
+      if (has_late_scales<Config>(gemm)) job.late_scales.load<Config>(gemm, rows);
       if (gemm.epilogue.bias != nullptr)
         copy_bias<kMaxTileN, 8>(bias_of(params, at.slot), gemm.epilogue, rows);
     }
@@ -232,7 +232,7 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
 #pragma unroll 1
     for (int left = n_tiles_of<Config>(work); left > 0; --left, span.weight_rows.next_tile())
       load_scales(params.stages, batch, k_tiles,
-                  AnyScaleCopier<Config, SourceRow>(gemm, span, {params, job}));
+                  ScaleCopierOf<Config, SourceRow>(gemm, span, SourceRow{params, job}));
   }
   ptx::cp_async_wait_all();
 }
@@ -256,7 +256,9 @@ struct Consumer {
                           .token_scales = constant_scales ? TokenScaling::kConstant : TokenScaling::kByKTile,
                           .block_end = up ? params.up.epilogue.block_end() : kScaleBlock,
                           .row_scales = RowScales::of<Config>(gemm_of(params, job.work), job.work.expert,
-                                                              job.work.n_tile, 0, stage.layout, warp)};
+                                                              job.work.n_tile, 0, stage.layout, warp),
+                          .row_zeros = RowScales::of<Config, true>(gemm_of(params, job.work), job.work.expert,
+                                                                   job.work.n_tile, 0, stage.layout, warp)};
     const int n_tiles = n_tiles_of<Config>(job.work);
 #pragma unroll 1
     do run_tile<Config>(shape, warp, stage, *this);
@@ -266,18 +268,19 @@ struct Consumer {
   // The epilogue.
   template <class Tile>
   __device__ __forceinline__ void finish(Tile& tile) {
-    const gpu::Epilogue& epilogue = params.up.epilogue;  // down's scales are late if up's are
+    const gpu::Epilogue& epilogue = params.up.epilogue;
     const bool borrows_stage = up && hidden_needs_stage(tile);
     if (!borrows_stage) leave_stage(tile, stage);
-    if (!Config::kGroupScaled && epilogue.late_weight_scales) job.late_scales.apply(tile);
+    // Beside FP8 tokens, down's scales are late if up's are.
+    if (has_late_scales<Config>(up || !Config::kWeightOnly ? params.up : params.down))
+      job.late_scales.apply(tile);
     if ((up ? epilogue.bias : params.down.epilogue.bias) != nullptr) {
       const float* bias = bias_of(params, static_cast<int>(&job - control().jobs.jobs));
       transform(tile, [&](float sum, int n, int) { return sum + bias[n]; });
     }
     if (up)
-      store_hidden({epilogue, job.work.expert, job.work.first_row, rows, job.work.n_tile,
-                    folds_scales(Config::kFormat)},
-                   tile, stage);
+      store_hidden<Config>({epilogue, job.work.expert, job.work.first_row, rows, job.work.n_tile}, tile,
+                           stage);
     if (borrows_stage) leave_stage(tile, stage);
     if (!up) store_expert_outputs(params, job.work.place + done, job.pairs, rows, tile);
   }
@@ -289,7 +292,9 @@ __device__ __forceinline__ void consume(const MoeParams& params, int warp) {
   for (JobCursor at(control().jobs); at.wait(); at.advance()) {
     const Job& job = at.job();
     const WorkKind kind = job.kind();
-    if (kind != WorkKind::kCombine) {
+    if (Config::kMma != Config::Down::kMma && kind == WorkKind::kDown) {
+      Consumer<typename Config::Down>{params, job, stage, false}.run(warp);
+    } else if (kind != WorkKind::kCombine) {
       Consumer<Config>{params, job, stage, kind == WorkKind::kUp}.run(warp);
     } else if (params.out.dtype == NG_FLOAT16) {
       combine<NG_FLOAT16>(params, job.work, job.router_weights, warp, stage);

@@ -21,14 +21,11 @@ __device__ __forceinline__ uint8_t* expert_outputs_at(const MoeParams& params, i
 // swap-AB tile's threads hold them. That needs no transposition here, and the combine undoes it after
 // summing. Position 32w + 4g + 2 half + r holds column 128 half + 16w + 8r + g.
 
-__device__ __forceinline__ ptx::L2Policy outputs_policy(const MoeParams& params) {
-  return params.outputs_in_l2 ? ptx::L2Policy::kEvictLast : ptx::L2Policy::kNormal;
-}
-
 template <int kTileM, int kFirst>
 __device__ __forceinline__ void store_expert_outputs(const MoeParams& params, int place, const int* pairs,
                                                      int rows, const SwapAbTile<kTileM, 2, kFirst>& tile) {
   uint8_t* to = expert_outputs_at(params, place, 0) + gpu::thread_index() / 4 * 8;
+  asm("" : "+l"(to));  // whole, so that one multiply-add makes each address
   const int* own_pairs = pairs + tile.own_m();
   const int own_rows = rows - tile.own_m();
 #pragma unroll
@@ -42,10 +39,9 @@ __device__ __forceinline__ void store_expert_outputs(const MoeParams& params, in
       const int i = step / 2 + own / 2 * 4 + own % 2;
       const uint2 four{gpu::pack_bf16(tile.accum[i], tile.accum[i + 2]),
                        gpu::pack_bf16(tile.accum[tile.kHalfSize + i], tile.accum[tile.kHalfSize + i + 2])};
-      if (step + own / 2 * 8 + own % 2 < own_rows) {
-        ptx::st_global_8(to + static_cast<uint64_t>(static_cast<uint32_t>(pair[own])) * kExpertOutputBytes,
-                         four, outputs_policy(params));
-      }
+      ptx::st_global_8_if(step + own / 2 * 8 + own % 2 < own_rows,
+                          to + uint64_t{static_cast<uint32_t>(pair[own])} * kExpertOutputBytes, four,
+                          params.outputs_policy);
     }
   }
 }
@@ -64,7 +60,7 @@ __device__ __forceinline__ void store_expert_outputs(const MoeParams& params, in
                               tile.accum[64 * half + 8 * step + 4 + 2 * r + e]);
       };
       const uint4 eight{pack(0, 0), pack(1, 0), pack(0, 1), pack(1, 1)};
-      if (live) ptx::st_global_16(to + 64 * step, eight, outputs_policy(params));
+      if (live) ptx::st_global_16(to + 64 * step, eight, params.outputs_policy);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The epilogue of a gated tile: activation, then quantisation in groups of 128 channels.
+// The epilogue of a gated tile: activation, then quantisation in groups of 128 channels, or rounding to bf16.
 #pragma once
 
 #include "cuda/parts/activation.cuh"
@@ -13,7 +13,6 @@ namespace ng::sm90 {
 struct HiddenTile {
   const gpu::Epilogue& epilogue;
   int expert, first_row, rows, n_tile;
-  bool in_fragment_order;
 
   __device__ __forceinline__ gpu::FixedScale fixed_scale() const {
     return gpu::FixedScale(epilogue.hidden_scale.of(expert));
@@ -42,21 +41,33 @@ inline constexpr int kWarpPitch = gpu::kLaneValues + 4;
 inline constexpr int kTokenPitch = kConsumerWarps * kWarpPitch + 4;
 static_assert(kRoundTokens * kTokenPitch * 4 == kRoundBytes);
 
-template <gpu::Formula kFormula, int kTileM, int kFirst>
-__device__ __forceinline__ void activate_round(const SwapAbTile<kTileM, 2, kFirst>& tile, int first, int rows,
-                                               const gpu::Gate& gate, float* to) {
+// The rounds share their code, which would otherwise come from L2 line by line. So each round's sums move to
+// the registers of the first's.
+template <int kTileM, int kFirst = kRoundTokens>
+__device__ __forceinline__ void move_to_front(float (&accum)[kTileM], int first) {
+  if constexpr (kFirst + kRoundTokens < kTileM) {
+    if (first > kFirst) return move_to_front<kTileM, kFirst + kRoundTokens>(accum, first);
+  }
 #pragma unroll
-  for (int step = 0; step < kRoundTokens; step += kStepM) {
-    if (first + step >= kTileM || (step > 0 && kFirst + first + step >= rows)) break;
+  for (int i = 0; i < least(kTileM - kFirst, kRoundTokens) / 2; ++i) {
+    accum[i] = accum[kFirst / 2 + i];
+    accum[kTileM / 2 + i] = accum[kTileM / 2 + kFirst / 2 + i];
+  }
+  pin<kStepM / 2>(accum);  // keeps the cases from turning into selects
+}
+
+template <gpu::Formula kFormula, int kTileM>
+__device__ __forceinline__ void activate_round(const float (&accum)[kTileM], int rows, const gpu::Gate& gate,
+                                               float* to) {
 #pragma unroll
-    for (int i = 0; i < kStepM / 2; ++i) {
-      const int sum = (first + step) / 2 + i;
-      to[(step + i / 4 * 8 + i % 2) * kTokenPitch + i / 2 % 2 * 8] =
-          gpu::gated<kFormula>(tile.accum[sum], tile.accum[tile.kHalfSize + sum], gate);
-    }
+  for (int i = 0; i < least(kTileM, kRoundTokens) / 2; ++i) {
+    if (i == kStepM / 2 && rows <= kStepM) break;
+    to[(i / 4 * 8 + i % 2) * kTokenPitch + i / 2 % 2 * 8] =
+        gpu::gated<kFormula>(accum[i], accum[kTileM / 2 + i], gate);
   }
 }
 
+template <class Config>
 __device__ __forceinline__ void quantize_round(const HiddenTile& out, int first, const float* buffer) {
   const int token = static_cast<int>(gpu::thread_index()) / gpu::kGroupLanes;
   const int part = static_cast<int>(gpu::thread_index()) % gpu::kGroupLanes;
@@ -71,28 +82,58 @@ __device__ __forceinline__ void quantize_round(const HiddenTile& out, int first,
     }
   }
   const gpu::QuantizedLane result = gpu::quantize_group(values, out.fixed_scale());
-  gpu::store_k_tile(out.row_of(first + token), result.bytes, live, out.in_fragment_order);
+  gpu::store_k_tile(out.row_of(first + token), result.bytes, live, Config::kInFragmentOrder);
   if (live && part == 0) out.scale_of(first + token) = result.scale;
 }
 
+// A lane stores sixteen of a token's values, or zeros where its row is padded.
+template <class Config>
+__device__ __forceinline__ void store_round(const HiddenTile& out, int first, const float* buffer) {
+  const int token = static_cast<int>(gpu::thread_index()) / gpu::kGroupLanes;
+  const int part = static_cast<int>(gpu::thread_index()) % gpu::kGroupLanes;
+  const int byte = 2 * (out.n_tile * kHalfN + part * gpu::kLaneValues);
+  if (first + token >= out.rows || byte >= out.epilogue.hidden.row_bytes) return;
+  const auto value = [&](int i) {
+    const int channel =
+        Config::kInFragmentOrder ? gpu::wide_fragment_source(part, i) : part * gpu::kLaneValues + i;
+    return channel < out.channels() ? buffer[token * kTokenPitch + channel / 16 * kWarpPitch + channel % 16]
+                                    : 0.0F;
+  };
+  const auto pair = [&](int i) { return gpu::pack_bf16(value(i), value(i + 1)); };
+  const gpu::GroupRows& hidden = out.epilogue.hidden;
+  auto* to = reinterpret_cast<uint4*>(hidden.data +
+                                      int64_t{out.first_row + first + token} * hidden.row_bytes + byte);
+  to[0] = {pair(0), pair(2), pair(4), pair(6)};
+  to[1] = {pair(8), pair(10), pair(12), pair(14)};
+}
+
 // `stage` is the tile's last, borrowed for one buffer, or for two if it has room.
-template <int kTileM, int kFirst>
-__device__ __forceinline__ void store_hidden(const HiddenTile& out, const SwapAbTile<kTileM, 2, kFirst>& tile,
+template <class Config, int kTileM, int kFirst>
+__device__ __forceinline__ void store_hidden(const HiddenTile& out, SwapAbTile<kTileM, 2, kFirst>& tile,
                                              const Stage& stage) {
   const bool two_buffers = stage.layout.stage_bytes >= 2 * kRoundBytes;
-#pragma unroll
+  constexpr bool kWouldSpill = is_gemm(Config::kFamily) ||
+                               (Config::kScalesInKTile > 1 && !Config::kWeightOnly && !Config::kFoldsScales);
+#pragma unroll(kWouldSpill ? kTileM : 1)
   for (int first = 0; first < kTileM; first += kRoundTokens) {
-    if (first > 0 && kFirst + first >= out.rows) break;
+    if (first > 0) {
+      if (kFirst + first >= out.rows) break;
+      move_to_front(tile.accum, first);
+    }
     if (first == 0 || !two_buffers) sync_consumers();  // the other warps have finished with the memory too
     auto* buffer =
         reinterpret_cast<float*>(stage.memory() + (two_buffers ? first / kRoundTokens % 2 * kRoundBytes : 0));
     float* own = buffer + (tile.own_m() - kFirst) * kTokenPitch + gpu::thread_index() / 32 * kWarpPitch +
                  lane_index() / 4;
     gpu::with_formula(out.epilogue.gate, [&](auto formula) NG_INLINE {
-      activate_round<formula()>(tile, first, out.rows, out.epilogue.gate, own);
+      activate_round<formula()>(tile.accum, out.rows - kFirst - first, out.epilogue.gate, own);
     });
     sync_consumers();
-    quantize_round(out, kFirst + first, buffer);
+    if constexpr (Config::kWeightOnly) {
+      store_round<Config>(out, kFirst + first, buffer);
+    } else {
+      quantize_round<Config>(out, kFirst + first, buffer);
+    }
   }
   ptx::fence_proxy_async();  // TMA refills the stage next
 }
@@ -100,6 +141,7 @@ __device__ __forceinline__ void store_hidden(const HiddenTile& out, const SwapAb
 // ---- Direct tiles
 
 // The four lanes of a quad hold all of a token's 128 activations.
+template <class Config>
 __device__ __forceinline__ void store_hidden(const HiddenTile& out, DirectTile<kMaxTileN>& tile,
                                              const Stage& /*released*/) {
   constexpr int kValues = kHalfN / 2;

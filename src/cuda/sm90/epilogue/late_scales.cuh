@@ -35,6 +35,13 @@ __device__ __forceinline__ void copy_bias(float* to, const gpu::Epilogue& epilog
   }
 }
 
+template <class Config>
+__device__ __forceinline__ bool has_late_scales(const gpu::Gemm& gemm) {
+  constexpr FormatInfo kInfo = info_of(Config::kFormat);
+  constexpr bool kMay = Config::kWeightOnly ? kInfo.global_scale || kInfo.bits == 8 : !Config::kGroupScaled;
+  return kMay && gemm.epilogue.late_weight_scales;
+}
+
 struct LateWeightScales {
   float weights[kMaxTileN];
 
@@ -42,8 +49,8 @@ struct LateWeightScales {
   __device__ __forceinline__ void load(const gpu::Gemm& gemm, const WeightRows& rows) {
 #pragma unroll 1
     for (int n = lane_index(); n < Config::kTileN; n += gpu::kLanes)
-      copy_late_scale(weights[n], !Config::kGroupScaled && gemm.epilogue.late_weight_scales,
-                      gemm.weight_scales, rows.group, rows.at(n));
+      copy_late_scale(weights[n], has_late_scales<Config>(gemm),
+                      Config::kWeightOnly ? gemm.global_scales : gemm.weight_scales, rows.group, rows.at(n));
   }
 
   template <class Tile>
@@ -53,7 +60,7 @@ struct LateWeightScales {
 };
 
 struct alignas(16) LateScales : LateWeightScales {
-  float bias[kMaxTileN], tokens[kMaxTileM];
+  float bias[kMaxTileN], tokens[kTallTileM];  // a slot ends after the tokens that its kernel can have
 
   template <class Config>
   __device__ __forceinline__ void load(const gpu::Gemm& gemm, const WeightRows& rows, const TileRows& tile) {
@@ -77,6 +84,6 @@ struct alignas(16) LateScales : LateWeightScales {
     }
   }
 };
-static_assert(sizeof(LateScales) == kLateBytes);
+static_assert(sizeof(LateScales) == late_bytes(kTallTileM));
 
 }  // namespace ng::sm90

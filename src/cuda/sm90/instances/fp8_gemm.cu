@@ -1,5 +1,5 @@
 #include "cuda/formats/fp8.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kFp8, kSmallM);
-NG_COMPILE(kFp8, kVariableM);
+NG_COMPILE(kFp8, kE4m3, kSmallM);
+NG_COMPILE(kFp8, kE4m3, kVariableM);

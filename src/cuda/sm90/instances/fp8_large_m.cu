@@ -1,4 +1,4 @@
 #include "cuda/formats/fp8.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kFp8, kLargeM);
+NG_COMPILE(kFp8, kE4m3, kLargeM);

@@ -1,6 +1,6 @@
 #include "cuda/formats/fp8.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kFp8, kMoe);
-NG_COMPILE(kFp8, kPairUp);
-NG_COMPILE(kFp8, kPairDown);
+NG_COMPILE(kFp8, kE4m3, kMoe);
+NG_COMPILE(kFp8, kE4m3, kPairUp);
+NG_COMPILE(kFp8, kE4m3, kPairDown);

@@ -1,5 +1,5 @@
 #include "cuda/formats/int4.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kInt4G128, kSmallM);
-NG_COMPILE(kInt4G128, kVariableM);
+NG_COMPILE(kInt4G128, kE4m3, kSmallM);
+NG_COMPILE(kInt4G128, kE4m3, kVariableM);

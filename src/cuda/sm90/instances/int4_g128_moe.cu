@@ -1,6 +1,6 @@
 #include "cuda/formats/int4.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kInt4G128, kMoe);
-NG_COMPILE(kInt4G128, kPairUp);
-NG_COMPILE(kInt4G128, kPairDown);
+NG_COMPILE(kInt4G128, kE4m3, kMoe);
+NG_COMPILE(kInt4G128, kE4m3, kPairUp);
+NG_COMPILE(kInt4G128, kE4m3, kPairDown);

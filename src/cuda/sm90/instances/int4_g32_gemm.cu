@@ -1,5 +1,5 @@
 #include "cuda/formats/int4.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kInt4G32, kSmallM);
-NG_COMPILE(kInt4G32, kVariableM);
+NG_COMPILE(kInt4G32, kE4m3, kSmallM);
+NG_COMPILE(kInt4G32, kE4m3, kVariableM);

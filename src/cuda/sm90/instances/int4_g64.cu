@@ -1,8 +1,8 @@
 #include "cuda/formats/int4.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kInt4G64, kSmallM);
-NG_COMPILE(kInt4G64, kVariableM);
-NG_COMPILE(kInt4G64, kMoe);
-NG_COMPILE(kInt4G64, kPairUp);
-NG_COMPILE(kInt4G64, kPairDown);
+NG_COMPILE(kInt4G64, kE4m3, kSmallM);
+NG_COMPILE(kInt4G64, kE4m3, kVariableM);
+NG_COMPILE(kInt4G64, kE4m3, kMoe);
+NG_COMPILE(kInt4G64, kE4m3, kPairUp);
+NG_COMPILE(kInt4G64, kE4m3, kPairDown);

@@ -1,5 +1,5 @@
 #include "cuda/formats/mxfp4.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kMxfp4, kSmallM);
-NG_COMPILE(kMxfp4, kVariableM);
+NG_COMPILE(kMxfp4, kE4m3, kSmallM);
+NG_COMPILE(kMxfp4, kE4m3, kVariableM);

@@ -1,6 +1,6 @@
 #include "cuda/formats/mxfp4.cuh"
 #include "cuda/sm90/instances.cuh"
 
-NG_COMPILE(kMxfp4, kMoe);
-NG_COMPILE(kMxfp4, kPairUp);
-NG_COMPILE(kMxfp4, kPairDown);
+NG_COMPILE(kMxfp4, kE4m3, kMoe);
+NG_COMPILE(kMxfp4, kE4m3, kPairUp);
+NG_COMPILE(kMxfp4, kE4m3, kPairDown);

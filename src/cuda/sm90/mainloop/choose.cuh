@@ -6,6 +6,7 @@
 #include "cuda/sm90/mainloop/folded.cuh"
 #include "cuda/sm90/mainloop/grouped.cuh"
 #include "cuda/sm90/mainloop/swap_ab.cuh"
+#include "cuda/sm90/mainloop/weight_only.cuh"
 
 namespace ng::sm90 {
 
@@ -68,26 +69,34 @@ __device__ __forceinline__ void run_variable_m(const TileShape& shape, int warp,
   }
 }
 
+// The rows of the loop that follows one of `tokens`.
+template <class Config>
+constexpr int next_loop(int tokens) {
+  if (tokens >= kFullTileM) return least(tokens + kSmallTileM, Config::kMostRows);
+  if (Config::has(kEveryLoop)) return round_up(tokens + 1, kStepM);
+  return tokens + least(tokens, 2 * kStepM);
+}
+
 // Runs the smallest loop from kTokens up that holds the rows.
 template <class Config, int kTokens, int kTileM, int kHalves>
 __device__ __forceinline__ void multiply_decoded(SwapAbTile<kTileM, kHalves>& tile, const TileShape& shape,
                                                  int warp, Stage& stage) {
   if constexpr (kTokens < kTileM) {
-    constexpr int kNext = Config::has(kEveryLoop) || kTokens == kFullTileM
-                              ? round_up(kTokens + 1, kStepM)
-                              : least(2 * kTokens, least(kTileM, kFullTileM));
-    if (shape.rows > kTokens) return multiply_decoded<Config, kNext>(tile, shape, warp, stage);
+    if (shape.rows > kTokens)
+      return multiply_decoded<Config, next_loop<Config>(kTokens)>(tile, shape, warp, stage);
   }
   const auto multiply = [&](auto token_scales) NG_INLINE {
-    if constexpr (folds_scales(Config::kFormat)) {
+    if constexpr (Config::kWeightOnly) {
+      multiply_weight_only<Config, kTokens>(tile, shape, warp, stage);
+    } else if constexpr (Config::kFoldsScales) {
       multiply_folded<kTokens, token_scales(), !Config::has(kUnpromoted)>(tile, shape, warp, stage);
     } else {
       multiply_grouped<typename Config::Traits, kTokens, token_scales()>(tile, shape, warp, stage);
     }
   };
-  if constexpr (Config::has(kUnpromoted)) {
+  if constexpr (Config::has(kUnpromoted) || Config::kWeightOnly) {
     multiply(std::false_type{});
-  } else if constexpr (Config::has(kEveryLoop) || Config::kScalesInKTile == 1) {
+  } else if constexpr (Config::has(kEveryLoop) || Config::kScalesInKTile == 1 || kTokens > kMaxTileM) {
     shape.token_scales == TokenScaling::kByKTile ? multiply(std::true_type{}) : multiply(std::false_type{});
   } else {
     multiply(std::true_type{});
@@ -100,10 +109,10 @@ template <class Config, int kFewest = Config::has(kEveryLoop) ? kStepM / 2 : kSt
 __device__ __forceinline__ void run_decoded(const TileShape& shape, int warp, Stage& stage,
                                             Consumer& consumer) {
   if constexpr (kTileM < Config::kMostRows) {
-    constexpr int kNext = least(kTileM == kStepM ? kSmallTileM : kMaxTileM, Config::kMostRows);
+    constexpr int kLarge = Config::kMostRows == kTallTileM ? 2 * kTileM : kMaxTileM;
+    constexpr int kNext = least(kTileM == kStepM ? kSmallTileM : kLarge, Config::kMostRows);
     if (shape.rows > kTileM)
-      return run_decoded<Config, kTileM + (Config::has(kEveryLoop) || kTileM == kStepM ? 1 : 2) * kStepM,
-                         kNext>(shape, warp, stage, consumer);
+      return run_decoded<Config, next_loop<Config>(kTileM), kNext>(shape, warp, stage, consumer);
   }
   SwapAbTile<kTileM, Config::kTileN / kHalfN> tile;
   multiply_decoded<Config, kFewest>(tile, shape, warp, stage);

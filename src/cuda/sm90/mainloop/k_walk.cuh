@@ -14,8 +14,8 @@ enum class TokenScaling { kByKTile, kConstant, kOnes };
 struct TileShape {
   int rows, k_tiles;
   TokenScaling token_scales;
-  int block_end;         // the first row of the high half that belongs to the next scale block
-  RowScales row_scales;  // the thread's own, of group-scaled weights
+  int block_end;                    // the first row of the high half that belongs to the next scale block
+  RowScales row_scales, row_zeros;  // the thread's own, of group-scaled weights
 };
 
 // A swap-AB thread's share of the scales of kTokens tokens; without kLoad, ones.

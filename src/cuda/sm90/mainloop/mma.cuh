@@ -10,7 +10,7 @@ namespace ng::sm90 {
 
 inline constexpr int kMmaK = 32;  // of one instruction
 
-// The MMAs that share out a swap-AB tile's tokens. The tallest has no registers for all their accumulators
+// The MMAs that share out a swap-AB tile's tokens. The tallest have no registers for all their accumulators
 // twice.
 constexpr int chunks_for(int tokens) { return tokens > kFullTileM ? 2 : 1; }
 
@@ -27,7 +27,7 @@ __device__ __forceinline__ void start_mma(float (&mma_accum)[kSize], uint32_t a,
   ptx::wgmma_commit_group();
 }
 
-// A warp's sixteen rows of wgmma's A operand over one group of K, in registers.
+// A warp's sixteen rows of wgmma's A operand over some bytes of K, in registers.
 template <int kGroupK>
 struct Fragment {
   uint32_t steps[kGroupK / kMmaK][4];

@@ -15,14 +15,24 @@ struct ScaleSpan {
   int first_k_tile, k_tiles;  // where the CTA starts, and how many the GEMM has
 };
 
+// A weight-only kernel for int4 or e4m3 takes groups of any size, and a format whose scales are single bytes
+// has these as constants.
 template <class Traits>
 struct ScaleBytes {
+  static constexpr FormatInfo kInfo = info_of(Traits::kFormat);
+  static constexpr bool kAnyGroups = Traits::kMma != MmaType::kE4m3 && kInfo.decoder != Decoder::kE2m1;
+  static constexpr bool kConstant = !kAnyGroups && !kInfo.scale_dtypes.has(NG_FLOAT32);
   int in_k_tile;
 
-  // A format with one dtype of scale has these as constants.
-  static constexpr bool kOnlyE8m0 = !info_of(Traits::kFormat).scale_dtypes.has(NG_FLOAT32);
-  __device__ __forceinline__ explicit ScaleBytes(int shift)
-      : in_k_tile(Traits::kScalesInKTile << (kOnlyE8m0 ? 0 : shift)) {}
+  __device__ __forceinline__ static int group_shift(const gpu::Gemm& gemm) {
+    return kAnyGroups ? gemm.group_shift : std::countr_zero(static_cast<unsigned>(Traits::kGroupK));
+  }
+  __device__ __forceinline__ static int scales_in_k_tile(const gpu::Gemm& gemm) {
+    return kTileK >> group_shift(gemm);
+  }
+
+  __device__ __forceinline__ explicit ScaleBytes(int bytes)
+      : in_k_tile(kConstant ? Traits::kScalesInKTile : bytes) {}
 
   __device__ __forceinline__ int span() const { return scale_span(in_k_tile); }
 };
@@ -37,15 +47,24 @@ template <class Config>
 class GroupScaleCopier {
  public:
   __device__ __forceinline__ GroupScaleCopier(const gpu::Gemm& gemm, const ScaleSpan& span)
-      : table_(gemm.weight_scales),
-        rows_(span.weight_rows),
-        start_(table_.address(rows_.group, 0, span.first_k_tile * Config::kScalesInKTile)),
-        left_((gemm.k / Config::kGroupK - span.first_k_tile * Config::kScalesInKTile) << table_.shift) {}
+      : GroupScaleCopier(gemm, gemm.weight_scales, span) {}
+
+  // `table` is the GEMM's scales, or its zero points.
+  __device__ __forceinline__ GroupScaleCopier(const gpu::Gemm& gemm, const gpu::ScaleTable& table,
+                                              const ScaleSpan& span)
+      : gemm_(gemm), table_(table), rows_(span.weight_rows) {
+    const int first = span.first_k_tile * Bytes::scales_in_k_tile(gemm);
+    start_ = table.address(rows_.group, 0, first);
+    left_ = (((gemm.k - 1) >> Bytes::group_shift(gemm)) + 1 - first) << table.shift;
+  }
+
+  __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
+    copy_batch(to, layout.scale_pitch);
+  }
 
   // Row r goes to `to` - (r + 1) x pitch. Zeros follow a row's last scale.
-  __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
-    const int pitch = layout.scale_pitch;
-    const ScaleBytes<Config> bytes(table_.shift);
+  __device__ __forceinline__ void copy_batch(uint32_t to, int pitch) {
+    const Bytes bytes(Bytes::scales_in_k_tile(gemm_) << table_.shift);
     if (table_.has_plain_rows) {
       copy_pieces(to, pitch, min(bytes.span(), (left_ + bytes.in_k_tile - 1) & -bytes.in_k_tile));
     } else {
@@ -59,6 +78,8 @@ class GroupScaleCopier {
   }
 
  private:
+  using Bytes = ScaleBytes<Config>;
+
   // This warp's instructions delay the consumers'. A lane's rows are 16 or 32 apart, and so have one skew.
   // Past the last row it repeats its last.
   __device__ __forceinline__ void copy_pieces(uint32_t to, int pitch, int wanted) const {
@@ -103,9 +124,9 @@ class GroupScaleCopier {
                               (at < left_ ? at * table_.k_stride : 0);
         const uint32_t own = to - (row + 1) * pitch + at;
         auto* narrow = static_cast<uint8_t*>(__cvta_shared_to_generic(own));
-        if (table_.dtype == NG_FLOAT32) {
+        if (table_.shift == 2) {
           ptx::cp_async_4(own, from, at < left_ ? 4 : 0);
-        } else if (table_.dtype == NG_E8M0) {
+        } else if (table_.shift == 0) {
           *narrow = at < left_ ? *from : 0;
         } else {
           *reinterpret_cast<uint16_t*>(narrow) = at < left_ ? *reinterpret_cast<const uint16_t*>(from) : 0;
@@ -115,6 +136,7 @@ class GroupScaleCopier {
     __threadfence_block();  // the batch's arrival covers only cp.async
   }
 
+  const gpu::Gemm& gemm_;
   const gpu::ScaleTable& table_;
   const WeightRows& rows_;
   const uint8_t* start_;  // of the span, in row 0
@@ -141,23 +163,31 @@ struct KTileScales {
 };
 
 // The consumers' side, for a thread's rows of a swap-AB tile. Thread t of a quad reads the tth of four scales
-// along K, or of the two that a K tile has.
+// along K, or of the two that a K tile has; in a weight-only tile, that of the tth 32 weights.
 struct RowScales {
   uint32_t offsets[2];  // of each half's two rows, in 16 bits: the largest loops have no more registers
-  int shift;
+  int in_k_tile;        // bytes; 0 if there is no such table
   ng_format dtype;
 
-  template <class Config>
+  __device__ __forceinline__ bool exist() const { return in_k_tile != 0; }
+
+  template <class Config, bool kZeroPoints = false>
   __device__ __forceinline__ static RowScales of(const gpu::Gemm& gemm, int group, int n_tile,
                                                  int first_k_tile, const StageLayout& layout, int warp) {
-    if constexpr (!Config::kGroupScaled) return {};
-    const gpu::ScaleTable& table = gemm.weight_scales;
+    using Bytes = ScaleBytes<Config>;
+    if constexpr (kZeroPoints ? !Config::kWeightOnly || !Bytes::kInfo.zero_point : !Config::kGroupScaled)
+      return {};
+    const gpu::ScaleTable& table = kZeroPoints ? gemm.zeros : gemm.weight_scales;
+    if (Bytes::kAnyGroups && table.data == nullptr) return {};
     const auto rows = WeightRows::of<Config>(gemm, group, n_tile);
-    const auto start = static_cast<int>(
-        reinterpret_cast<uintptr_t>(table.address(group, 0, first_k_tile * Config::kScalesInKTile)));
+    const int count = Bytes::scales_in_k_tile(gemm);
+    const auto start =
+        static_cast<int>(reinterpret_cast<uintptr_t>(table.address(group, 0, first_k_tile * count)));
     const int lane = lane_index(), mask = table.has_plain_rows ? 15 : 0;
-    const int in_span = lane % (Config::kScalesInKTile == 2 ? 2 : 4) << table.shift;
-    RowScales result{.shift = table.shift, .dtype = table.dtype};
+    const int own = Config::kWeightOnly ? lane % 4 * count / 4 : lane % (Config::kScalesInKTile == 2 ? 2 : 4);
+    const int pitch = kZeroPoints ? layout.zero_pitch : layout.scale_pitch;
+    const int first = (own << table.shift) - (kZeroPoints ? Config::kTileN * layout.scale_pitch : 0);
+    RowScales result{.in_k_tile = count << table.shift, .dtype = table.dtype};
 #pragma unroll
     for (int i = 0; i < Config::kTileN / kHalfN * 2; ++i) {
       constexpr bool kMayShare = info_of(Config::kFormat).block_n[1] != 0;
@@ -165,7 +195,7 @@ struct RowScales {
       const unsigned source = rows.first[i / 2] + row * rows.step;
       const unsigned skew =
           (start + (kMayShare ? source >> table.row_shift : source) * table.row_bytes) & mask;
-      const int offset = static_cast<int>(skew) + in_span - (i / 2 * kHalfN + row + 1) * layout.scale_pitch;
+      const int offset = static_cast<int>(skew) + first - (i / 2 * kHalfN + row + 1) * pitch;
       result.offsets[i / 2] = i % 2 == 0 ? offset : __byte_perm(result.offsets[i / 2], offset, 0x5410);
     }
     return result;
@@ -173,7 +203,7 @@ struct RowScales {
 
   template <class Traits>
   __device__ __forceinline__ const uint8_t* address(int half, int row, const KTileScales& scales) const {
-    const ScaleBytes<Traits> bytes(shift);
+    const ScaleBytes<Traits> bytes(in_k_tile);
     int offset;  // volatile, or the unpacking would be hoisted
     asm volatile("prmt.b32 %0, %1, 0, %2;"
                  : "=r"(offset)

@@ -83,12 +83,19 @@ struct TmaTokens {
   bool exist;  // not in the tile that pads a multicast
   int box_rows;
 
-  __device__ __forceinline__ int tma_bytes() const { return exist ? box_rows * kTokenBytes : 0; }
+  __device__ __forceinline__ int tma_bytes() const {
+    return exist ? box_rows * kTokenBytes : 0;
+  }  // of a panel
 
+  template <int kPanels>
   __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
     if (!exist) return;
-    ptx::cp_async_bulk_tensor(stage.address() + offset, map, k_tile * kTokenBytes, first_row, group,
-                              stage.full(), ptx::L2Policy::kNormal);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::cp_async_bulk_tensor(stage.address() + offset + panel * 16 * stage.layout.panel_sixteenths, map,
+                                (k_tile * kPanels + panel) * kTokenBytes, first_row, group, stage.full(),
+                                ptx::L2Policy::kNormal);
+    }
   }
 };
 
@@ -117,8 +124,9 @@ class GatheredTokens {
     start_ = source.data + chunk * 16;
   }
 
+  template <int kPanels>
   __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
-    const uint8_t* from = start_ + k_tile * kTokenBytes;
+    const uint8_t* from = start_ + k_tile * kPanels * kTokenBytes;
     const uint32_t to = stage.address() + offset + in_stage_;
 #pragma unroll
     for (int batch = 0; batch < kMaxTileM; batch += 2 * kStepM) {
@@ -129,8 +137,13 @@ class GatheredTokens {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = batch + i / 4 * kStepM + i % 4;
-        if (row < kMaxTileM && row < rows_ - first_row_)
-          ptx::cp_async_16((to ^ (i % 4 * 16)) + row * kTokenBytes, from + own[i]);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          if (row < kMaxTileM && row < rows_ - first_row_)
+            ptx::cp_async_16(
+                (to ^ (i % 4 * 16)) + panel * 16 * stage.layout.panel_sixteenths + row * kTokenBytes,
+                from + own[i] + panel * kTokenBytes);
+        }
       }
     }
     // wgmma reads the rows on the strength of this barrier alone: a proxy fence would stall every K tile.
@@ -166,12 +179,12 @@ __device__ __forceinline__ void fill_stages(ProducerStage& stage, const WeightLo
     }
     stage.wait_empty();
     if (!Tokens::kWholeWarp || ptx::elect_sync()) {
-      ptx::mbarrier_arrive_expect_tx(stage.full(), weights.bytes + tokens.tma_bytes());
+      ptx::mbarrier_arrive_expect_tx(stage.full(), weights.bytes + Config::kPanels * tokens.tma_bytes());
       if (pace.with_pdl && k_tile == pace.first)
         ptx::griddepcontrol_wait();  // so late that the load follows at once
       weights.load(stage, k_tile);
     }
-    tokens.load(stage, weights.kBytes, k_tile);
+    tokens.template load<Config::kPanels>(stage, weights.kBytes, k_tile);
   }
 }
 

@@ -121,7 +121,30 @@ class AnyScaleCopier {
   std::conditional_t<Config::kGroupScaled, GroupScaleCopier<Config>, Fp8ScaleCopier<Config>> weights_;
 };
 
-// The same for the usual FP8 scheme, in a third of the instructions: weights in blocks, and up to kRows
+// Those of a weight-only tile, and its zero points.
+template <class Config>
+class WeightOnlyCopier {
+ public:
+  template <class SourceRow>
+  __device__ __forceinline__ WeightOnlyCopier(const gpu::Gemm& gemm, const ScaleSpan& span, SourceRow)
+      : gemm_(gemm), scales_(gemm, span), zeros_(gemm, gemm.zeros, span) {}
+
+  __device__ __forceinline__ void copy_batch(uint32_t to, const StageLayout& layout) {
+    if (gemm_.weight_scales.data != nullptr) scales_.copy_batch(to, layout.scale_pitch);
+    if (info_of(Config::kFormat).zero_point && gemm_.zeros.data != nullptr)
+      zeros_.copy_batch(to - Config::kTileN * layout.scale_pitch, layout.zero_pitch);
+  }
+
+ private:
+  const gpu::Gemm& gemm_;
+  GroupScaleCopier<Config> scales_, zeros_;
+};
+
+template <class Config, class SourceRow>
+using ScaleCopierOf =
+    std::conditional_t<Config::kWeightOnly, WeightOnlyCopier<Config>, AnyScaleCopier<Config, SourceRow>>;
+
+// AnyScaleCopier for the usual FP8 scheme, in a third of the instructions: weights in blocks, and up to kRows
 // consecutive tokens with scales of their own, of which a lane copies kVector at once.
 template <int kVector, int kRows>
 class BlockScaleCopier {

@@ -1,14 +1,12 @@
-// The second kernel of a layer in decode (pair_up_kernel.cuh). A CTA owns some output columns and walks all
+// The second kernel of a layer in decode (up_kernel.cuh). A CTA owns some output columns and walks all
 // the pairs in expert order, so the top-k sum stays in registers.
 #pragma once
 
 #include "cuda/moe/inputs.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/mainloop/strips.cuh"
+#include "cuda/sm90/pairs/strips.cuh"
 
 namespace ng::sm90::pair_down {
-
-using gpu::PairParams;
 
 struct SortedPair {
   int16_t expert, pair;
@@ -61,11 +59,9 @@ __device__ __forceinline__ int sort_pairs(const PairParams& params, Control& sha
 template <class Config>
 __device__ __forceinline__ void produce(const PairParams& params, Control& shared, Strips<Config> strips,
                                         int producer, int vectors, int first_column, int n_strips) {
-  const Divisor k_tiles = params.down_k_tiles;
-  const gpu::ScaleTable& scales = params.down.weight_scales;
+  const Divisor k_tiles = params.k_tiles;
   const bool second_strip = lane_index() >= kStripRows;
   const int own_row = first_column + lane_index() % kStripRows;
-  const int64_t row_bytes = scales.row_stride << scales.shift;
 #pragma unroll 1
   for (int first = 0; first < vectors; first += kConsumerWarps) {
     const int own = first + producer * kStripsPerProducer;
@@ -76,19 +72,17 @@ __device__ __forceinline__ void produce(const PairParams& params, Control& share
       const int vector = min(own + i, vectors - 1);
       const int sorted = k_tiles.quotient(vector);
       expert[i] = shared.sorted[sorted].expert;
-      read_again[i] = params.down_straddles || shared.sorted[sorted + 1].expert == expert[i];
+      read_again[i] = params.straddles || shared.sorted[sorted + 1].expert == expert[i];
       k_tile[i] = vector - sorted * k_tiles.value;
     }
     const int own_k_tile = second_strip ? k_tile[1] : k_tile[0];
     const int own_expert = second_strip ? expert[1] : expert[0];
-    const uint8_t* column = scales.address(own_expert, 0, own_k_tile * Config::kScalesInKTile);
-    if (own_expert == params.shared_id) column += params.shared_down_scales;
 #pragma unroll 1
     for (int strip = 0; strip < n_strips; ++strip) {
-      const uint8_t* scale = column + ((own_row + strip * kStripRows) >> scales.row_shift) * row_bytes;
-      strips.load(producer, vectors - own, scale, own_k_tile, [&](int i, uint32_t to, uint64_t* full) {
+      const auto from = RowSources::of(params, own_expert, own_row + strip * kStripRows, own_k_tile);
+      strips.load(producer, vectors - own, from, own_k_tile, [&](int i, uint32_t to, uint64_t* full) {
         const bool is_shared = expert[i] == params.shared_id;
-        ptx::cp_async_bulk_tensor(to, is_shared ? &params.shared_maps.down : &params.maps.down,
+        ptx::cp_async_bulk_tensor(to, is_shared ? &params.shared_map : &params.map,
                                   k_tile[i] * strips.kRowBytes, first_column + strip * kStripRows,
                                   is_shared ? 0 : expert[i], full,
                                   read_again[i] ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst);
@@ -107,7 +101,7 @@ struct HiddenLane {
 
   __device__ __forceinline__ void load(const PairParams& params, const Control& shared, int first,
                                        int vectors) {
-    const Divisor k_tiles = params.down_k_tiles;
+    const Divisor k_tiles = params.k_tiles;
     const int vector = first + static_cast<int>(threadIdx.x / gpu::kGroupLanes);
     const int index = k_tiles.quotient(vector);
     const int channel = static_cast<int>((vector - index * k_tiles.value) * kTileK +
@@ -118,11 +112,28 @@ struct HiddenLane {
     weight = sorted.weight;
     expert = sorted.expert;
     token = params.top_k.quotient(sorted.pair);
-    if (channel >= params.down.k) return;
-    const auto* source =
-        reinterpret_cast<const float4*>(params.hidden + sorted.pair * params.down.k + channel);
+    if (channel >= params.k) return;
+    const auto* source = reinterpret_cast<const float4*>(params.hidden + sorted.pair * params.k + channel);
 #pragma unroll
     for (int i = 0; i < gpu::kLaneValues / 4; ++i) reinterpret_cast<float4*>(values)[i] = __ldca(source + i);
+  }
+
+  // Returns the vector's scale.
+  template <class Config>
+  __device__ __forceinline__ float store(const PairParams& params, uint8_t* vectors) const {
+    const auto vector = static_cast<int>(threadIdx.x / gpu::kGroupLanes);
+    if constexpr (Config::kWeightOnly) {
+      uint32_t pairs[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) pairs[i] = gpu::pack_bf16(values[2 * i], values[2 * i + 1]);
+      store_vector<Config>(vectors, vector, pairs);
+      return 1.0F;
+    } else {
+      const auto quantized =
+          gpu::quantize_group(values, gpu::FixedScale(params.epilogue.hidden_scale.of(expert)));
+      store_vector(vectors, vector, quantized.bytes);
+      return quantized.scale;
+    }
   }
 };
 
@@ -135,12 +146,15 @@ struct OwnOutputs {
     const auto thread = static_cast<int>(gpu::thread_index());
     token = thread / (kMaxDownStrips * 4);
     column = first_column + thread % (kMaxDownStrips * 4) * 4;
-    exist = token < params.out.rows && column < first_column + n_strips * kStripRows;
-    adds = exist && params.add.present();
+    exist = token < params.tokens && column < first_column + n_strips * kStripRows;
+    adds = exist && params.add != nullptr;
   }
 
-  __device__ __forceinline__ uint2* in(const View& view) const {
-    return reinterpret_cast<uint2*>(static_cast<uint16_t*>(view.data) + view.offset(0, token, column));
+  __device__ __forceinline__ const uint2* added(const PairParams& params) const {
+    return reinterpret_cast<const uint2*>(params.add + token * params.add_stride + column);
+  }
+  __device__ __forceinline__ uint2* out(const PairParams& params) const {
+    return reinterpret_cast<uint2*>(params.out + token * params.out_stride + column);
   }
 };
 
@@ -164,7 +178,7 @@ __device__ __forceinline__ void add_biases(const PairParams& params, const Contr
   for (int index = warp; index < pairs; index += kConsumerWarps) {
     const SortedPair sorted = shared.sorted[index];
     const int token = params.top_k.quotient(sorted.pair);
-    const gpu::Epilogue& epilogue = params.down.epilogue;
+    const gpu::Epilogue& epilogue = params.epilogue;
     gpu::StoredBias biases[kMaxDownStrips][2];
 #pragma unroll
     for (int i = 0; i < 2 * kMaxDownStrips; ++i)
@@ -185,13 +199,10 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
   HiddenLane hidden;
   hidden.load(params, shared, 0, vectors);
   for (int round = 0; round * kVectorsAtOnce < vectors; ++round) {
-    uint8_t* bytes =
-        reinterpret_cast<uint8_t*>(&shared) + kStripControlBytes + round % 2 * kDownVectorBytes / 2;
-    const gpu::QuantizedLane quantized = gpu::quantize_group(
-        hidden.values, gpu::FixedScale(params.up.epilogue.hidden_scale.of(hidden.expert)));
-    store_vector(bytes, threadIdx.x / gpu::kGroupLanes, quantized.bytes);
-    shared.vectors[round % 2][threadIdx.x / gpu::kGroupLanes] = {quantized.scale * hidden.weight,
-                                                                 hidden.token};
+    uint8_t* bytes = reinterpret_cast<uint8_t*>(&shared) + kStripControlBytes +
+                     round % 2 * kVectorsAtOnce * strips.kVectorBytes;
+    const float scale = hidden.store<Config>(params, bytes);
+    shared.vectors[round % 2][threadIdx.x / gpu::kGroupLanes] = {scale * hidden.weight, hidden.token};
     ptx::fence_proxy_async();
     // Decoded weights need the registers meanwhile.
     if (!Config::kNeedsDecoding) hidden.load(params, shared, (round + 1) * kVectorsAtOnce, vectors);
@@ -204,9 +215,9 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 #pragma unroll
       for (int strip = 0; strip < kMaxDownStrips; ++strip) {
         if (strip >= n_strips) break;
-        add_to_token(
-            sums[strip], vector.token,
-            from_quad_lane(strips.multiply(bytes + first * kTokenBytes, warp, vector.scale), warp / 2));
+        add_to_token(sums[strip], vector.token,
+                     from_quad_lane(strips.multiply(bytes + first * strips.kVectorBytes, warp, vector.scale),
+                                    warp / 2));
       }
     }
     if (Config::kNeedsDecoding) hidden.load(params, shared, (round + 1) * kVectorsAtOnce, vectors);
@@ -218,14 +229,14 @@ template <int kOwnTokens>
 __device__ __forceinline__ void add_up_and_store(const PairParams& params, const OwnOutputs& own,
                                                  const Sums<kOwnTokens>& sums, int warp, int first_column,
                                                  uint8_t* stages) {
-  const uint2 added = own.adds ? *own.in(params.add) : uint2{};
+  const uint2 added = own.adds ? *own.added(params) : uint2{};
   using WarpSums = float[kConsumerWarps][kMaxDecodeTokens][kMaxDownStrips * kStripRows + 8];
   static_assert(sizeof(WarpSums) <= kDownSumBytes);
   auto& warp_sums = *reinterpret_cast<WarpSums*>(stages);
   sync_consumers();
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
-    if (4 * i >= params.out.rows) break;
+    if (4 * i >= params.tokens) break;
 #pragma unroll
     for (int strip = 0; strip < kMaxDownStrips; ++strip) {
       float* to = warp_sums[warp][4 * i + lane_index() % 4] + strip * kStripRows + lane_index() / 4;
@@ -240,7 +251,7 @@ __device__ __forceinline__ void add_up_and_store(const PairParams& params, const
     const float4 part = *reinterpret_cast<const float4*>(&of_warp[own.token][own.column - first_column]);
     total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
   }
-  *own.in(params.out) = gpu::finish_outputs(total, params.routed_scale, added, params.out.dtype);
+  *own.out(params) = gpu::finish_outputs(total, params.routed_scale, added, params.out_dtype);
 }
 
 template <class Config>
@@ -248,21 +259,20 @@ __global__ void __maxnreg__(kDownRegisters) kernel(const __grid_constant__ PairP
   ptx::griddepcontrol_launch_dependents();
   uint8_t* memory = shared_memory_in_register();
   auto& shared = *reinterpret_cast<Control*>(memory);
-  uint8_t* stages = memory + kStripControlBytes + kDownVectorBytes;
-  Strips<Config> strips(shared.ring, params.down, stages, params.stages);
+  uint8_t* stages = memory + kStripControlBytes + down_vector_bytes(Strips<Config>::kKind);
+  Strips<Config> strips(shared.ring, params, stages);
   const int warp = gpu::warp_index();
-  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.maps.down);
+  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.map);
   init(shared.ring, warp);
-  const int pairs = sort_pairs(params, shared), vectors = pairs * params.down_k_tiles.value;
+  const int pairs = sort_pairs(params, shared), vectors = pairs * params.k_tiles.value;
   const int first_column = static_cast<int>(blockIdx.x) * params.strips * kStripRows;
-  const int n_strips = min(params.strips, (params.down.n - first_column) / kStripRows);
+  const int n_strips = min(params.strips, (params.n - first_column) / kStripRows);
   if (warp >= kConsumerWarps)
     return produce(params, shared, strips, warp - kConsumerWarps, vectors, first_column, n_strips);
 
-  if (const OwnOutputs own(params, first_column, n_strips); own.adds) ptx::prefetch_l2(own.in(params.add));
+  if (const OwnOutputs own(params, first_column, n_strips); own.adds) ptx::prefetch_l2(own.added(params));
   Sums<Config::kMostRows / 4> sums = {};
-  if (params.down.epilogue.bias != nullptr)
-    add_biases(params, shared, warp, pairs, first_column, n_strips, sums);
+  if (params.epilogue.bias != nullptr) add_biases(params, shared, warp, pairs, first_column, n_strips, sums);
   ptx::griddepcontrol_wait();
   consume(params, shared, strips, warp, vectors, n_strips, sums);
   add_up_and_store(params, OwnOutputs(params, first_column, n_strips), sums, warp, first_column, stages);

@@ -1,7 +1,7 @@
 // A layer in decode, where latency is all that separates it from the roofline. Each (token, expert) pair is a
-// GEMV, so there is no sort kernel, no counter and no combine: this kernel and pair_down work out their share
-// from the ids and start streaming. A CTA of each fits one SM, and the down weights load while this kernel
-// drains.
+// GEMV, so there is no sort kernel, no counter and no combine: this kernel and the down kernel work out their
+// share from the ids and start streaming. A CTA of each fits one SM, and the down weights load while this
+// kernel drains.
 //
 // Gate and up: the CTAs are dealt out to the pairs, and each takes a run of its pair's channels, eight at a
 // time. Pairs with the same expert read it at the same time, once from memory.
@@ -10,22 +10,13 @@
 #include "cuda/moe/inputs.cuh"
 #include "cuda/parts/activation.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/mainloop/strips.cuh"
+#include "cuda/sm90/pairs/strips.cuh"
 
 namespace ng::sm90::pair_up {
 
 using gpu::kWholeWarp;
-using gpu::PairParams;
 
 constexpr int kPairsPerLane = kMaxDecodePairs / 32;
-
-struct Control {
-  StripBarriers ring;
-  uint32_t largest_magnitudes[kConsumerWarps];
-  float token_scales[kMaxDecodeKTiles];
-  float2 warp_sums[kConsumerWarps][kConsumerWarps][kStripRows / 2];
-};
-static_assert(sizeof(Control) <= kStripControlBytes);
 
 struct Share {
   int pair, expert;
@@ -33,12 +24,21 @@ struct Share {
   bool shares_expert;
 };
 
+struct Control {
+  StripBarriers ring;
+  Share share;
+  uint32_t largest_magnitudes[kConsumerWarps];
+  float token_scales[kMaxDecodeKTiles];
+  float2 warp_sums[kConsumerWarps][kConsumerWarps][kStripRows / 2];
+};
+static_assert(sizeof(Control) <= kStripControlBytes);
+
 // The first load waits for four of these. Exact below 2^20, and beyond that still rising with the dividend.
 __device__ __forceinline__ int quick_quotient(int dividend, int divisor) {
   return static_cast<int>(__fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
 }
 
-// Every warp works this out for itself, which saves a barrier.
+// Every producer warp works this out for itself, which saves a barrier.
 __device__ __forceinline__ Share find_share(const PairParams& params) {
   int64_t offsets[kPairsPerLane];
 #pragma unroll
@@ -71,13 +71,40 @@ __device__ __forceinline__ Share find_share(const PairParams& params) {
   if (found < 0) return {};
 
   Share share{found / kMaxExperts, found % kMaxExperts};
-  const int strips = params.up.epilogue.channels / 8;
+  const int strips = params.epilogue.channels / 8;
   share.begin = 8 * uniform(quick_quotient(strips * part, pair_ctas));
   share.end = 8 * uniform(part + 1 == pair_ctas ? strips : quick_quotient(strips * (part + 1), pair_ctas));
   int users = 0;
   for (const int expert : experts) users += expert == share.expert ? 1 : 0;
   share.shares_expert = __reduce_add_sync(kWholeWarp, users) > 1;
   return share;
+}
+
+// From one producer warp to the consumers.
+constexpr int kShareBarrier = 2, kShareThreads = kConsumerThreads + gpu::kLanes;
+
+__device__ __forceinline__ void publish(Control& shared, const Share& share) {
+  if (lane_index() == 0) shared.share = share;
+  __syncwarp();
+  ptx::barrier_arrive(kShareBarrier, kShareThreads);
+}
+
+__device__ __forceinline__ Share receive(const Control& shared) {
+  ptx::barrier_sync(kShareBarrier, kShareThreads);
+  const Share& share = shared.share;
+  return {uniform(share.pair), uniform(share.expert), uniform(share.begin), uniform(share.end)};
+}
+
+// By one warp. These weights depend on no routing, so memory need not idle while a block finds that.
+__device__ __forceinline__ void prefetch_shared_expert(const PairParams& params) {
+  constexpr int kPiece = 4096;
+#pragma unroll
+  for (const Span& weights : params.shared_weights) {
+#pragma unroll 1
+    for (int at = (lane_index() * gridDim.x + blockIdx.x) * kPiece; at < weights.bytes;
+         at += gpu::kLanes * gridDim.x * kPiece)
+      ptx::cp_async_bulk_prefetch_l2(weights.data + at, min(kPiece, weights.bytes - at));
+  }
 }
 
 // Of each sixteen lanes, eight have the gates of the channels from `channel` on, and eight their ups.
@@ -88,24 +115,20 @@ __device__ __forceinline__ int own_weight_row(const gpu::Epilogue& epilogue, int
 template <class Config>
 __device__ __forceinline__ void produce(const PairParams& params, const Share& share, Strips<Config> strips,
                                         int producer) {
-  const int k_tiles = ceil_div(params.up.k, kTileK);
+  const int k_tiles = params.k_tiles.value;
   const auto policy =
-      share.shares_expert || params.up_straddles ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
-  const gpu::ScaleTable& scales = params.up.weight_scales;
-  const gpu::Epilogue& epilogue = params.up.epilogue;
-  const int64_t k_tile_bytes = scales.k_stride * Config::kScalesInKTile << scales.shift;
+      share.shares_expert || params.straddles ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst;
   const int own_strip = lane_index() / kStripRows;
   const bool shared = share.expert == params.shared_id;
-  const CUtensorMap* map = shared ? &params.shared_maps.gate_up : &params.maps.gate_up;
+  const CUtensorMap* map = shared ? &params.shared_map : &params.map;
   int left = (share.end - share.begin) / 8 * ceil_div(k_tiles, kConsumerWarps);
   for (int channel = share.begin; channel < share.end; channel += 8) {
-    const uint8_t* row_scales =
-        scales.address(share.expert, own_weight_row(epilogue, channel), own_strip * Config::kScalesInKTile) +
-        (shared ? params.shared_up_scales : 0);
+    const auto row =
+        RowSources::of(params, share.expert, own_weight_row(params.epilogue, channel), own_strip);
 #pragma unroll 1
     for (int first = 0; first < k_tiles; first += kConsumerWarps) {
       const int own = first + producer * kStripsPerProducer;
-      strips.load(producer, k_tiles - own, row_scales + own * k_tile_bytes, own + own_strip,
+      strips.load(producer, k_tiles - own, row.after(params, own), own + own_strip,
                   [&](int i, uint32_t to, uint64_t* full) {
                     ptx::cp_async_bulk_tensor(to, map, (own + i) * strips.kRowBytes, channel, 0,
                                               shared ? 0 : share.expert, full, policy);
@@ -122,7 +145,7 @@ __device__ __forceinline__ gpu::FixedScale measure_token(const PairParams& param
                                                          int warp) {
   uint32_t largest = 0;
 #pragma unroll 2
-  for (int column = threadIdx.x * gpu::kLaneValues; column < params.up.k;
+  for (int column = threadIdx.x * gpu::kLaneValues; column < params.k;
        column += kConsumerThreads * gpu::kLaneValues) {
     gpu::TokenLane lane;
     lane.load(params.inputs, token, column);
@@ -134,14 +157,15 @@ __device__ __forceinline__ gpu::FixedScale measure_token(const PairParams& param
       params.inputs, __reduce_max_sync(kWholeWarp, shared.largest_magnitudes[lane_index() % kConsumerWarps]));
 }
 
-// Each CTA quantises its own token into `vectors`, one for each K tile.
+// Each CTA quantises or copies its own token into `vectors`, one for each K tile.
+template <class Config>
 __device__ __forceinline__ void quantize_token(const PairParams& params, Control& shared, const Share& share,
                                                int warp, uint8_t* vectors) {
   const int token = params.top_k.quotient(share.pair);
   const float factor =
       params.inputs.weight_on_input ? gpu::router_weight(params.inputs, params.top_k, share.pair) : 1.0F;
-  const int k_tiles = ceil_div(params.up.k, kTileK);
-  const gpu::FixedScale fixed = params.inputs.row_scales
+  const int k_tiles = params.k_tiles.value;
+  const gpu::FixedScale fixed = !Config::kWeightOnly && params.inputs.row_scales
                                     ? measure_token(params, shared, token, warp)
                                     : gpu::FixedScale(params.inputs.token_scale.of(share.expert));
   for (int first = 0; first < k_tiles; first += 2 * kVectorsAtOnce) {
@@ -152,11 +176,20 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
     for (int i = 0; i < 2; ++i) lanes[i].load(params.inputs, token, column + i * kVectorsAtOnce * kTileK);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const gpu::QuantizedLane quantized = lanes[i].quantize(params.inputs, fixed, factor);
-      if (vector + i * kVectorsAtOnce >= k_tiles) continue;
-      store_vector(vectors, vector + i * kVectorsAtOnce, quantized.bytes);
-      if (threadIdx.x % gpu::kGroupLanes == 0)
-        shared.token_scales[vector + i * kVectorsAtOnce] = quantized.scale;
+      const int own = vector + i * kVectorsAtOnce;
+      float scale = 1.0F;
+      if constexpr (Config::kWeightOnly) {
+#pragma unroll
+        for (uint4& eight : lanes[i].raw)
+          if (params.inputs.weight_on_input) eight = gpu::weighted(eight, params.inputs.x.dtype, factor);
+        if (own < k_tiles)
+          store_vector<Config>(vectors, own, reinterpret_cast<const uint32_t(&)[8]>(lanes[i].raw));
+      } else {
+        const gpu::QuantizedLane quantized = lanes[i].quantize(params.inputs, fixed, factor);
+        if (own < k_tiles) store_vector(vectors, own, quantized.bytes);
+        scale = quantized.scale;
+      }
+      if (own < k_tiles && threadIdx.x % gpu::kGroupLanes == 0) shared.token_scales[own] = scale;
     }
   }
   ptx::fence_proxy_async();
@@ -169,8 +202,8 @@ template <class Config>
 __device__ __forceinline__ void consume(const PairParams& params, Control& shared, const Share& share,
                                         Strips<Config> strips, int warp, const uint8_t* vectors) {
   constexpr int kRoundChannels = 8 * kConsumerWarps;
-  const gpu::Epilogue& epilogue = params.up.epilogue;
-  const int k_tiles = ceil_div(params.up.k, kTileK);
+  const gpu::Epilogue& epilogue = params.epilogue;
+  const int k_tiles = params.k_tiles.value;
 #pragma unroll 1
   for (int round = share.begin - kRoundChannels; round < share.end; round += kRoundChannels) {
     const int own_channel = round + 8 * warp,
@@ -185,7 +218,7 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 #pragma unroll 1
       for (int first = 0; first < k_tiles; first += kConsumerWarps) {
         const float2 result =
-            strips.multiply(vectors + first * kTokenBytes, warp, shared.token_scales[first + warp]);
+            strips.multiply(vectors + first * strips.kVectorBytes, warp, shared.token_scales[first + warp]);
         if (first + warp < k_tiles) gate_up = {gate_up.x + result.x, gate_up.y + result.y};
       }
       if (strips.has_results(warp)) shared.warp_sums[run][warp][lane_index() / 4] = gate_up;
@@ -212,19 +245,28 @@ __global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ PairPar
   ptx::setmaxnreg_inc<kUpRegisters>();  // changes nothing, but makes the compiler reserve them all
   uint8_t* memory = shared_memory_in_register();
   auto& shared = *reinterpret_cast<Control*>(memory);
-  const int k_tiles = ceil_div(params.up.k, kTileK);
+  const int k_tiles = params.k_tiles.value;
   uint8_t* vectors = memory + kStripControlBytes;
-  Strips<Config> strips(shared.ring, params.up, vectors + round_up(k_tiles, kConsumerWarps) * kTokenBytes,
-                        params.stages);
+  Strips<Config> strips(shared.ring, params,
+                        vectors + round_up(k_tiles, kConsumerWarps) * Strips<Config>::kVectorBytes);
   const int warp = gpu::warp_index();
   init(shared.ring, warp);
-  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.maps.gate_up);
+  if (threadIdx.x == kConsumerThreads) ptx::prefetch_tensormap(&params.map);
   __syncthreads();
-  const Share share = find_share(params);
-  if (share.begin == share.end) return;
-  if (warp >= kConsumerWarps) return produce(params, share, strips, warp - kConsumerWarps);
-  quantize_token(params, shared, share, warp, vectors);
-  consume(params, shared, share, strips, warp, vectors);
+  if (warp >= kConsumerWarps) {
+    const Share share = find_share(params);
+    if (warp == kCtaWarps - 1) publish(shared, share);
+    if (share.begin != share.end) produce(params, share, strips, warp - kConsumerWarps);
+    return;
+  }
+  if (warp == 0) prefetch_shared_expert(params);
+  ptx::griddepcontrol_wait();
+  // A row scale takes two rounds of loads, which are slow once they queue behind the weights'.
+  Share share = params.quantizes_early ? Share{} : receive(shared);
+  if (params.quantizes_early || share.begin != share.end)
+    quantize_token<Config>(params, shared, share, warp, vectors);
+  if (params.quantizes_early) share = receive(shared);
+  if (share.begin != share.end) consume(params, shared, share, strips, warp, vectors);
 }
 
 }  // namespace ng::sm90::pair_up

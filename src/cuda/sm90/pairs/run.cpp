@@ -1,0 +1,99 @@
+#include "cuda/sm90/pairs/run.hpp"
+
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/pairs/params.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+// Nothing, unless the rows follow each other and would stay in L2.
+Span span_of(const Weights& weights) {
+  constexpr int64_t kMost = 8 << 20;
+  const int64_t bytes = bytes_of(weights.dtype, weights.rows * weights.cols);
+  if (weights.row_stride != weights.cols || bytes > kMost) return {};
+  return {static_cast<const uint8_t*>(weights.data), static_cast<int>(bytes)};
+}
+
+// `count` of its elements belong to a K tile, and `last` to the last.
+RowTable rows_of(const gpu::ScaleTable& table, int count, int last) {
+  const auto bytes = [&](int64_t elements) { return static_cast<int>(elements * (1 << table.shift)); };
+  return {.data = static_cast<const uint8_t*>(table.data),
+          .expert_bytes = bytes(table.group_stride),
+          .row_bytes = bytes(table.row_stride),
+          .k_tile_bytes = bytes(table.k_stride * count),
+          .row_shift = table.row_shift,
+          .wanted = bytes(count),
+          .wanted_last = bytes(last),
+          .shift = table.shift,
+          .dtype = table.dtype};
+}
+
+// What differs between the two GEMMs. map_of(experts) makes the tensor map of their `matrix`.
+void describe(PairParams& params, const MoeProblem& problem, Weights Experts::*matrix, const View& bias,
+              auto map_of) {
+  const Weights& weights = problem.*matrix;
+  gpu::Gemm gemm({}, weights, bias);
+  gemm.gate(problem, {});
+  params.n = gemm.n;
+  params.k = gemm.k;
+  params.k_tiles = Divisor::of(ceil_div(gemm.k, kTileK));
+  params.epilogue = gemm.epilogue;
+  params.straddles = straddles_fetches(weights);
+  const int groups = scales_in_k_tile(weights.format),
+            last = (gemm.k - 1) % kTileK / group_k_of(weights.format) + 1;
+  params.scales = rows_of(gemm.weight_scales, groups, last);
+  params.seconds = weights.zeros ? rows_of(gemm.zeros, groups, last) : rows_of(gemm.global_scales, 1, 1);
+  if (problem.shared == nullptr) {
+    params.map = map_of(problem);
+    return;
+  }
+  Experts routed = problem;
+  (routed.*matrix).groups = params.shared_id;
+  params.map = map_of(routed);
+  params.shared_map = map_of(*problem.shared);
+  params.shared_scales = static_cast<const uint8_t*>((problem.shared->*matrix).scales.data);
+}
+
+}  // namespace
+
+void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
+              void* workspace) {
+  PairParams params{};
+  params.tokens = static_cast<int>(problem.tokens());
+  params.pairs = params.tokens * problem.top_k();
+  params.top_k = Divisor::of(problem.top_k());
+  params.shared_id = problem.shared != nullptr ? problem.experts() - 1 : -1;
+  params.pdl_trigger = plan.pdl_trigger;
+  params.strips = plan.strips;
+  if (problem.shared != nullptr) {
+    params.shared_weights[0] = span_of(problem.shared->gate_up);
+    params.shared_weights[1] = span_of(problem.shared->down);
+  }
+  params.inputs = gpu::Inputs::of(problem, 0);
+  params.quantizes_early = params.tokens == 1 && !problem.has_tokens_by_pair() && params.inputs.row_scales &&
+                           !problem.weight_only();
+  params.hidden = static_cast<float*>(workspace);
+  params.routed_scale = problem.routed_scale;
+  params.out_dtype = problem.out.dtype;
+  params.out = static_cast<uint16_t*>(problem.out.data);
+  params.add = problem.add.present() ? static_cast<const uint16_t*>(problem.add.data) : nullptr;
+  params.out_stride = problem.out.row_stride;
+  params.add_stride = problem.add.row_stride;
+
+  describe(params, problem, &Experts::gate_up, problem.gate_up_bias,
+           [](const Experts& experts) { return gpu::gate_up_tensor_map(experts, kStripRows / 2); });
+  params.stages = plan.up_stages;
+  const int up_bytes = pair_up_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages);
+  gpu::launch(function_of(*plan.up), placement.grid(placement.sms, kCtaThreads, up_bytes), placement.stream,
+              &params);
+
+  describe(params, problem, &Experts::down, problem.down_bias,
+           [](const Experts& experts) { return gpu::tensor_map(experts.down, kStripRows); });
+  params.stages = plan.down_stages;
+  const int down_bytes = pair_down_shared_bytes(plan.down->kind(), plan.down_stages);
+  gpu::launch(function_of(*plan.down), placement.grid(plan.down_ctas(problem), kCtaThreads, down_bytes),
+              placement.stream, &params);
+}
+
+}  // namespace ng::sm90
