@@ -104,6 +104,8 @@ const FormatInfo& read_scales(Tensor& tensor, const ng_tensor& given, const Kind
                                      {info.scale_dtypes}, tensor.name, " is ", info.name, " and its scale");
   require(!is_group_scaled(tensor.format) || tensor.cols % given.block[1] == 0, tensor.name, " has ",
           tensor.cols, " columns; they must be a multiple of its group size, ", given.block[1]);
+  require(tensor.format != WeightFormat::kNvfp4 || tensor.cols % 32 == 0, tensor.name, " is NVFP4 and has ",
+          tensor.cols, " columns; they must be a multiple of 32");
   require_alignment(given.scale, info_of(dtype).bits / 8, tensor.name, ".scale");
   const int64_t block_rows =
       given.block[0] == NG_WHOLE_AXIS ? std::max<int64_t>(tensor.rows, 1) : given.block[0];

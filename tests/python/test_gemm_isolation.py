@@ -8,11 +8,11 @@ import torch
 import narrowgauge as ng
 from support.calls import rescale
 from support.checks import assert_right, assert_same_bits, locate, run_into_poison
-from support.gemms import KINDS, MAIN_PAIRS, OPERATIONS, random_operation, thinned
+from support.gemms import KINDS, MAIN_PAIRS, OPERATIONS, WEIGHT_ONLY_PAIRS, random_operation, thinned
 from support.memory import bits, laid_out, poison, poison_where, tensors_in
 from support.reference import E8M0
 
-main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS)
+main_pairs = pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)
 
 
@@ -96,7 +96,7 @@ def test_zero_rows_and_blocks(device, operation, pair):
         assert_right(call)
 
 
-@main_pairs
+@pytest.mark.parametrize("pair", MAIN_PAIRS)
 @pytest.mark.parametrize("operation", ["dense", "linear", "masked", "masked_moe"])
 @pytest.mark.parametrize("where", ["activations", "weights"])
 def test_vanishing_scales_give_tiny_values_and_never_nan(device, where, operation, pair):

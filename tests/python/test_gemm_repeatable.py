@@ -5,11 +5,19 @@ import torch
 
 import narrowgauge as ng
 from support.checks import assert_same_bits, run_into_poison
-from support.gemms import MAIN_PAIRS, OPERATIONS, PAIRS, random_gemm, random_operation, thinned
+from support.gemms import (
+    MAIN_PAIRS,
+    OPERATIONS,
+    PAIRS,
+    WEIGHT_ONLY_PAIRS,
+    random_gemm,
+    random_operation,
+    thinned,
+)
 from support.memory import sliced
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_runs_give_the_same_bits(device, operation, pair):
     # A race between the warps of a CTA, or the CTAs of a cluster, shows here first.

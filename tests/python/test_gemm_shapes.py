@@ -14,6 +14,7 @@ from support.gemms import (
     PAIRS,
     QUANTIZED_KINDS,
     ROWS,
+    WEIGHT_ONLY_PAIRS,
     random_gemm,
     thinned,
     varied_gemms,
@@ -114,7 +115,7 @@ def test_groups_of_every_size_in_one_call(device, kind, pair, counts):
         assert_right(varied_gemms(device, kind, pair, [(counts, n, k)], max_sms=max_sms))
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 @pytest.mark.parametrize("kind", ["grouped", "banded", "masked"])
 @pytest.mark.parametrize("groups", [1, 31, 33, 257, 1024])
 def test_many_groups(device, kind, pair, groups):
@@ -123,7 +124,7 @@ def test_many_groups(device, kind, pair, groups):
     assert_right(varied_gemms(device, kind, pair, [(counts, 8, 64)]))
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 @pytest.mark.parametrize("kind", ["grouped", "banded", "masked"])
 @pytest.mark.parametrize("expected_rows", [1, 20, 100, 10**6])
 def test_a_wrong_hint_never_changes_what_is_computed(device, kind, pair, expected_rows):
@@ -131,7 +132,7 @@ def test_a_wrong_hint_never_changes_what_is_computed(device, kind, pair, expecte
     assert_right(varied_gemms(device, kind, pair, shapes, expected_rows=expected_rows))
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("kind", ["grouped", "banded", "masked"])
 def test_counts_and_offsets_are_clamped(device, kind, pair, dtype):
@@ -158,7 +159,7 @@ def test_counts_and_offsets_are_clamped(device, kind, pair, dtype):
     )
 
 
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 def test_a_large_buffer_with_few_live_rows(device, pair):
     for kind, expected_rows in itertools.product(["grouped", "masked"], [None, 4]):
         call = random_gemm(device, kind, pair, [5, 0, 17, 1], 136, 144, spare=1007)

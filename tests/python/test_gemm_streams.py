@@ -15,7 +15,15 @@ from support.checks import (
     judge_of,
     run_into_poison,
 )
-from support.gemms import MAIN_PAIRS, OPERATIONS, PAIRS_OF_32, random_gemm, random_operation, thinned
+from support.gemms import (
+    MAIN_PAIRS,
+    OPERATIONS,
+    PAIRS_OF_32,
+    WEIGHT_ONLY_PAIRS,
+    random_gemm,
+    random_operation,
+    thinned,
+)
 from support.memory import overwrite, poison, poisoned, transposed
 from support.streams import (
     captured,
@@ -104,7 +112,7 @@ def test_a_gemm_reads_the_weights_that_the_call_before_it_wrote(device, pair):
 
 
 @every_operation
-@pytest.mark.parametrize("pair", [*MAIN_PAIRS, "tensor_int4"])
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, "tensor_int4", *WEIGHT_ONLY_PAIRS])
 def test_a_graph_replays_with_other_groups_activations_and_weights(device, pair, operation):
     for most in thinned(device, [12, 150], 1):
         call, *others = (random_operation(device, operation, pair, most, 80, 272) for _ in range(5))
@@ -154,7 +162,7 @@ def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
     calls = [
         random_operation(gpu, operation, pair, rows, 144, 528)
         for operation in OPERATIONS
-        for pair in MAIN_PAIRS
+        for pair in [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS]
         for rows in (1, 300)
     ]
     calls += [call.with_layouts(transposed) for call in calls[1::2]]

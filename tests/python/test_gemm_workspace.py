@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from support.gemms import KINDS, MAIN_PAIRS, OPERATIONS, PAIRS, Gemm, random_operation, thinned
+from support.gemms import (
+    KINDS,
+    MAIN_PAIRS,
+    OPERATIONS,
+    PAIRS,
+    WEIGHT_ONLY_PAIRS,
+    Gemm,
+    random_operation,
+    thinned,
+)
 from support.workspaces import (
     assert_a_byte_too_few_is_refused,
     assert_any_bytes_will_do,
@@ -37,7 +46,9 @@ def test_size_is_at_most_the_quantised_activations_and_32_mb(device, pair, kind)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("pair", [pytest.param("group_block", marks=pytest.mark.sanitize), *MAIN_PAIRS[1:]])
+@pytest.mark.parametrize(
+    "pair", [pytest.param("group_block", marks=pytest.mark.sanitize), *MAIN_PAIRS[1:], *WEIGHT_ONLY_PAIRS]
+)
 def test_it_may_hold_any_bytes_at_any_16_byte_boundary_and_is_not_overrun(device, pair, operation):
     for shape in thinned(device, [(2, 48, 2064), (140, 144, 272)], 1):
         call = random_operation(device, operation, pair, *shape).with_unused_parts_poisoned()
@@ -58,7 +69,7 @@ def test_plans_and_the_workspace_depend_on_shapes_alone(device, operation):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("pair", ["group_block", "row_int4"])
+@pytest.mark.parametrize("pair", ["group_block", "row_int4", *WEIGHT_ONLY_PAIRS])
 @pytest.mark.parametrize("rows", [1, 256])
 def test_a_call_allocates_its_workspace_and_nothing_else(gpu, rows, pair, operation):
     call = random_operation(gpu, operation, pair, rows, 2048, 8192)  # 8 MB or more of weights

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from narrowgauge._rows import sort_pairs
-from support.calls import MAIN_SCHEMES, random_call
+from support.calls import MAIN_SCHEMES, WEIGHT_ONLY_SCHEMES, random_call
 from support.checks import assert_result_is_right
-from support.gemms import MAIN_PAIRS, OPERATIONS, random_operation
+from support.gemms import MAIN_PAIRS, OPERATIONS, WEIGHT_ONLY_PAIRS, random_operation
 from support.streams import wait_for
 
 SM_RESOURCE = OWN_DEFAULT_STREAM = NON_BLOCKING = 1
@@ -45,7 +45,7 @@ def assert_right_on(share, call):
 
 
 @pytest.mark.parametrize("share", SHARES)
-@pytest.mark.parametrize("pair", MAIN_PAIRS)
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, *WEIGHT_ONLY_PAIRS])
 def test_gemms(gpu, share, pair):
     for rows in (1, 16, 40, 300):
         assert_right_on(share, random_operation(gpu, "dense", pair, rows, 1024, 4096))
@@ -54,7 +54,7 @@ def test_gemms(gpu, share, pair):
 
 
 @pytest.mark.parametrize("share", SHARES)
-@pytest.mark.parametrize("scheme", MAIN_SCHEMES)
+@pytest.mark.parametrize("scheme", [*MAIN_SCHEMES, *WEIGHT_ONLY_SCHEMES])
 def test_layers(gpu, share, scheme):
     for tokens in (1, 100):
         assert_right_on(share, random_call(gpu, tokens=tokens, scheme=scheme))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import SCHEMES_OF_32, quantized, random_call, static_scales
+from support.calls import SCHEMES_OF_32, WEIGHT_ONLY_SCHEMES, quantized, random_call, static_scales
 from support.checks import assert_accurate_under_every_plan, assert_same_bits, outputs_by_plan, run_guarded
 from support.memory import POISON, bits, laid_out, poison, unchanged
 
@@ -91,7 +91,7 @@ def test_nan_in_an_experts_scale_reaches_its_own_tokens_only(device, name, row, 
 
 
 @small_and_large_batches
-@pytest.mark.parametrize("scheme", ["block", "row", "int4g64", *SCHEMES_OF_32])
+@pytest.mark.parametrize("scheme", ["block", "row", "int4g64", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
 def test_zero_rows_and_blocks(device, scheme, tokens):
     call = random_call(device, tokens=tokens, scheme=scheme)
     call.x[1::3] = 0

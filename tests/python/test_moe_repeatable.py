@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from support.calls import SCHEMES_OF_32, random_call
+from support.calls import SCHEMES_OF_32, WEIGHT_ONLY_SCHEMES, random_call
 from support.checks import assert_same_bits, outputs_by_plan, run_guarded
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 600])
-@pytest.mark.parametrize("scheme", ["block", "row", "int4g64", *SCHEMES_OF_32])
+@pytest.mark.parametrize("scheme", ["block", "row", "int4g64", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
 def test_runs_give_the_same_bits(device, scheme, tokens):
     call = random_call(
         device, tokens=tokens, experts=12, top_k=8, hidden=1040, intermediate=80, scheme=scheme

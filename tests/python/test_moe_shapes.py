@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.calls import MAIN_SCHEMES, random_call, rows_for, unit_call, whole_groups
+from support.calls import MAIN_SCHEMES, WEIGHT_ONLY_SCHEMES, random_call, rows_for, unit_call, whole_groups
 from support.checks import (
     assert_accurate,
     assert_accurate_under_every_plan,
@@ -12,7 +12,7 @@ from support.checks import (
 )
 from support.gemms import ROWS, thinned
 
-other_schemes = pytest.mark.parametrize("scheme", [*MAIN_SCHEMES[1:], "tensor"])
+other_schemes = pytest.mark.parametrize("scheme", [*MAIN_SCHEMES[1:], "tensor", *WEIGHT_ONLY_SCHEMES])
 
 
 def call_with_rows_for_each_expert(device, counts, **settings):

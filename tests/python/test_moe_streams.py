@@ -7,7 +7,7 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.selftest.rival import holding_sms
-from support.calls import SCHEMES_OF_32, random_call, unit_call
+from support.calls import SCHEMES_OF_32, WEIGHT_ONLY_SCHEMES, random_call, unit_call
 from support.checks import (
     assert_a_graph_survives,
     assert_accurate,
@@ -75,7 +75,7 @@ def test_router_quantiser_and_layer_chained(device, in_graph, tokens):
 
 @small_and_large_batches
 @eager_and_in_a_graph
-@pytest.mark.parametrize("scheme", ["block", "int4g64", *SCHEMES_OF_32])
+@pytest.mark.parametrize("scheme", ["block", "int4g64", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
 def test_inputs_written_just_before_and_just_after_a_call(device, scheme, in_graph, tokens):
     source, call = (random_call(device, tokens=tokens, scheme=scheme) for _ in range(2))
     pairs = list(zip(call.tensors(), source.tensors(), strict=True))
@@ -91,7 +91,7 @@ def test_inputs_written_just_before_and_just_after_a_call(device, scheme, in_gra
 
 
 @small_and_large_batches
-@pytest.mark.parametrize("scheme", ["block", "row_tensor", "int4", *SCHEMES_OF_32])
+@pytest.mark.parametrize("scheme", ["block", "row_tensor", "int4", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
 def test_a_graph_replays_with_other_routing_tokens_and_weights(device, scheme, tokens):
     call, *others = (random_call(device, tokens=tokens, scheme=scheme) for _ in range(5))
     others[1].ids.fill_(5)
@@ -179,7 +179,7 @@ def test_few_sms_are_enough(device, max_sms, tokens):
 
 @pytest.mark.parametrize("share", [0.0625, 0.75])
 @pytest.mark.parametrize(("tokens", "hidden"), [(4096, 128), (1, 8192), (2048, 4096)])
-@pytest.mark.parametrize("scheme", ["block", "int4", *SCHEMES_OF_32])
+@pytest.mark.parametrize("scheme", ["block", "int4", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
 def test_a_call_finishes_while_a_rival_holds_sms(gpu, scheme, tokens, hidden, share):
     call = unit_call(gpu, repeat=tokens, hidden=hidden, scheme=scheme)
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)

@@ -7,7 +7,7 @@ import torch
 
 import narrowgauge as ng
 from support import c_abi
-from support.calls import SCHEMES_OF_32, Call, random_call, unit_call
+from support.calls import SCHEMES_OF_32, WEIGHT_ONLY_SCHEMES, Call, random_call, unit_call
 from support.checks import assert_rows_equal
 from support.memory import Guarded, is_poison
 from support.streams import captured
@@ -50,7 +50,8 @@ def test_size_is_within_the_bound_at_any_batch(device, experts, top_k, hidden, i
 
 
 @pytest.mark.parametrize(
-    "scheme", [pytest.param("block", marks=pytest.mark.sanitize), "int4g64", *SCHEMES_OF_32]
+    "scheme",
+    [pytest.param("block", marks=pytest.mark.sanitize), "int4g64", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES],
 )
 @pytest.mark.parametrize(("tokens", "hidden"), [(1, 2064), (9, 272), (300, 1040)])
 def test_it_may_hold_any_bytes_and_is_not_overrun(device, tokens, hidden, scheme):
@@ -92,7 +93,7 @@ def test_a_short_one_is_refused(device):
 
 
 @pytest.mark.parametrize("tokens", [1, 256])
-@pytest.mark.parametrize("scheme", ["block", "row", "int4", *SCHEMES_OF_32])
+@pytest.mark.parametrize("scheme", ["block", "row", "int4", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
 def test_a_call_allocates_its_workspace_and_nothing_else(gpu, scheme, tokens):
     # 150 million weights
     call = random_call(gpu, tokens=tokens, experts=32, hidden=2048, intermediate=768, scheme=scheme)

@@ -338,3 +338,9 @@ def test_what_cannot_be_honoured_is_refused(device):
         dataclasses.replace(experts, input_scales=(None, scale))
     with refused("quantize_inputs", "e4m3"):
         ng.moe(ng.quantize(x, ng.PER_ROW), experts, *routing(device, 4, 1, 2))
+
+
+def test_nvfp4_needs_a_multiple_of_32_columns(device):
+    w, x = random_weight((16, 64), device, "nvfp4"), random_values((1, 48), device)
+    with pytest.raises(ValueError, match="NVFP4 and has 48 columns; they must be a multiple of 32"):
+        ng.gemm(x, ng.QTensor(w.data[:, :24], w.scale[:, :3], w.block, w.format))

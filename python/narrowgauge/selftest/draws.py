@@ -69,7 +69,7 @@ LARGE_SIZES = Sizes(2600, 2**23, 2**32, least=512)  # more tiles than a GPU has 
 
 # For the parts that make only a few trials.
 MAIN_KINDS = ["moe", "dense", "masked_moe", "grouped", "moe", "linear", "masked", "banded"]
-MAIN_KINDS += ["moe_block", "moe_a16"]
+MAIN_KINDS += ["moe_block", "moe_a16", "dense_a16"]
 
 # The pairs of layouts that models use, which have main loops of their own.
 _FAST_PAIRS = [

@@ -20,6 +20,7 @@ FORMATS = {
     torch.uint8: 8,  # likewise
     torch.float8_e8m0fnu: 9,
 }
+INT8 = 10
 
 
 def struct(**fields):
@@ -38,22 +39,28 @@ Tensor, new_tensor = struct(
     scale_strides=c_int64 * 3,
     block=c_int64 * 2,
     scale_format=c_int64,
+    zero=POINTER(c_size_t),
+    global_scale=POINTER(c_size_t),
 )
 _, new_context = struct(device=c_int32, stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
 Options, new_options = struct(
     batch_invariant=c_int32, fast_accumulate=c_int32, max_sms=c_int32, expected_rows=c_int32, plan=c_char_p
 )
+Extras, new_extras = struct(others=c_int64 * 8, weight_only=c_int64)
 _, new_moe_args = struct(
     **dict.fromkeys(["x", "gate_up", "down", "weights", "ids", "expert_map", "add", "out"], Tensor),
     **dict.fromkeys(["token_scale", "hidden_scale", "routed_scale"], c_void_p),
     activation=c_int32,
     limit=c_float,
     options=Options,
+    extras=Extras,
 )
 _, new_gemm_args = struct(
     **dict.fromkeys(["a", "b", "bias", "offsets", "counts", "band_groups", "out"], Tensor),
     a_scale=c_void_p,
     options=Options,
+    add=Tensor,
+    weight_only=c_int64,
 )
 _, new_masked_moe_args = struct(
     **dict.fromkeys(["x", "gate_up", "down", "counts", "out"], Tensor),
@@ -61,6 +68,7 @@ _, new_masked_moe_args = struct(
     activation=c_int32,
     limit=c_float,
     options=Options,
+    extras=Extras,
 )
 _, new_quantize_args = struct(
     x=Tensor,
@@ -85,7 +93,7 @@ def invoke(function, *args):
         raise ValueError(library().ng_last_error().decode())
 
 
-def describe(value):
+def describe(value, nibbles=True):
     if value is None:
         return None
     scales = {}
@@ -96,12 +104,19 @@ def describe(value):
             "block": tuple(value.block),
             "scale_format": FORMATS[value.scale.dtype],
         }
+        # A struct cannot name its own type in `struct`.
+        scales |= {
+            name: ctypes.cast(describe(table, nibbles=False), POINTER(c_size_t))
+            for name, table in (("zero", value.zero), ("global_scale", value.global_scale))
+            if table is not None
+        }
         value = value.data
     shape, strides = tuple(value.shape), value.stride()
-    if value.dtype in (torch.int8, torch.uint8):
+    if nibbles and value.dtype in (torch.int8, torch.uint8):
         shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), 1)
+    kind = INT8 if value.dtype == torch.int8 and not nibbles else FORMATS[value.dtype]
     layout = {"rank": value.dim(), "shape": shape, "strides": strides}
-    return new_tensor(data=value.data_ptr(), format=FORMATS[value.dtype], **layout, **scales)
+    return new_tensor(data=value.data_ptr(), format=kind, **layout, **scales)
 
 
 def arguments(call, **tensors):
@@ -110,21 +125,28 @@ def arguments(call, **tensors):
     return {name: describe(value) for name, value in tensors.items()} | {"options": options}
 
 
+def extras_of(call):
+    return new_extras(weight_only=not call.experts.quantize_inputs)
+
+
 def moe_args(call, out):
     tensors = {"x": call.x, "gate_up": call.experts.gate_up, "down": call.experts.down, "out": out}
     tensors |= {"weights": call.weights, "ids": call.ids, "expert_map": call.expert_map, "add": call.add}
-    return new_moe_args(**arguments(call, **tensors))
+    return new_moe_args(**arguments(call, **tensors), extras=extras_of(call))
 
 
 def masked_moe_args(call, out):
     weights = {"gate_up": call.experts.gate_up, "down": call.experts.down}
-    return new_masked_moe_args(**arguments(call, x=call.x, counts=call.counts, out=out, **weights))
+    return new_masked_moe_args(
+        **arguments(call, x=call.x, counts=call.counts, out=out, **weights), extras=extras_of(call)
+    )
 
 
 def gemm_args(call, out):
     name = {"grouped": "offsets", "masked": "counts", "banded": "band_groups"}.get(call.kind, "offsets")
     return new_gemm_args(
-        **arguments(call, a=call.a, b=call.b, bias=call.bias, out=out, **{name: call.groups})
+        **arguments(call, a=call.a, b=call.b, bias=call.bias, out=out, **{name: call.groups}),
+        weight_only=call.weight_only,
     )
 
 

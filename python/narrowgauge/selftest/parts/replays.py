@@ -12,7 +12,8 @@ from narrowgauge.selftest.trial import Trial
 
 REPLAYS = {"cuda": 1000, "cpu": 20}
 _ROUTINGS = 6
-_KINDS = ["moe", "masked_moe", "moe", "grouped", "masked", "moe", "banded", "moe_block", "moe_a16"]
+_KINDS = ["moe", "masked_moe", "moe", "grouped", "masked", "moe", "banded", "moe_block"]
+_KINDS += ["moe_a16", "masked_a16"]
 
 
 def run(trial: Trial) -> str | None:
