@@ -1,5 +1,6 @@
 """NVFP4, AWQ, GPTQ and int4 with zero points, and which inputs each checkpoint runs on."""
 
+import json
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import narrowgauge as ng
 from narrowgauge import checkpoint
 from narrowgauge.checkpoint import CheckpointError
+from narrowgauge.checkpoint._scheme import UnsupportedError
 from support.checkpoints import (
     ASYMMETRIC,
     AWQ,
@@ -143,7 +145,7 @@ def test_activation_order_is_refused_unless_it_was_undone(tmp_path):
         ("gptq", "g_idx", torch.arange(128).int() % 2, "activation order"),
         ("gptq", "g_idx", torch.zeros(64).int(), r"must be I32 \[128\]"),
         ("gptq", "qzeros", None, "is missing"),
-        ("gptq symmetric", "qzeros", torch.zeros(2, 2).int(), "says that the weights are symmetric"),
+        ("gptq symmetric", "qzeros", torch.zeros(2, 2).int(), "the weights are symmetric"),
         ("awq", "qzeros", torch.zeros(2, 1).int(), r"must be I32 \[2, 2\]"),
         ("awq", "scales", torch.ones(16, 2), r"need \[2, 16\]"),
         ("awq", "weight_scale", torch.ones(2, 16), "cannot be applied"),
@@ -172,6 +174,54 @@ def test_parts_with_and_without_zero_points_are_not_fused(tmp_path):
     files.add_unsigned_int4("b", (8, 64), writer="gptq", symmetric=True)
     with pytest.raises(CheckpointError, match="b.qweight is int4 .* but a.qweight .* with zero points"):
         checkpoint.open(files.write(tmp_path)).linear("a", "b")
+
+
+def test_gptq_is_symmetric_unless_it_says_otherwise(tmp_path):
+    files = Files({key: value for key, value in GPTQ.items() if key != "sym"})
+    files.add_unsigned_int4("a", (8, 64), writer="gptq", symmetric=True)
+    files.add_unsigned_int4("b", (8, 64), writer="gptq")
+    source = checkpoint.open(files.write(tmp_path))
+    assert_holds(source.linear("a", quantize_inputs=True).w, files.values["a"])
+    with pytest.raises(CheckpointError, match="b.qzeros .* symmetric"):
+        source.linear("b")
+
+
+@pytest.mark.parametrize("stated", [None, GPTQ], ids=["all", "some"])
+def test_gptq_settings_in_their_own_file(tmp_path, stated):
+    files = Files(stated).add_unsigned_int4("a", (8, 64), writer="gptq_v2")
+    file = files.write(tmp_path) / "quantize_config.json"
+    settings = {"bits": 4, "group_size": 64, "sym": False, "checkpoint_format": "gptq_v2"}
+    file.write_text(json.dumps(settings))
+    assert_holds(checkpoint.open(tmp_path).linear("a").w, files.values["a"])
+    file.write_text(json.dumps(settings | {"rotation": "hadamard"}))
+    with pytest.raises(CheckpointError, match="quantize_config.json: rotation"):
+        checkpoint.open(tmp_path)
+
+
+def test_preset_by_name_is_what_compressed_tensors_spells_out(tmp_path):
+    presets = pytest.importorskip("compressed_tensors.quantization.quant_scheme")
+
+    def scheme(groups):
+        files = Files({"quant_method": "compressed-tensors", "config_groups": groups})
+        try:
+            return checkpoint.open(files.add_fp8("a", (8, 128)).write(tmp_path))._format.scheme_of("a", "I32")
+        except (CheckpointError, UnsupportedError):
+            return None
+
+    for name in presets.PRESET_SCHEMES:
+        group = presets.preset_name_to_scheme(name, ["Linear"]).model_dump(mode="json")
+        assert scheme({name: ["Linear"]}) == scheme({"group_0": group}), name
+
+
+def test_preset_is_read_or_refused_by_name(tmp_path):
+    files = Files({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}})
+    files.add_int4("a", (16, 128), words=True)
+    assert_holds(
+        checkpoint.open(files.write(tmp_path)).linear("a", quantize_inputs=False).w, files.values["a"]
+    )
+    files.quantization["config_groups"] = {"W8A8": ["Linear"]}
+    with pytest.raises(CheckpointError, match="config_groups.W8A8 .* names a preset"):
+        checkpoint.open(files.write(tmp_path))
 
 
 def without_inputs(weights):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
 from narrowgauge._qtensor import PER_BLOCK, WHOLE_AXIS
@@ -12,6 +13,30 @@ from narrowgauge.checkpoint._scheme import MXFP4, MXFP8, NVFP4, Format, Scheme, 
 
 _EMBEDDINGS = ("embed_tokens", "embed", "embeddings", "embed_in", "wte", "word_embeddings", "tok_embeddings")
 
+_FP8 = {"type": "float", "num_bits": 8}
+_FP4 = {"type": "float", "num_bits": 4}
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+_MX = {"strategy": "group", "group_size": MX_GROUP}
+_NV = {"strategy": "tensor_group", "group_size": NVFP4_BLOCK[1]}
+_DYNAMIC = _FP8 | {"dynamic": True}
+# The weights and the inputs of the presets that narrowgauge runs.
+_PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
+    "UNQUANTIZED": (None, None),
+    "W4A16": (_INT4, None),
+    "W4A16_ASYM": (_INT4 | {"symmetric": False}, None),
+    "W4AFP8": (_INT4, _DYNAMIC),
+    "FP8": (_FP8 | {"strategy": "tensor"}, _FP8),
+    "FP8_DYNAMIC": (_FP8 | {"strategy": "channel"}, _DYNAMIC),
+    "FP8_BLOCK": (_FP8 | {"strategy": "block", "block_structure": list(PER_BLOCK)}, _DYNAMIC),
+    "NVFP4": (_FP4 | _NV, _FP4),
+    "NVFP4A16": (_FP4 | _NV, None),
+    "MXFP4": (_FP4 | _MX, _FP4),
+    "MXFP4A16": (_FP4 | _MX, None),
+    "MXFP4XFP8": (_FP4 | _MX, _DYNAMIC),
+    "MXFP8": (_FP8 | _MX, _DYNAMIC),
+    "MXFP8A16": (_FP8 | _MX, None),
+}
+
 
 def read_compressed_tensors(settings: Settings) -> Format:
     settings.section("sparsity_config").choice("format", None, "dense")
@@ -19,7 +44,7 @@ def read_compressed_tensors(settings: Settings) -> Format:
         if settings.values.get(key):
             settings.refuse(key, "narrowgauge runs only checkpoints without one")
     ignored = Targets(settings, "ignore", settings.names("ignore"))
-    groups = settings.section("config_groups")
+    groups = _spelled_out(settings.section("config_groups"))
     by_target = {t: group for group in map(groups.section, groups.values) for t in group.names("targets")}
     targets = Targets(settings, "config_groups", by_target)
 
@@ -33,6 +58,18 @@ def read_compressed_tensors(settings: Settings) -> Format:
         return _group_scheme(group, group.get("format", str) or settings.get("format", str))
 
     return Format("compressed-tensors", settings.file, scheme_of, _obstacle_of_every(groups))
+
+
+def _spelled_out(groups: Settings) -> Settings:
+    """A group may be a preset's name with a list of targets."""
+    values = dict(groups.values)
+    for name, targets in groups.values.items():
+        if isinstance(targets, list):
+            if name.upper() not in _PRESETS:
+                groups.refuse(name, f"that names a preset, and narrowgauge runs {', '.join(_PRESETS)}")
+            weights, inputs = _PRESETS[name.upper()]
+            values[name] = {"targets": targets, "weights": weights, "input_activations": inputs}
+    return Settings(groups.file, values, groups.prefix)
 
 
 def _obstacle_of_every(groups: Settings) -> str | None:

@@ -27,6 +27,7 @@ from narrowgauge.checkpoint._scheme import (
 )
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+GPTQ_CONFIG = "quantize_config.json"
 
 _E4M3 = ("e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3")
 _MODELOPT = {
@@ -60,14 +61,26 @@ def read_format(folder: Path) -> Format:
         if settings.values.get("quant_method") == "modelopt" and (folder / MODELOPT_CONFIG).exists():
             break
         if settings.values:
-            return _READERS[settings.choice("quant_method", *_READERS)](settings)
+            format = _READERS[settings.choice("quant_method", *_READERS)](settings)
+            return (_with_gptq_config(folder, settings) or format) if format.name == "gptq" else format
     if (file := folder / MODELOPT_CONFIG).exists():
         return _modelopt(Settings(file, read_json(file)).section("quantization"))
+    if found := _with_gptq_config(folder, Settings(config.file, {})):
+        return found
 
     def no_scheme(module: str, dtype: str) -> Scheme:
         raise UnsupportedError("there is no quantization_config to say how")
 
     return Format("unquantised", config.file, no_scheme)
+
+
+def _with_gptq_config(folder: Path, stated: Settings) -> Format | None:
+    """The format, if GPTQ's own file adds to the settings that config.json has stated."""
+    file = folder / GPTQ_CONFIG
+    if not file.exists() or (own := read_json(file)).keys() <= stated.values.keys():
+        return None
+    settings = Settings(file, own | stated.values)
+    return _READERS[settings.choice("quant_method", None, "gptq", "awq") or "gptq"](settings)
 
 
 def _fp8(settings: Settings) -> Format:

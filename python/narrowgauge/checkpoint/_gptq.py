@@ -63,4 +63,4 @@ def _scheme(settings: Settings, storage: Storage) -> Scheme:
         raise UnsupportedError("narrowgauge does not run groups in activation order (desc_act)")
     if storage == "int4-awq":
         return int4_scheme(storage, group, settings.get("zero_point", bool) is not False)
-    return int4_scheme(storage, group, not settings.get("sym", bool))
+    return int4_scheme(storage, group, settings.get("sym", bool) is False)

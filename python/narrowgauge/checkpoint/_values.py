@@ -88,7 +88,7 @@ def read_zero(tensors: Tensors, matrix: Matrix) -> torch.Tensor | None:
     if zero.any():
         raise tensors.error(
             matrix.zero,
-            "holds zero points other than 8, though config.json says that the weights are symmetric",
+            "holds zero points other than 8, though by the checkpoint's settings the weights are symmetric",
         )
     return None
 
