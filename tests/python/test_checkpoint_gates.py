@@ -79,6 +79,13 @@ def test_limit_after_the_activation_matches_float64(device, tmp_path, settings, 
         ({"activation_clamp_value": 8}, "activation_clamp_value"),
         ({"mlp_up_softcap": 25.0}, "mlp_up_softcap"),
         ({"moe_swiglu_limit": 7}, "moe_swiglu_limit"),
+        ({"clamp_limit": 3.0}, "clamp_limit"),
+        ({"hidden_clamp": 3.0}, "hidden_clamp"),
+        ({"moe_gated": False}, "moe_gated"),
+        ({"hidden_act": "silu", "expert_act_fn": "relu"}, "expert_act_fn is 'relu'"),
+        ({"ffn_config": {"ffn_act_fn": {"name": "relu"}}}, "ffn_config.ffn_act_fn.name is 'relu'"),
+        ({"ffn_config": {"ffn_act_fn": {"name": "gelu", "approximate": "tanh"}}}, "nothing else"),
+        ({"ffn_config": {"swiglu_limit": 7}}, "ffn_config.swiglu_limit"),
         ({"model_type": "muse_spark"}, "'muse_spark'; its experts have a norm"),
         ({"swiglu_limits": [4]}, "no entry for model.layers.1"),
         ({"swiglu_limits": [0, "4"]}, "positive number"),
@@ -91,6 +98,25 @@ def test_other_gates_are_refused_by_name(tmp_path, config, cause):
     with pytest.raises(CheckpointError, match=f"config.json: .*{cause}"):
         source.experts("model.layers.1.mlp.experts")
     assert source.layers()[1].kind == "refused"
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ({"ffn_config": {"ffn_act_fn": {"name": "gelu"}}}, ("gelu", False)),
+        ({"hidden_act": "silu", "moe_activation": "gelu"}, ("gelu", False)),
+        ({"mlp_activation": "relu2", "moe_router_activation_func": "sigmoid"}, ("relu2", False)),
+        ({"moe_apply_router_weight_on_input": True}, ("silu", True)),
+        (
+            {"ffn_activation": "swiglu", "moe_gated": True, "clip_qkv": 8, "time_step_limit": [0, 1]},
+            ("silu", False),
+        ),
+    ],
+    ids=str,
+)
+def test_other_spellings(tmp_path, config, wanted):
+    experts = unit_layers(tmp_path, **config).experts(EXPERTS)
+    assert (experts.activation, experts.weight_on_input) == wanted
 
 
 def test_each_expert_keeps_its_own_static_scales(device, tmp_path):

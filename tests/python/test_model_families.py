@@ -141,3 +141,20 @@ def test_saving_warns_of_linears_that_transformers_joins(tmp_path, caplog, schem
     save_wide("minimax_m3", tmp_path / "wide")
     assert main(["quantize", str(tmp_path / "wide"), str(tmp_path / "out"), "--scheme", scheme]) == 0
     assert ("joins some of" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "minimax_m3"}, "only as part of 'minimax_m3_vl'"),
+        ({"moe_apply_router_weight_on_input": True}, "router's weight on its input"),
+    ],
+    ids=["minimax_m3", "weight on input"],
+)
+def test_what_transformers_would_not_run_is_left_to_checkpoint_open(tmp_path, change, cause):
+    save_as_published("minimax_m2", tmp_path)
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ng.checkpoint.CheckpointError, match=cause):
+        load(tmp_path)
+    assert "experts" in {layer.kind for layer in ng.checkpoint.open(tmp_path).layers()}

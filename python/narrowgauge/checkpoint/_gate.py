@@ -33,22 +33,29 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda gate: gate.relu().square(),
 }
 
-_SPELLINGS = ACTIVATIONS | {"swigluoai": "swiglu_oai", "swiglu_oai": "swiglu_oai", "situ": "situ"}
+_SPELLINGS = ACTIVATIONS | {
+    "swiglu": "silu",
+    "swigluoai": "swiglu_oai",
+    "swiglu_oai": "swiglu_oai",
+    "situ": "situ",
+}
 # The most specific comes first.
-_ACTIVATION_KEYS = (
-    "moe_hidden_act",
-    "mlp_hidden_act",
-    "hidden_activation",
-    "hidden_act",
-    "activation_function",
-    "activation",
+_ACTIVATION_KEYS = tuple(
+    owner + word + ending
+    for owner in ("moe_", "expert_", "experts_", "mlp_", "ffn_", "")
+    for word in ("hidden_activation", "hidden_act", "activation", "act")
+    for ending in ("_function", "_func", "_fn", "_type", "")
 )
+_FFN_SECTION = "ffn_config"  # DBRX's
+_WEIGHT_ON_INPUT = ("moe_apply_router_weight_on_input", "apply_router_weight_on_input")
+_IS_GATED = re.compile(r"(moe|experts?|mlp|ffn)_(is_)?gated|(is_|use_)?gated_(moe|experts?|mlp|ffn)")
 _LAYER_LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")  # Step's and Bailing's
 _SHARED_LIMITS = ("swiglu_limits_shared",)
 # Any setting of this kind that is not read below would be dropped.
 _GATE_SETTING = re.compile(
     r"glu_(limit|alpha|beta|clamp|clip|offset)|^activation_(situ|clamp|sparsity)"
     r"|^(mlp|ffn|moe|expert)_(?!router).*(softcap|clamp|clip)"
+    r"|^((mlp|ffn|moe|experts?)_)?((hidden|act|activation|gate|up)_)?(clamp|clip|limit)(_(limit|value|max|min))?$"
 )
 # What a model's code does although its config need not say so, by the start of its model_type.
 _DEFAULT_LIMITS = {"deepseek_v4": 10.0, "glm5_next": 10.0, "hy_v4": 10.0, "gpt_oss": 7.0, "minimax_m3": 7.0}
@@ -115,11 +122,26 @@ def read_gate(config: Settings, module: str, is_shared: bool = False) -> Gate:
         if kind.startswith(kinds):
             config.refuse("model_type", f"its experts {what}, which narrowgauge's do not")
     activation, parameters = _read_activation(config, kind)
-    for key, value in config.values.items():
-        is_read = key in ("swiglu_limit", *_LAYER_LIMITS, *_SHARED_LIMITS, *parameters)
-        is_read = is_read or ("share" in key and not is_shared)
-        if not is_read and _GATE_SETTING.search(key) and (any(value) if isinstance(value, list) else value):
-            config.refuse(key, f"narrowgauge's experts have no such setting for the activation {activation}")
+    gated = not kind.startswith("nemotron_h")
+    for settings, read in (
+        (config, ("swiglu_limit", *_LAYER_LIMITS, *_SHARED_LIMITS, *parameters)),
+        (config.section(_FFN_SECTION), ()),
+    ):
+        for key, value in settings.values.items():
+            is_read = key in read or ("share" in key and not is_shared)
+            if (
+                not is_read
+                and _GATE_SETTING.search(key)
+                and (any(value) if isinstance(value, list) else value)
+            ):
+                settings.refuse(
+                    key, f"narrowgauge's experts have no such setting for the activation {activation}"
+                )
+            if _IS_GATED.fullmatch(key) and value not in (None, gated):
+                settings.refuse(
+                    key, f"narrowgauge reads this model_type's experts with {'a' if gated else 'no'} gate"
+                )
+    weight_on_input = kind.startswith("llama4") or any(config.get(key, bool) for key in _WEIGHT_ON_INPUT)
     limit, after = _read_limit(config, kind, module, _SHARED_LIMITS if is_shared else _LAYER_LIMITS)
     alpha, beta, *_ = *parameters.values(), None, None
     return Gate(
@@ -128,16 +150,15 @@ def read_gate(config: Settings, module: str, is_shared: bool = False) -> Gate:
         after,
         alpha,
         beta,
-        gated=not kind.startswith("nemotron_h"),
-        weight_on_input=kind.startswith("llama4") and not is_shared,
+        gated=gated,
+        weight_on_input=weight_on_input and not is_shared,
         interleaved=kind == "gpt_oss",
     )
 
 
 def _read_activation(config: Settings, kind: str) -> tuple[str, dict[str, float]]:
     """Its name, and its parameters by their keys."""
-    key = next((key for key in _ACTIVATION_KEYS if config.values.get(key)), "hidden_act")
-    name = _SPELLINGS[config.choice(key, None, *_SPELLINGS) or _usual(_DEFAULT_ACTIVATIONS, kind) or "silu"]
+    name = _SPELLINGS[_stated_activation(config) or _usual(_DEFAULT_ACTIVATIONS, kind) or "silu"]
     if kind.startswith(_OAI_MODELS) and name == "silu":
         name = "swiglu_oai"
     usual: dict[str, float | None] = {}
@@ -151,6 +172,17 @@ def _read_activation(config: Settings, kind: str) -> tuple[str, dict[str, float]
             config.refuse(key, f"the activation {name} needs a positive number")
         parameters[key] = found
     return name, parameters
+
+
+def _stated_activation(config: Settings) -> str | None:
+    for settings in (config.section(_FFN_SECTION), config):
+        for key in filter(settings.values.get, _ACTIVATION_KEYS):
+            if not isinstance(value := settings.values[key], dict):
+                return str(settings.choice(key, *_SPELLINGS))
+            if value.keys() != {"name"}:
+                settings.refuse(key, "it must hold a name and nothing else")
+            return str(settings.section(key).choice("name", *_SPELLINGS))
+    return None
 
 
 def _read_limit(

@@ -15,7 +15,13 @@ from narrowgauge.checkpoint._config import CONFIG
 from narrowgauge.checkpoint._gate import Gate, read_gate
 from narrowgauge.checkpoint._matrix import Matrix
 from narrowgauge.checkpoint._routing import OtherRouterError, read_routing
-from narrowgauge.transformers._experts import UnsupportedExpertsError, biases_of, find_gate, stacks_of
+from narrowgauge.transformers._experts import (
+    UnsupportedExpertsError,
+    biases_of,
+    find_gate,
+    is_llama4_experts,
+    stacks_of,
+)
 from narrowgauge.transformers._frame import rehearse_frame
 from narrowgauge.transformers._settings import declared_drafts, place_after_last
 
@@ -152,6 +158,11 @@ def _fit_experts(source: Checkpoint, name: str, original: Any) -> Gate:
         if (value := getattr(stated, setting)) not in (None, getattr(gate, setting)):
             fault = f"has the {setting} {value} by {CONFIG}, which {type(original).__name__} would not apply"
             raise _error(source, name, fault)
+    if stated.weight_on_input and not is_llama4_experts(original):
+        fault = (
+            f"has the router's weight on its input by {CONFIG}, and {type(original).__name__} on its output"
+        )
+        raise _error(source, name, fault)
     _fit_router(source, name, stored.count)
     return gate
 

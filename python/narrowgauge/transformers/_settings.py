@@ -52,6 +52,12 @@ def model_config(folder: Path) -> PreTrainedConfig:
     # transformers writes infinity in a way of its own.
     settings = _for_transformers(PreTrainedConfig._decode_special_floats(stored.values))
     model_type = settings.get("model_type")
+    if model_type == "minimax_m3" and model_type not in transformers.CONFIG_MAPPING:
+        # It is no alias of minimax_m3_vl_text, which ignores settings such as use_gemma_norm and sparse_init_block.
+        raise CheckpointError(
+            f"{path}: model_type is 'minimax_m3'; transformers {transformers.__version__} reads MiniMax-M3's "
+            "tensors only as part of 'minimax_m3_vl', if at all. narrowgauge.checkpoint.open reads its layers"
+        )
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
             f"{path}: model_type is {brief(model_type)}, which transformers {transformers.__version__} does not have; "
