@@ -27,11 +27,15 @@ struct Gpu {
 };
 
 inline bool is_for_hopper(const GemmProblem& problem) {
-  return sm90::has_kernels(kind_for(problem), problem.b);
+  return sm90::has_kernels(kind_for(problem), problem.b, problem.options);
 }
-inline bool is_for_hopper(const MaskedMoeProblem& layer) { return is_for_hopper(plan::up_gemm(layer)); }
+inline bool is_for_hopper(const MaskedMoeProblem& layer) {
+  return is_for_hopper(plan::up_gemm(layer)) && is_for_hopper(plan::down_gemm(layer, nullptr));
+}
 inline bool is_for_hopper(const MoeProblem& layer) {
-  return sm90::has_kernels(kind_for(layer), layer.gate_up);
+  const KernelKind kind = kind_for(layer);
+  return sm90::has_kernels(kind, layer.gate_up, layer.options) &&
+         sm90::has_kernels({kind.format, mma_of_down(kind.mma)}, layer.down, layer.options);
 }
 
 template <class Device, class Problem>

@@ -146,11 +146,13 @@ constexpr const Kernel* find_kernel(KernelKind kind, Family family) {
   return nullptr;
 }
 
-// Whether these kernels serve a weight-only call. In fp16 a weight times its scale must be an fp16 number,
-// as it is where both were made from one.
-constexpr bool has_kernels(KernelKind kind, const Weights& weights) {
+// Whether these kernels serve a weight-only call. They round each weight times its scale. In fp16 that must
+// be an fp16 number, as it is where both were made from one. Zero points can leave a group's weights far from
+// centred, and their rounding then too large beside the sum.
+constexpr bool has_kernels(KernelKind kind, const Weights& weights, const Options& options) {
   return find_kernel(kind, Family::kVariableM) != nullptr &&
-         (kind.mma != MmaType::kFloat16 || weights.scales.dtype == NG_FLOAT16);
+         (kind.mma != MmaType::kFloat16 || weights.scales.dtype == NG_FLOAT16) &&
+         (!weights.zeros || (options.fast_accumulate && !options.batch_invariant));
 }
 
 // Whether the tiles fold the scales into the weights' exponents.

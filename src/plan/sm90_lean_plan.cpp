@@ -67,7 +67,7 @@ LeanPlan complete(LeanPlan plan, const GemmProblem& problem, const Device& devic
 // Every CTA reads and quantises all the tokens, so beside the GEMM kernel it pays only for one, which would
 // otherwise need a kernel to quantise it, or for a few that stay as they are.
 bool is_fastest(const GemmProblem& problem, const Device& device) {
-  if (problem.weight_only() && !has_kernels(kind_for(problem), problem.b))
+  if (problem.weight_only() && !has_kernels(kind_for(problem), problem.b, problem.options))
     return true;  // or it would be portable
   const bool keeps_up = problem.weight_only() && problem.b.dtype == NG_INT4;
   return problem.a.rows <= (problem.weight_only() ? kMostWeightOnlyRows : 1) && problem.a.dtype != NG_E4M3 &&

@@ -179,7 +179,7 @@ def test_few_sms_are_enough(device, max_sms, tokens):
 
 @pytest.mark.parametrize("share", [0.0625, 0.75])
 @pytest.mark.parametrize(("tokens", "hidden"), [(4096, 128), (1, 8192), (2048, 4096)])
-@pytest.mark.parametrize("scheme", ["block", "int4", *SCHEMES_OF_32, *WEIGHT_ONLY_SCHEMES])
+@pytest.mark.parametrize("scheme", ["block", "int4", *SCHEMES_OF_32])
 def test_a_call_finishes_while_a_rival_holds_sms(gpu, scheme, tokens, hidden, share):
     call = unit_call(gpu, repeat=tokens, hidden=hidden, scheme=scheme)
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)

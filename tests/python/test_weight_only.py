@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from torch.utils import _pytree
 
 import narrowgauge as ng
-from support import reference
+from support import exact, reference
 from support.calls import (
     SCALE_DTYPES,
     random_experts,
@@ -20,7 +20,7 @@ from support.calls import (
     with_scale_dtype,
 )
 from support.checks import assert_same_bits, refused
-from support.exact import assert_rows_within, each_plan, repeatably, row_errors
+from support.exact import assert_rows_within, repeatably
 from support.memory import Guarded, is_poison, poison_rows, poisoned, transposed
 
 FORMATS = [
@@ -58,15 +58,22 @@ def tokens_for(experts, *leading, dtype=torch.bfloat16):
     return random_values((*leading, experts.down.shape[1]), experts.down.data.device, dtype)
 
 
+def each_plan(call, *args, **kwargs):
+    """With those that fast_accumulate adds: on Hopper, its own kernels for zero points."""
+    usual = exact.each_plan(call, *args, **kwargs)
+    fast = exact.each_plan(call, *args, **kwargs, options=ng.Options(fast_accumulate=True))
+    return usual + [dataclasses.replace(one, fast_accumulate=True) for one in fast if one not in usual]
+
+
 def assert_products(out, product, x, w, note, bias=0):
     """Against product(x, weights) + bias: the exact ones, or on a GPU those rounded once to the dtype of x."""
-    exact = reference.weight_values(w)
+    values = reference.weight_values(w)
     # A scale that is wider than that dtype can send a weight near a tie the other way.
-    low, high = ((exact * factor).to(x.dtype).double() for factor in (1 - 2**-15, 1 + 2**-15))
+    low, high = ((values * factor).to(x.dtype).double() for factor in (1 - 2**-15, 1 + 2**-15))
     rounded, doubt = product(x.double(), low) + bias, product(x.double().abs(), (high - low).abs())
     beyond_doubt = ((out - rounded).abs() - doubt).clamp(min=0)
     if not (x.is_cuda and (beyond_doubt.norm(dim=-1) <= 1e-5 * rounded.norm(dim=-1)).all()):
-        assert_rows_within(out, product(x.double(), exact) + bias, 1e-5, note)
+        assert_rows_within(out, product(x.double(), values) + bias, 1e-5, note)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -152,7 +159,9 @@ def test_grouped_and_masked_gemms(device, layout):
         )
         assert_products(out[live], product, x, b, options, row_bias)
         assert is_poison(out[~live])
-    assert_products(ng.grouped_gemm(packed, b, offsets, bias=bias, out_dtype=torch.float32), product, x, b, "", row_bias)
+    assert_products(
+        ng.grouped_gemm(packed, b, offsets, bias=bias, out_dtype=torch.float32), product, x, b, "", row_bias
+    )
 
 
 @pytest.mark.parametrize("layout", FORMATS)
@@ -185,7 +194,9 @@ def test_fp16_layers_with_scales_of_any_dtype(device, layout, scale_dtype):
         for options in each_plan(ng.moe, x, experts, *chosen):
             assert_rows_within(ng.moe(x, experts, *chosen, options=options), expected, LAYER_ERROR, options)
     x, counts = tokens_for(experts, 3, 70, dtype=torch.float16), torch.full((3,), 70, device=device)
-    assert_rows_within(ng.masked_moe(x, experts, counts), reference.masked_moe(x, experts, counts), LAYER_ERROR)
+    assert_rows_within(
+        ng.masked_moe(x, experts, counts), reference.masked_moe(x, experts, counts), LAYER_ERROR
+    )
 
 
 @pytest.mark.parametrize("layout", ["int4g32", "mxfp4"])
@@ -344,3 +355,10 @@ def test_nvfp4_needs_a_multiple_of_32_columns(device):
     w, x = random_weight((16, 64), device, "nvfp4"), random_values((1, 48), device)
     with pytest.raises(ValueError, match="NVFP4 and has 48 columns; they must be a multiple of 32"):
         ng.gemm(x, ng.QTensor(w.data[:, :24], w.scale[:, :3], w.block, w.format))
+
+
+def test_weights_with_zero_points_are_rounded_only_on_request(device):
+    w, x = random_weight((136, 256), device, "int4z"), random_values((300, 256), device)
+    expected = x.double() @ reference.weight_values(w).T
+    for options in exact.each_plan(ng.gemm, x, w):
+        assert_rows_within(ng.gemm(x, w, out_dtype=torch.float32, options=options), expected, 1e-5, options)

@@ -294,7 +294,9 @@ def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
     takes_fp8 = quantizes and not isinstance(call, BlockCall)
     if takes_fp8 and isinstance(call.x, Tensor) and call.x.dtype == torch.bfloat16 and trial.chance(0.35):
         call = call.but(x=quantized(call.x, FP8_LAYOUTS[trial.pick("group", "group", *FP8_LAYOUTS)]))
-    return call.with_options(fast_accumulate=max(hidden, intermediate) <= _MOST_FAST_K and trial.chance(0.2))
+    # Random zero points leave the weights off centre, which fast_accumulate is not for.
+    may_be_fast = max(hidden, intermediate) <= _MOST_FAST_K and call.experts.down.zero is None
+    return call.with_options(fast_accumulate=may_be_fast and trial.chance(0.2))
 
 
 def _masked_moe(trial: Trial, sizes: Sizes, weight_only: bool) -> MaskedCall:
