@@ -15,8 +15,9 @@ transformers = pytest.importorskip("transformers")
 
 from narrowgauge.transformers import load, quantize  # noqa: E402
 from narrowgauge.transformers._accuracy import _run_by_torch  # noqa: E402
+from narrowgauge.transformers._experts import stacks_of  # noqa: E402
 from support.families import save_wide  # noqa: E402
-from support.models import logits, tiny_model  # noqa: E402
+from support.models import LOGITS_ERROR, logits, tiny_model  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantises weights only")
 
@@ -77,7 +78,8 @@ def test_files_hold_what_quantising_in_memory_gives(wide, tmp_path, scheme):
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [
-        *(("granite", s) for s in SCHEMES),
+        ("granite", "w4a8"),
+        ("granite", "mxfp4"),
         ("llama4", "w4a8"),
         ("step", "fp8-block"),
         ("nemotron_h", "fp8-channel"),
@@ -89,6 +91,38 @@ def test_experts_that_come_in_stacks(tmp_path, family, scheme):
     found, wanted = load(tmp_path / "out"), quantize(load(tmp_path / "in"), scheme)
     assert sum(isinstance(module, ng.nn.MoE) for module in found.modules()) == 1
     assert torch.equal(logits(found), logits(wanted))
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("granite", "fp8-block"), ("granite", "fp8-channel"), ("llama4", "fp8-block")]
+)
+def test_plain_transformers_reads_fp8_stacks_without_a_rule(tmp_path, family, scheme):
+    pytest.importorskip("compressed_tensors")
+    twin = save_wide(family, tmp_path / "in")
+    assert save(tmp_path / "in", tmp_path / "out", scheme) == 0
+    theirs, report = type(twin).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert all(".experts." in name and "_scale" in name for name in report["unexpected_keys"])
+    ours = load(tmp_path / "out")
+    (experts,) = (module.experts for module in ours.modules() if isinstance(module, ng.nn.MoE))
+    (stacks,) = (module for name, module in theirs.named_modules() if name.endswith(".experts"))
+    for found, wanted in zip(stacks_of(stacks), (experts.gate_up, experts.down), strict=True):
+        assert torch.equal(found.float(), wanted.dequantize(torch.float32))
+    assert relative_error(logits(theirs), logits(twin)) < LOGITS_ERROR
+    assert relative_error(logits(ours), logits(twin)) < LOGITS_ERROR
+
+
+@pytest.mark.parametrize(
+    ("scheme", "factor"), [("fp8-block", 2**-4), ("fp8-block", 2**12), ("fp8-channel", 2**-4)]
+)
+def test_stacks_outside_the_range_of_fp8_keep_their_scales(tmp_path, scheme, factor):
+    model = save_wide("granite", tmp_path / "in")
+    model.model.layers[0].block_sparse_moe.experts.down_proj.mul_(factor)
+    model.save_pretrained(tmp_path / "in")
+    with mock.patch("narrowgauge.transformers._save.logger") as logger:
+        assert save(tmp_path / "in", tmp_path / "out", scheme) == 0
+    assert "no rule to dequantise" in logger.warning_once.call_args[0][0]
+    assert_same_state(load(tmp_path / "out"), quantize(load(tmp_path / "in"), scheme))
 
 
 def test_plain_transformers_reads_granite_once_it_has_a_rule_for_the_experts(tmp_path):
