@@ -96,7 +96,7 @@ typedef struct ng_context {
 typedef struct ng_options {
   size_t size;
   int32_t batch_invariant; /* a token's bits do not depend on the rest of the batch */
-  int32_t fast_accumulate; /* allow sums that stay in the tensor core for more than 128 of K */
+  int32_t fast_accumulate; /* allow tensor-core sums over more than 128 of K, also beside zero points */
   int32_t max_sms;         /* use at most this many SMs (threads, on the CPU); 0: all */
   int32_t expected_rows;   /* live rows per expert or group, a hint to the plan; 0: unknown */
   const char* plan;        /* one line of the call's plans query; NULL: let the library choose */
