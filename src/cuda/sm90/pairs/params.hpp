@@ -39,7 +39,8 @@ struct PairParams {
   bool quantizes_early;  // there is one token, and every pair quantises it with the scale of its row
   RowTable scales;
   const uint8_t* shared_scales;
-  Span shared_weights[2];  // worth asking L2 for while the routing is found
+  // Worth asking L2 for while the routing is found.
+  Span shared_weights[2];  // NOLINT(modernize-avoid-c-arrays): device code reads it
   gpu::Inputs inputs;
   float* hidden;  // [pair][I]
   gpu::Epilogue epilogue;
