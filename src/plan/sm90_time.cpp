@@ -147,7 +147,8 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
 
   double time = overlapped(compute, memory, l2) + costs.exposed_output * area;
   if (family != Family::kSmallM) {
-    time += full ? costs.large_launch : costs.variable_launch;
+    const bool decoded = needs_decoding(plan.kernel->format) && load.rows <= kSmallTileM;
+    time += full ? costs.large_launch : decoded ? costs.decoded_launch : costs.variable_launch;
   } else {
     time += busy <= 0.5 && compute < memory ? costs.prefetched_launch : costs.small_launch;
     if (plan.split_k == kMaxCluster && busy > 0.5 && load.rows > kStepM) time += costs.crowded_clusters;

@@ -45,6 +45,7 @@ struct Costs {
 
   double large_launch = 1.79;
   double variable_launch = 3.2;
+  double decoded_launch = 5.3;  // beside few rows, where its slower start shows
   double small_launch = 1.71;
   double prefetched_launch = 0.725;  // with half the SMs free, the next kernel prefetches at no cost
   double crowded_clusters = 0.446;   // the largest clusters crowd into some of the GPCs
