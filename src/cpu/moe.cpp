@@ -82,8 +82,12 @@ class Pass {
       if (row == kNoId) continue;
       const float weight =
           problem_.weight_on_input ? float_at(problem_.weights, first_token_ + token, choice) : 1.0F;
+      const std::span values(expert_out_ + row * problem_.hidden(), static_cast<size_t>(problem_.hidden()));
       load_row(problem_.x, {runs_.origin_of(row).group, first_token_ + token}, problem_.token_scaling,
-               expert_out_ + row * problem_.hidden(), weight);
+               values.data(), weight);
+      if (problem_.weight_on_input && problem_.weight_only()) {
+        for (float& value : values) value = from_bfloat16(to_bfloat16(value));
+      }
     }
   }
 

@@ -362,3 +362,12 @@ def test_weights_with_zero_points_are_rounded_only_on_request(device):
     expected = x.double() @ reference.weight_values(w).T
     for options in exact.each_plan(ng.gemm, x, w):
         assert_rows_within(ng.gemm(x, w, out_dtype=torch.float32, options=options), expected, 1e-5, options)
+
+
+def test_a_router_weight_on_the_input_gives_a_bf16_token(device):
+    experts = weight_only_experts(device, 3, 256, 128, "mxfp4")
+    x, (weights, ids) = tokens_for(experts, 40), routing(device, 40, 1, 3)
+    invariant = ng.Options(batch_invariant=True)
+    weighted = ng.moe(x, dataclasses.replace(experts, weight_on_input=True), weights, ids, options=invariant)
+    by_hand = ng.moe((x * weights).bfloat16(), experts, torch.ones_like(weights), ids, options=invariant)
+    assert_same_bits(weighted, by_hand)

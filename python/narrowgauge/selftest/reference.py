@@ -297,6 +297,8 @@ def moe(
         rows = slots // ids.shape[1]
         factors = weight_of_slot[slots, None]
         inputs = tokens[rows] * factors if experts.weight_on_input else tokens[rows]
+        if experts.weight_on_input and not experts.quantize_inputs:
+            inputs = inputs.float().bfloat16().double()
         if static is not None:
             inputs = rounded_to_fp8(inputs, static_scale_of(chosen, static))
         results = run_experts(inputs, experts, chosen) * (1 if experts.weight_on_input else factors)

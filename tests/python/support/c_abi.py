@@ -120,8 +120,9 @@ def describe(value, nibbles=True):
 
 
 def arguments(call, **tensors):
-    """For a call with SiLU and dynamic scales, whose only option is its plan."""
-    options = new_options(plan=call.options.plan and call.options.plan.encode())
+    """For a call with SiLU and dynamic scales, and no other options than these."""
+    plan = call.options.plan and call.options.plan.encode()
+    options = new_options(plan=plan, fast_accumulate=call.options.fast_accumulate)
     return {name: describe(value) for name, value in tensors.items()} | {"options": options}
 
 
