@@ -147,7 +147,8 @@ double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Dev
 
   double time = overlapped(compute, memory, l2) + costs.exposed_output * area;
   if (family != Family::kSmallM) {
-    const bool decoded = needs_decoding(plan.kernel->format) && load.rows <= kSmallTileM;
+    const bool decoded =
+        info_of(problem.b.format).bits < 8 && !problem.weight_only() && load.rows <= kSmallTileM;
     time += full ? costs.large_launch : decoded ? costs.decoded_launch : costs.variable_launch;
   } else {
     time += busy <= 0.5 && compute < memory ? costs.prefetched_launch : costs.small_launch;
