@@ -123,24 +123,9 @@ def read_gate(config: Settings, module: str, is_shared: bool = False) -> Gate:
             config.refuse("model_type", f"its experts {what}, which narrowgauge's do not")
     activation, parameters = _read_activation(config, kind)
     gated = not kind.startswith("nemotron_h")
-    for settings, read in (
-        (config, ("swiglu_limit", *_LAYER_LIMITS, *_SHARED_LIMITS, *parameters)),
-        (config.section(_FFN_SECTION), ()),
-    ):
-        for key, value in settings.values.items():
-            is_read = key in read or ("share" in key and not is_shared)
-            if (
-                not is_read
-                and _GATE_SETTING.search(key)
-                and (any(value) if isinstance(value, list) else value)
-            ):
-                settings.refuse(
-                    key, f"narrowgauge's experts have no such setting for the activation {activation}"
-                )
-            if _IS_GATED.fullmatch(key) and value not in (None, gated):
-                settings.refuse(
-                    key, f"narrowgauge reads this model_type's experts with {'a' if gated else 'no'} gate"
-                )
+    read = ("swiglu_limit", *_LAYER_LIMITS, *_SHARED_LIMITS, *parameters)
+    _refuse_the_rest(config, read, activation, gated, is_shared)
+    _refuse_the_rest(config.section(_FFN_SECTION), (), activation, gated, is_shared)
     weight_on_input = kind.startswith("llama4") or any(config.get(key, bool) for key in _WEIGHT_ON_INPUT)
     limit, after = _read_limit(config, kind, module, _SHARED_LIMITS if is_shared else _LAYER_LIMITS)
     alpha, beta, *_ = *parameters.values(), None, None
@@ -154,6 +139,22 @@ def read_gate(config: Settings, module: str, is_shared: bool = False) -> Gate:
         weight_on_input=weight_on_input and not is_shared,
         interleaved=kind == "gpt_oss",
     )
+
+
+def _refuse_the_rest(
+    settings: Settings, read: tuple[str, ...], activation: str, gated: bool, is_shared: bool
+) -> None:
+    """Refuses each setting of the gate but those that are `read`."""
+    for key, value in settings.values.items():
+        is_read = key in read or ("share" in key and not is_shared)
+        if not is_read and _GATE_SETTING.search(key) and (any(value) if isinstance(value, list) else value):
+            settings.refuse(
+                key, f"narrowgauge's experts have no such setting for the activation {activation}"
+            )
+        if _IS_GATED.fullmatch(key) and value not in (None, gated):
+            settings.refuse(
+                key, f"narrowgauge reads this model_type's experts with {'a' if gated else 'no'} gate"
+            )
 
 
 def _read_activation(config: Settings, kind: str) -> tuple[str, dict[str, float]]:
