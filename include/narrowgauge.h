@@ -34,7 +34,7 @@ typedef enum ng_format {
   NG_INT4 = 7, /* two's complement, two to a byte, the even column in the low nibble */
   NG_E2M1 = 8, /* the elements of MXFP4 and NVFP4, in the same order */
   NG_E8M0 = 9, /* only for scales: 2^(byte - 127), and 255 is NaN */
-  NG_INT8 = 10 /* only for zero points */
+  NG_INT8 = 10 /* two's complement: weights, and int4's zero points */
 } ng_format;
 
 /* What a gate g and its up value u become. */
@@ -57,14 +57,15 @@ typedef enum ng_group_scoring { NG_GROUP_TOP2 = 0, NG_GROUP_MAX = 1 } ng_group_s
 #define NG_MAX_RANK 3
 
 /* A strided view of memory that the caller owns. Shapes and strides count elements, which may be nibbles.
- * NG_E4M3, NG_INT4 and NG_E2M1 tensors also have scales: value = (data - zero) * scale * global_scale,
+ * NG_E4M3 tensors, and all weights, also have scales: value = (data - zero) * scale * global_scale,
  * and one scale covers block[0] x block[1] elements of the last two axes. The formats of weights:
  *   FP8    NG_E4M3  1, 128 or all rows by 128 or all columns  fp32, bf16, fp16 or e8m0 scales
  *   MXFP8  NG_E4M3  1 x 32 or 32 x 32                         e8m0
  *   int4   NG_INT4  1 x 32, 1 x 64 or 1 x 128                 fp32, bf16 or fp16
  *   MXFP4  NG_E2M1  1 x 32                                    e8m0
  *   NVFP4  NG_E2M1  1 x 16                                    e4m3
- * Quantised activations are FP8 with fp32 scales. NVFP4, and int4 with zero points, need weight_only. */
+ *   int8   NG_INT8  1 x 128 or 1 x all columns                fp32, bf16 or fp16
+ * Quantised activations are FP8 with fp32 scales. NVFP4, int8, and int4 with zero points need weight_only. */
 typedef struct ng_tensor {
   size_t size;
   void* data;

@@ -8,9 +8,9 @@ namespace {
 Tensor read_expert_weights(const ng_tensor* given, const char* name, Reader& read) {
   const Tensor weights = read.tensor(given, name, kWeights, any_shape(3));
   const auto [height, width] = weights.block;
-  require(is_group_scaled(weights.format) || (height == kScaleBlock) == (width == kScaleBlock), name,
-          " has block (", height, ", ", width, "); ", info_of(weights.format).name,
-          " expert weights must have 128 x 128 blocks, a scale per row (1, -1) or per expert (-1, -1)");
+  require(weights.format != WeightFormat::kFp8 || (height == kScaleBlock) == (width == kScaleBlock), name,
+          " has block (", height, ", ", width,
+          "); FP8 expert weights must have 128 x 128 blocks, a scale per row (1, -1) or per expert (-1, -1)");
   return weights;
 }
 

@@ -14,6 +14,8 @@ constexpr ng_format dtype_of(Decoder decoder) {
       return NG_E4M3;
     case Decoder::kInt4:
       return NG_INT4;
+    case Decoder::kInt8:
+      return NG_INT8;
     case Decoder::kE2m1:
       break;
   }

@@ -69,9 +69,9 @@ class SetOf {
   unsigned bits_;
 };
 
-enum class WeightFormat { kFp8, kInt4G128, kInt4G64, kInt4G32, kMxfp8, kMxfp4, kNvfp4 };
+enum class WeightFormat { kFp8, kInt4G128, kInt4G64, kInt4G32, kMxfp8, kMxfp4, kNvfp4, kInt8 };
 
-enum class Decoder { kE4m3, kInt4, kE2m1 };  // what a weight's bits mean
+enum class Decoder { kE4m3, kInt4, kE2m1, kInt8 };  // what a weight's bits mean
 
 // Of the tensor cores' operands, and so of the activations.
 enum class MmaType { kE4m3, kBfloat16, kFloat16 };
@@ -106,6 +106,7 @@ inline constexpr auto kFormats = [] {
       {kMxfp8,    "MXFP8",     Decoder::kE4m3, 8, {1, 32},        {32},        kE8m0,         kAny,   false, false},
       {kMxfp4,    "MXFP4",     Decoder::kE2m1, 4, {1},            {32},        kE8m0,         kAny,   false, false},
       {kNvfp4,    "NVFP4",     Decoder::kE2m1, 4, {1},            {16},        kE4m3,         k16Bit, false, true},
+      {kInt8,     "int8",      Decoder::kInt8, 8, {1},            {128, kAll}, kFloats,       k16Bit, false, false},
   });
   // clang-format on
 }();

@@ -54,6 +54,12 @@ struct Avx2 {
     }
   }
 
+  NG_SIMD_INLINE static void decode_int8(const uint8_t* codes, float scale, Vector* vectors) {
+    NG_UNROLL for (int part = 0; part < 2; ++part, codes += kLanes) {
+      vectors[part] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(codes))) * scale;
+    }
+  }
+
   NG_SIMD_INLINE static void add_totals(const Vector* sums, float* out) {
     const Vector halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
     _mm_storeu_ps(out,

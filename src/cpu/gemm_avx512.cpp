@@ -51,6 +51,11 @@ struct Avx512 {
     *vectors = _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), values);
   }
 
+  NG_SIMD_INLINE static void decode_int8(const uint8_t* codes, float scale, Vector* vectors) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
+    *vectors = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes)) * scale;
+  }
+
   // Within each 128 bits: the sums of a, b, c and d.
   NG_SIMD_INLINE static Vector sum_quads(Vector a, Vector b, Vector c, Vector d) {
     const Vector ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);

@@ -8,7 +8,7 @@
 //
 // `Simd` supplies: Vector, kLanes, kTileRows, kTileCols, load, multiply_add, add_totals,
 // decode_e4m3<N>(codes, scale * kE4m3Factor, vectors) for N = 16 and N = kDecodeWidth, and
-// decode_nibbles<Decoder>(codes, scale, vectors) for 16 values.
+// decode_nibbles<Decoder>(codes, scale, vectors) and decode_int8(codes, scale, vectors) for 16 values.
 #pragma once
 
 #include <algorithm>
@@ -78,7 +78,7 @@ class GemmKernel {
   static constexpr int kDepthMultiple = is_group_scaled(Format) ? kDecodeWidth : 16;
   static constexpr int kScaleStep = group_k_of(Format);
   static constexpr int kChunk = 512;
-  static constexpr float kFactor = kNibbles ? 1.0F : Simd::kE4m3Factor;
+  static constexpr float kFactor = kFormat.decoder == Decoder::kE4m3 ? Simd::kE4m3Factor : 1.0F;
   static constexpr float kLargestFolded = std::numeric_limits<float>::max() / kFactor;  // of the scales
   static_assert((kNibbles || kScaleStep % kDecodeWidth == 0) && kChunk % kScaleStep == 0);
 
@@ -174,6 +174,10 @@ class GemmKernel {
         NG_UNROLL for (int first = 0; first < Width; first += 16) {
           Simd::template decode_nibbles<kFormat.decoder>(
               source + first / 2, scale[first / kScaleStep * kTileCols], vectors + first / kLanes);
+        }
+      } else if constexpr (kFormat.decoder == Decoder::kInt8) {
+        NG_UNROLL for (int first = 0; first < Width; first += 16) {
+          Simd::decode_int8(source + first, *scale, vectors + first / kLanes);
         }
       } else {
         static_assert(kFormat.decoder == Decoder::kE4m3);

@@ -33,12 +33,21 @@ struct Portable {
 
   static Vector multiply_add(Vector a, Vector b, Vector sum) { return a * b + sum; }
 
-  template <int Width>
-  static void decode_e4m3(const uint8_t* codes, float scale, Vector* vectors) {
+  template <Decoder Kind, int Width>
+  static void decode_bytes(const uint8_t* codes, float scale, Vector* vectors) {
     NG_UNROLL for (int part = 0; part < Width / kLanes; ++part, codes += kLanes) {
-      const auto& value = kValues<Decoder::kE4m3, 256>;
+      const auto& value = kValues<Kind, 256>;
       vectors[part] = Vector{value[codes[0]], value[codes[1]], value[codes[2]], value[codes[3]]} * scale;
     }
+  }
+
+  template <int Width>
+  static void decode_e4m3(const uint8_t* codes, float scale, Vector* vectors) {
+    decode_bytes<Decoder::kE4m3, Width>(codes, scale, vectors);
+  }
+
+  static void decode_int8(const uint8_t* codes, float scale, Vector* vectors) {
+    decode_bytes<Decoder::kInt8, kDecodeWidth>(codes, scale, vectors);
   }
 
   template <Decoder Kind>

@@ -129,7 +129,7 @@ struct CodecOf {
   static constexpr Code encode(float value) { return Encode(value); }
 };
 
-// use(codec), for any dtype but those of indices and zero points.
+// use(codec), for any dtype but int8 and those of indices.
 template <class Use>
 constexpr auto with_codec(ng_format dtype, const Use& use) {
   switch (dtype) {
@@ -164,6 +164,8 @@ constexpr float decode(Decoder decoder, unsigned code) {
       return from_int4(static_cast<uint8_t>(code));
     case Decoder::kE2m1:
       return from_e2m1(static_cast<uint8_t>(code));
+    case Decoder::kInt8:
+      return static_cast<int8_t>(code);
   }
   __builtin_unreachable();
 }

@@ -21,6 +21,7 @@ inline constexpr auto kKernels = [] {
       {kMxfp8,    kE4m3}, {kMxfp8,   kBfloat16}, {kMxfp8,   kFloat16},
       {kMxfp4,    kE4m3}, {kMxfp4,   kBfloat16}, {kMxfp4,   kFloat16},
                           {kNvfp4,   kBfloat16}, {kNvfp4,   kFloat16},
+                          {kInt8,    kBfloat16}, {kInt8,    kFloat16},
   });
   // clang-format on
 }();

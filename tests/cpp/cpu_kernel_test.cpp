@@ -55,6 +55,23 @@ TEST(CpuKernel, DecodesEveryE4m3CodeExactly) {
   }
 }
 
+TEST(CpuKernel, DecodesEveryInt8InEveryPlaceExactly) {
+  constexpr int kDepth = 48;
+  HostTensor weights(kInt8PerRow, {256, kDepth});
+  for (int i = 0; i < weights.count(); ++i) weights.bytes[i] = i / kDepth + i % kDepth;
+  HostTensor input(NG_FLOAT32, {5, kDepth});
+  for (int k = 0; k < kDepth; ++k) {
+    input.fill(0);
+    input.set(k, 1);
+    for (const InstructionSet set : usable_instruction_sets()) {
+      for (const int rows : {1, 5}) {
+        const std::vector<float> out = multiply(set, input, rows, weights);
+        for (int n = 0; n < 256; ++n) ASSERT_EQ(out[n], (n + k + 128) % 256 - 128) << name_of(set);
+      }
+    }
+  }
+}
+
 TEST(CpuKernel, DecodesEveryNibbleInEveryPlaceExactly) {
   constexpr int kDepth = 64;
   for (const Encoding& encoding : {kInt4By64, kInt4By32, kMxfp4}) {

@@ -25,7 +25,7 @@ HostTensor::HostTensor(ng_format element_format, std::initializer_list<int64_t> 
   }
   bytes.resize(bytes_of(element_format, elements));
   data = bytes.data();
-  if (format == NG_E4M3 || format == NG_INT4 || format == NG_E2M1) {
+  if (format == NG_E4M3 || format == NG_INT4 || format == NG_E2M1 || format == NG_INT8) {
     scales.assign(blocks, 1.0F);
     scale = scales.data();
     block[0] = block_rows;
@@ -69,6 +69,8 @@ double HostTensor::get(int64_t index) const {
     }
     case NG_E2M1:
       return cpu::from_e2m1(bytes[index / 2] >> (index % 2 * 4));
+    case NG_INT8:
+      return static_cast<int8_t>(bytes[index]);
     case NG_INT32:
       return static_cast<const int32_t*>(data)[index];
     default:
@@ -100,6 +102,9 @@ void HostTensor::set(int64_t index, double value) {
       byte = index % 2 == 0 ? (byte & 0xF0) | nibble : (byte & 0x0F) | (nibble << 4);
       break;
     }
+    case NG_INT8:
+      bytes[index] = static_cast<int8_t>(std::clamp(std::nearbyint(value), -128.0, 127.0));
+      break;
     case NG_INT32:
       static_cast<int32_t*>(data)[index] = static_cast<int32_t>(value);
       break;

@@ -36,15 +36,17 @@ inline constexpr Encoding kMxfp4{NG_E2M1, 1, 32, NG_E8M0};
 inline constexpr Encoding kNvfp4{NG_E2M1, 1, 16, NG_E4M3};
 inline constexpr Encoding kMxfp8{NG_E4M3, 1, 32, NG_E8M0};
 inline constexpr Encoding kMxfp8Squares{NG_E4M3, 32, 32, NG_E8M0};
+inline constexpr Encoding kInt8PerRow{NG_INT8, 1, NG_WHOLE_AXIS};
+inline constexpr Encoding kInt8By128{NG_INT8, 1, 128, NG_BFLOAT16};
 
 // Whether K must be a multiple of block_cols.
 constexpr bool has_whole_groups(const Encoding& encoding) {
-  return encoding.format != NG_E4M3 || encoding.block_cols == 32;
+  return (encoding.format != NG_E4M3 && encoding.format != NG_INT8) || encoding.block_cols == 32;
 }
 
 class HostTensor : public ng_tensor {
  public:
-  // Contiguous zeros. An e4m3 or 4-bit tensor gets scales of 1.
+  // Contiguous zeros. A tensor of 8 bits or fewer gets scales of 1, which zero points leave unread.
   HostTensor(ng_format element_format, std::initializer_list<int64_t> lengths, int64_t block_rows = 128,
              int64_t block_cols = 128, ng_format scale_dtype = NG_FLOAT32);
   HostTensor(const Encoding& encoding, std::initializer_list<int64_t> lengths)

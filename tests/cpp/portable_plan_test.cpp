@@ -333,6 +333,18 @@ TEST(PortablePlan, AnyForcedPlanIsRefusedOrKeepsItsFieldsAndTheLimits) {
   EXPECT_GT(served, 1000);
 }
 
+TEST(PortablePlan, Int8HasPlansForBothTypesOfTokens) {
+  for (const Encoding& weights : {kInt8PerRow, kInt8By128}) {
+    for (const Encoding& tokens : {kBf16, Encoding{NG_FLOAT16, 1, 1}}) {
+      for (const GemmShape& sizes : kGemms) {
+        GemmProblem problem = gemm_of(sizes, tokens, weights);
+        problem.a_scaling = {.weight_only = true};
+        EXPECT_NO_THROW(choose_plan(problem, kL40S)) << describe(problem);
+      }
+    }
+  }
+}
+
 TEST(PortablePlan, BatchInvariantNeverSplits) {
   int otherwise_split = 0;
   for_random_calls(500, [&](auto problem, const Device& device) {

@@ -1,4 +1,4 @@
-// Weight-only calls on the CPU, with zero points and NVFP4.
+// Weight-only calls on the CPU, with zero points, NVFP4 and int8.
 #include "gemm.hpp"
 #include "layer.hpp"
 
@@ -46,6 +46,22 @@ TEST(WeightOnly, Nvfp4HasScalesOfSixteenAndAGlobalOne) {
   EXPECT_EQ(gemm.result(), (Values{48, 256}));
 }
 
+TEST(WeightOnly, Int8HasAScaleForEachRowOrEach128) {
+  for (const auto& [encoding, sum] :
+       {std::pair{kInt8PerRow, 3.0 * (127 - 143)}, {kInt8By128, 3.0 * 127 - 143}}) {
+    Gemm gemm({.m = 1, .n = 1, .k = 144, .a = kHalves, .b = encoding, .out = NG_FLOAT32});
+    gemm.args.weight_only = 1;
+    gemm.b.fill(0);
+    gemm.b.set(0, -128);
+    gemm.b.set(1, -15);
+    gemm.b.set(143, 127);
+    gemm.b.scales.back() = 3;
+    gemm.b.store_scales();
+    ASSERT_TRUE(succeeded(gemm.run()));
+    EXPECT_EQ(gemm.out.values(), Values{sum});
+  }
+}
+
 TEST(WeightOnly, TheUnitLayerKeepsItsValue) {
   Layer layer;
   layer.extras.weight_only = 1;
@@ -67,6 +83,18 @@ TEST(WeightOnly, WhatCannotBeHonouredIsRefused) {
   WeightOnly nvfp4(kNvfp4);
   nvfp4.args.weight_only = 0;
   EXPECT_TRUE(refused(nvfp4.run(), "b is NVFP4; it needs 16-bit activations"));
+}
+
+TEST(WeightOnly, Int8IsSymmetricAndTakesNoFp8) {
+  struct Int8 : WeightOnly {
+    Int8() : WeightOnly(kInt8PerRow) {}
+  };
+  expect_refusals<Int8>({
+      {"b is int8; it needs 16-bit activations", [](auto& c) { c.args.weight_only = 0; }},
+      {"b is int8 and has zero points", [](auto& c) { c.b.zero = &c.zero; }},
+      {"its int8 block must be (1, 128) or (1, -1)", [](auto& c) { c.b.block[1] = 64; }},
+      {"b is int8 and its scale has dtype e8m0", [](auto& c) { c.b.scale_format = NG_E8M0; }},
+  });
 }
 
 }  // namespace

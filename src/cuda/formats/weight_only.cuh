@@ -30,6 +30,9 @@ struct WeightOnly : Sizes<kWeights> {
     if constexpr (kDecoder == Decoder::kE4m3) {
       const uint2 bytes = *reinterpret_cast<const uint2*>(stored);
       return {from_e4m3(bytes.x), from_e4m3(bytes.x >> 16), from_e4m3(bytes.y), from_e4m3(bytes.y >> 16)};
+    } else if constexpr (kDecoder == Decoder::kInt8) {
+      const uint2 bytes = *reinterpret_cast<const uint2*>(stored);
+      return {from_int8<0>(bytes.x), from_int8<2>(bytes.x), from_int8<0>(bytes.y), from_int8<2>(bytes.y)};
     } else {
       const uint32_t nibbles = *reinterpret_cast<const uint32_t*>(stored);
       // The first two lanes of a quad have the first group of sixteen.
@@ -40,7 +43,7 @@ struct WeightOnly : Sizes<kWeights> {
   }
 
   __device__ __forceinline__ static uint4 reorder(uint4 tokens) {
-    if constexpr (kDecoder == Decoder::kE4m3) return tokens;
+    if constexpr (info_of(kWeights).bits == 8) return tokens;
     return {ptx::prmt(tokens.x, tokens.z, 0x5410), ptx::prmt(tokens.x, tokens.z, 0x7632),
             ptx::prmt(tokens.y, tokens.w, 0x5410), ptx::prmt(tokens.y, tokens.w, 0x7632)};
   }
@@ -54,6 +57,8 @@ struct WeightOnly : Sizes<kWeights> {
   // no room to add every int8 zero point.
   static constexpr int kInt4Base = kHalf ? 512 : 64;
   static constexpr uint32_t kInt4BaseBits = kHalf ? 0x60006000 : 0x42804280;
+  // The power of two whose mantissa counts ones: 1024, or 128.
+  static constexpr uint32_t kInt8BaseBits = kHalf ? 0x64006400 : 0x43004300;
   // An e2m1 code in the lowest exponents and the highest bit of the mantissa is its value over this.
   static constexpr uint32_t kE2m1FactorBits = kHalf ? 0x74007400 : 0x7E807E80;
   static constexpr int kE2m1Bit = kHalf ? 9 : 6;
@@ -74,6 +79,15 @@ struct WeightOnly : Sizes<kWeights> {
     } else {
       return pair_of(unpack_e4m3(two));
     }
+  }
+
+  // Bytes kAt and kAt + 1, each as its low seven bits less 128 for its sign. In bf16 the sign lands in the
+  // exponent, where it doubles the base, and so adds 128 too.
+  template <int kAt>
+  __device__ __forceinline__ static uint32_t from_int8(uint32_t four) {
+    const uint32_t two = ptx::prmt(four, 0, 0x4140 + kAt * 0x101);
+    return bits_of(__hsub2(as_pair(ptx::lop3_and_xor(two, 0x007F007F, kInt8BaseBits)),
+                           as_pair(ptx::lop3_and_xor(two, 0x00800080, kInt8BaseBits))));
   }
 
   template <int kFrom, int kTo>
