@@ -50,7 +50,7 @@ class Experts:
     Attributes:
         gate_up: [E, 2I, H], gate rows first.
         down: [E, H, I]. Both are e4m3 PER_BLOCK; or e4m3, each PER_ROW or PER_TENSOR; or MXFP8; or MXFP4; or
-            NVFP4; or int4 with one size of group.
+            NVFP4; or int4 or int8, with the same block in both.
         activation, limit, limit_after, alpha, beta: as in `act_and_mul`.
         input_scales: static scales of the tokens and of the hidden activations. Each is float32 on the weights'
             device, one value or [E]; or None for dynamic scales.
@@ -59,8 +59,8 @@ class Experts:
         gated: if False, gate_up is [E, I, H], and an expert is down(act(gate_up(x))).
         interleaved: gate_up's even rows are the gate, and its odd rows up.
         weight_on_input: the router's weight multiplies the token, and not the expert's output.
-        quantize_inputs: if False, tokens and hidden activations stay in 16 bits. NVFP4, and int4 with zero
-            points, need that.
+        quantize_inputs: if False, tokens and hidden activations stay in 16 bits. NVFP4, int8, and int4 with
+            zero points need that.
     """
 
     gate_up: QTensor

@@ -33,6 +33,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
+def weight_only_kind(format: str, block: tuple[int, int] | None, zero_points: bool) -> str | None:
+    """What to call weights that need 16-bit activations. None if they take FP8 too."""
+    if zero_points:
+        return "int4 with zero points"
+    return "NVFP4" if block == NVFP4_BLOCK else "int8" if format == "int8" else None
+
+
 def _decode_int4(data: Tensor) -> Tensor:
     return torch.stack([(data << 4) >> 4, data >> 4], dim=-1).flatten(-2)
 
@@ -52,6 +59,7 @@ _E2M1 = {
     NVFP4_BLOCK: Scales((torch.float8_e4m3fn,), whole_groups=True, extra="global_scale"),
 }
 _INT4 = dict.fromkeys(((1, 128), (1, 64), (1, 32)), Scales(FLOAT_DTYPES, whole_groups=True, extra="zero"))
+_INT8 = dict.fromkeys(((1, -1), (1, 128)), Scales(FLOAT_DTYPES, whole_groups=False))
 
 FORMATS: Final = {
     "e4m3": Format(
@@ -65,6 +73,7 @@ FORMATS: Final = {
     "int4": Format(7, (torch.int8,), 2, _INT4, tuple(_INT4), _decode_int4),
     "int4-packed": Format(7, (torch.int8,), 2, _INT4, tuple(_INT4), _decode_int4),
     "e2m1": Format(8, (torch.uint8, torch.float4_e2m1fn_x2), 2, _E2M1, tuple(_E2M1), _decode_e2m1),
+    "int8": Format(10, (torch.int8,), 1, _INT8, tuple(_INT8), lambda data: data),
 }
 
 # How the ops are told a block and a format: see bindings/torch/planned.hpp.

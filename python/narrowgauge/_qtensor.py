@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree
 
 from narrowgauge._checks import require_choice, require_device, require_tensor, wrong_type
-from narrowgauge._formats import FORMATS, FP8_BLOCKS, NVFP4_BLOCK, as_bytes
+from narrowgauge._formats import FORMATS, FP8_BLOCKS, as_bytes, weight_only_kind
 from narrowgauge._library import Device
 
 Block = tuple[int, int]
@@ -115,9 +115,11 @@ class QTensor:
     - "e2m1": `data` is uint8 or float4_e2m1fn_x2 [..., R, C / 2], with the even column in the low nibble.
       In MXFP4, `block` is (1, 32) and `scale` is float8_e8m0fnu. In NVFP4 they are (1, 16) and float8_e4m3fn,
       and `global_scale` is optional: float32, one value, one for each matrix or one for each row.
+    - "int8": `data` is int8 [..., R, C]. `block` is PER_ROW or (1, 128), and `scale` is float32, bfloat16 or
+      float16.
 
-    The groups of the 4-bit formats and MXFP8 divide C. NVFP4, and int4 with `zero`, need 16-bit activations.
-    Quantised activations are e4m3 with float32 scales.
+    The groups of the 4-bit formats and MXFP8 divide C. NVFP4, int8, and int4 with `zero` need 16-bit
+    activations. Quantised activations are e4m3 with float32 scales.
     """
 
     data: torch.Tensor
@@ -211,8 +213,7 @@ def extra_of(weight: QTensor) -> torch.Tensor | None:
 
 
 def require_takes_fp8(name: str, weight: QTensor, remedy: str) -> None:
-    if weight.zero is not None or weight.block == NVFP4_BLOCK:
-        kind = "NVFP4" if weight.zero is None else "int4 with zero points"
+    if kind := weight_only_kind(weight.format, weight.block, weight.zero is not None):
         raise ValueError(f"{name} is {kind}, which needs 16-bit activations; {remedy}")
 
 

@@ -39,7 +39,8 @@ class Slice:
                 math.ceil((stop - start) / WIDTH_MULTIPLE) * WIDTH_MULTIPLE,
             )
         else:
-            cuts = [i for i in range(start + 1, stop) if i % side == 0 or (up_start + i) % side == 0]
+            shift = up_start if down.block[0] > 1 else 0  # rows that have their own scales need no cut
+            cuts = [i for i in range(start + 1, stop) if i % side == 0 or (shift + i) % side == 0]
             # A piece keeps its place within its block.
             pieces = [
                 _Piece(first, last, index * side + first % side)

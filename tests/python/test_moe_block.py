@@ -123,7 +123,7 @@ def test_the_logits_are_fp32_at_any_batch(device, dtype, router_dtype, count, hi
 
 
 @pytest.mark.parametrize(
-    "scheme", ["block", "row", "row_tensor", "int4", "int4g64", "int4g32", "mxfp4", "mxfp8", "nvfp4"]
+    "scheme", ["block", "row", "row_tensor", "int4", "int4g64", "int4g32", "mxfp4", "mxfp8", "nvfp4", "int8"]
 )
 def test_a_shared_expert_like_the_others_under_every_plan(device, scheme):
     router, experts, rest = small_block(device, scheme, 672, 288)

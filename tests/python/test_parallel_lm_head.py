@@ -34,7 +34,7 @@ def assert_logits(out, x, weight, logit_scale=1, softcap=None):
 @cases.add
 def lm_head_with_16_bit_inputs(device):
     x = own_tokens([5, 0, 9, 1], place()[0])
-    for layout in ("row", "int4g32z", "nvfp4", "nvfp4r"):
+    for layout in ("row", "int4g32z", "int8", "nvfp4", "nvfp4r"):
         weight = head_weight(layout)
         head = sharded_head(weight, device, quantize_inputs=False)
         assert_logits(head(x.to(device)), x, weight.dequantize(torch.float64))

@@ -93,7 +93,9 @@ def test_the_default_run_has_weight_only_gemms_and_layers_in_every_format():
             seen["layer" if "moe" in kind else "gemm"].add((w.format, w.block, w.zero is not None))
     fp8 = {("e4m3", block, False) for block in (ng.PER_BLOCK, ng.PER_ROW, ng.PER_TENSOR, (1, 32), (32, 32))}
     int4 = {("int4", (1, group), zero) for group in (32, 64, 128) for zero in (False, True)}
-    assert seen["gemm"] == seen["layer"] == fp8 | int4 | {("e2m1", (1, 32), False), ("e2m1", (1, 16), False)}
+    int8 = {("int8", block, False) for block in (ng.PER_ROW, ng.PER_GROUP)}
+    fp4 = {("e2m1", (1, group), False) for group in (16, 32)}
+    assert seen["gemm"] == seen["layer"] == fp8 | int4 | int8 | fp4
 
 
 @pytest.mark.parametrize("kind", ["dense_a16", "moe_a16", "masked_moe_a16"])

@@ -1,4 +1,4 @@
-"""Sixteen-bit activations beside every format of weights, NVFP4, and int4 with zero points."""
+"""Sixteen-bit activations beside every format of weights, NVFP4, int8, and int4 with zero points."""
 
 import dataclasses
 import itertools
@@ -37,8 +37,10 @@ FORMATS = [
     "mxfp4",
     "nvfp4",
     "nvfp4r",
+    "int8",
+    "int8g128",
 ]
-ELEMENTS = ["block", "int4g32z", "mxfp4", "nvfp4"]
+ELEMENTS = ["block", "int4g32z", "mxfp4", "nvfp4", "int8"]
 HALVES = [torch.bfloat16, torch.float16]
 LAYER_ERROR = 1e-2  # promise 2
 
@@ -83,7 +85,7 @@ def test_identity_gives_every_weight(device, layout, dtype):
     x = torch.eye(w.shape[1], device=device, dtype=dtype)
     expected = reference.weight_values(w)
     torch.testing.assert_close(w.dequantize(torch.float64), expected, rtol=1e-12, atol=0)
-    may_round = device.type == "cuda" and not layout.startswith(("mx", "nv"))
+    may_round = device.type == "cuda" and not layout.startswith(("mx", "nv", "int8"))
     error = 0.51 * torch.finfo(dtype).eps if may_round else 2e-6
     for options in each_plan(ng.gemm, x, w):
         out = ng.gemm(x, w, out_dtype=torch.float32, options=options)
@@ -108,6 +110,15 @@ def test_every_code_with_every_zero_point_and_nvfp4_scale_is_exact(device, dtype
         assert torch.equal(out.double().T, reference.weight_values(w)), (w.format, w.block)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_int8_in_every_place_is_exact(device, dtype):
+    data = (torch.arange(256, device=device)[:, None] + 37 * torch.arange(144, device=device)).to(torch.int8)
+    w = ng.QTensor(data, torch.ones(256, device=device), ng.PER_ROW, format="int8")
+    x = torch.eye(144, device=device, dtype=dtype)
+    for options in each_plan(ng.gemm, x, w):
+        assert torch.equal(ng.gemm(x, w, out_dtype=torch.float32, options=options).T, data.float()), options
+
+
 @pytest.mark.parametrize("layout", FORMATS)
 def test_dense_gemms_under_every_plan(device, layout):
     shapes = [(1, 40, 2064), (17, 257, 656), (131, 130, 144), (460, 300, 1296)]
@@ -124,10 +135,10 @@ def test_dense_gemms_under_every_plan(device, layout):
         )
 
 
-@pytest.mark.parametrize("layout", ["block", "row", "int4z", "int4g32z"])
+@pytest.mark.parametrize("layout", ["block", "row", "int4z", "int4g32z", "int8", "int8g128"])
 def test_scales_of_any_dtype_and_strides(device, layout):
     w, x = random_weight((200, 640), device, layout), random_values((9, 640), device)
-    for dtype in SCALE_DTYPES[: 3 if w.format == "int4" else 4]:
+    for dtype in SCALE_DTYPES[: 4 if w.format == "e4m3" else 3]:
         other = with_scale_dtype(w, dtype)
         zero = None if w.zero is None else transposed(w.zero)
         for b in (other, dataclasses.replace(other, scale=transposed(other.scale), zero=zero)):
@@ -137,7 +148,7 @@ def test_scales_of_any_dtype_and_strides(device, layout):
                     assert_products(out, linear, a, b, (dtype, options))
 
 
-@pytest.mark.parametrize("layout", [*ELEMENTS, "nvfp4r"])
+@pytest.mark.parametrize("layout", [*ELEMENTS, "nvfp4r", "int8g128"])
 def test_grouped_and_masked_gemms(device, layout):
     b, bias = (
         random_weight((3, 136, 288 if layout != "block" else 272), device, layout),
@@ -183,7 +194,7 @@ def test_layers_under_every_plan(device, layout):
 
 
 @pytest.mark.parametrize("scale_dtype", SCALE_DTYPES[:3])
-@pytest.mark.parametrize("layout", ["int4", "int4g64z"])
+@pytest.mark.parametrize("layout", ["int4", "int4g64z", "int8g128"])
 def test_fp16_layers_with_scales_of_any_dtype(device, layout, scale_dtype):
     experts = weight_only_experts(device, 3, 384, 256, layout)
     narrow = {name: with_scale_dtype(getattr(experts, name), scale_dtype) for name in ("gate_up", "down")}
@@ -214,7 +225,7 @@ def test_a_large_scale_changes_no_other_row(device, layout):
 
 @pytest.mark.parametrize("tokens", [5, 33])
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("layout", ["row", "int4g32z", "mxfp4", "nvfp4r"])
+@pytest.mark.parametrize("layout", ["row", "int4g32z", "mxfp4", "nvfp4r", "int8"])
 def test_the_settings_of_experts(device, layout, dtype, tokens):
     plain = weight_only_experts(device, 4, 288, 96, layout)
     biases = torch.randn(4, 192, device=device), torch.randn(4, 288, device=device)
@@ -277,7 +288,8 @@ def test_bits_repeat_and_a_token_depends_on_no_other(device, layout):
 
 
 @pytest.mark.parametrize(
-    ("layout", "world"), [("int4g32z", 2), ("int4z", 4), ("nvfp4", 2), ("nvfp4r", 4), ("nvfp4", 6)]
+    ("layout", "world"),
+    [("int4g32z", 2), ("int4z", 4), ("nvfp4", 2), ("nvfp4r", 4), ("nvfp4", 6), ("int8", 4)],
 )
 def test_shards_sum_to_the_layer(device, layout, world):
     experts = weight_only_experts(device, 3, 128, 96, layout)
@@ -288,7 +300,17 @@ def test_shards_sum_to_the_layer(device, layout, world):
     assert_rows_within(sum(ng.moe(x, shard, *chosen).double() for shard in shards), expected, LAYER_ERROR)
 
 
-@pytest.mark.parametrize("layout", ["mxfp4", "int4g32z", "nvfp4"])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_int8_shards_are_cut_only_where_a_group_ends(device, interleaved):
+    experts = weight_only_experts(device, 2, 144, 288, "int8g128", interleaved=interleaved)
+    x, chosen = tokens_for(experts, 9), routing(device, 9, 2, 2)
+    shards = [experts.shard(rank, 3) for rank in range(3)]
+    assert [shard.down.shape[2] for shard in shards] == [128, 256, 256]
+    expected = reference.moe(x, experts, *chosen)
+    assert_rows_within(sum(ng.moe(x, shard, *chosen).double() for shard in shards), expected, LAYER_ERROR)
+
+
+@pytest.mark.parametrize("layout", ["mxfp4", "int4g32z", "nvfp4", "int8"])
 def test_modules_load_their_state_and_compile(device, layout):
     def modules():
         linear = ng.nn.Linear(random_weight((128, 128), device, layout), quantize_inputs=False)
@@ -349,6 +371,33 @@ def test_what_cannot_be_honoured_is_refused(device):
         dataclasses.replace(experts, input_scales=(None, scale))
     with refused("quantize_inputs", "e4m3"):
         ng.moe(ng.quantize(x, ng.PER_ROW), experts, *routing(device, 4, 1, 2))
+
+
+def test_int8_is_symmetric_weights_for_16_bit_activations(device):
+    x, w = random_values((4, 128), device), random_weight((128, 128), device, "int8g128")
+    stack, int4 = (random_weight((2, 128, 128), device, layout) for layout in ("int8g128", "int4"))
+    for attempt in (
+        lambda: ng.linear(x, w),
+        lambda: ng.nn.Linear(w),
+        lambda: ng.gemm(ng.quantize(x, ng.PER_ROW), w),
+        lambda: ng.Experts(stack, stack, gated=False),
+    ):
+        with refused("16-bit", "int8"):
+            attempt()
+    with refused("a", "int8"):
+        ng.gemm(w, random_weight((8, 128), device))
+    with refused("zero", "int4"):
+        dataclasses.replace(w, zero=torch.zeros_like(w.scale, dtype=torch.int8))
+    with refused("block", "PER_ROW"):
+        dataclasses.replace(w, scale=w.scale.repeat(1, 2), block=(1, 64))
+    with refused("scale", "e8m0"):
+        with_scale_dtype(w, reference.E8M0)
+    for down in (int4, random_weight((2, 128, 128), device, "int8")):
+        with refused("down", "'int8'"):
+            ng.Experts(stack, down, gated=False, quantize_inputs=False)
+    module = ng.nn.Linear(random_weight((128, 128), device, "int4"))
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        module.load_state_dict(ng.nn.Linear(w, quantize_inputs=False).state_dict())
 
 
 def test_nvfp4_needs_a_multiple_of_32_columns(device):

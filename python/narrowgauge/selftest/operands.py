@@ -20,10 +20,12 @@ INT4_LAYOUTS = {"int4": (1, 128), "int4g64": (1, 64), "int4g32": (1, 32)}
 MX_LAYOUTS = {"mxfp4": (1, 32), "mxfp8": (1, 32), "mxfp8b32": (32, 32)}
 GROUP_LAYOUTS = INT4_LAYOUTS | MX_LAYOUTS  # whose rows hold whole groups
 LAYOUTS = FP8_LAYOUTS | GROUP_LAYOUTS
-# Those that need 16-bit activations: int4 with zero points, and NVFP4 with a global scale for each matrix or row.
+# Those that need 16-bit activations: int4 with zero points, NVFP4 with a global scale for each matrix or row,
+# and int8.
 ZERO_LAYOUTS = {f"{name}z": name for name in INT4_LAYOUTS}
 NVFP4_LAYOUTS = {"nvfp4": ng.PER_TENSOR, "nvfp4r": ng.PER_ROW}
-WEIGHT_ONLY_LAYOUTS = ["block", "row", "tensor", *GROUP_LAYOUTS, *ZERO_LAYOUTS, *NVFP4_LAYOUTS]
+INT8_LAYOUTS = {"int8": ng.PER_ROW, "int8g128": ng.PER_GROUP}
+WEIGHT_ONLY_LAYOUTS = ["block", "row", "tensor", *GROUP_LAYOUTS, *ZERO_LAYOUTS, *NVFP4_LAYOUTS, *INT8_LAYOUTS]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # as layouts: activations that are not quantised
 SCALE_DTYPES = [torch.float32, torch.bfloat16, torch.float16, E8M0]
 UNGATED_ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu2"]
@@ -99,6 +101,11 @@ def with_zero_points(weight: ng.QTensor) -> ng.QTensor:
     return dataclasses.replace(weight, zero=torch.randint_like(weight.scale, -8, 8, dtype=torch.int8))
 
 
+def _any_int8(shape: Sequence[int], scale: Tensor, block: Block) -> ng.QTensor:
+    data = torch.randint(-128, 128, shape, device=scale.device, dtype=torch.int8)
+    return ng.QTensor(data, scale, block, "int8")
+
+
 def random_weight(shape: Sequence[int], device: torch.device, layout: str = "block") -> ng.QTensor:
     """Keeps the size of what it multiplies about the same."""
     if layout in ZERO_LAYOUTS:
@@ -108,6 +115,9 @@ def random_weight(shape: Sequence[int], device: torch.device, layout: str = "blo
         scale = (uneven_factors(reference.scale_shape(shape, (1, 16)), device) * 100).to(E4M3)
         second = uneven_factors(reference.scale_shape(shape, NVFP4_LAYOUTS[layout]), device)
         return ng.QTensor(data, scale, (1, 16), "e2m1", global_scale=second / (240 * math.sqrt(shape[-1])))
+    if block := INT8_LAYOUTS.get(layout):
+        factors = uneven_factors(reference.scale_shape(shape, block), device)
+        return _any_int8(shape, factors / (74 * math.sqrt(shape[-1])), block)
     if layout in INT4_LAYOUTS:
         spread, values = 4.6, torch.randint(-8, 8, shape, device=device, dtype=torch.int8)
     else:
@@ -155,7 +165,7 @@ def static_scales(device: torch.device, *scales: float | None) -> tuple[Tensor |
 
 
 def whole_numbers(shape: Sequence[int], device: torch.device, layout: str, most: int) -> ng.QTensor:
-    """Values up to `most`, or all sixteen of int4 and all whole ones of MXFP4, with scales in eighths."""
+    """Values up to `most`, or all those of int4 and int8 and all whole ones of MXFP4, with scales in eighths."""
     if layout in ZERO_LAYOUTS:
         return with_zero_points(whole_numbers(shape, device, ZERO_LAYOUTS[layout], most))
     if layout in NVFP4_LAYOUTS:
@@ -165,6 +175,10 @@ def whole_numbers(shape: Sequence[int], device: torch.device, layout: str, most:
             1 << torch.randint(4, reference.scale_shape(shape, NVFP4_LAYOUTS[layout]), device=device)
         ) / 4
         return ng.QTensor(data, scale, (1, 16), "e2m1", global_scale=second)
+    if block := INT8_LAYOUTS.get(layout):
+        return _any_int8(
+            shape, torch.randint(1, 8, reference.scale_shape(shape, block), device=device) / 8, block
+        )
     most = 6 if layout == "mxfp4" else most
     low, high = (-8, 8) if layout in INT4_LAYOUTS else (-most, most + 1)
     values = torch.randint(low, high, shape, device=device, dtype=torch.float32)

@@ -137,7 +137,8 @@ def quantize_mxfp4(w: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
-    if data.dtype == E4M3:
+    """`data` is floats, or bytes that hold two values each."""
+    if data.dtype in (E4M3, torch.float32):
         values = data.float()
     else:
         values = from_nibbles(data) if data.dtype == torch.int8 else from_e2m1(data)
@@ -155,8 +156,8 @@ def weight_values(weight: QTensor, chosen: Tensor | slice = slice(None)) -> Tens
             else tensor[chosen]
         )
 
-    scale = part(weight.scale)
-    values = dequantize(part(weight.data), scale, weight.block)
+    data, scale = part(weight.data), part(weight.scale)
+    values = dequantize(data.float() if weight.format == "int8" else data, scale, weight.block)
     if weight.zero is not None:
         values -= scale_of_each_element(part(weight.zero) * scale_values(scale), values.shape, weight.block)
     return values if weight.global_scale is None else values * part(weight.global_scale)

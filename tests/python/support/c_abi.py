@@ -110,7 +110,7 @@ def describe(value, nibbles=True):
             for name, table in (("zero", value.zero), ("global_scale", value.global_scale))
             if table is not None
         }
-        value = value.data
+        value, nibbles = value.data, value.format != "int8"
     shape, strides = tuple(value.shape), value.stride()
     if nibbles and value.dtype in (torch.int8, torch.uint8):
         shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), 1)

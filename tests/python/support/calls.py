@@ -15,7 +15,7 @@ from support.memory import poisoned
 from support.reference import E4M3
 
 SCHEMES_OF_32 = ["int4g32", "mxfp4", "mxfp8"]
-WEIGHT_ONLY_SCHEMES = ["int4g32z", "nvfp4"]
+WEIGHT_ONLY_SCHEMES = ["int4g32z", "nvfp4", "int8"]
 MAIN_SCHEMES = ["block", "row", "int4", "int4g64", *SCHEMES_OF_32]
 
 AnyCall.most_plans = int(os.environ.get("NARROWGAUGE_TEST_PLANS", AnyCall.most_plans))

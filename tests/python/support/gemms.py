@@ -20,7 +20,7 @@ ROWS += [255, 256, 257, 385, 513]
 # A pair names the layouts of a and of b; "fast" sets fast_accumulate. Each of these takes another main loop.
 PAIRS_OF_32 = ["group_int4g32", "group_mxfp4", "group_mxfp8"]
 PAIRS = ["group_block", "row_row", "tensor_tensor_fast", "tensor_int4", "group_int4g64", *PAIRS_OF_32]
-WEIGHT_ONLY_PAIRS = ["bf16_int4g32", "bf16_int4z_fast", "bf16_nvfp4"]
+WEIGHT_ONLY_PAIRS = ["bf16_int4g32", "bf16_int4z_fast", "bf16_nvfp4", "bf16_int8g128"]
 MAIN_PAIRS = ["group_block", "row_row", "group_int4g64", *PAIRS_OF_32]
 
 
