@@ -1,4 +1,4 @@
-"""NVFP4, AWQ, GPTQ and int4 with zero points, and which inputs each checkpoint runs on."""
+"""NVFP4, AWQ, GPTQ, int8 and int4 with zero points, and which inputs each checkpoint runs on."""
 
 import json
 import warnings
@@ -18,12 +18,14 @@ from support.checkpoints import (
     EXPERTS,
     FP8_STATIC,
     GPTQ,
+    GPTQ_INT8,
     MODELOPT_NVFP4,
     Files,
     as_nvfp4,
     assert_holds,
     compressed_tensors,
     relative_error,
+    w8a16,
     weight_only,
 )
 from support.exact import assert_rows_within
@@ -38,6 +40,9 @@ FORMATS = {
     "gptq": (GPTQ, "add_unsigned_int4", {"writer": "gptq"}),
     "gptq v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, "add_unsigned_int4", {"writer": "gptq_v2"}),
     "gptq symmetric": (GPTQ | {"sym": True}, "add_unsigned_int4", {"writer": "gptq", "symmetric": True}),
+    "int8": (w8a16(), "add_int8", {}),
+    "int8 bytes": (w8a16("int-quantized"), "add_int8", {"writer": "int-quantized"}),
+    "int8 gptq": (GPTQ_INT8 | {"group_size": -1}, "add_int8", {"writer": "gptq"}),
 }
 
 
@@ -108,12 +113,46 @@ def test_known_words(tmp_path):
 
 @pytest.mark.parametrize(("stated", "group"), [(32, 32), (256, 256), (-1, 512)])
 def test_other_groups(tmp_path, stated, group):
-    settings = GPTQ | {"dynamic": {"-:b": True, "+:a": {"group_size": stated}, ".*": {"bits": 8}}}
+    settings = GPTQ | {"dynamic": {"-:b": True, "+:a": {"group_size": stated}, ".*": {"bits": 3}}}
     files = Files(settings).add_unsigned_int4("a", (16, 512), writer="gptq", group=group)
     source = checkpoint.open(files.add_unsigned_int4("c", (16, 64), writer="gptq").write(tmp_path))
     assert_holds(source.linear("a").w, files.values["a"])
-    with pytest.raises(CheckpointError, match="c.qweight .* int8 weights"):
+    with pytest.raises(CheckpointError, match="c.qweight .* int3 weights"):
         source.linear("c")
+
+
+@pytest.mark.parametrize("group", [128, 256])
+@pytest.mark.parametrize("writer", ["pack-quantized", "int-quantized", "gptq", "gptq_v2"])
+def test_int8_in_groups(tmp_path, writer, group):
+    settings = w8a16(writer, strategy="group", group_size=group)
+    if writer.startswith("gptq"):
+        settings = GPTQ_INT8 | {"group_size": group, "checkpoint_format": writer}
+    files = Files(settings).add_experts(
+        "add_int8", count=1, hidden=512, width=256, writer=writer, group=group
+    )
+    source, (gate, up, down) = checkpoint.open(files.write(tmp_path)), files.expert_values()
+    assert source.layers()[0].description.endswith("int8 in groups of 128, 16-bit inputs")
+    experts = source.experts(EXPERTS, tensor_parallel=(1, 2))
+    assert_holds(experts.gate_up, torch.cat([gate[:, 128:], up[:, 128:]], dim=1))
+    assert_holds(experts.down, down[..., 128:])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (w8a16(symmetric=False), "asymmetric int8 weights"),
+        (GPTQ_INT8 | {"sym": False}, "asymmetric int8 weights"),
+        (w8a16(strategy="group", group_size=64), "int8 weights with a scale per group of 64"),
+        (w8a16(strategy="tensor"), "int8 weights with a scale per tensor"),
+        (compressed_tensors({"num_bits": 8}), "int8 weights and float8 activations"),
+        (compressed_tensors({"num_bits": 8}, {"type": "int"}), "int8 weights and int8 activations"),
+        (AWQ | {"bits": 8}, "int8 weights; narrowgauge runs AWQ's int4"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_int8_that_is_not_run(tmp_path, settings, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        checkpoint.open(Files(settings).add_int8("a", (16, 128)).write(tmp_path)).linear("a")
 
 
 def test_nvfp4_stacks_with_a_global_scale_for_each_expert(tmp_path):
@@ -150,6 +189,11 @@ def test_activation_order_is_refused_unless_it_was_undone(tmp_path):
         ("awq", "scales", torch.ones(16, 2), r"need \[2, 16\]"),
         ("awq", "weight_scale", torch.ones(2, 16), "cannot be applied"),
         ("asymmetric", "weight_zero_point", None, "is missing"),
+        ("int8", "weight_zero_point", torch.ones(16, 1, dtype=torch.int8), "no such zero points"),
+        ("int8", "weight_scale", torch.ones(16, 2), r"need \[16, 1\]"),
+        ("int8 bytes", "weight", torch.ones(16, 128, dtype=torch.uint8), "must be a matrix of I8"),
+        ("int8 bytes", "weight", torch.ones(16, 24, dtype=torch.int8), "multiple of 16"),
+        ("int8 gptq", "qzeros", torch.zeros(1, 4).int(), "other than 128"),
         ("modelopt", "weight_scale_2", None, "is missing"),
         ("modelopt", "weight_scale_2", torch.ones(2), "must be one float"),
         ("modelopt", "weight_scale_2", torch.tensor(torch.inf), "infinity"),
@@ -265,7 +309,9 @@ def test_inputs_by_default_and_on_request(tmp_path, name):
         source.linear("a", quantize_inputs="yes")
 
 
-@pytest.mark.parametrize(("name", "kind"), [("modelopt", "NVFP4"), ("awq", "int4 with zero points")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("modelopt", "NVFP4"), ("awq", "int4 with zero points"), ("int8", "int8")]
+)
 def test_fp8_inputs_are_refused_where_they_cannot_run(tmp_path, name, kind):
     settings, add, options = FORMATS[name]
     source = checkpoint.open(Files(settings).add_experts(add, count=1, **options).write(tmp_path))

@@ -33,6 +33,7 @@ from support.models import (  # noqa: E402
 SCHEMES = ["fp8-block", "fp8-channel", "w4a8", "mxfp4"]
 PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4AFP8", "W4A16", "MXFP4A16", "MXFP8"]
 WEIGHT_ONLY_PRESETS = ["W4A16_ASYM", "NVFP4A16", "NVFP4"]
+CHANNELS = {"strategy": "channel", "group_size": None}
 
 
 def assert_only_the_output_layer_is_wide(model):
@@ -87,11 +88,19 @@ def test_checkpoint_written_by_compressed_tensors(tmp_path, preset, format):
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
 
-@pytest.mark.parametrize("preset", WEIGHT_ONLY_PRESETS)
-def test_compressed_tensors_formats_that_need_16_bit_inputs(tmp_path, preset):
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        *(pytest.param(preset, {}, id=preset) for preset in WEIGHT_ONLY_PRESETS),
+        pytest.param("W8A16", {}, id="int8"),
+        pytest.param("W8A16", CHANNELS, id="int8-channels"),
+        pytest.param("W8A16", CHANNELS | {"format": "int-quantized"}, id="int8-bytes"),
+    ],
+)
+def test_compressed_tensors_formats_that_need_16_bit_inputs(tmp_path, preset, settings):
     pytest.importorskip("compressed_tensors")
     twin = tiny_model("llama", num_hidden_layers=1)
-    save_by_compressed_tensors(twin, tmp_path, preset)
+    save_by_compressed_tensors(twin, tmp_path, preset, **settings)
     model = load(tmp_path)
     assert_only_the_output_layer_is_wide(model)
     for name, module in model.named_modules():
@@ -138,11 +147,11 @@ def test_int4_experts(device, tmp_path, words):
     assert relative_error(logits(model), logits(twin)) < LOGITS_ERROR
 
 
-@pytest.mark.parametrize(("preset", "cause"), [("W8A16", "int8 weights"), ("W4A8", "int8 activations")])
+@pytest.mark.parametrize(("preset", "cause"), [("W8A8", "int8 activations"), ("W4A8", "int8 activations")])
 def test_presets_that_are_not_run(tmp_path, preset, cause):
     pytest.importorskip("compressed_tensors")
     save_by_compressed_tensors(tiny_model("llama"), tmp_path, preset)
-    with pytest.raises(CheckpointError, match=f"model.safetensors: .*weight_packed .*{cause}"):
+    with pytest.raises(CheckpointError, match=f"model.safetensors: .*weight(_packed)? .*{cause}"):
         load(tmp_path)
 
 

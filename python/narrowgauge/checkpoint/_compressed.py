@@ -9,7 +9,16 @@ from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
 from narrowgauge._qtensor import PER_BLOCK, WHOLE_AXIS
 from narrowgauge.checkpoint._config import Settings
 from narrowgauge.checkpoint._patterns import Targets
-from narrowgauge.checkpoint._scheme import MXFP4, MXFP8, NVFP4, Format, Scheme, UnsupportedError, int4_scheme
+from narrowgauge.checkpoint._scheme import (
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+    Scheme,
+    UnsupportedError,
+    int4_scheme,
+    int8_scheme,
+)
 
 _EMBEDDINGS = ("embed_tokens", "embed", "embeddings", "embed_in", "wte", "word_embeddings", "tok_embeddings")
 
@@ -24,6 +33,7 @@ _PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
     "UNQUANTIZED": (None, None),
     "W4A16": (_INT4, None),
     "W4A16_ASYM": (_INT4 | {"symmetric": False}, None),
+    "W8A16": (_INT4 | {"num_bits": 8}, None),
     "W4AFP8": (_INT4, _DYNAMIC),
     "FP8": (_FP8 | {"strategy": "tensor"}, _FP8),
     "FP8_DYNAMIC": (_FP8 | {"strategy": "channel"}, _DYNAMIC),
@@ -97,7 +107,12 @@ def _group_scheme(group: Settings, format: str | None) -> Scheme:
     scheme = _weight_scheme(weights, format)
     if not inputs.values:
         return scheme
-    if (number := _number_type(inputs)) == "float4" and scheme.format == "e2m1":
+    number = _number_type(inputs)
+    if scheme.format == "int8":
+        raise UnsupportedError(
+            f"it has int8 weights and {number} activations; narrowgauge runs int8 weights with 16-bit ones"
+        )
+    if number == "float4" and scheme.format == "e2m1":
         return replace(scheme, inputs="fp4")
     if number != "float8":
         raise UnsupportedError(f"it has {number} activations, and narrowgauge runs FP8 or 16-bit ones")
@@ -114,8 +129,10 @@ def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
     number, strategy = _number_type(weights), weights.get("strategy", str)
     group, block = weights.get("group_size", int), weights.values.get("block_structure")
     zero_points = weights.get("symmetric", bool) is False
-    if number == "int4" and (strategy == "channel" or (strategy == "group" and group)):
+    if number in ("int4", "int8") and (strategy == "channel" or (strategy == "group" and group)):
         unpacked = format in ("naive-quantized", "int-quantized")
+        if number == "int8":
+            return int8_scheme("int8-bytes" if unpacked else "int8-words", group or WHOLE_AXIS, zero_points)
         scheme = int4_scheme("int4-bytes" if unpacked else "int4-words", group or WHOLE_AXIS, zero_points)
         return replace(scheme, rounds_unasked=group in (64, 128) and not zero_points)
     if zero_points and number.startswith("float"):
@@ -131,7 +148,7 @@ def _weight_scheme(weights: Settings, format: str | None) -> Scheme:
     size = f" of {group or block}" if strategy in ("group", "tensor_group", "block") else ""
     raise UnsupportedError(
         f"it has {number} weights with a scale per {strategy}{size}; narrowgauge runs FP8 with a scale per "
-        "tensor, channel or 128 x 128 block, int4 per group or channel, NVFP4, MXFP4 and MXFP8"
+        "tensor, channel or 128 x 128 block, int4 and int8 per group or channel, NVFP4, MXFP4 and MXFP8"
     )
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from narrowgauge._qtensor import WHOLE_AXIS
 from narrowgauge.checkpoint._config import Settings
 from narrowgauge.checkpoint._patterns import Targets
-from narrowgauge.checkpoint._scheme import Format, Scheme, Storage, UnsupportedError, int4_scheme
+from narrowgauge.checkpoint._scheme import Format, Scheme, Storage, UnsupportedError, int4_scheme, int8_scheme
 
 # Each changes the weights' meaning, or adds to the layer.
 _EXTENSIONS = ("rotation", "adapter", "is_marlin_format")
 _GPTQ_LAYOUTS: dict[str, Storage] = {"gptq": "int4-gptq", "gptq_v2": "int4-gptq_v2"}
+_IN_8_BITS: dict[Storage, Storage] = {"int4-gptq": "int8-gptq", "int4-gptq_v2": "int8-gptq_v2"}
 
 
 def read_awq(settings: Settings) -> Format:
@@ -55,12 +56,18 @@ def _scheme(settings: Settings, storage: Storage) -> Scheme:
     for key in _EXTENSIONS:
         if settings.values.get(key):
             settings.refuse(key, "narrowgauge runs only checkpoints without one")
-    if (bits := settings.get("bits", int)) not in (None, 4):
-        raise UnsupportedError(f"it has int{bits} weights, and narrowgauge's integers have 4 bits")
+    bits = settings.get("bits", int)
+    if bits not in (None, 4) and not (bits == 8 and storage in _IN_8_BITS):
+        raise UnsupportedError(
+            f"it has int{bits} weights; narrowgauge runs AWQ's int4, and GPTQ's int4 and int8"
+        )
     group = settings.get("group_size", int) or 128
     # With one group to a row, or with static groups, the order is undone before the weights are stored.
     if settings.get("desc_act", bool) and not settings.get("static_groups", bool) and group != WHOLE_AXIS:
         raise UnsupportedError("narrowgauge does not run groups in activation order (desc_act)")
     if storage == "int4-awq":
         return int4_scheme(storage, group, settings.get("zero_point", bool) is not False)
-    return int4_scheme(storage, group, settings.get("sym", bool) is False)
+    zero_points = settings.get("sym", bool) is False
+    if bits == 8:
+        return int8_scheme(_IN_8_BITS[storage], group, zero_points)
+    return int4_scheme(storage, group, zero_points)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from narrowgauge._bounds import WIDTH_MULTIPLE
-from narrowgauge._formats import NVFP4_BLOCK
+from narrowgauge._formats import FORMATS, NVFP4_BLOCK
 from narrowgauge._qtensor import PER_BLOCK, PER_ROW, PER_TENSOR, Block, scale_shape
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._scheme import PER_MX_BLOCK, PER_MX_GROUP, Format, Scheme, UnsupportedError
-from narrowgauge.checkpoint._words import PER_WORD, weights_shape, zeros_shape
+from narrowgauge.checkpoint._words import weights_shape, zeros_shape
 
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -41,8 +41,11 @@ STORAGE = {
     "e4m3": (("weight",), {"F8_E4M3": 1}),
     "int4": (("weight",), {"I8": 2, "U8": 2}),
     "int4-bytes": (("weight",), {"I8": 1}),
-    "int4-words": (("weight_packed",), {"I32": PER_WORD}),
-    **dict.fromkeys(("int4-awq", "int4-gptq", "int4-gptq_v2"), (("qweight",), {"I32": PER_WORD})),
+    "int4-words": (("weight_packed",), {"I32": 8}),
+    **dict.fromkeys(("int4-awq", "int4-gptq", "int4-gptq_v2"), (("qweight",), {"I32": 8})),
+    "int8-bytes": (("weight",), {"I8": 1}),
+    "int8-words": (("weight_packed",), {"I32": 4}),
+    **dict.fromkeys(("int8-gptq", "int8-gptq_v2"), (("qweight",), {"I32": 4})),
     "e2m1": (("weight_packed", "weight"), {"U8": 2, "I8": 2}),
 }
 _NVFP4_DEPTH = 32  # rows start on 16-byte boundaries
@@ -72,7 +75,7 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        weights = math.prod(self.shape) // (1 if self.format == "e4m3" else 2)
+        weights = math.prod(self.shape) // FORMATS[self.format].values_per_element
         each = self.scale_dtype.itemsize + self.scheme.zero_points
         return weights + each * math.prod(scale_shape(self.shape, self.block))
 
@@ -95,7 +98,8 @@ def describe_weights(format: str, block: Block) -> str:
             "MXFP4" if format == "e2m1" else "MXFP8" + (" in 32 x 32 blocks" if block == PER_MX_BLOCK else "")
         )
     names = {PER_TENSOR: "per tensor", PER_ROW: "per channel", PER_BLOCK: "in 128 x 128 blocks"}
-    return f"{'FP8' if format == 'e4m3' else 'int4'} {names.get(block, f'in groups of {block[1]}')}"
+    elements = "FP8" if format == "e4m3" else format.removesuffix("-packed")
+    return f"{elements} {names.get(block, f'in groups of {block[1]}')}"
 
 
 def is_quantised(tensors: Tensors, module: str) -> bool:
@@ -179,7 +183,9 @@ def check_bias(tensors: Tensors, bias: str, shape: tuple[int, ...]) -> None:
 
 
 def check_depth(tensors: Tensors, weight: str, depth: int, scheme: Scheme) -> None:
-    multiple = scheme.block[1] if scheme.block and scheme.block != PER_BLOCK else WIDTH_MULTIPLE
+    multiple = (
+        scheme.block[1] if scheme.block and scheme.block not in (PER_BLOCK, PER_ROW) else WIDTH_MULTIPLE
+    )
     multiple = depth_multiple(scheme, multiple)
     if depth % multiple:
         raise tensors.error(

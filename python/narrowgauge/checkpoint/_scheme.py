@@ -7,14 +7,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
+from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK, weight_only_kind
 from narrowgauge._qtensor import PER_GROUP, WHOLE_AXIS, Block
 
 PER_MX_GROUP: Block = (1, MX_GROUP)
 PER_MX_BLOCK: Block = (MX_GROUP, MX_GROUP)
 
-# "int4" is two weights in a byte and "int4-bytes" is one. The other kinds of int4 are in _words.py.
-Storage = Literal["e4m3", "e2m1", "int4", "int4-bytes", "int4-words", "int4-awq", "int4-gptq", "int4-gptq_v2"]
+# "int4" is two weights in a byte, and "-bytes" is one. The other kinds of integers are in _words.py.
+Storage = Literal[
+    "e4m3",
+    "e2m1",
+    "int4",
+    "int4-bytes",
+    "int4-words",
+    "int4-awq",
+    "int4-gptq",
+    "int4-gptq_v2",
+    "int8-bytes",
+    "int8-words",
+    "int8-gptq",
+    "int8-gptq_v2",
+]
 
 
 class UnsupportedError(Exception):
@@ -52,17 +65,19 @@ class Scheme:
     @property
     def is_qweight(self) -> bool:
         """Whether it is AWQ's or GPTQ's, whose tensors have their outputs last."""
-        return self.storage in ("int4-awq", "int4-gptq", "int4-gptq_v2")
+        return self.storage.endswith(("-awq", "-gptq", "-gptq_v2"))
 
     @property
-    def can_take_fp8(self) -> bool:
-        return not (self.is_nvfp4 or self.zero_points)
+    def weight_only_kind(self) -> str | None:
+        return weight_only_kind(self.format, self.block, self.zero_points)
 
     @property
     def takes_fp8(self) -> bool:
         if self.quantize_inputs is not None:
             return self.quantize_inputs
-        return self.can_take_fp8 and (self.rounds_unasked or self.inputs not in ("unquantised", "fp4"))
+        return not self.weight_only_kind and (
+            self.rounds_unasked or self.inputs not in ("unquantised", "fp4")
+        )
 
 
 MXFP4 = Scheme("e2m1", PER_MX_GROUP, "unquantised")
@@ -75,12 +90,30 @@ def int4_scheme(storage: Storage, group: int, zero_points: bool) -> Scheme:
     scheme = Scheme(storage, PER_GROUP, "unquantised", zero_points=zero_points)
     if group in (32, 64, 128):
         return replace(scheme, block=(1, group))
-    if group == WHOLE_AXIS or (0 < group < 2**31 and group % PER_GROUP[1] == 0):
+    if group == WHOLE_AXIS or _is_whole_blocks(group):
         return replace(scheme, wide_group=group)
     raise UnsupportedError(
         f"it has int4 weights with a scale per group of {group}; narrowgauge runs groups of 32, 64, "
         "a multiple of 128, or a whole row"
     )
+
+
+def int8_scheme(storage: Storage, group: int, zero_points: bool) -> Scheme:
+    """As `int4_scheme`."""
+    if zero_points:
+        raise UnsupportedError("it has asymmetric int8 weights, and only int4 may have zero points")
+    if group in (WHOLE_AXIS, PER_GROUP[1]):
+        return Scheme(storage, (1, group), "unquantised")
+    if _is_whole_blocks(group):
+        return Scheme(storage, PER_GROUP, "unquantised", wide_group=group)
+    raise UnsupportedError(
+        f"it has int8 weights with a scale per group of {group}; narrowgauge runs groups of "
+        "a multiple of 128, or a whole row"
+    )
+
+
+def _is_whole_blocks(group: int) -> bool:
+    return 0 < group < 2**31 and group % PER_GROUP[1] == 0
 
 
 @dataclass(frozen=True)
@@ -98,8 +131,7 @@ class Format:
 
         def scheme_of(module: str, dtype: str) -> Scheme:
             scheme = self.scheme_of(module, dtype)
-            if quantize_inputs and not scheme.can_take_fp8:
-                kind = "NVFP4" if scheme.is_nvfp4 else "int4 with zero points"
+            if quantize_inputs and (kind := scheme.weight_only_kind):
                 raise UnsupportedError(f"it is {kind}, which needs 16-bit inputs; leave out quantize_inputs")
             return replace(scheme, quantize_inputs=quantize_inputs)
 

@@ -155,8 +155,8 @@ def _find_stack(
 ) -> Matrix:
     dtype, shape = header
     scheme = scheme_for(tensors, format, weight.removesuffix(".weight"), weight, dtype)
-    if scheme.format == "int4" or scheme.global_divides:
-        kind = "compressed-tensors' NVFP4" if scheme.global_divides else "int4"
+    if scheme.format in ("int4", "int8") or scheme.global_divides:
+        kind = "compressed-tensors' NVFP4" if scheme.global_divides else scheme.format
         raise tensors.error(
             weight, f"is a stack; by {format.file.name} it is {kind}, which has a module for each expert"
         )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from narrowgauge._formats import FORMATS
 from narrowgauge._qtensor import QTensor
 from narrowgauge.checkpoint._files import Tensors
 from narrowgauge.checkpoint._matrix import Matrix, stored_grid
-from narrowgauge.checkpoint._words import as_nibbles, as_zeros
+from narrowgauge.checkpoint._words import as_data, as_zeros
 
-_DATA_DTYPES = {"e4m3": torch.float8_e4m3fn, "int4": torch.int8, "e2m1": torch.uint8}
+_DATA_DTYPES = {name: format.dtypes[0] for name, format in FORMATS.items()}
 
 
 def read_scale(tensors: Tensors, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -36,7 +37,7 @@ def read_data(tensors: Tensors, matrix: Matrix) -> torch.Tensor:
         return data
     data = tensors.read(matrix.weight)
     if data.dtype == torch.int32:
-        return as_nibbles(matrix.scheme.storage, data)
+        return as_data(matrix.scheme.storage, data)
     if matrix.transposed:
         return data.view(_DATA_DTYPES[matrix.format]).mT  # made contiguous as each expert is copied
     if matrix.scheme.storage == "int4-bytes":
@@ -80,15 +81,16 @@ def read_zero(tensors: Tensors, matrix: Matrix) -> torch.Tensor | None:
     zero = tensors.read(matrix.zero)
     if zero.dtype == torch.int32:
         zero = as_zeros(matrix.scheme.storage, zero, matrix.shape[0])
-    if zero.min() < -8 or zero.max() > 7:
+    if matrix.format == "int4" and (zero.min() < -8 or zero.max() > 7):
         raise tensors.error(matrix.zero, "holds values outside -8 to 7, so they are no zero points of int4")
     if matrix.scheme.zero_points:
         return zero
     # Some readers would apply them, and others would not.
     if zero.any():
+        middle = 8 if matrix.format == "int4" else 128
         raise tensors.error(
             matrix.zero,
-            "holds zero points other than 8, though by the checkpoint's settings the weights are symmetric",
+            f"holds zero points other than {middle}, though by the checkpoint's settings the weights are symmetric",
         )
     return None
 

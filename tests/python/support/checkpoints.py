@@ -43,6 +43,14 @@ COMPRESSED_NVFP4 = compressed_tensors(
 )
 ASYMMETRIC = weight_only("int", "pack-quantized")
 ASYMMETRIC["config_groups"]["group_0"]["weights"] |= {"symmetric": False, "group_size": 64}
+GPTQ_INT8 = GPTQ | {"bits": 8, "group_size": 128, "sym": True}
+
+
+def w8a16(format="pack-quantized", **weights):
+    settings = weight_only("int", format)
+    channels = {"num_bits": 8, "strategy": "channel", "group_size": None}
+    settings["config_groups"]["group_0"]["weights"] |= channels | weights
+    return settings
 
 
 def as_nvfp4(weight, writer="modelopt", second=2.0**-9):
@@ -148,6 +156,22 @@ class Files:
             packed = (integers[:, 1::2] * 16 + integers[:, ::2] % 16).to(torch.int8)
             self.tensors |= {f"{module}.weight": packed, f"{module}.weight_scale_inv": scale}
         return self
+
+    def add_int8(self, module, shape, writer="pack-quantized", group=-1):
+        def words(unsigned):
+            return (unsigned.unflatten(-1, (-1, 4)) << 8 * torch.arange(4)).sum(dim=-1).int()
+
+        integers, scale = torch.randint(-128, 128, shape), random_scale(shape, (1, group)) / 32
+        if writer == "int-quantized":
+            leaves = {"weight": integers.to(torch.int8), "weight_scale": scale}
+        elif writer == "pack-quantized":
+            leaves = {"weight_packed": words(integers + 128), "weight_scale": scale.bfloat16()}
+            leaves["weight_shape"] = torch.tensor(shape)
+        else:
+            leaves = {"qweight": words(integers + 128).T.contiguous(), "scales": scale.T.half().contiguous()}
+            leaves["qzeros"] = words(torch.full(scale.T.shape, 127 if writer == "gptq" else 128))
+            leaves["g_idx"] = torch.arange(shape[1]).int() // (group if group > 0 else shape[1])
+        return self._add(module, leaves, integers * spread(scale, shape, (1, group)))
 
     def add_groups_of_32(self, module, shape, format, leaves, dtypes=(None, None), rows=1):
         """`leaves` are the names of the data and of the scales, and `dtypes` what each is stored as."""

@@ -84,12 +84,17 @@ def save_by_transformers(model, folder, **options):
     return quantised
 
 
-def save_by_compressed_tensors(model, folder, preset, format=None):
-    """Saves `model` in one of compressed-tensors' presets, and leaves in it the weights that the files stand for."""
+def save_by_compressed_tensors(model, folder, preset, format=None, **weights):
+    """Saves `model` in one of compressed-tensors' presets, and leaves in it the weights that the files stand for.
+
+    `weights` changes the preset's settings for weights.
+    """
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    if weights:
+        scheme.weights = quantization.QuantizationArgs(**scheme.weights.model_dump() | weights)
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     for module in model.modules():
