@@ -9,6 +9,7 @@ import narrowgauge as ng
 from support import reference
 from support.adapters import assert_product, values_of
 from support.calls import random_ids, random_values, random_weight
+from support.checks import assert_accurate, row_errors
 
 TOKENS, TOP_K, EXPERTS, HIDDEN = 70, 2, 4, 256
 STATIC_SCALES = (2.0**-6, 2.0**-5)  # of the tokens and of the hidden activations; exact in bfloat16 too
@@ -153,6 +154,8 @@ class StoredMoE:
         if form.config.get("format") == "pack-quantized" and form in GROUP_FORMATS.values():
             for weight in (weight for parts in self.parts for weight in parts.values()):
                 weight.scale.copy_(weight.scale.bfloat16())  # the engines hold these in the model's dtype
+        # Each expert rounds differently. The first's are the largest, which vLLM's reload needs of compressed-tensors.
+        self.static_scales = torch.tensor(STATIC_SCALES)[:, None] * (1 + torch.arange(EXPERTS).flip(0) / 8)
         self.x = random_values((TOKENS, HIDDEN), "cpu")
         self.weights, self.ids = torch.rand(TOKENS, TOP_K), random_ids("cpu", TOKENS, TOP_K, EXPERTS)
 
@@ -160,7 +163,8 @@ class StoredMoE:
         """Yields (expert, projection, name, tensor)."""
         for expert, parts in enumerate(self.parts):
             for projection, weight in parts.items():
-                for name, tensor in self.form.tensors(weight, STATIC_SCALES[projection == "down"]).items():
+                static_scale = self.static_scales[int(projection == "down"), expert].item()
+                for name, tensor in self.form.tensors(weight, static_scale).items():
                     yield expert, projection, name, tensor.clone()
 
     def unquantized_tensors(self):
@@ -171,13 +175,27 @@ class StoredMoE:
     def experts(self, static=True, **settings):
         gate_up = stacked([stacked([p["gate"], p["up"]], torch.cat) for p in self.parts], torch.stack)
         down = stacked([p["down"] for p in self.parts], torch.stack)
-        scales = [torch.tensor(scale) if static and self.form.static else None for scale in STATIC_SCALES]
+        scales = [scale if static and self.form.static else None for scale in self.static_scales]
         return ng.Experts(gate_up, down, input_scales=scales, **settings)
 
     def expected(self, routed_scale=1.0, **settings):
         return reference.moe(
             self.x, self.experts(**settings), self.weights, self.ids, routed_scale=routed_scale
         )
+
+
+class StoredOutlier(StoredMoE):
+    """The first expert's hidden activations, and their static scale, are 4096 times the others'."""
+
+    def __init__(self, form: Format) -> None:
+        super().__init__(form)
+        self.parts[0]["up"].scale.mul_(4096)
+        self.parts[0]["down"].scale.div_(4096)
+        self.static_scales[1, 0] *= 4096
+
+    def check(self, out: torch.Tensor) -> None:
+        assert_accurate(out, self.expected())
+        assert row_errors(out, self.expected(static=False, quantize_inputs=False)).median() < 0.06
 
 
 class StoredGptOss(StoredMoE):

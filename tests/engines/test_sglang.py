@@ -19,7 +19,7 @@ from sglang.srt.layers.moe.token_dispatcher import (
     standard,
 )
 from sglang.srt.layers.moe.topk import PackedTopKOutput, StandardTopKOutput
-from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend, filter_moe_weight_param_global_expert
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_flags
@@ -36,6 +36,7 @@ from formats import (
     Format,
     StoredLinear,
     StoredMoE,
+    StoredOutlier,
     addresses,
     on_two_ranks,
     with_field,
@@ -62,6 +63,7 @@ pytest_plugins = ["sglang_setup"]
 
 LINEAR = [name for name, form in FORMATS.items() if form.layout != "int4"]
 MOE = [name for name in FORMATS if name != "ue8m0"]
+STATIC = [name for name in MOE if FORMATS[name].static]
 
 
 def test_every_hook_was_applied():
@@ -129,6 +131,32 @@ def test_moe_layer(one_rank, name):
 def test_activations(one_rank, theirs, ours):
     stored = StoredMoE(FORMATS["block"])
     assert_accurate(forward(moe_layer(stored, **theirs), stored), stored.expected(**ours))
+
+
+@pytest.mark.parametrize("name", STATIC)
+def test_each_expert_has_its_own_static_scales(one_rank: None, name: str) -> None:
+    stored = StoredOutlier(FORMATS[name])
+    stored.check(forward(moe_layer(stored), stored))
+
+
+@pytest.mark.parametrize("name", STATIC)
+def test_an_expert_that_was_never_calibrated_gets_the_largest_static_scales(
+    one_rank: None, name: str
+) -> None:
+    stored = StoredMoE(FORMATS[name])
+    stored.static_scales[:, 2] = 0
+    layer = moe_layer(stored)
+    stored.static_scales[:, 2] = stored.static_scales.amax(1)
+    assert_accurate(forward(layer, stored), stored.expected())
+
+
+def test_static_scales_move_with_their_experts(one_rank: None) -> None:
+    stored = StoredOutlier(FORMATS["static"])
+    layer = moe_layer(stored)
+    for name, parameter in layer.named_parameters():  # as the models choose them for the load balancer
+        if filter_moe_weight_param_global_expert(name, parameter, EXPERTS):
+            bits(parameter.data).copy_(bits(parameter.data).flip(0))
+    stored.check(layer(stored.x, StandardTopKOutput(stored.weights, EXPERTS - 1 - stored.ids, None)))
 
 
 def test_a_factor_that_the_router_has_applied_is_not_applied_again(one_rank):
@@ -382,18 +410,19 @@ def test_a_reloaded_linear_layer_keeps_its_addresses(one_rank, name):
     new.check(layer(new.x)[0])
 
 
-@pytest.mark.parametrize("name", [name for name in MOE if not FORMATS[name].static and name != "ct_w4a8"])
+@pytest.mark.parametrize("name", [name for name in MOE if name != "ct_w4a8"])
 def test_reloaded_experts_keep_their_addresses(one_rank, name):
     layer, new = moe_layer(StoredMoE(FORMATS[name])), StoredMoE(FORMATS[name])
+    new.static_scales = new.static_scales.flip(1)
     before = addresses(layer)
-    load_experts(layer, new.tensors())
-    assert addresses(layer) == before
-    assert_accurate(forward(layer, new), new.expected())
+    for tensors in (new.tensors(), []):
+        load_experts(layer, tensors)
+        assert addresses(layer) == before
+        assert_accurate(forward(layer, new), new.expected())
 
 
-@pytest.mark.parametrize("name", [name for name in MOE if FORMATS[name].static or name == "ct_w4a8"])
-def test_experts_that_cannot_be_reloaded_lose_their_loaders_as_in_sglang(one_rank, name):
-    stored = StoredMoE(FORMATS[name])
+def test_experts_that_cannot_be_reloaded_lose_their_loaders_as_in_sglang(one_rank):
+    stored = StoredMoE(FORMATS["ct_w4a8"])
     layer = moe_layer(stored)
     before = addresses(layer)
     load_experts(layer, [])  # an update of other layers still processes this one

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
+from typing import Any
 from unittest import mock
 
 import pytest
@@ -39,6 +40,7 @@ from formats import (
     TOP_K,
     StoredLinear,
     StoredMoE,
+    StoredOutlier,
     on_two_ranks,
     with_field,
 )
@@ -64,6 +66,7 @@ pytest_plugins = ["vllm_setup"]
 
 MOE = [name for name in FORMATS if name not in ("w8a8_fp8", "ue8m0")]
 LINEAR = [name for name in FORMATS if name not in ("w8a8_fp8", "w4afp8")]
+STATIC = ["static", "modelopt", "ct_static"]
 
 
 def test_only_another_version_gets_a_line(monkeypatch):
@@ -146,6 +149,39 @@ def test_moe_layer(config, name):
 def test_activations(config, theirs, ours):
     stored = StoredMoE(FORMATS["block"])
     assert_accurate(forward(config, moe_layer(stored, **theirs), stored), stored.expected(**ours))
+
+
+@pytest.mark.parametrize("name", STATIC)
+def test_each_expert_has_its_own_static_scales(config: Any, name: str) -> None:
+    stored = StoredOutlier(FORMATS[name])
+    stored.check(forward(config, moe_layer(stored), stored))
+
+
+def test_an_expert_that_was_never_calibrated_gets_the_largest_static_scales(config: Any) -> None:
+    stored = StoredMoE(FORMATS["static"])
+    stored.static_scales[:, 2] = 0
+    layer = moe_layer(stored)
+    stored.static_scales[:, 2] = stored.static_scales.amax(1)
+    assert_accurate(forward(config, layer, stored), stored.expected())
+
+
+def test_static_scales_move_with_their_experts(config: Any) -> None:
+    stored = StoredOutlier(FORMATS["static"])
+    layer, ids = moe_layer(stored), stored.ids
+    for tensor in layer.routed_experts.get_expert_weights():  # what the load balancer moves
+        bits(tensor).copy_(bits(tensor).flip(0))
+    stored.ids = EXPERTS - 1 - ids
+    out, stored.ids = forward(config, layer, stored), ids
+    stored.check(out)
+
+
+def test_a_dispatcher_of_batched_tokens_gets_one_static_scale(config: Any) -> None:
+    stored = StoredOutlier(FORMATS["static"])
+    layer = moe_layer(stored).routed_experts
+    layer.quant_method.moe = with_deepep(layer.moe_config, "deepep_low_latency")[0]
+    scales = layer.quant_method.get_fused_moe_quant_config(layer)
+    assert torch.equal(scales.a1_scale, stored.static_scales[0].max())
+    assert torch.equal(scales.a2_scale, stored.static_scales[1])
 
 
 def plain_quantiser(x, scale=None, use_per_token_if_dynamic=False):
@@ -389,6 +425,8 @@ def test_a_reloaded_scale_arrives_at_the_same_address(load_then_reload, monkeypa
 )
 def test_reloaded_experts_keep_their_addresses(config, load_then_reload, name):
     old, new = StoredMoE(FORMATS[name]), StoredMoE(FORMATS[name])
+    if name != "ct_static":  # vLLM's loader refuses to change these
+        new.static_scales = new.static_scales.flip(1)
     layer = empty_moe_layer(new)
     loads = (functools.partial(load_experts, layer.routed_experts, s.tensors()) for s in (old, new))
     load_then_reload(layer, *loads)

@@ -118,6 +118,24 @@ def test_w4a8_layer_takes_negative_static_scales_and_one_for_each_expert(device)
     assert not torch.equal(out, ng.moe(x, experts, weights, ids))
 
 
+def test_w4a8_layers_give_each_expert_its_own_static_scales(device: torch.device) -> None:
+    """The first expert's hidden activations, and their scale, are 4096 times the others'."""
+    experts = w4a8(device, static=True)[0]
+    w1, w2 = experts.gate_up, experts.down
+    w1.scale[0, 256:] *= 4096
+    w2.scale[0] /= 4096
+    scales = torch.tensor([[0.02, 0.03, 0.025], [0.05 * 4096, 0.05, 0.06]], device=device)
+    experts = dataclasses.replace(experts, input_scales=tuple(scales))
+    stored, rest = (w1.data, w2.data, interleaved(w1.scale), interleaved(w2.scale)), (*unused(11), *scales)
+
+    x, (weights, ids) = random_values((TOKENS, 512), device), routing(device, 3)
+    for layer in (sglang.cutlass_w4a8_moe, sglang.cutlass_w4a8_moe_deepep_normal):
+        assert_accurate(layer(x, *stored, weights, ids, *rest), reference.moe(x, experts, weights, ids))
+    sent, counts = random_activations((3, 32, 512), device), torch.full((3,), 32, device=device)
+    out = sglang.cutlass_w4a8_moe_deepep_ll(*pair(sent), *stored, None, counts, *rest)
+    assert_accurate(out.flatten(0, 1), reference.masked_moe(sent, experts, counts).flatten(0, 1))
+
+
 def test_w4a8_low_latency_layer(device):
     experts, stored, rest = w4a8(device, static=True)
     counts = torch.tensor([64, 0, 9], dtype=torch.int32, device=device)

@@ -104,6 +104,15 @@ def scale_of_each_row(parts: Tensor, widths: Sequence[int]) -> Tensor:
     return loaded.repeat_interleave(torch.tensor(widths, device=parts.device), dim=-1)
 
 
+def static_scale_of_each_expert(loaded: Tensor) -> Tensor:
+    """[E], or [E, 2] for gate and up, to float32 [E]. Both engines would keep only the largest.
+
+    That still serves an expert whose scale is 0, because no token reached it in calibration.
+    """
+    scales = loaded.reshape(len(loaded), -1).abs().amax(1).float()
+    return torch.where(scales == 0, scales.max(), scales)
+
+
 @contextmanager
 def scales_kept_exact(layer: Any, store: Callable[[Any, str, Tensor], None]) -> Iterator[None]:
     """Around an engine's processing of a linear layer that has one scale for each fused part.

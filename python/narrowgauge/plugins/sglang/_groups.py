@@ -28,7 +28,7 @@ from narrowgauge.plugins._settings import unknown_parameter
 from narrowgauge.plugins.sglang import _experts, _known
 from narrowgauge.plugins.sglang._activations import is_interleaved
 from narrowgauge.plugins.sglang._obstacles import settings_obstacle
-from narrowgauge.plugins.sglang._state import KIND, MOE_LAYER, QUANTIZATION, policy
+from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, policy
 
 _FP8 = "fp8.Fp8MoEMethod"
 _MXFP4 = "mxfp4.Mxfp4MoEMethod"
@@ -158,21 +158,11 @@ def _create_int4(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: An
             parameter.data = parameter.data.view(parameter.mT.shape)
 
 
-def _load(
-    original: Hook,
-    self: Any,
-    param: Tensor,
-    loaded_weight: Tensor,
-    weight_name: str,
-    shard_id: str,
-    expert_id: int,
-) -> None:
-    """Converts W4A16 here, since SGLang may process a layer again without loading it."""
-    if getattr(self, KIND, None) == W4A16 and param.dim() == 3:
-        if param.dtype == torch.int32:
-            loaded_weight = (loaded_weight.contiguous().view(torch.int8) ^ FLIP_SIGNS).view(torch.int32)
-        loaded_weight = loaded_weight.t()  # SGLang transposes it back
-    original(self, param, loaded_weight, weight_name, shard_id, expert_id)
+def w4a16_to_load(param: Tensor, loaded: Tensor) -> Tensor:
+    """Converts W4A16 as it is loaded, since SGLang may process a layer again without loading it."""
+    if param.dtype == torch.int32:
+        loaded = (loaded.contiguous().view(torch.int8) ^ FLIP_SIGNS).view(torch.int32)
+    return loaded.t()  # SGLang transposes it back
 
 
 def _create_runner(original: Hook, self: Any, layer: Any, moe_runner_config: Any) -> None:
@@ -202,7 +192,6 @@ HOOKS: dict[str, Hook] = {
     f"{QUANTIZATION}.{_INT4}.__init__": _construct_int4,
     f"{QUANTIZATION}.{_INT4}.create_weights": _create_int4,
     f"{QUANTIZATION}.{_INT4}.apply_weights": _experts.apply,
-    f"{MOE_LAYER}._weight_loader_impl": _load,
     **{f"{QUANTIZATION}.{name}.process_weights_after_loading": prepare for name in (_MXFP4, _INT4)},
 }
 for _name in (_FP8, _MXFP4, _INT4):

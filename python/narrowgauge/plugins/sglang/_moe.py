@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from narrowgauge import PER_BLOCK, PER_GROUP, PER_TENSOR, quantize
 from narrowgauge._bounds import HALF_DTYPES
@@ -11,8 +12,10 @@ from narrowgauge.plugins._layers import (
     BLOCK_FP8,
     INT4,
     SCALED_FP8,
+    W4A16,
     pack_in_place,
     scale_of_each_row,
+    static_scale_of_each_expert,
     width_obstacle,
 )
 from narrowgauge.plugins._policy import first
@@ -96,9 +99,31 @@ def _settle_weights(layer: Any, kind: str) -> None:
             # value to [expert][part] reaches every row of that part.
             rows = scale_of_each_row(scale.data, [weight.shape[1] // 2] * 2)
             scale.data = rows.unflatten(1, (2, -1))
-        static = getattr(layer, f"{projection}_input_scale", None)
-        if static is not None and static.dim():
-            set_parameter(layer, f"{projection}_input_scale", static.data.abs().max().float())
+        if (static := getattr(layer, f"{projection}_input_scale", None)) is not None:
+            each = static_scale_of_each_expert(static.data)
+            if (static.shape, static.dtype) == (each.shape, each.dtype):
+                static.data.copy_(each)
+            else:
+                static.data = each
+
+
+def _load(
+    original: Hook,
+    self: Any,
+    param: Tensor,
+    loaded_weight: Tensor,
+    weight_name: str,
+    shard_id: str,
+    expert_id: int,
+) -> None:
+    kind = getattr(self, KIND, None)
+    if kind in (SCALED_FP8, INT4) and "input_scale" in weight_name:
+        param.data[expert_id] = (
+            1  # a reload: SGLang takes any other value for the gate's, and refuses a change
+        )
+    elif kind == W4A16 and param.dim() == 3:
+        loaded_weight = _groups.w4a16_to_load(param, loaded_weight)
+    original(self, param, loaded_weight, weight_name, shard_id, expert_id)
 
 
 def _take(original: Hook, method: Any, layer: Any, kind: str) -> None:
@@ -143,6 +168,7 @@ HOOKS: dict[str, Hook] = {
     **{f"{QUANTIZATION}.{name}.{apply}": _experts.apply for name, (_, apply) in _METHODS.items()},
     f"{QUANTIZATION}.fp8.Fp8MoEMethod.create_weights": _create_fp8,
     f"{MOE_LAYER}.__init__": report_other_formats("MoE layers", [*_METHODS, *_groups.METHODS]),
+    f"{MOE_LAYER}._weight_loader_impl": _load,
     f"{MOE_LAYER}.run_moe_core": _experts.run_core,
     "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.run_moe_core": _experts.run_core,
     **_groups.HOOKS,

@@ -18,6 +18,7 @@ from narrowgauge.plugins._layers import (
     SCALED_FP8,
     pack_in_place,
     scale_of_each_row,
+    static_scale_of_each_expert,
 )
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_argument
@@ -34,6 +35,10 @@ from narrowgauge.plugins.vllm._state import (
 )
 
 _PER_CHANNEL = PER_ROW[::-1]  # vLLM's keys describe weights as [K, N]
+
+# Where each expert's own static scales are kept. vLLM leaves the largest under the first name, for its
+# dispatchers. Its load balancer moves any other parameter with the expert, but not those.
+_OWN_SCALES = {"w13_input_scale": "w13_expert_input_scale", "w2_input_scale": "w2_expert_input_scale"}
 
 
 def _choose_fp8(original: Hook, self: Any) -> Any:
@@ -65,16 +70,36 @@ def _keep_both_scales(weight: Tensor, scales: Tensor, shard_size: int, *args: An
     return weight, scale_of_each_row(scales.data, [shard_size] * 2)[..., None]
 
 
+def _keep_static_scales(layer: Any) -> None:
+    for name, own in _OWN_SCALES.items():
+        loaded = getattr(layer, name, None)
+        if loaded is not None and loaded.dim():  # otherwise nothing was loaded since vLLM merged them
+            replace_parameter(layer, own, static_scale_of_each_expert(loaded.data))
+
+
 def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:
     """With one scale for each tensor, vLLM would round gate and up again, to the larger of their scales."""
     module: Any = sys.modules[original.__module__]
     requantise = module.process_fp8_weight_tensor_strategy_moe
     if is_ours(self):
+        _keep_static_scales(layer)
         module.process_fp8_weight_tensor_strategy_moe = _keep_both_scales
     try:
         original(self, layer)
     finally:
         module.process_fp8_weight_tensor_strategy_moe = requantise
+
+
+def _describe_fp8(original: Hook, self: Any, layer: Any) -> Any:
+    config = original(self, layer)
+    if is_ours(self):
+        tokens, hidden = (getattr(layer, own, None) for own in _OWN_SCALES.values())
+        # The dispatchers of batched tokens quantise them, and need one scale.
+        if tokens is not None and not self.moe.activation_format.is_batched:
+            config._a1.scale = tokens
+        if hidden is not None:
+            config._a2.scale = hidden
+    return config
 
 
 def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,15 +142,18 @@ def _describe_int4(original: Hook, self: Any, layer: Any) -> Any:
     )
 
 
-_W8A8 = f"{COMPRESSED_MOE}_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod"
+_FP8_METHODS = (
+    f"{QUANTIZATION}.fp8.Fp8MoEMethod",
+    f"{QUANTIZATION}.modelopt.ModelOptFp8MoEMethod",
+    f"{COMPRESSED_MOE}_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod",
+)
 _W4A8 = f"{COMPRESSED_MOE}_w4a8_fp8.CompressedTensorsW4A8Fp8MoEMethod"
 
 HOOKS: dict[str, Hook] = {
     "vllm.model_executor.layers.fused_moe.oracle.fp8.Fp8MoEKernelOracle.select_oot_backend": _choose_fp8,
     f"{QUANTIZATION}.fp8.resolve_fp8_moe_weight_block_shape": _keep_whole_blocks,
-    f"{QUANTIZATION}.fp8.Fp8MoEMethod.process_weights_after_loading": _prepare_fp8,
-    f"{QUANTIZATION}.modelopt.ModelOptFp8MoEMethod.process_weights_after_loading": _prepare_fp8,
-    f"{_W8A8}.process_weights_after_loading": _prepare_fp8,
+    **{f"{method}.process_weights_after_loading": _prepare_fp8 for method in _FP8_METHODS},
+    **{f"{method}.get_fused_moe_quant_config": _describe_fp8 for method in _FP8_METHODS},
     f"{COMPRESSED_MOE}_w4a8_fp8.select_w4a8_moe_backend": _choose_int4,
     f"{_W4A8}.create_weights": _create_int4,
     f"{_W4A8}.process_weights_after_loading": _prepare_int4,
