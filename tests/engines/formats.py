@@ -41,6 +41,7 @@ class Format:
     scale_name: str = "weight_scale"
     static: bool = False
     scale_bytes: bool = True  # e8m0 scales are stored as uint8
+    weight_only: bool = False  # it does not ask for FP8 activations
 
     def tensors(self, weight, static_scale):
         """What a checkpoint holds for one [N, K] projection."""
@@ -85,13 +86,13 @@ INT4 = {"num_bits": 4, "type": "int"}
 CT_MXFP4 = MX | {"num_bits": 4}
 # Only their MoE layers are taken over.
 GROUP_FORMATS = {
-    "mxfp4": Format({"quant_method": "mxfp4"}, "mxfp4"),
-    "ct_mxfp4": Format(compressed(CT_MXFP4, None, "mxfp4-pack-quantized"), "mxfp4"),
+    "mxfp4": Format({"quant_method": "mxfp4"}, "mxfp4", weight_only=True),
+    "ct_mxfp4": Format(compressed(CT_MXFP4, None, "mxfp4-pack-quantized"), "mxfp4", weight_only=True),
     "ct_mxfp4_fp8": Format(compressed(CT_MXFP4, BY_TOKEN, "mxfp4-pack-quantized"), "mxfp4"),
     "ct_mxfp8": Format(compressed(MX, MX | {"dynamic": True}, "mxfp8-quantized"), "mxfp8"),
-    "ct_mxfp8_a16": Format(compressed(MX, None, "mxfp8-quantized"), "mxfp8"),
-    "ct_w4a16": Format(compressed(BY_32 | INT4, None, "pack-quantized"), "int4g32"),
-    "ct_w4a16_g128": Format(compressed(BY_GROUP | INT4, None, "pack-quantized"), "int4"),
+    "ct_mxfp8_a16": Format(compressed(MX, None, "mxfp8-quantized"), "mxfp8", weight_only=True),
+    "ct_w4a16": Format(compressed(BY_32 | INT4, None, "pack-quantized"), "int4g32", weight_only=True),
+    "ct_w4a16_g128": Format(compressed(BY_GROUP | INT4, None, "pack-quantized"), "int4", weight_only=True),
 }
 # The plug-ins leave this one to the engine.
 INT8 = Format(
@@ -176,6 +177,7 @@ class StoredMoE:
         gate_up = stacked([stacked([p["gate"], p["up"]], torch.cat) for p in self.parts], torch.stack)
         down = stacked([p["down"] for p in self.parts], torch.stack)
         scales = [scale if static and self.form.static else None for scale in self.static_scales]
+        settings.setdefault("quantize_inputs", not self.form.weight_only)
         return ng.Experts(gate_up, down, input_scales=scales, **settings)
 
     def expected(self, routed_scale=1.0, **settings):
@@ -206,8 +208,10 @@ class StoredGptOss(StoredMoE):
         self.x *= 4
         self.biases = [torch.randn(EXPERTS, rows).bfloat16() for rows in (2 * intermediate, HIDDEN)]
 
-    def experts(self):
-        return super().experts(activation="swiglu_oai", limit=7, biases=self.biases, interleaved=True)
+    def experts(self, **settings):
+        return super().experts(
+            activation="swiglu_oai", limit=7, biases=self.biases, interleaved=True, **settings
+        )
 
     def tensors(self):
         """Yields (name, tensor), as the checkpoint has them."""

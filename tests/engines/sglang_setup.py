@@ -93,7 +93,7 @@ def empty_moe_layer(stored, layer_class=FusedMoE, config=None, **settings):
         hidden_size=HIDDEN,
         intermediate_size=stored.intermediate,
         layer_id=0,
-        params_dtype=torch.bfloat16,
+        params_dtype=stored.x.dtype,
         quant_config=config or quant_config(stored.form),
         prefix="model.layers.0.mlp.experts",
         **settings,

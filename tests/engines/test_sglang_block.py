@@ -10,7 +10,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import narrowgauge as ng
-from formats import EXPERTS, FORMATS, HIDDEN, TOP_K, StoredMoE, on_two_ranks
+from formats import EXPERTS, FORMATS, GROUP_FORMATS, HIDDEN, TOP_K, StoredMoE, on_two_ranks
 from sglang_setup import engine, load_experts, quant_config
 from support.checks import assert_accurate
 
@@ -45,10 +45,11 @@ def routed_block(stored, renormalize=True):
 
 
 @pytest.mark.parametrize(
-    ("name", "renormalize"), [("block", True), ("block", False), ("static", True), ("w4afp8", True)]
+    ("name", "renormalize"),
+    [("block", True), ("block", False), ("static", True), ("w4afp8", True), ("ct_w4a16", True)],
 )
 def test_the_whole_block(one_rank, calls, name, renormalize):
-    stored = StoredMoE(FORMATS[name])
+    stored = StoredMoE((FORMATS | GROUP_FORMATS)[name])
     assert_accurate(routed_block(stored, renormalize)(stored.x), stored.expected())
     assert len(calls) == 1
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import types
+from typing import Any
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import sglang
 import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.layers.quantization import fp8 as fp8_module
 from sglang.srt.layers.quantization import modelopt_quant, mxfp4_flashinfer_cutlass_moe
@@ -30,7 +32,10 @@ from formats import (
 )
 from narrowgauge.plugins._policy import NotTakenOver
 from sglang_setup import empty_moe_layer, engine, forward, load_experts, moe_layer, quant_config
+from support import reference
+from support.adapters import pair, random_activations
 from support.checks import assert_accurate
+from support.memory import poisoned
 
 pytest_plugins = ["sglang_setup"]
 
@@ -38,20 +43,14 @@ FP4_IN_FP8 = functools.partial(Format, layout="mxfp4", scale_name="weight_scale_
 FORMATS = {name: GROUP_FORMATS[name] for name in ("mxfp4", "ct_mxfp4", "ct_w4a16", "ct_w4a16_g128")} | {
     "deepseek_v4": FP4_IN_FP8(fp8(weight_block_size=[128, 128], scale_fmt="ue8m0")),
     "deepseek_v41": FP4_IN_FP8(fp8(weight_block_size=[32, 32], scale_fmt="ue8m0")),
-    "mimo": FP4_IN_FP8(fp8(weight_block_size=[128, 128])),
+    "mimo": FP4_IN_FP8(fp8(weight_block_size=[128, 128]), weight_only=True),
     "mxfp8": Format(fp8(quant_method="mxfp8"), "mxfp8", "weight_scale_inv"),
 }
-WITH_FP8_ACTIVATIONS = ("deepseek_v4", "deepseek_v41", "mxfp8")
 GPT_OSS = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
 
 tells_who_chose = pytest.mark.skipif(
     sglang.__version__ == "0.5.23", reason="every runner counts as the user's"
 )
-
-
-@pytest.fixture(autouse=True)
-def opted_in(monkeypatch, policy):
-    monkeypatch.setattr(policy, "fp8_activations", True)
 
 
 @pytest.fixture
@@ -86,16 +85,51 @@ def test_experts_run_on_the_tensors_that_were_loaded_or_reloaded(one_rank, name)
     assert all(parameter.is_contiguous() for parameter in layer.parameters())
 
 
+@pytest.mark.parametrize("opted_in", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
-def test_weight_only_checkpoints_need_the_setting(one_rank, policy, monkeypatch, name):
-    monkeypatch.setattr(policy, "fp8_activations", False)
-    monkeypatch.setattr(policy, "strict", False)
-    layer = empty_moe_layer(StoredMoE(FORMATS[name]))
+def test_activations_are_fp8_if_the_checkpoint_or_the_user_asks(
+    one_rank: None, policy: Any, monkeypatch: pytest.MonkeyPatch, name: str, opted_in: bool
+) -> None:
+    monkeypatch.setattr(policy, "fp8_activations", opted_in)
+    stored = StoredMoE(FORMATS[name])
+    in_fp8 = opted_in or not stored.form.weight_only
+    assert_accurate(forward(moe_layer(stored), stored), stored.expected(quantize_inputs=in_fp8))
     (line,) = policy.logged
-    if name in WITH_FP8_ACTIVATIONS:
-        assert " runs MXFP" in line and layer.runner_backend is None
-    else:
-        assert line.endswith("NARROWGAUGE_FP8_ACTIVATIONS is not set") and layer.runner_backend is not None
+    assert line.endswith(f"MoE layers with {'FP8' if in_fp8 else '16-bit'} activations on cpu")
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mimo"])
+def test_float16_stays_sglangs_unless_it_is_quantised(
+    one_rank: None, policy: Any, monkeypatch: pytest.MonkeyPatch, name: str
+) -> None:
+    monkeypatch.setattr(policy, "strict", False)
+    stored = StoredMoE(FORMATS[name])
+    stored.x = stored.x.half()
+    assert empty_moe_layer(stored).runner_backend is not None
+    (line,) = policy.logged
+    assert "to SGLang: their activations are float16" in line
+    monkeypatch.setattr(policy, "fp8_activations", True)
+    assert_accurate(forward(moe_layer(stored), stored), stored.expected(quantize_inputs=True))
+
+
+def test_w4a16_in_float16_has_the_float16_scales_that_hoppers_kernels_need(one_rank: None) -> None:
+    stored = StoredMoE(FORMATS["ct_w4a16"])
+    stored.x = stored.x.half()
+    layer = moe_layer(stored)
+    assert layer.w13_weight_scale.dtype == layer.w2_weight_scale.dtype == torch.float16
+    assert_accurate(forward(layer, stored), stored.expected())
+
+
+def test_weight_only_experts_use_tokens_that_come_quantised(one_rank: None) -> None:
+    stored = StoredMoE(FORMATS["mimo"])
+    x, routing = (
+        random_activations(stored.x.shape, "cpu"),
+        StandardTopKOutput(stored.weights, stored.ids, None),
+    )
+    out = moe_layer(stored)(poisoned(x.shape, torch.bfloat16, "cpu"), routing, pre_quant_input=pair(x))
+    assert_accurate(
+        out, reference.moe(x.dequantize(torch.bfloat16), stored.experts(), stored.weights, stored.ids)
+    )
 
 
 @tells_who_chose
@@ -138,11 +172,13 @@ def gpt_oss_layer(stored):
     return load_experts(model.experts, [])
 
 
+@pytest.mark.parametrize("opted_in", [False, True])
 @pytest.mark.parametrize("runner", ["triton", pytest.param("marlin", marks=tells_who_chose)])
-def test_gpt_oss(choose_runner, runner):
+def test_gpt_oss(choose_runner, policy, monkeypatch, runner, opted_in):
     choose_runner(runner)
+    monkeypatch.setattr(policy, "fp8_activations", opted_in)
     stored = StoredGptOss(96)
-    assert_accurate(forward(gpt_oss_layer(stored), stored), stored.expected())
+    assert_accurate(forward(gpt_oss_layer(stored), stored), stored.expected(quantize_inputs=opted_in))
 
 
 def test_minimax_m3s_activation(one_rank):

@@ -18,7 +18,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 import formats
 import narrowgauge as ng
 import vllm_setup
-from formats import FORMATS, HIDDEN, TOKENS, TOP_K, StoredMoE, on_two_ranks
+from formats import FORMATS, GROUP_FORMATS, HIDDEN, TOKENS, TOP_K, StoredMoE, on_two_ranks
 from support import reference
 from support.checks import assert_accurate, row_errors
 from vllm_setup import engine, moe_layer, quant_config
@@ -55,7 +55,7 @@ class Block:
     """A layer with the router that vLLM builds for a GPU, and its expected result."""
 
     def __init__(self, routing, name="block", has_gate=True, shared=None, **settings):
-        self.stored, self.shared = StoredMoE(FORMATS[name]), shared
+        self.stored, self.shared = StoredMoE((FORMATS | GROUP_FORMATS)[name]), shared
         self.gate = GateLinear(
             HIDDEN, EXPERTS, bias=True, params_dtype=torch.bfloat16, out_dtype=torch.float32
         )
@@ -117,8 +117,8 @@ def test_routing(config, calls, routing, has_gate):
     assert (call.kwargs["logits"] is None) == has_gate
 
 
-@pytest.mark.parametrize("name", ["static", "modelopt", "ct_channel", "ct_w4a8"])
-def test_other_formats(config, calls, name):
+@pytest.mark.parametrize("name", ["static", "modelopt", "ct_channel", "ct_w4a8", "ct_w4a16"])
+def test_other_formats(config, on_hopper, calls, name):
     block = Block("qwen3", name)
     assert_accurate(block.run(config), block.expected())
     assert len(calls) == 1

@@ -2,17 +2,14 @@
 
 import copy
 import functools
-import importlib
 import types
+from typing import Any
 
 import pytest
 import torch
 from vllm.config.quantization import resolve_quantization_config
 from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
-from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM, GptOssModel, GptOssRoutedExperts
 from vllm.model_inspection import collect_layer_backends
@@ -29,7 +26,6 @@ from formats import (
     storages,
 )
 from narrowgauge.plugins._policy import NotTakenOver
-from narrowgauge.plugins.vllm._state import COMPRESSED_MOE, QUANTIZATION
 from support.checks import assert_accurate
 from vllm_setup import empty_moe_layer, engine, forward, load_experts, moe_layer
 
@@ -41,22 +37,9 @@ FORMATS = GROUP_FORMATS | {
         {"quant_method": "modelopt_mxfp8", "quant_algo": "MXFP8", "ignore": []}, "mxfp8"
     ),
 }
-WITH_FP8_ACTIVATIONS = ("ct_mxfp4_fp8", "ct_mxfp8", "deepseek_v4", "modelopt_mxfp8")
 
 
-@pytest.fixture(autouse=True)
-def opted_in_on_hopper(monkeypatch, policy):
-    """vLLM's own choice, which needs a GPU, is Marlin. That would pad the weights."""
-    monkeypatch.setattr(policy, "fp8_activations", True)
-    for module, selector, backend in (
-        (f"{QUANTIZATION}.mxfp4", "mxfp4", Mxfp4MoeBackend.MARLIN),
-        (f"{QUANTIZATION}.mxfp4", "deepseek_v4_mxfp4", Mxfp4MoeBackend.MARLIN),
-        (f"{QUANTIZATION}.modelopt", "mxfp8", Fp8MoeBackend.MARLIN),
-        (f"{COMPRESSED_MOE}_w8a8_mxfp8", "mxfp8", Fp8MoeBackend.MARLIN),
-        (f"{COMPRESSED_MOE}_wna16", "wna16", WNA16MoEBackend.MARLIN),
-    ):
-        choice = functools.partial(lambda chosen, *_, **__: (chosen, MarlinExperts), backend)
-        monkeypatch.setattr(importlib.import_module(module), f"select_{selector}_moe_backend", choice)
+pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -68,19 +51,53 @@ def test_experts_run_on_the_tensors_that_were_loaded(config, name):
     experts.quant_method.process_weights_after_loading(experts)
     assert storages(layer) == before and experts.w13_weight.shape[1] == 2 * stored.intermediate
     assert_accurate(forward(config, layer, stored), stored.expected())
-    assert [row.backend for row in collect_layer_backends(layer)] == ["NarrowgaugeStandardExperts"]
+    backend = "NarrowgaugeWeightOnlyExperts" if stored.form.weight_only else "NarrowgaugeStandardExperts"
+    assert [row.backend for row in collect_layer_backends(layer)] == [backend]
 
 
+@pytest.mark.parametrize("opted_in", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
-def test_weight_only_checkpoints_need_the_setting(config, policy, monkeypatch, name):
-    monkeypatch.setattr(policy, "fp8_activations", False)
-    monkeypatch.setattr(policy, "strict", False)
-    method = empty_moe_layer(StoredMoE(FORMATS[name])).routed_experts.quant_method
+def test_activations_are_fp8_if_the_checkpoint_or_the_user_asks(
+    config: Any, policy: Any, monkeypatch: pytest.MonkeyPatch, name: str, opted_in: bool
+) -> None:
+    monkeypatch.setattr(policy, "fp8_activations", opted_in)
+    stored = StoredMoE(FORMATS[name])
+    in_fp8 = opted_in or not stored.form.weight_only
+    layer = moe_layer(stored)
     (line,) = policy.logged
-    if name in WITH_FP8_ACTIVATIONS:
-        assert " runs MXFP" in line
-    else:
-        assert method.experts_cls is MarlinExperts and line.endswith("NARROWGAUGE_FP8_ACTIVATIONS is not set")
+    assert line.endswith(f"MoE layers with {'FP8' if in_fp8 else '16-bit'} activations on cpu")
+    assert_accurate(forward(config, layer, stored), stored.expected(quantize_inputs=in_fp8))
+
+
+def in_float16(config: Any, monkeypatch: pytest.MonkeyPatch, name: str) -> StoredMoE:
+    monkeypatch.setattr(config.model_config, "dtype", torch.float16)
+    stored = StoredMoE(FORMATS[name])
+    stored.x = stored.x.half()
+    return stored
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "ct_mxfp8_a16"])
+def test_float16_stays_vllms_unless_it_is_quantised(
+    config: Any, policy: Any, monkeypatch: pytest.MonkeyPatch, name: str
+) -> None:
+    monkeypatch.setattr(policy, "strict", False)
+    stored = in_float16(config, monkeypatch, name)
+    assert empty_moe_layer(stored).routed_experts.quant_method.experts_cls is MarlinExperts
+    (line,) = policy.logged
+    assert "to vLLM: their activations are float16" in line
+    monkeypatch.setattr(policy, "fp8_activations", True)
+    layer = moe_layer(stored, "model.layers.1.mlp.experts")
+    assert_accurate(forward(config, layer, stored), stored.expected(quantize_inputs=True))
+
+
+def test_w4a16_in_float16_has_the_float16_scales_that_hoppers_kernels_need(
+    config: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    stored = in_float16(config, monkeypatch, "ct_w4a16")
+    layer = moe_layer(stored)
+    experts = layer.routed_experts
+    assert experts.w13_weight_scale.dtype == experts.w2_weight_scale.dtype == torch.float16
+    assert_accurate(forward(config, layer, stored), stored.expected())
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -144,13 +161,15 @@ def load_gpt_oss(config, layer, stored):
     assert len(model.load_weights(GptOssForCausalLM.hf_to_vllm_mapper.apply(named))) == 6
 
 
-def test_gpt_oss_is_reloaded(config, load_then_reload):
+@pytest.mark.parametrize("opted_in", [False, True])
+def test_gpt_oss_is_reloaded(config, load_then_reload, policy, monkeypatch, opted_in):
+    monkeypatch.setattr(policy, "fp8_activations", opted_in)
     old, new = StoredGptOss(96), StoredGptOss(96)
     layer = empty_gpt_oss_layer(new)
     load_then_reload(
         layer, *(functools.partial(load_gpt_oss, config, layer, stored) for stored in (old, new))
     )
-    assert_accurate(forward(config, layer, new), new.expected())
+    assert_accurate(forward(config, layer, new), new.expected(quantize_inputs=opted_in))
 
 
 def test_tensor_parallelism(model_config, tmp_path):
@@ -204,6 +223,9 @@ def test_other_activations_stay_vllms(config, settings, reason):
 
 def test_the_users_choice_of_arithmetic_is_left_alone(config, monkeypatch):
     stored = StoredMoE(FORMATS["deepseek_v4"])
+    monkeypatch.setenv("VLLM_HUMMING_INPUT_QUANT_CONFIG", '{"dtype": "int8"}')
+    with pytest.raises(NotTakenOver, match="VLLM_HUMMING_INPUT_QUANT_CONFIG"):
+        empty_moe_layer(stored)
     monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
     with pytest.raises(NotTakenOver, match="VLLM_STRICT_QUANT_SCHEME"):
         empty_moe_layer(stored)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import importlib
 from unittest import mock
 
 import pytest
@@ -11,7 +13,11 @@ from vllm import ModelRegistry
 from vllm.config import CompilationConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.reload import direct, layerwise
@@ -76,6 +82,22 @@ def policy(monkeypatch):
     return policy
 
 
+@pytest.fixture
+def on_hopper(monkeypatch):
+    """vLLM's own choice, which needs a GPU, is Marlin. That would pad the weights."""
+    from narrowgauge.plugins.vllm._state import COMPRESSED_MOE, QUANTIZATION
+
+    for module, selector, backend in (
+        (f"{QUANTIZATION}.mxfp4", "mxfp4", Mxfp4MoeBackend.MARLIN),
+        (f"{QUANTIZATION}.mxfp4", "deepseek_v4_mxfp4", Mxfp4MoeBackend.MARLIN),
+        (f"{QUANTIZATION}.modelopt", "mxfp8", Fp8MoeBackend.MARLIN),
+        (f"{COMPRESSED_MOE}_w8a8_mxfp8", "mxfp8", Fp8MoeBackend.MARLIN),
+        (f"{COMPRESSED_MOE}_wna16", "wna16", WNA16MoEBackend.MARLIN),
+    ):
+        choice = functools.partial(lambda chosen, *_, **__: (chosen, MarlinExperts), backend)
+        monkeypatch.setattr(importlib.import_module(module), f"select_{selector}_moe_backend", choice)
+
+
 def quant_config(form):
     return get_quantization_config(form.config["quant_method"]).from_config(copy.deepcopy(form.config))
 
@@ -97,7 +119,7 @@ def linear_layer(stored):
 
 def empty_moe_layer(stored, prefix="model.layers.0.mlp.experts", quantization=None, **settings):
     quantization = quantization or quant_config(stored.form)
-    with set_default_torch_dtype(torch.bfloat16):
+    with set_default_torch_dtype(stored.x.dtype):
         return FusedMoEFactory(
             EXPERTS,
             settings.pop("top_k", TOP_K),

@@ -9,6 +9,7 @@ import torch
 import narrowgauge as ng
 from narrowgauge.plugins import sglang, vllm
 from narrowgauge.plugins._hooks import checked_hooks
+from narrowgauge.plugins._layers import GROUP_KINDS, W4A16, weight_only_obstacle
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
 from support.checks import refused
 
@@ -110,10 +111,16 @@ def test_an_extra_is_left_with_a_line_even_if_strict(monkeypatch, caplog):
     assert caplog.record_tuples == [("engine.narrowgauge", logging.INFO, line)]
 
 
-def test_weight_only_checkpoints_are_taken_only_on_request(monkeypatch):
-    assert "NARROWGAUGE_FP8_ACTIVATIONS is not set" in Policy("Engine").weight_only_obstacle()
+@pytest.mark.parametrize("kind", GROUP_KINDS)
+def test_weight_only_layers_are_left_where_hopper_has_no_kernel_of_its_own(kind: str) -> None:
+    assert weight_only_obstacle(kind, torch.bfloat16) is None
+    assert (weight_only_obstacle(kind, torch.float16) is None) == (kind == W4A16)
+
+
+def test_fp8_activations_are_a_request(monkeypatch):
+    assert not Policy("Engine").fp8_activations
     monkeypatch.setenv("NARROWGAUGE_FP8_ACTIVATIONS", "1")
-    assert Policy("Engine").weight_only_obstacle() is None
+    assert Policy("Engine").fp8_activations
     monkeypatch.setenv("NARROWGAUGE_FP8_ACTIVATIONS", "yes")
     with refused("NARROWGAUGE_FP8_ACTIVATIONS", "'yes'"):
         Policy("Engine")

@@ -51,6 +51,13 @@ def activation_obstacle(activation: str, limit: float | None, is_plain_glu: bool
     )
 
 
+def weight_only_obstacle(kind: str, dtype: torch.dtype) -> str | None:
+    """Follows `has_kernels` in src/plan/sm90_kernels.hpp. Both engines hold W4A16's scales in the model's dtype."""
+    if dtype == torch.float16 and kind != W4A16:
+        return "their activations are float16, for which it has only slow kernels beside these weights"
+    return None
+
+
 def w4a16_obstacle(weights: Any) -> str | None:
     """`weights` is compressed-tensors' QuantizationArgs."""
     unknown = ", ".join(weights.model_dump(exclude_defaults=True).keys() - _WEIGHT_ARGUMENTS)

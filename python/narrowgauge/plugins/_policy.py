@@ -85,12 +85,6 @@ class Policy:
             raise NotTakenOver(f"{line} (NARROWGAUGE_STRICT=1 makes this an error)")
         self._log(logging.INFO if extra else logging.WARNING, line)
 
-    def weight_only_obstacle(self) -> str | None:
-        """For a checkpoint that does not ask for FP8 activations itself."""
-        if self.fp8_activations:
-            return None
-        return "their checkpoint does not ask for FP8 activations, and NARROWGAUGE_FP8_ACTIVATIONS is not set"
-
     def cannot_leave(self, what: str, reason: str, other_part: str) -> NotTakenOver:
         """The error for an obstacle that shows only once a layer's weights are no longer the engine's."""
         return NotTakenOver(
@@ -111,12 +105,19 @@ class Policy:
             return f"this version of {self.engine} differs from the tested one ({error})"
 
     def takes(
-        self, what: str, device: torch.device, find_obstacle: Callable[[], str | None], extra: bool = False
+        self,
+        what: str,
+        device: torch.device,
+        find_obstacle: Callable[[], str | None],
+        extra: bool = False,
+        is_weight_only: Callable[[], bool] | None = None,
     ) -> bool:
-        """Whether `what` runs on narrowgauge. Logs the decision."""
+        """Whether `what` runs on narrowgauge. Logs the decision, and the activations if they are a choice."""
         if reason := self.obstacle(device, find_obstacle):
             self.leave(what, reason, extra)
             return False
+        if is_weight_only is not None:
+            what = f"{what} with {'16-bit' if is_weight_only() else 'FP8'} activations"
         self._log(logging.INFO, f"narrowgauge {narrowgauge.__version__} runs {what} on {device}")
         return True
 

@@ -21,7 +21,7 @@ from narrowgauge.plugins._layers import BLOCK_FP8, as_weight
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.sglang import _known
 from narrowgauge.plugins.sglang._activations import activation_settings
-from narrowgauge.plugins.sglang._state import KIND, options, policy
+from narrowgauge.plugins.sglang._state import KIND, WEIGHT_ONLY, options, policy
 
 
 def stored_names(layer: Any, projection: str) -> tuple[str, str]:
@@ -45,6 +45,7 @@ def as_experts(layer: Any) -> Experts:
         as_weight(kind, *stored(layer, "w2")),
         input_scales=(getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)),
         biases=(layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None),
+        quantize_inputs=not getattr(layer, WEIGHT_ONLY, False),
         **activation_settings(layer.moe_runner_config),
     )
 
@@ -102,6 +103,9 @@ def _run_standard(layer: Any, experts: Experts, given: Any) -> Tensor:
     # x may be uninitialised: it gives only the shape and dtype. The quantised rows may be padded.
     data, scale = given.hidden_states_pre_quant
     tokens = QTensor(data[: len(x)], scale[: len(x)], PER_GROUP)
+    if not experts.quantize_inputs:
+        x = tokens.dequantize(x.dtype)
+        return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options())
     direct = out if out.dtype == torch.bfloat16 else None
     y = moe(tokens, experts, weights, ids, routed_scale=factor, out=direct, options=options())
     return out.copy_(y) if direct is None else out

@@ -21,6 +21,7 @@ from narrowgauge.plugins._layers import (
     MXFP8,
     W4A16,
     w4a16_obstacle,
+    weight_only_obstacle,
     width_obstacle,
 )
 from narrowgauge.plugins._policy import first
@@ -28,7 +29,7 @@ from narrowgauge.plugins._settings import unknown_parameter
 from narrowgauge.plugins.sglang import _experts, _known
 from narrowgauge.plugins.sglang._activations import is_interleaved
 from narrowgauge.plugins.sglang._obstacles import settings_obstacle
-from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, policy
+from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, WEIGHT_ONLY, policy
 
 _FP8 = "fp8.Fp8MoEMethod"
 _MXFP4 = "mxfp4.Mxfp4MoEMethod"
@@ -75,18 +76,30 @@ def _obstacle(method: Any, layer: Any, kind: str, runner: str | None = None) -> 
     )
 
 
-def _fp8_obstacle(method: Any, layer: Any, kind: str) -> str | None:
-    reason = first(
+def _fp8_obstacle(method: Any) -> str | None:
+    return first(
         (method.dequant_fp4_to_fp8 or method.convert_mxfp8_to_block, "SGLang is set to requantise them"),
         (not method.quant_config.is_checkpoint_fp8_serialized, "they are quantised while loading"),
     )
-    asks_for_fp8 = kind == MXFP8 or method.quant_config.is_dsv4_fp4_experts
-    return reason or (None if asks_for_fp8 else policy.weight_only_obstacle())
 
 
-def _takes(layer: Any, kind: str, obstacle: Callable[[], str | None]) -> bool:
-    if taken := policy.takes(f"{kind} MoE layers", torch.empty(0).device, obstacle):
+def _takes(layer: Any, kind: str, find_obstacle: Callable[[], str | None], fp8_method: Any = None) -> bool:
+    """Only checkpoints that SGLang gives an Fp8MoEMethod can ask for FP8 activations themselves."""
+
+    def is_weight_only() -> bool:
+        asks = fp8_method is not None and (kind == MXFP8 or fp8_method.quant_config.is_dsv4_fp4_experts)
+        return not (asks or policy.fp8_activations)
+
+    def obstacle() -> str | None:
+        return find_obstacle() or (
+            weight_only_obstacle(kind, layer.params_dtype) if is_weight_only() else None
+        )
+
+    if taken := policy.takes(
+        f"{kind} MoE layers", torch.empty(0).device, obstacle, is_weight_only=is_weight_only
+    ):
         setattr(layer, KIND, kind)
+        setattr(layer, WEIGHT_ONLY, is_weight_only())
     return taken
 
 
@@ -94,20 +107,16 @@ def choose_fp8(method: Any, layer: Any) -> dict[str, Any]:
     """Returns further keywords for the method's `create_weights`. A wrapped method is not decided on again."""
     kind = kind_of(method)
     if kind and layer.quant_method is method and not hasattr(layer, KIND):
-        _takes(
-            layer,
-            kind,
-            lambda: _obstacle(method, layer, kind, "marlin") or _fp8_obstacle(method, layer, kind),
-        )
+        _takes(layer, kind, lambda: _obstacle(method, layer, kind, "marlin") or _fp8_obstacle(method), method)
     return _E8M0_SCALES if getattr(layer, KIND, None) == MXFP4 else {}
 
 
 def _unwrap(runner: str) -> Hook:
     def create(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
         def obstacle() -> str | None:
-            return _obstacle(self, layer, MXFP4, runner) or _fp8_obstacle(self._fp8, layer, MXFP4)
+            return _obstacle(self, layer, MXFP4, runner) or _fp8_obstacle(self._fp8)
 
-        if _takes(layer, MXFP4, obstacle):
+        if _takes(layer, MXFP4, obstacle, getattr(self, "_fp8", None)):
             layer.quant_method = self._fp8
             layer.quant_method.create_weights(layer, *args, **kwargs)
         else:
@@ -117,7 +126,7 @@ def _unwrap(runner: str) -> Hook:
 
 
 def _create_mxfp4(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
-    if _takes(layer, MXFP4, lambda: _obstacle(self, layer, MXFP4, "marlin") or policy.weight_only_obstacle()):
+    if _takes(layer, MXFP4, lambda: _obstacle(self, layer, MXFP4, "marlin")):
         self.use_marlin = self.use_deep_gemm = False  # they decide the padding
     original(self, layer, *args, **kwargs)
 
@@ -138,12 +147,7 @@ def _create_int4(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: An
                 "their experts are offloaded",
             ),
         )
-        return (
-            reason
-            or w4a16_obstacle(getattr(self, _WEIGHTS))
-            or _obstacle(self, layer, W4A16)
-            or policy.weight_only_obstacle()
-        )
+        return reason or w4a16_obstacle(getattr(self, _WEIGHTS)) or _obstacle(self, layer, W4A16)
 
     taken = _takes(layer, W4A16, obstacle)
     original(self, layer, *args, **kwargs)

@@ -18,6 +18,8 @@ MOE_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
 
 # The attribute of a layer that was taken over. It holds the kind of its weights.
 KIND = "narrowgauge_kind"
+# Another, which is true of experts whose activations stay in 16 bits.
+WEIGHT_ONLY = "narrowgauge_weight_only"
 
 policy = Policy("SGLang")
 

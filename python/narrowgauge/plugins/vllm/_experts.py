@@ -37,6 +37,8 @@ def _require_none(reason: str | None) -> None:
 
 
 class NarrowgaugeExperts(FusedMoEExpertsModular):
+    quantize_inputs = True
+
     # The hooks have made every check before vLLM asks these questions.
     _supports_current_device = _supports_quant_scheme = _supports_activation = staticmethod(_yes)
     _supports_parallel_config = _supports_batch_invariance = staticmethod(_yes)
@@ -62,6 +64,7 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
             as_weight(self.kind, w2, self.w2_scale),
             input_scales=input_scales,
             biases=(self.w1_bias, self.w2_bias),
+            quantize_inputs=self.quantize_inputs,
             **activation_settings(activation.value, self.activation_config),
         )
 
@@ -121,6 +124,12 @@ class NarrowgaugeStandardExperts(NarrowgaugeExperts):
         moe(tokens, experts, weights, ids, expert_map=routing["expert_map"], out=output, options=options())
 
 
+class NarrowgaugeWeightOnlyExperts(NarrowgaugeStandardExperts):
+    """The same, with tokens and hidden activations that stay in 16 bits."""
+
+    quantize_inputs = False
+
+
 class NarrowgaugeBatchedExperts(NarrowgaugeExperts):
     """Tokens [E, C, H] with a count for each expert: DeepEP's low-latency mode."""
 
@@ -151,7 +160,11 @@ def experts_class(config: Any) -> type[NarrowgaugeExperts]:
 
 
 def is_ours(method: Any) -> bool:
-    return method.experts_cls in (NarrowgaugeStandardExperts, NarrowgaugeBatchedExperts)
+    return method.experts_cls in (
+        NarrowgaugeStandardExperts,
+        NarrowgaugeWeightOnlyExperts,
+        NarrowgaugeBatchedExperts,
+    )
 
 
 def install_kernel(method: Any, layer: Any) -> None:

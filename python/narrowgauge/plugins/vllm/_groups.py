@@ -12,11 +12,24 @@ from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, 
 
 from narrowgauge._formats import MX_GROUP
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import EXPERT_TENSORS, MXFP4, MXFP8, W4A16, pack_in_place, w4a16_obstacle
+from narrowgauge.plugins._layers import (
+    EXPERT_TENSORS,
+    MXFP4,
+    MXFP8,
+    W4A16,
+    pack_in_place,
+    w4a16_obstacle,
+    weight_only_obstacle,
+)
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_parameter, unknown_setting
 from narrowgauge.plugins.vllm import _known
-from narrowgauge.plugins.vllm._experts import experts_class, install_kernel, is_ours
+from narrowgauge.plugins.vllm._experts import (
+    NarrowgaugeWeightOnlyExperts,
+    experts_class,
+    install_kernel,
+    is_ours,
+)
 from narrowgauge.plugins.vllm._obstacles import layer_obstacle
 from narrowgauge.plugins.vllm._state import COMPRESSED_MOE, QUANTIZATION, model_device, policy
 
@@ -59,6 +72,10 @@ def _asks_for_fp8(method: Any, layer: Any) -> bool:
     return inputs is not None and (inputs.type, inputs.num_bits) == ("float", 8)
 
 
+def _is_weight_only(method: Any, layer: Any) -> bool:
+    return not (policy.fp8_activations or _asks_for_fp8(method, layer))
+
+
 def _obstacle(method: Any, layer: Any, kind: str) -> str | None:
     config, is_gpt_oss = method.moe, type(method).__name__ == _GPT_OSS
     activation = config.activation.value
@@ -68,6 +85,7 @@ def _obstacle(method: Any, layer: Any, kind: str) -> str | None:
             "--quantization-config is set",
         ),
         (envs.VLLM_STRICT_QUANT_SCHEME, "VLLM_STRICT_QUANT_SCHEME is set"),
+        (envs.VLLM_HUMMING_INPUT_QUANT_CONFIG, "VLLM_HUMMING_INPUT_QUANT_CONFIG is set"),
         # Only gpt-oss's own loader is known to interleave gate and up.
         (is_gpt_oss != (activation == "swigluoai"), f"their activation is {activation}"),
         (kind == W4A16 and config.moe_parallel_config.enable_eplb, "EPLB is enabled"),
@@ -79,15 +97,21 @@ def _obstacle(method: Any, layer: Any, kind: str) -> str | None:
         or (w4a16_obstacle(method.weight_quant) if kind == W4A16 else None)
         or layer_obstacle(config, kind, width)
         or unknown_setting(method, _known.GROUP_METHOD)
-        or (None if _asks_for_fp8(method, layer) else policy.weight_only_obstacle())
+        or (weight_only_obstacle(kind, config.in_dtype) if _is_weight_only(method, layer) else None)
     )
 
 
 def _choose(original: Hook, self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
     method = original(self, prefix, quant_config, moe_config)
     kind = KINDS.get(type(method).__name__)
-    if kind and policy.takes(f"{kind} MoE layers", model_device(), lambda: _obstacle(method, self, kind)):
-        method.experts_cls = experts_class(moe_config)
+    if kind and policy.takes(
+        f"{kind} MoE layers",
+        model_device(),
+        lambda: _obstacle(method, self, kind),
+        is_weight_only=lambda: _is_weight_only(method, self),
+    ):
+        weight_only = _is_weight_only(method, self)
+        method.experts_cls = NarrowgaugeWeightOnlyExperts if weight_only else experts_class(moe_config)
         for name in _NO_BACKEND.keys() & vars(method).keys():
             setattr(method, name, _NO_BACKEND[name])
     return method
