@@ -48,7 +48,14 @@ class Format:
         found = {self.scale_name: weight.scale.reshape(()) if self.layout == "tensor" else weight.scale}
         if weight.scale.dtype == torch.float8_e8m0fnu and self.scale_bytes:
             found[self.scale_name] = weight.scale.view(torch.uint8)
-        if self.config.get("format") == "mxfp4-pack-quantized":
+        if self.config.get("format") == "nvfp4-pack-quantized":
+            found |= {"weight_packed": weight.data, "weight_global_scale": 1 / weight.global_scale.reshape(1)}
+            if self.config["config_groups"]["0"]["input_activations"]:
+                found["input_global_scale"] = torch.tensor([1 / static_scale])
+        elif self.layout == "nvfp4":
+            found |= {"weight": weight.data, "weight_scale_2": weight.global_scale.reshape(())}
+            found["input_scale"] = torch.tensor(static_scale)
+        elif self.config.get("format") == "mxfp4-pack-quantized":
             found["weight_packed"] = weight.data
         elif self.config.get("format") == "pack-quantized":
             fields = (reference.from_nibbles(weight.data).long() + 8).unflatten(-1, (-1, 8))
@@ -94,6 +101,16 @@ GROUP_FORMATS = {
     "ct_w4a16": Format(compressed(BY_32 | INT4, None, "pack-quantized"), "int4g32", weight_only=True),
     "ct_w4a16_g128": Format(compressed(BY_GROUP | INT4, None, "pack-quantized"), "int4", weight_only=True),
 }
+CT_NVFP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+MODELOPT_NVFP4 = {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "group_size": 16, "ignore": []}
+NVFP4_FORMATS = {
+    name: Format(config, "nvfp4", weight_only=True)
+    for name, config in {
+        "modelopt_nvfp4": MODELOPT_NVFP4,
+        "ct_nvfp4": compressed(CT_NVFP4, CT_NVFP4 | {"dynamic": "local"}, "nvfp4-pack-quantized"),
+        "ct_nvfp4_a16": compressed(CT_NVFP4, None, "nvfp4-pack-quantized"),
+    }.items()
+}
 # The plug-ins leave this one to the engine.
 INT8 = Format(
     compressed({"strategy": "channel", "type": "int"}, BY_TOKEN | {"type": "int"}, "int-quantized"), "row"
@@ -104,7 +121,11 @@ def stacked(parts, join):
     """Several QTensors as one. A scale for a whole part becomes one for each of its rows."""
     block = ng.PER_ROW if parts[0].block == ng.PER_TENSOR else parts[0].block
     scales = [part.scale.expand(reference.scale_shape(part.shape, block)) for part in parts]
-    return ng.QTensor(join([part.data for part in parts]), join(scales), block, parts[0].format)
+    second = None
+    if parts[0].global_scale is not None:
+        second = join([part.global_scale.expand(*part.shape[:-1], 1) for part in parts])
+    data = join([part.data for part in parts])
+    return ng.QTensor(data, join(scales), block, parts[0].format, global_scale=second)
 
 
 class StoredLinear:

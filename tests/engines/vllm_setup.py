@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.reload import direct, layerwise
@@ -92,6 +93,8 @@ def on_hopper(monkeypatch):
         (f"{QUANTIZATION}.mxfp4", "deepseek_v4_mxfp4", Mxfp4MoeBackend.MARLIN),
         (f"{QUANTIZATION}.modelopt", "mxfp8", Fp8MoeBackend.MARLIN),
         (f"{COMPRESSED_MOE}_w8a8_mxfp8", "mxfp8", Fp8MoeBackend.MARLIN),
+        (f"{QUANTIZATION}.modelopt", "nvfp4", NvFp4MoeBackend.MARLIN),
+        (f"{COMPRESSED_MOE}_w4a4_nvfp4", "nvfp4", NvFp4MoeBackend.MARLIN),
         (f"{COMPRESSED_MOE}_wna16", "wna16", WNA16MoEBackend.MARLIN),
     ):
         choice = functools.partial(lambda chosen, *_, **__: (chosen, MarlinExperts), backend)

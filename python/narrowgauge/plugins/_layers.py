@@ -10,24 +10,26 @@ from torch import Tensor
 from narrowgauge import PER_BLOCK, PER_GROUP, Options, QTensor, pack_int4
 from narrowgauge._activation import ACTIVATIONS
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
-from narrowgauge._formats import MX_GROUP
+from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
 from narrowgauge.compat._scales import by_row, unpack_exponents
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import names
 
 BLOCK_FP8, SCALED_FP8, INT4 = "block FP8", "per-channel or per-tensor FP8", "W4A8"
-MXFP4, MXFP8, W4A16 = "MXFP4", "MXFP8", "W4A16"
-GROUP_KINDS = (MXFP4, MXFP8, W4A16)  # only their MoE layers are taken over
+MXFP4, MXFP8, NVFP4, W4A16 = "MXFP4", "MXFP8", "NVFP4", "W4A16"
+GROUP_KINDS = (MXFP4, MXFP8, NVFP4, W4A16)  # only their MoE layers are taken over
 
 EXPERT_TENSORS = ("w13_", "w2_")  # how both engines start their names; models may add others to a layer
+GLOBAL_SCALE = "applied_global_scale"  # how the names of those that `nvfp4_global_scales` adds end
+NVFP4_TENSORS = names(f"{GLOBAL_SCALE} input_global_scale input_scale weight_global_scale weight_scale_2")
 MOST_BLOCK_TOKENS = 256  # moe_block's router is made for decode; prefill keeps the engine's
 
-_WIDTH_UNITS = {INT4: PER_GROUP[1]} | dict.fromkeys(GROUP_KINDS, MX_GROUP)
+_WIDTH_UNITS = {INT4: PER_GROUP[1]} | dict.fromkeys(GROUP_KINDS, MX_GROUP)  # NVFP4 needs pairs of groups
 _WEIGHT_ARGUMENTS = names("""
     actorder block_structure dynamic group_size num_bits observer observer_kwargs scale_dtype strategy symmetric
     type zp_dtype
 """)
-_NOT_LOADED = torch.finfo(torch.float32).min  # both engines start a fused layer's scales from this
+NOT_LOADED = torch.finfo(torch.float32).min  # both engines start a fused layer's scales from this
 FLIP_SIGNS = 0x88 - 0x100  # of two nibbles that each had 8 added
 
 
@@ -70,10 +72,12 @@ def w4a16_obstacle(weights: Any) -> str | None:
     )
 
 
-def as_weight(kind: str, data: Tensor, scale: Tensor) -> QTensor:
+def as_weight(kind: str, data: Tensor, scale: Tensor, global_scale: Tensor | None = None) -> QTensor:
     """Made anew for each call: engines replace, move and offload a layer's tensors at any time."""
     if kind == MXFP4:
         return QTensor(data.view(torch.uint8), scale.view(torch.float8_e8m0fnu), (1, MX_GROUP), "e2m1")
+    if kind == NVFP4:
+        return QTensor(data, scale, NVFP4_BLOCK, "e2m1", global_scale=global_scale)
     if kind == MXFP8:
         return QTensor(data, scale.view(torch.float8_e8m0fnu), (1, MX_GROUP))
     if kind in (INT4, W4A16):
@@ -107,8 +111,21 @@ def pack_in_place(weight: Tensor, scale: Tensor) -> Tensor:
 
 def scale_of_each_row(parts: Tensor, widths: Sequence[int]) -> Tensor:
     """[..., parts] to [..., sum of widths]. A part with no scale was stored fused with the one that has."""
-    loaded = torch.where(parts == _NOT_LOADED, parts.amax(-1, keepdim=True), parts)
+    loaded = torch.where(parts == NOT_LOADED, parts.amax(-1, keepdim=True), parts)
     return loaded.repeat_interleave(torch.tensor(widths, device=parts.device), dim=-1)
+
+
+def nvfp4_global_scales(layer: Any) -> Iterator[tuple[str, Tensor]]:
+    """The names and values of the parameters that an NVFP4 layer's experts read their global scales from.
+
+    Gate and up keep their own, where both engines would apply the gate's to both. What was loaded stays as it is.
+    """
+    width = layer.w13_weight_scale.shape[1] // 2
+    for projection in ("w13", "w2"):
+        divisor = getattr(layer, f"{projection}_weight_global_scale", None)  # compressed-tensors'
+        scale = (getattr(layer, f"{projection}_weight_scale_2") if divisor is None else divisor).data
+        scale = scale_of_each_row(scale, [width] * 2) if projection == "w13" else scale.clone()
+        yield f"{projection}_{GLOBAL_SCALE}", scale if divisor is None else scale.reciprocal()
 
 
 def static_scale_of_each_expert(loaded: Tensor) -> Tensor:
@@ -129,7 +146,7 @@ def scales_kept_exact(layer: Any, store: Callable[[Any, str, Tensor], None]) -> 
     Afterwards each row gets its own part's scale, by `store`, which is the engine's way to set a parameter.
     """
     scale, widths = layer.weight_scale, layer.logical_widths
-    layer.weight_scale = torch.nn.Parameter(torch.full_like(scale.data, _NOT_LOADED), requires_grad=False)
+    layer.weight_scale = torch.nn.Parameter(torch.full_like(scale.data, NOT_LOADED), requires_grad=False)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from narrowgauge import PER_GROUP, Experts, QTensor, masked_moe, moe
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import BLOCK_FP8, as_weight
+from narrowgauge.plugins._layers import BLOCK_FP8, GLOBAL_SCALE, as_weight
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.sglang import _known
 from narrowgauge.plugins.sglang._activations import activation_settings
@@ -39,13 +39,16 @@ def stored(layer: Any, projection: str) -> tuple[Any, Any]:
 
 
 def as_experts(layer: Any) -> Experts:
-    kind = getattr(layer, KIND)
+    kind, weight_only = getattr(layer, KIND), getattr(layer, WEIGHT_ONLY, False)
+    static = getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)
     return Experts(
-        as_weight(kind, *stored(layer, "w13")),
-        as_weight(kind, *stored(layer, "w2")),
-        input_scales=(getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)),
+        as_weight(kind, *stored(layer, "w13"), getattr(layer, f"w13_{GLOBAL_SCALE}", None)),
+        as_weight(kind, *stored(layer, "w2"), getattr(layer, f"w2_{GLOBAL_SCALE}", None)),
+        input_scales=(None, None)
+        if weight_only
+        else static,  # NVFP4 checkpoints have some, for FP4 activations
         biases=(layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None),
-        quantize_inputs=not getattr(layer, WEIGHT_ONLY, False),
+        quantize_inputs=not weight_only,
         **activation_settings(layer.moe_runner_config),
     )
 

@@ -1,6 +1,6 @@
-"""MoE layers in MXFP4, MXFP8 and W4A16, whose weights stay as the checkpoint has them.
+"""MoE layers in MXFP4, MXFP8, NVFP4 and W4A16, whose weights stay as the checkpoint has them.
 
-SGLang lays these out for its own kernel as it creates them, so they are decided on before that.
+SGLang lays out all but NVFP4 for its own kernel as it creates them, so they are decided on before that.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from sglang.srt.layers.moe import utils as moe_settings
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from narrowgauge._formats import MX_GROUP
+from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
 from narrowgauge.plugins._hooks import Hook, if_present
 from narrowgauge.plugins._layers import (
     EXPERT_TENSORS,
@@ -19,7 +19,9 @@ from narrowgauge.plugins._layers import (
     GROUP_KINDS,
     MXFP4,
     MXFP8,
+    NVFP4,
     W4A16,
+    nvfp4_global_scales,
     w4a16_obstacle,
     weight_only_obstacle,
     width_obstacle,
@@ -29,17 +31,22 @@ from narrowgauge.plugins._settings import unknown_parameter
 from narrowgauge.plugins.sglang import _experts, _known
 from narrowgauge.plugins.sglang._activations import is_interleaved
 from narrowgauge.plugins.sglang._obstacles import settings_obstacle
-from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, WEIGHT_ONLY, policy
+from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, WEIGHT_ONLY, policy, set_parameter
 
 _FP8 = "fp8.Fp8MoEMethod"
 _MXFP4 = "mxfp4.Mxfp4MoEMethod"
 _INT4 = "compressed_tensors.schemes.CompressedTensorsWNA16MoE"
+# With what each calls its forward pass.
+_NVFP4 = {
+    "modelopt_quant.ModelOptNvFp4FusedMoEMethod": "apply",
+    "compressed_tensors.schemes.CompressedTensorsW4A16Nvfp4MoE": "apply_weights",
+}
 # These hold an Fp8MoEMethod, and give its FP4 experts to a runner of this name.
 _WRAPPERS = {
     "mxfp4_marlin_moe.Mxfp4MarlinMoEMethod": "marlin",
     "mxfp4_flashinfer_cutlass_moe.Mxfp4FlashinferCutlassMoEMethod": "flashinfer_mxfp4",
 }
-METHODS = (_MXFP4, _INT4, *_WRAPPERS)
+METHODS = (_MXFP4, _INT4, *_NVFP4, *_WRAPPERS)
 
 _CLASSES = {method.rpartition(".")[2] for method in (_FP8, *METHODS)}
 _WEIGHTS = "narrowgauge_weights"  # the attribute of a W4A16 method that keeps its QuantizationArgs
@@ -88,16 +95,16 @@ def _takes(layer: Any, kind: str, find_obstacle: Callable[[], str | None], fp8_m
 
     def is_weight_only() -> bool:
         asks = fp8_method is not None and (kind == MXFP8 or fp8_method.quant_config.is_dsv4_fp4_experts)
-        return not (asks or policy.fp8_activations)
+        return kind == NVFP4 or not (asks or policy.fp8_activations)
 
     def obstacle() -> str | None:
         return find_obstacle() or (
             weight_only_obstacle(kind, layer.params_dtype) if is_weight_only() else None
         )
 
-    if taken := policy.takes(
-        f"{kind} MoE layers", torch.empty(0).device, obstacle, is_weight_only=is_weight_only
-    ):
+    # Before there are weights, the default device is the one that they will be made on.
+    device = getattr(layer, "w13_weight_scale", torch.empty(0)).device
+    if taken := policy.takes(f"{kind} MoE layers", device, obstacle, is_weight_only=is_weight_only):
         setattr(layer, KIND, kind)
         setattr(layer, WEIGHT_ONLY, is_weight_only())
     return taken
@@ -184,6 +191,39 @@ def prepare(original: Hook, self: Any, layer: Any) -> None:
         raise policy.cannot_leave(f"{getattr(layer, KIND)} MoE layers", reason, "linear")
 
 
+def _nvfp4_obstacle(method: Any, layer: Any) -> str | None:
+    """Only Marlin's loader keeps the checkpoint's order. Its runner stays, unused, since models go by that."""
+    group = layer.moe_runner_config.hidden_size // layer.w13_weight_scale.shape[-1]
+    reason = first(
+        (not layer.runner_backend.is_marlin(), f"they were loaded for {layer.runner_backend.value}"),
+        (group != NVFP4_BLOCK[1], f"their scales cover groups of {group}"),
+        (getattr(layer, "inference_moe_w13_interleaved", False), "their gate and up are interleaved"),
+        (
+            hasattr(method, "quant_config") and not method.quant_config.is_checkpoint_nvfp4_serialized,
+            "they are quantised while loading",
+        ),
+    )
+    return (
+        reason
+        or _obstacle(method, layer, NVFP4, "marlin")
+        or unknown_parameter(layer, _known.NVFP4_PARAMETERS, EXPERT_TENSORS)
+    )
+
+
+def _prepare_nvfp4(original: Hook, self: Any, layer: Any) -> None:
+    if not (hasattr(layer, KIND) or _takes(layer, NVFP4, lambda: _nvfp4_obstacle(self, layer))):
+        original(self, layer)
+        return
+    layer.w13_blockscale_swizzled = layer.w2_blockscale_swizzled = (
+        None  # 0.5.23's room for a copy of the scales
+    )
+    for name, scale in nvfp4_global_scales(layer):
+        if hasattr(layer, name):
+            getattr(layer, name).data.copy_(scale)
+        else:
+            set_parameter(layer, name, scale)
+
+
 def _restore(original: Hook, self: Any, layer: Any) -> None:
     if getattr(layer, KIND, None) not in GROUP_KINDS:
         original(self, layer)
@@ -197,6 +237,8 @@ HOOKS: dict[str, Hook] = {
     f"{QUANTIZATION}.{_INT4}.create_weights": _create_int4,
     f"{QUANTIZATION}.{_INT4}.apply_weights": _experts.apply,
     **{f"{QUANTIZATION}.{name}.process_weights_after_loading": prepare for name in (_MXFP4, _INT4)},
+    **{f"{QUANTIZATION}.{name}.process_weights_after_loading": _prepare_nvfp4 for name in _NVFP4},
+    **{f"{QUANTIZATION}.{name}.{apply}": _experts.apply for name, apply in _NVFP4.items()},
 }
 for _name in (_FP8, _MXFP4, _INT4):
     HOOKS[f"{QUANTIZATION}.{_name}.create_moe_runner"] = _create_runner

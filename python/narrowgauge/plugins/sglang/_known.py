@@ -1,14 +1,15 @@
 """The settings that the hooks have taken into account: each is honoured, declined, or no matter for a result."""
 
+from narrowgauge.plugins._layers import NVFP4_TENSORS
 from narrowgauge.plugins._settings import names
 
 # Of the quantisation configs. The formats that these select are told by the layer's tensors.
 QUANT_CONFIG = names("""
     activation_scheme config exclude_modules group_size ignore ignored_layers is_checkpoint_fp8_serialized
-    is_checkpoint_mxfp4_serialized is_checkpoint_w4afp8_serialized is_fp4_experts kv_cache_quant_algo
-    kv_cache_quant_method kv_cache_scheme linear_activation_scheme linear_fp8_config moe_activation_scheme
-    packed_modules_mapping quant_format scale_fmt sparsity_ignore_list sparsity_scheme_map target_scheme_map
-    use_mxfp8 weight_block_size
+    is_checkpoint_mxfp4_serialized is_checkpoint_nvfp4_serialized is_checkpoint_w4afp8_serialized is_fp4_experts
+    kv_cache_quant_algo kv_cache_quant_method kv_cache_scheme linear_activation_scheme linear_fp8_config
+    moe_activation_scheme packed_modules_mapping quant_format scale_fmt sparsity_ignore_list sparsity_scheme_map
+    target_scheme_map use_mxfp8 use_per_token_activation weight_block_size
 """)
 
 LINEAR_PARAMETERS = names("bias input_scale weight weight_scale weight_scale_inv")
@@ -20,6 +21,9 @@ MOE_PARAMETERS = frozenset(
         "input_scale weight weight_bias weight_packed weight_scale weight_scale_inv weight_shape"
     )
 )
+NVFP4_PARAMETERS = MOE_PARAMETERS | {
+    f"{projection}_{name}" for projection in ("w13", "w2") for name in (*NVFP4_TENSORS, "blockscale_swizzled")
+}
 
 RUNNER_CONFIG = names("""
     activation apply_router_weight_on_input gate_up_interleaved gemm1_alpha gemm1_beta gemm1_clamp_limit

@@ -15,7 +15,7 @@ _MODULES = {
     "linear": {"_linear": "every linear layer"},
     "moe": {
         "_moe": "every moe layer",
-        "_groups": "MXFP4, MXFP8 and W4A16 MoE layers",
+        "_groups": "MXFP4, MXFP8, NVFP4 and W4A16 MoE layers",
         "_block": "the routing of MoE layers",
     },
 }

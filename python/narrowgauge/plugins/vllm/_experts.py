@@ -17,14 +17,19 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 
 from narrowgauge import Experts, QTensor, masked_moe, moe
 from narrowgauge._experts import Pair
-from narrowgauge.plugins._layers import BLOCK_FP8, INT4, MXFP4, MXFP8, SCALED_FP8, as_tokens, as_weight
+from narrowgauge.plugins._layers import BLOCK_FP8, INT4, MXFP4, MXFP8, NVFP4, SCALED_FP8, as_tokens, as_weight
 from narrowgauge.plugins._settings import unknown_argument, unknown_setting
 from narrowgauge.plugins.vllm import _known
 from narrowgauge.plugins.vllm._activations import activation_settings
 from narrowgauge.plugins.vllm._state import options, policy
 
 _NO_WORKSPACE = (0,)
-_KINDS = {"int4": INT4, "mxfp4": MXFP4, "mxfp8": MXFP8}  # by vLLM's name of the weights' dtype
+_KINDS = {
+    "int4": INT4,
+    "mxfp4": MXFP4,
+    "mxfp8": MXFP8,
+    "nvfp4": NVFP4,
+}  # by vLLM's name of the weights' dtype
 
 
 def _yes(*arguments: Any) -> bool:
@@ -47,8 +52,9 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
         super().__init__(*args, **kwargs)
         config = self.quant_config  # vLLM makes it only once the weights are loaded
         _require_none(unknown_setting(config, _known.MOE_QUANT_CONFIG))
+        known = _known.NVFP4_OPERAND if self.kind == NVFP4 else _known.MOE_OPERAND
         for operand in (config._a1, config._a2, config._w1, config._w2):
-            _require_none(unknown_setting(operand, _known.MOE_OPERAND))
+            _require_none(unknown_setting(operand, known))
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
@@ -60,8 +66,8 @@ class NarrowgaugeExperts(FusedMoEExpertsModular):
 
     def as_experts(self, w1: Tensor, w2: Tensor, activation: Any, input_scales: Pair) -> Experts:
         return Experts(
-            as_weight(self.kind, w1, self.w1_scale),
-            as_weight(self.kind, w2, self.w2_scale),
+            as_weight(self.kind, w1, self.w1_scale, self.g1_alphas),
+            as_weight(self.kind, w2, self.w2_scale, self.g2_alphas),
             input_scales=input_scales,
             biases=(self.w1_bias, self.w2_bias),
             quantize_inputs=self.quantize_inputs,

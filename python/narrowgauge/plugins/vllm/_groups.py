@@ -1,4 +1,4 @@
-"""MoE layers in MXFP4, MXFP8 and W4A16. vLLM's methods load them, and the weights then stay as they were loaded."""
+"""MoE layers in MXFP4, MXFP8, NVFP4 and W4A16. vLLM's methods load them, and the weights then stay as they are."""
 
 from typing import Any
 
@@ -8,15 +8,20 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, replace_parameter
 
-from narrowgauge._formats import MX_GROUP
+from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
     EXPERT_TENSORS,
+    GLOBAL_SCALE,
     MXFP4,
     MXFP8,
+    NOT_LOADED,
+    NVFP4,
     W4A16,
+    nvfp4_global_scales,
     pack_in_place,
     w4a16_obstacle,
     weight_only_obstacle,
@@ -44,15 +49,19 @@ KINDS = {
     "CompressedTensorsW4A4Mxfp4MoEMethod": MXFP4,
     "ModelOptMxFp8FusedMoE": MXFP8,
     "CompressedTensorsW8A8Mxfp8MoEMethod": MXFP8,
+    "ModelOptNvFp4FusedMoE": NVFP4,
+    "CompressedTensorsW4A4Nvfp4MoEMethod": NVFP4,
     "CompressedTensorsWNA16MoEMethod": W4A16,
 }
-_DTYPES = {MXFP4: "mxfp4", MXFP8: "mxfp8", W4A16: "int4"}
+_DTYPES = {MXFP4: "mxfp4", MXFP8: "mxfp8", NVFP4: "nvfp4", W4A16: "int4"}
 
 # Padding, and some models, follow the back end that a method has chosen.
 _NO_BACKEND = {
     "mxfp4_backend": Mxfp4MoeBackend.NONE,
     "mxfp8_backend": Fp8MoeBackend.OOT,
     "fp8_backend": Fp8MoeBackend.OOT,
+    "nvfp4_backend": NvFp4MoeBackend.NONE,
+    "use_global_sf": False,
     "wna16_backend": None,
 }
 
@@ -73,7 +82,17 @@ def _asks_for_fp8(method: Any, layer: Any) -> bool:
 
 
 def _is_weight_only(method: Any, layer: Any) -> bool:
-    return not (policy.fp8_activations or _asks_for_fp8(method, layer))
+    return KINDS[type(method).__name__] == NVFP4 or not (
+        policy.fp8_activations or _asks_for_fp8(method, layer)
+    )
+
+
+def _nvfp4_obstacle(method: Any) -> str | None:
+    group = method.group_size if hasattr(method, "group_size") else method.quant_config.group_size
+    return first(
+        (group != NVFP4_BLOCK[1], f"their scales cover groups of {group}"),
+        (getattr(method, "csf_scales", False), "their scales are kept compressed"),
+    )
 
 
 def _obstacle(method: Any, layer: Any, kind: str) -> str | None:
@@ -95,6 +114,7 @@ def _obstacle(method: Any, layer: Any, kind: str) -> str | None:
     return (
         reason
         or (w4a16_obstacle(method.weight_quant) if kind == W4A16 else None)
+        or (_nvfp4_obstacle(method) if kind == NVFP4 else None)
         or layer_obstacle(config, kind, width)
         or unknown_setting(method, _known.GROUP_METHOD)
         or (weight_only_obstacle(kind, config.in_dtype) if _is_weight_only(method, layer) else None)
@@ -130,13 +150,23 @@ def _round_up(
     return original(self, hidden_size, intermediate_size_per_partition, *args, **kwargs)
 
 
+def _create_nvfp4(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM reads only the gate's global scale, so a model that stores gate and up fused need load no other."""
+    original(self, layer, *args, **kwargs)
+    if is_ours(self):
+        for name in ("w13_weight_scale_2", "w13_weight_global_scale"):
+            if hasattr(layer, name):
+                getattr(layer, name).data.fill_(NOT_LOADED)
+
+
 def _prepare(original: Hook, self: Any, layer: Any) -> None:
     if not is_ours(self):
         original(self, layer)
         return
     kind = KINDS[type(self).__name__]
     reason = first((is_weights_pre_processed(), "their weights come in the form of another kernel"))
-    if reason := reason or unknown_parameter(layer, _known.GROUP_PARAMETERS, EXPERT_TENSORS):
+    known = _known.NVFP4_PARAMETERS if kind == NVFP4 else _known.GROUP_PARAMETERS
+    if reason := reason or unknown_parameter(layer, known, EXPERT_TENSORS):
         raise policy.cannot_leave(f"{kind} MoE layers", reason, "linear")
     for name in ("w13_weight", "w2_weight"):
         if hasattr(layer, f"{name}_packed"):
@@ -145,6 +175,9 @@ def _prepare(original: Hook, self: Any, layer: Any) -> None:
             replace_parameter(
                 layer, name, pack_in_place(getattr(layer, name), getattr(layer, f"{name}_scale"))
             )
+    if kind == NVFP4:
+        for name, scale in nvfp4_global_scales(layer):
+            replace_parameter(layer, name, scale)
     install_kernel(self, layer)
 
 
@@ -154,6 +187,8 @@ def _describe(original: Hook, self: Any, layer: Any) -> Any:
     return FusedMoEQuantConfig.make(
         w1_scale=layer.w13_weight_scale,
         w2_scale=layer.w2_weight_scale,
+        g1_alphas=getattr(layer, f"w13_{GLOBAL_SCALE}", None),
+        g2_alphas=getattr(layer, f"w2_{GLOBAL_SCALE}", None),
         w1_bias=getattr(layer, "w13_bias", None),
         w2_bias=getattr(layer, "w2_bias", None),
         weight_dtype=_DTYPES[KINDS[type(self).__name__]],
@@ -161,8 +196,13 @@ def _describe(original: Hook, self: Any, layer: Any) -> Any:
 
 
 _PADDING = (f"{QUANTIZATION}.mxfp4.{_GPT_OSS}", f"{QUANTIZATION}.mxfp4.Mxfp4MoEMethod")
+_NVFP4 = (
+    f"{QUANTIZATION}.modelopt.ModelOptNvFp4FusedMoE",
+    f"{COMPRESSED_MOE}_w4a4_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod",
+)
 _METHODS = (
     *_PADDING,
+    *_NVFP4,
     f"{QUANTIZATION}.modelopt.ModelOptMxFp8FusedMoE",
     f"{COMPRESSED_MOE}_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod",
     f"{COMPRESSED_MOE}_w8a8_mxfp8.CompressedTensorsW8A8Mxfp8MoEMethod",
@@ -172,6 +212,7 @@ _METHODS = (
 HOOKS: dict[str, Hook] = {
     "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts._get_quant_method": _choose,
     **{f"{method}.maybe_roundup_sizes": _round_up for method in _PADDING},
+    **{f"{method}.create_weights": _create_nvfp4 for method in _NVFP4},
     **{f"{method}.process_weights_after_loading": _prepare for method in _METHODS},
     **{f"{method}.get_fused_moe_quant_config": _describe for method in _METHODS},
 }

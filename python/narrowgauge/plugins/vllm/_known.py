@@ -1,5 +1,6 @@
 """The settings that the hooks have taken into account: each is honoured, declined, or no matter for a result."""
 
+from narrowgauge.plugins._layers import NVFP4_TENSORS
 from narrowgauge.plugins._settings import names
 
 QUANT_KEY = names("dtype scale")
@@ -11,7 +12,7 @@ INT4_LINEAR_CONFIG = names("""
 """)
 KERNEL_CHOICE = names("activation_key activation_quant_key compute_capability quantization weight_key")
 
-# Only NVFP4 experts read qat_activation_key.
+# qat_activation_key says how to quantise the activations of NVFP4 experts, which stay in 16 bits.
 MOE_CONFIG = names("""
     activation activation_situ_beta activation_situ_linear_beta defer_moe_finalize_max_num_tokens device
     elastic_ep_max_dp_size experts_per_token has_bias has_hash_routing hidden_dim hidden_dim_unpadded in_dtype
@@ -29,6 +30,7 @@ PARALLEL_CONFIG = names("""
 # The alpha and beta here are copies of the layer's, and the scales of tokens are read with any strides.
 MOE_QUANT_CONFIG = names("_a1 _a2 _w1 _w2 gemm1_alpha gemm1_beta gemm1_clamp_limit is_scale_transposed")
 MOE_OPERAND = names("bias dtype scale shape")
+NVFP4_OPERAND = MOE_OPERAND | {"alpha_or_gscale"}
 
 EXPERTS_CALL = names("""
     apply_router_weight_on_input expert_map expert_tokens_meta global_num_experts topk_ids topk_weights
@@ -36,11 +38,14 @@ EXPERTS_CALL = names("""
 """)
 TOKEN_COUNTS = names("expert_num_tokens expert_num_tokens_cpu")
 
-GROUP_METHOD = names("activation_key input_quant layer_name moe moe_config quant_config weight_quant")
+GROUP_METHOD = names("activation_key input_quant layer_name moe moe_config quant_config use_a16 weight_quant")
 GROUP_PARAMETERS = {
     f"{projection}_{name}"
     for projection in ("w13", "w2")
     for name in names("bias weight weight_packed weight_scale weight_shape")
+}
+NVFP4_PARAMETERS = GROUP_PARAMETERS | {
+    f"{projection}_{name}" for projection in ("w13", "w2") for name in NVFP4_TENSORS
 }
 
 RUNNER = names("""
