@@ -319,6 +319,15 @@ def test_other_layers_stay_sglangs(one_rank, policy, monkeypatch, caplog, settin
         assert layer.run_moe_core(mock.Mock()) is run_in_triton.return_value
 
 
+@pytest.mark.parametrize("name", ["block", "ct_channel", "ct_w4a8"])
+def test_experts_whose_method_is_wrapped_stay_sglangs(one_rank: None, name: str) -> None:
+    """A wrapper that offloads experts leaves only some of them in the layer's tensors."""
+    layer = empty_moe_layer(StoredMoE(FORMATS[name]))
+    inner, layer.quant_method = layer.quant_method, mock.Mock()
+    with pytest.raises(NotTakenOver, match="offloaded"):
+        inner.process_weights_after_loading(layer)
+
+
 def test_other_block_sizes_stay_sglangs(one_rank):
     form = FORMATS["block"]
     config = quant_config(Format(form.config | {"weight_block_size": [32, 32]}, "block"))

@@ -147,14 +147,9 @@ def _construct_int4(
 
 def _create_int4(original: Hook, self: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     def obstacle() -> str | None:
-        reason = first(
-            (kwargs.get("weight_loader") != layer.weight_loader, "their checkpoint stacks the experts"),
-            (
-                type(layer.quant_method).__name__ != "CompressedTensorsFusedMoEMethod",
-                "their experts are offloaded",
-            ),
-        )
-        return reason or w4a16_obstacle(getattr(self, _WEIGHTS)) or _obstacle(self, layer, W4A16)
+        if kwargs.get("weight_loader") != layer.weight_loader:
+            return "their checkpoint stacks the experts"
+        return w4a16_obstacle(getattr(self, _WEIGHTS)) or _obstacle(self, layer, W4A16)
 
     taken = _takes(layer, W4A16, obstacle)
     original(self, layer, *args, **kwargs)

@@ -24,6 +24,13 @@ from narrowgauge.plugins.sglang._state import quant_config
 _RUNNERS = ("auto", "triton", "deep_gemm", "cutlass")
 
 
+def _is_wrapped(method: Any, layer: Any) -> bool:
+    """compressed-tensors' schemes stay on the layer, also where another method has wrapped theirs."""
+    if method is getattr(layer, "scheme", None):
+        return type(layer.quant_method).__name__ != "CompressedTensorsFusedMoEMethod"
+    return method is not layer.quant_method
+
+
 def settings_obstacle(method: Any, layer: Any, kind: str, other_runner: str | None = None) -> str | None:
     """What can be told before the layer has weights. `other_runner` may be replaced too."""
     config, runner, dispatcher = layer.moe_runner_config, get_moe_runner_backend(), get_moe_a2a_backend()
@@ -38,7 +45,7 @@ def settings_obstacle(method: Any, layer: Any, kind: str, other_runner: str | No
         (config.apply_router_weight_on_input, "they apply the router's weights to the input"),
         (config.no_combine, "they do not sum their experts"),
         (config.use_tp_all_gather_activation, "they gather their hidden activations"),
-        (method not in (layer.quant_method, getattr(layer, "scheme", None)), "their experts are offloaded"),
+        (_is_wrapped(method, layer), "their experts are offloaded"),
         (get_lora().enable_lora, "LoRA is enabled"),
         (runner.value not in (*_RUNNERS, other_runner), f"--moe-runner-backend is {runner.value}"),
         (dispatcher.value not in dispatchers, f"--moe-a2a-backend is {dispatcher.value}"),
