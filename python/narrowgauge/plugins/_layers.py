@@ -118,7 +118,7 @@ def scale_of_each_row(parts: Tensor, widths: Sequence[int]) -> Tensor:
 def nvfp4_global_scales(layer: Any) -> Iterator[tuple[str, Tensor]]:
     """The names and values of the parameters that an NVFP4 layer's experts read their global scales from.
 
-    Gate and up keep their own, where both engines would apply the gate's to both. What was loaded stays as it is.
+    Gate and up keep their own, where Marlin has one for both. What was loaded stays as it is.
     """
     width = layer.w13_weight_scale.shape[1] // 2
     for projection in ("w13", "w2"):

@@ -209,9 +209,8 @@ def _prepare_nvfp4(original: Hook, self: Any, layer: Any) -> None:
     if not (hasattr(layer, KIND) or _takes(layer, NVFP4, lambda: _nvfp4_obstacle(self, layer))):
         original(self, layer)
         return
-    layer.w13_blockscale_swizzled = layer.w2_blockscale_swizzled = (
-        None  # 0.5.23's room for a copy of the scales
-    )
+    # 0.5.23 has made room for a second copy of the scales.
+    layer.w13_blockscale_swizzled = layer.w2_blockscale_swizzled = None
     for name, scale in nvfp4_global_scales(layer):
         if hasattr(layer, name):
             getattr(layer, name).data.copy_(scale)
