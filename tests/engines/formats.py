@@ -9,6 +9,7 @@ import narrowgauge as ng
 from support import reference
 from support.adapters import assert_product, values_of
 from support.calls import random_ids, random_values, random_weight
+from support.checks import assert_accurate, row_errors
 
 TOKENS, TOP_K, EXPERTS, HIDDEN = 70, 2, 4, 256
 STATIC_SCALES = (2.0**-6, 2.0**-5)  # of the tokens and of the hidden activations; exact in bfloat16 too
@@ -40,13 +41,21 @@ class Format:
     scale_name: str = "weight_scale"
     static: bool = False
     scale_bytes: bool = True  # e8m0 scales are stored as uint8
+    weight_only: bool = False  # it does not ask for FP8 activations
 
     def tensors(self, weight, static_scale):
         """What a checkpoint holds for one [N, K] projection."""
         found = {self.scale_name: weight.scale.reshape(()) if self.layout == "tensor" else weight.scale}
         if weight.scale.dtype == torch.float8_e8m0fnu and self.scale_bytes:
             found[self.scale_name] = weight.scale.view(torch.uint8)
-        if self.config.get("format") == "mxfp4-pack-quantized":
+        if self.config.get("format") == "nvfp4-pack-quantized":
+            found |= {"weight_packed": weight.data, "weight_global_scale": 1 / weight.global_scale.reshape(1)}
+            if self.config["config_groups"]["0"]["input_activations"]:
+                found["input_global_scale"] = torch.tensor([1 / static_scale])
+        elif self.layout == "nvfp4":
+            found |= {"weight": weight.data, "weight_scale_2": weight.global_scale.reshape(())}
+            found["input_scale"] = torch.tensor(static_scale)
+        elif self.config.get("format") == "mxfp4-pack-quantized":
             found["weight_packed"] = weight.data
         elif self.config.get("format") == "pack-quantized":
             fields = (reference.from_nibbles(weight.data).long() + 8).unflatten(-1, (-1, 8))
@@ -84,13 +93,23 @@ INT4 = {"num_bits": 4, "type": "int"}
 CT_MXFP4 = MX | {"num_bits": 4}
 # Only their MoE layers are taken over.
 GROUP_FORMATS = {
-    "mxfp4": Format({"quant_method": "mxfp4"}, "mxfp4"),
-    "ct_mxfp4": Format(compressed(CT_MXFP4, None, "mxfp4-pack-quantized"), "mxfp4"),
+    "mxfp4": Format({"quant_method": "mxfp4"}, "mxfp4", weight_only=True),
+    "ct_mxfp4": Format(compressed(CT_MXFP4, None, "mxfp4-pack-quantized"), "mxfp4", weight_only=True),
     "ct_mxfp4_fp8": Format(compressed(CT_MXFP4, BY_TOKEN, "mxfp4-pack-quantized"), "mxfp4"),
     "ct_mxfp8": Format(compressed(MX, MX | {"dynamic": True}, "mxfp8-quantized"), "mxfp8"),
-    "ct_mxfp8_a16": Format(compressed(MX, None, "mxfp8-quantized"), "mxfp8"),
-    "ct_w4a16": Format(compressed(BY_32 | INT4, None, "pack-quantized"), "int4g32"),
-    "ct_w4a16_g128": Format(compressed(BY_GROUP | INT4, None, "pack-quantized"), "int4"),
+    "ct_mxfp8_a16": Format(compressed(MX, None, "mxfp8-quantized"), "mxfp8", weight_only=True),
+    "ct_w4a16": Format(compressed(BY_32 | INT4, None, "pack-quantized"), "int4g32", weight_only=True),
+    "ct_w4a16_g128": Format(compressed(BY_GROUP | INT4, None, "pack-quantized"), "int4", weight_only=True),
+}
+CT_NVFP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+MODELOPT_NVFP4 = {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "group_size": 16, "ignore": []}
+NVFP4_FORMATS = {
+    name: Format(config, "nvfp4", weight_only=True)
+    for name, config in {
+        "modelopt_nvfp4": MODELOPT_NVFP4,
+        "ct_nvfp4": compressed(CT_NVFP4, CT_NVFP4 | {"dynamic": "local"}, "nvfp4-pack-quantized"),
+        "ct_nvfp4_a16": compressed(CT_NVFP4, None, "nvfp4-pack-quantized"),
+    }.items()
 }
 # The plug-ins leave this one to the engine.
 INT8 = Format(
@@ -102,7 +121,11 @@ def stacked(parts, join):
     """Several QTensors as one. A scale for a whole part becomes one for each of its rows."""
     block = ng.PER_ROW if parts[0].block == ng.PER_TENSOR else parts[0].block
     scales = [part.scale.expand(reference.scale_shape(part.shape, block)) for part in parts]
-    return ng.QTensor(join([part.data for part in parts]), join(scales), block, parts[0].format)
+    second = None
+    if parts[0].global_scale is not None:
+        second = join([part.global_scale.expand(*part.shape[:-1], 1) for part in parts])
+    data = join([part.data for part in parts])
+    return ng.QTensor(data, join(scales), block, parts[0].format, global_scale=second)
 
 
 class StoredLinear:
@@ -153,6 +176,8 @@ class StoredMoE:
         if form.config.get("format") == "pack-quantized" and form in GROUP_FORMATS.values():
             for weight in (weight for parts in self.parts for weight in parts.values()):
                 weight.scale.copy_(weight.scale.bfloat16())  # the engines hold these in the model's dtype
+        # Each expert rounds differently. The first's are the largest, which vLLM's reload needs of compressed-tensors.
+        self.static_scales = torch.tensor(STATIC_SCALES)[:, None] * (1 + torch.arange(EXPERTS).flip(0) / 8)
         self.x = random_values((TOKENS, HIDDEN), "cpu")
         self.weights, self.ids = torch.rand(TOKENS, TOP_K), random_ids("cpu", TOKENS, TOP_K, EXPERTS)
 
@@ -160,7 +185,8 @@ class StoredMoE:
         """Yields (expert, projection, name, tensor)."""
         for expert, parts in enumerate(self.parts):
             for projection, weight in parts.items():
-                for name, tensor in self.form.tensors(weight, STATIC_SCALES[projection == "down"]).items():
+                static_scale = self.static_scales[int(projection == "down"), expert].item()
+                for name, tensor in self.form.tensors(weight, static_scale).items():
                     yield expert, projection, name, tensor.clone()
 
     def unquantized_tensors(self):
@@ -171,13 +197,28 @@ class StoredMoE:
     def experts(self, static=True, **settings):
         gate_up = stacked([stacked([p["gate"], p["up"]], torch.cat) for p in self.parts], torch.stack)
         down = stacked([p["down"] for p in self.parts], torch.stack)
-        scales = [torch.tensor(scale) if static and self.form.static else None for scale in STATIC_SCALES]
+        scales = [scale if static and self.form.static else None for scale in self.static_scales]
+        settings.setdefault("quantize_inputs", not self.form.weight_only)
         return ng.Experts(gate_up, down, input_scales=scales, **settings)
 
     def expected(self, routed_scale=1.0, **settings):
         return reference.moe(
             self.x, self.experts(**settings), self.weights, self.ids, routed_scale=routed_scale
         )
+
+
+class StoredOutlier(StoredMoE):
+    """The first expert's hidden activations, and their static scale, are 4096 times the others'."""
+
+    def __init__(self, form: Format) -> None:
+        super().__init__(form)
+        self.parts[0]["up"].scale.mul_(4096)
+        self.parts[0]["down"].scale.div_(4096)
+        self.static_scales[1, 0] *= 4096
+
+    def check(self, out: torch.Tensor) -> None:
+        assert_accurate(out, self.expected())
+        assert row_errors(out, self.expected(static=False, quantize_inputs=False)).median() < 0.06
 
 
 class StoredGptOss(StoredMoE):
@@ -188,8 +229,10 @@ class StoredGptOss(StoredMoE):
         self.x *= 4
         self.biases = [torch.randn(EXPERTS, rows).bfloat16() for rows in (2 * intermediate, HIDDEN)]
 
-    def experts(self):
-        return super().experts(activation="swiglu_oai", limit=7, biases=self.biases, interleaved=True)
+    def experts(self, **settings):
+        return super().experts(
+            activation="swiglu_oai", limit=7, biases=self.biases, interleaved=True, **settings
+        )
 
     def tensors(self):
         """Yields (name, tensor), as the checkpoint has them."""

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from narrowgauge import PER_GROUP, Experts, QTensor, masked_moe, moe
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import BLOCK_FP8, as_weight
+from narrowgauge.plugins._layers import BLOCK_FP8, GLOBAL_SCALE, as_weight
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.sglang import _known
 from narrowgauge.plugins.sglang._activations import activation_settings
-from narrowgauge.plugins.sglang._state import KIND, options, policy
+from narrowgauge.plugins.sglang._state import KIND, WEIGHT_ONLY, options, policy
 
 
 def stored_names(layer: Any, projection: str) -> tuple[str, str]:
@@ -39,12 +39,16 @@ def stored(layer: Any, projection: str) -> tuple[Any, Any]:
 
 
 def as_experts(layer: Any) -> Experts:
-    kind = getattr(layer, KIND)
+    kind, weight_only = getattr(layer, KIND), getattr(layer, WEIGHT_ONLY, False)
+    static = getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)
     return Experts(
-        as_weight(kind, *stored(layer, "w13")),
-        as_weight(kind, *stored(layer, "w2")),
-        input_scales=(getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)),
+        as_weight(kind, *stored(layer, "w13"), getattr(layer, f"w13_{GLOBAL_SCALE}", None)),
+        as_weight(kind, *stored(layer, "w2"), getattr(layer, f"w2_{GLOBAL_SCALE}", None)),
+        input_scales=(None, None)
+        if weight_only
+        else static,  # NVFP4 checkpoints have some, for FP4 activations
         biases=(layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None),
+        quantize_inputs=not weight_only,
         **activation_settings(layer.moe_runner_config),
     )
 
@@ -102,6 +106,9 @@ def _run_standard(layer: Any, experts: Experts, given: Any) -> Tensor:
     # x may be uninitialised: it gives only the shape and dtype. The quantised rows may be padded.
     data, scale = given.hidden_states_pre_quant
     tokens = QTensor(data[: len(x)], scale[: len(x)], PER_GROUP)
+    if not experts.quantize_inputs:
+        x = tokens.dequantize(x.dtype)
+        return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options())
     direct = out if out.dtype == torch.bfloat16 else None
     y = moe(tokens, experts, weights, ids, routed_scale=factor, out=direct, options=options())
     return out.copy_(y) if direct is None else out
