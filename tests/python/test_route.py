@@ -86,6 +86,23 @@ def test_any_settings(device, scoring, choice, tokens, dtype, bias_dtype, renorm
     )
 
 
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrtsoftplus"])
+@settings(max_examples=40)
+@given(choice=choices(), dtype=st.sampled_from(DTYPES), biased=st.booleans(), renormalize=st.booleans())
+def test_a_token_has_the_same_bits_in_a_large_batch(gpu, scoring, choice, dtype, biased, renormalize):
+    """A large batch has a kernel of its own."""
+    experts, top_k, groups, top_groups = choice
+    torch.manual_seed(experts)
+    logits = torch.randn(12, experts, device=gpu).to(dtype)
+    logits[0], logits[1], logits[2, ::3], logits[3, 1::2] = 0, torch.nan, torch.nan, -torch.inf
+    logits[4], logits[5, -1] = logits[4].round(), torch.inf
+    options = {"scoring": scoring, "groups": groups, "top_groups": top_groups, "renormalize": renormalize}
+    options["bias"] = torch.randn(experts, device=gpu) / 8 if biased else None
+    few, many = (ng.route(logits.repeat(copies, 1), top_k, **options) for copies in (1, 2001))
+    for alone, together in zip(few, many, strict=True):
+        assert_same_bits(together, alone.repeat(2001, 1))
+
+
 @both_scorings
 @pytest.mark.parametrize("experts", [8, 200, 1024])
 def test_ties_go_to_the_lowest_id(device, scoring, experts):
