@@ -112,9 +112,8 @@ void Call::copy_back() {
 void* Call::allocate_workspace(void* call, size_t bytes) noexcept {
   try {
     Call& self = *static_cast<Call*>(call);
-    ng_tensor layout = contiguous(NG_E4M3, {static_cast<int64_t>(bytes)});
-    self.workspace_ = allocate(layout, self.device_);
-    return layout.data;
+    self.workspace_ = allocate_bytes(bytes, self.device_);
+    return self.workspace_.get();
   } catch (...) {
     return nullptr;  // the C ABI reports it
   }

@@ -97,7 +97,7 @@ class Call {
   std::vector<Slot> slots_;  // one for each argument
   // The caching allocator hands it out again only on this stream, so it may be freed while kernels are
   // queued.
-  OptionalTensor workspace_;
+  Memory workspace_{nullptr, nullptr};
 };
 
 }  // namespace ng::binding

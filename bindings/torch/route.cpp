@@ -87,8 +87,8 @@ using BlockOps = PlannedOps<schema, fill, ng_moe_block, ng_moe_block_workspace, 
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowgauge, ops) {
   ops.def(
-      "route(Tensor logits, int top_k, int scoring, bool renormalize, Tensor? bias, int groups, "
-      "int top_groups, float scale, int group_scoring=0) -> (Tensor, Tensor)");
+      "route(Tensor logits, int top_k, int scoring, bool renormalize, Tensor? bias=None, int groups=1, "
+      "int top_groups=1, float scale=1.0, int group_scoring=0) -> (Tensor, Tensor)");
   kPlainSchema.define(ops);
   kRoutingSchema.define(ops);
 }

@@ -10,13 +10,14 @@
 namespace ng::binding {
 namespace {
 
-using StreamShim = AOTITorchError (*)(int32_t device, void** stream);
-
-// Only CUDA builds of torch have this shim, so linking to it would stop the others from loading the ops.
-StreamShim find_stream_shim() {
+// Only CUDA builds of torch have these, so linking to them would stop the others from loading the ops.
+template <class Function>
+Function* cuda_shim(const char* name) {
   void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* symbol = dlsym(library != nullptr ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
-  return reinterpret_cast<StreamShim>(symbol);
+  void* symbol = dlsym(library != nullptr ? library : RTLD_DEFAULT, name);
+  if (symbol == nullptr)
+    throw std::runtime_error(concat("this torch lacks ", name, "; it must be built for CUDA"));
+  return reinterpret_cast<Function*>(symbol);
 }
 
 }  // namespace
@@ -33,12 +34,26 @@ int32_t to_int32(const char* name, int64_t value) {
 
 void* current_stream(int32_t device) {
   if (device == NG_CPU) return nullptr;
-  static const StreamShim shim = find_stream_shim();
+  static const auto shim = cuda_shim<AOTITorchError(int32_t, void**)>("aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
-  if (shim == nullptr || shim(device, &stream) != AOTI_TORCH_SUCCESS) {
+  if (shim(device, &stream) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("this torch has no CUDA stream for " + device_name(device));
   }
   return stream;
+}
+
+Memory allocate_bytes(size_t bytes, int32_t device) {
+  if (device == NG_CPU)
+    return {new std::byte[bytes], [](void* memory) -> int32_t {
+              delete[] static_cast<std::byte*>(memory);
+              return 0;
+            }};
+  static const auto allocate =
+      cuda_shim<AOTITorchError(uint64_t, void**)>("aoti_torch_cuda_caching_allocator_raw_alloc");
+  static const auto release =
+      cuda_shim<AOTITorchError(void*)>("aoti_torch_cuda_caching_allocator_raw_delete");
+  void* memory = nullptr;
+  return {allocate(bytes, &memory) == AOTI_TORCH_SUCCESS ? memory : nullptr, release};
 }
 
 }  // namespace ng::binding

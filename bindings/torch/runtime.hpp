@@ -1,7 +1,8 @@
-// What an op needs from torch besides its tensors: errors and the stream.
+// What an op needs from torch besides its tensors: errors, the stream and a workspace.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 
 #include "core/error.hpp"
@@ -22,5 +23,10 @@ int32_t to_int32(const char* name, int64_t value);
 
 // Null on the CPU.
 void* current_stream(int32_t device);
+
+// A tensor would cost the host a microsecond more. On a GPU, which must be the current one, it comes from
+// torch's caching allocator, and is null if that has no room.
+using Memory = std::unique_ptr<void, int32_t (*)(void*)>;
+Memory allocate_bytes(size_t bytes, int32_t device);
 
 }  // namespace ng::binding

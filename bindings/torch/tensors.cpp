@@ -44,18 +44,49 @@ Value ask(AOTITorchError (*getter)(AtenTensorHandle, Value*), const Tensor& tens
   return value;
 }
 
-ng_format dtype_of(const char* name, const Tensor& tensor, std::optional<ng_format> declared) {
-  const int32_t stored = ask(aoti_torch_get_dtype, tensor);
+ng_format dtype_of(const char* name, const Tensor& tensor, int32_t stored,
+                   std::optional<ng_format> declared) {
   if (declared) {
     if (torch_dtype(*declared) == stored) return *declared;
     if (*declared == NG_E2M1 && stored == torch_dtype_float4_e2m1fn_x2()) return NG_E2M1;
     refuse(name, " has dtype ", dtype_name(tensor), "; it must hold ", info_of(*declared).name);
   }
-  for (const ng_format dtype : {NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16, NG_E4M3, NG_INT32, NG_INT64, NG_E8M0}) {
-    if (torch_dtype(dtype) == stored) return dtype;
+  static const auto known = [] {
+    std::vector<std::pair<ng_format, int32_t>> pairs;
+    for (const ng_format dtype : {NG_FLOAT32, NG_BFLOAT16, NG_FLOAT16, NG_E4M3, NG_INT32, NG_INT64, NG_E8M0})
+      pairs.emplace_back(dtype, torch_dtype(dtype));
+    return pairs;
+  }();
+  for (const auto& [dtype, code] : known) {
+    if (code == stored) return dtype;
   }
   refuse(name, " has dtype ", dtype_name(tensor),
          "; values must be float32, bfloat16, float16 or float8_e4m3fn, and indices int32 or int64");
+}
+
+struct Layout {
+  std::span<const int64_t> shape;
+  const int64_t* strides;
+};
+
+// Refuses a tensor whose elements are not all in its storage. Each question to torch costs, so none is
+// repeated.
+Layout layout_of(const char* name, const Tensor& tensor, int32_t dtype) {
+  static const int32_t strided = aoti_torch_layout_strided();
+  if (ask(aoti_torch_get_layout, tensor) != strided)
+    refuse(name, " has a sparse or mkldnn layout; it must be torch.strided");
+  const Layout layout{{ask(aoti_torch_get_sizes, tensor), static_cast<size_t>(tensor.dim())},
+                      ask(aoti_torch_get_strides, tensor)};
+  int64_t last = ask(aoti_torch_get_storage_offset, tensor);
+  for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
+    if (layout.shape[axis] == 0) return layout;
+    last += (layout.shape[axis] - 1) * layout.strides[axis];
+  }
+  const auto needed = (last + 1) * static_cast<int64_t>(aoti_torch_dtype_element_size(dtype));
+  if (const int64_t held = ask(aoti_torch_get_storage_size, tensor); held < needed) {
+    refuse(name, " has a storage of ", held, " bytes, which was freed or shrunk; it must have ", needed);
+  }
+  return layout;
 }
 
 Tensor alias(const Tensor& tensor, std::span<const int64_t> shape, const int64_t* strides) {
@@ -104,34 +135,22 @@ std::string shape_text(const ng_tensor& tensor) {
 }
 
 void require_memory(const char* name, const Tensor& tensor) {
-  if (ask(aoti_torch_get_layout, tensor) != aoti_torch_layout_strided()) {
-    refuse(name, " has a sparse or mkldnn layout; it must be torch.strided");
-  }
-  const auto shape = tensor.sizes();
-  const auto strides = tensor.strides();
-  int64_t last = ask(aoti_torch_get_storage_offset, tensor);
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 0) return;
-    last += (shape[axis] - 1) * strides[axis];
-  }
-  const auto needed =
-      (last + 1) * static_cast<int64_t>(aoti_torch_dtype_element_size(ask(aoti_torch_get_dtype, tensor)));
-  if (const int64_t held = ask(aoti_torch_get_storage_size, tensor); held < needed) {
-    refuse(name, " has a storage of ", held, " bytes, which was freed or shrunk; it must have ", needed);
-  }
+  layout_of(name, tensor, ask(aoti_torch_get_dtype, tensor));
 }
 
 ng_tensor view_of(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) {
+  const int32_t stored = ask(aoti_torch_get_dtype, tensor);
   ng_tensor view{};
   view.size = sizeof view;
-  view.format = dtype_of(name, tensor, dtype);
-  require_memory(name, tensor);
-  const auto shape = tensor.sizes();
+  view.format = dtype_of(name, tensor, stored, dtype);
+  const auto [shape, strides] = layout_of(name, tensor, stored);
   if (shape.size() > NG_MAX_RANK) refuse(name, " has ", shape.size(), " axes; the limit is ", NG_MAX_RANK);
   view.data = tensor.data_ptr();
   view.rank = static_cast<int32_t>(shape.size());
-  std::ranges::copy(shape, view.shape);
-  std::ranges::copy(tensor.strides(), view.strides);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    view.shape[axis] = shape[axis];
+    view.strides[axis] = strides[axis];
+  }
   // The inverse of as_stored. The last stride stays as it is: anything but 1 is refused by the C ABI.
   if (const int bits = info_of(static_cast<ng_format>(view.format)).bits; bits < 8) {
     for (int axis = 0; axis < view.rank; ++axis)

@@ -1,7 +1,8 @@
 """How the ops are called. bindings/torch has their schemas.
 
 An eager call's host time matters. So whatever an op can check is left to it, and arguments are flattened from
-the back, leaving out those that end in their defaults.
+the back, leaving out those that end in their defaults. An overload's `op` saves a Python frame, but
+torch.compile cannot trace it.
 
 Default factors and limits are ints throughout the package: a float makes torch.compile(dynamic=True) trace
 the caller a second time, to specialise on it.
@@ -37,10 +38,11 @@ def write(op: Callable[..., object], arguments: Arguments, *outputs: Tensor | No
 def runner(name: str) -> Callable[[Arguments, Tensor | None], Tensor]:
     """A function that runs the op of this name, into `out` if that is given."""
     allocating, writing = getattr(ops, name).default, getattr(ops, f"{name}_out").default
+    eager = allocating.op
 
     def run(arguments: Arguments, out: Tensor | None) -> Tensor:
         if out is None:
-            result: Tensor = allocating(*arguments)
+            result: Tensor = (allocating if is_dynamo_compiling() else eager)(*arguments)
             return result
         require_tensor("out", out)
         write(writing, (out, *arguments), out)

@@ -17,6 +17,7 @@ from narrowgauge._qtensor import (
 from narrowgauge._stacks import stack, stack_counts, unstack, write_stacked
 
 _quantize = ops.quantize.default
+_quantize_eagerly = _quantize.op
 _quantize_out = ops.quantize_out.default
 _quantize_static = ops.quantize_static.default
 _quantize_static_out = ops.quantize_static_out.default
@@ -55,6 +56,9 @@ def quantize(
 
     if scale is None:
         if out is None:
+            if x.dim() <= 3 and not torch.compiler.is_dynamo_compiling():
+                data, found = _quantize_eagerly(x, *settings)
+                return wrap_result(data, found, block)
             data, found = _quantize(stack(x), *settings)
             return wrap_result(unstack(data, x), unstack(found, x), block)
         write_stacked(_quantize_out, (out.data, out.scale), stack(x), *settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from narrowgauge._calls import Arguments
 from narrowgauge._checks import (
@@ -22,6 +23,7 @@ from narrowgauge._library import Device, ops
 _SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}  # ng_scoring
 _GROUP_SCORINGS = {"top2": 0, "max": 1}  # ng_group_scoring
 _route = ops.route.default
+_route_eagerly = _route.op
 
 
 def route(
@@ -52,12 +54,15 @@ def route(
         group_scoring: what ranks a group: "top2", the sum of its two best scores, or "max", its best.
     """
     require_tensor("logits", logits)
-    if logits.dim() != 2:
-        raise ValueError(f"logits has shape {list(logits.shape)}; it must be [T, E]")
+    shape = logits.shape
+    if len(shape) != 2:
+        raise ValueError(f"logits has shape {list(shape)}; it must be [T, E]")
     settings = _flatten(
-        logits.shape[1], "logits", top_k, scoring, renormalize, bias, groups, top_groups, scale, group_scoring
+        shape[1], "logits", top_k, scoring, renormalize, bias, groups, top_groups, scale, group_scoring
     )
-    weights, ids = _route(logits, *settings)
+    if group_scoring == "top2":
+        settings = settings[:3] if bias is None and groups == top_groups == scale == 1 else settings[:-1]
+    weights, ids = (_route if is_dynamo_compiling() else _route_eagerly)(logits, *settings)
     return weights, ids
 
 
@@ -138,16 +143,28 @@ def _flatten(
     scale: float,
     group_scoring: str,
 ) -> Arguments:
-    require_int("top_k", top_k, 1)
-    if top_k > experts:
-        raise ValueError(f"top_k is {top_k}; it must not exceed the {experts} experts of {source}")
-    require_choice("scoring", scoring, _SCORINGS)
-    require_flag("renormalize", renormalize)
-    require_optional_tensor("bias", bias)
-    require_int("groups", groups, 1)
-    require_int("top_groups", top_groups, 1)
-    require_number("scale", scale)
-    require_choice("group_scoring", group_scoring, _GROUP_SCORINGS)
+    # The usual settings pass one test, which costs the host far less than a call for each.
+    if not (
+        type(top_k) is type(groups) is type(top_groups) is int
+        and type(scoring) is type(group_scoring) is str
+        and 0 < top_k <= experts
+        and 0 < top_groups <= groups <= experts
+        and type(renormalize) is bool
+        and isinstance(scale, (float, int))
+        and (bias is None or isinstance(bias, torch.Tensor))
+        and scoring in _SCORINGS
+        and group_scoring in _GROUP_SCORINGS
+    ):
+        require_int("top_k", top_k, 1)
+        if top_k > experts:
+            raise ValueError(f"top_k is {top_k}; it must not exceed the {experts} experts of {source}")
+        require_choice("scoring", scoring, _SCORINGS)
+        require_flag("renormalize", renormalize)
+        require_optional_tensor("bias", bias)
+        require_int("groups", groups, 1)
+        require_int("top_groups", top_groups, 1)
+        require_number("scale", scale)
+        require_choice("group_scoring", group_scoring, _GROUP_SCORINGS)
     return (
         top_k,
         _SCORINGS[scoring],
