@@ -129,6 +129,15 @@ class BatchWalk {
     stage_.release_if(more(), done_);
   }
 
+  // These two take the place of the last two, in a loop that decodes the next K tile while an MMA runs.
+  __device__ __forceinline__ void look_into_next() {
+    wait_for_next();
+    memory_ = stage_.memory();
+    ++scales_.k_tile;
+    if (!more_in_batch() && more()) start_batch();
+  }
+  __device__ __forceinline__ void release_previous() const { stage_.release_if(more(), done_); }
+
   __device__ __forceinline__ bool more_in_batch() const { return scales_.k_tile < batch_end_; }
   __device__ __forceinline__ bool more() const { return scales_.k_tile < k_tiles_; }
 
