@@ -94,6 +94,8 @@ Calls read_gemms(const std::string& folder) {
     std::string text(GemmPlan::kName);
     for (const char* field : {"tile_m", "tile_n", "split_k", "multicast", "promote"})
       text += concat(' ', field, '=', row.at(field));
+    const bool converts = row.at("tile_m").empty();
+    if (converts) text = ConvertPlan::kName;
     GemmProblem problem{
         .a = {.dtype = scheme.ends_with("bf16") ? NG_BFLOAT16 : NG_E4M3,
               .groups = groups,
@@ -104,11 +106,18 @@ Calls read_gemms(const std::string& folder) {
         .grouping = masked > 0 ? Grouping::kCounts : Grouping::kNone,
         .options = {.fast_accumulate = scheme.ends_with("fast"), .expected_rows = m, .plan = text}};
     problem.a_scaling.weight_only = scheme.ends_with("bf16");
-    const GemmPlan plan = choose_plan(problem, kH100);
-    problem.options.plan = {};
-    calls[concat(scheme, ' ', masked, " x ", m, " x ", n, " x ", k)].push_back(
-        {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
-         std::stod(row.at("us"))});
+    problem.out = {.dtype = NG_BFLOAT16, .rows = m, .cols = n, .row_stride = n};
+    const auto add = [&](const auto& plan) {
+      problem.options.plan = {};
+      calls[concat(scheme, ' ', masked, " x ", m, " x ", n, " x ", k)].push_back(
+          {[=](const Costs& costs) { return estimate_time(plan, problem, kH100, costs); },
+           std::stod(row.at("us"))});
+    };
+    if (!converts) {
+      add(choose_plan(problem, kH100));
+    } else if (const auto plan = choose_convert_plan(problem, kH100)) {
+      add(*plan);
+    }
   }
   return calls;
 }
@@ -124,12 +133,15 @@ Calls read_layers(const std::string& folder) {
     problem.token_scaling.weight_only = row.at("scheme").ends_with("bf16");
     problem.x.rows = size("tokens");
     problem.ids.cols = size("top_k");
-    calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"), " I=", size("intermediate"),
-                 " T=", size("tokens"), ' ', row.at("routing"))] = {
-        {[=](const Costs& costs) { return estimate_pair_time(problem, kH100, costs); },
-         std::stod(row.at("pairs_us"))},
-        {[=](const Costs& costs) { return estimate_tile_time(problem, kH100, costs); },
-         std::stod(row.at("tiles_us"))}};
+    auto& plans = calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"),
+                               " I=", size("intermediate"), " T=", size("tokens"), ' ', row.at("routing"))];
+    for (const auto& [column, estimate] : {std::pair{"pairs_us", &estimate_pair_time},
+                                           {"narrow_us", &estimate_narrow_time},
+                                           {"tiles_us", &estimate_tile_time}}) {
+      if (row.at(column).empty()) continue;
+      plans.push_back({[problem, of = estimate](const Costs& costs) { return of(problem, kH100, costs); },
+                       std::stod(row.at(column))});
+    }
   }
   return calls;
 }

@@ -39,7 +39,8 @@ FP8_SCHEMES_AND_ROWS = [
     (SCHEMES["row"], (64, 256, 1024)),
     (SCHEMES["tensor-fast"], (256, 4096)),
 ]
-OTHER_ROWS = (1, 16, 32, 64, 128, 256, 1024, 4096)
+OTHER_ROWS = (1, 16, 32, 64, 128, 256, 1024, 2048, 4096)
+LAYER_PLANS = ("pairs", "narrow", "tiles")
 MODELS = [PRESETS[name] for name in ("deepseek-v3", "kimi-k2", "qwen3-30b-a3b", "qwen3-235b", "glm-4.5-air")]
 MODELS += [
     Model("Mixtral-8x7B", hidden=4096, intermediate=14336, experts=8, top_k=2, tp=4),
@@ -92,6 +93,8 @@ def gemm_rows(main: Scheme) -> Iterator[list[object]]:
             fields = (f"{name}={value}" for name, value in zip(SHAPE_FIELDS, shape, strict=True))
             if time := time_us(workload, " ".join(["sm90-gemm", *fields])):
                 yield [scheme.label, *problem, *shape, time]
+        if rows >= 1024 and (time := time_us(workload, "sm90-convert")):
+            yield [scheme.label, *problem, *[None] * len(SHAPE_FIELDS), time]
 
     for n, k in WEIGHTS if main.format in ("fp8", "int4") else WEIGHTS[::3]:
         request = Request(Stock(DEVICE))
@@ -111,10 +114,11 @@ def layer_rows(scheme: Scheme) -> Iterator[list[object]]:
         request = Request(Stock(DEVICE))
         layer = moe.Layer(model, request.stock, scheme)
         sizes = (model.experts, model.top_k, model.hidden, layer.intermediate)
-        for tokens, routing in itertools.product((1, 2, 3, 4, 6, 8, 12, 16), moe.ROUTINGS):
+        for tokens, routing in itertools.product((1, 2, 3, 4, 6, 8, 12, 16, 24), moe.ROUTINGS):
             workload = moe.make_workload(layer, tokens, routing, request.cold_bytes)
-            if pairs := time_us(workload, "sm90-pairs"):
-                yield [scheme.label, routing, *sizes, tokens, pairs, time_us(workload, "sm90-tiles")]
+            times = [time_us(workload, f"sm90-{name}") for name in LAYER_PLANS]
+            if any(times[:-1]):
+                yield [scheme.label, routing, *sizes, tokens, *times]
 
 
 def write(path: Path, header: list[str], rows: Iterator[list[object]]) -> None:
@@ -128,17 +132,8 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="for the tables")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    layer = [
-        "scheme",
-        "routing",
-        "experts",
-        "top_k",
-        "hidden",
-        "intermediate",
-        "tokens",
-        "pairs_us",
-        "tiles_us",
-    ]
+    layer = ["scheme", "routing", "experts", "top_k", "hidden", "intermediate", "tokens"]
+    layer += [f"{name}_us" for name in LAYER_PLANS]
     gemm = ["scheme", "masked_groups", "m", "n", "k", *SHAPE_FIELDS, "us"]
     for name in args.tables:
         write(args.folder / f"{name}_gemms.csv", gemm, gemm_rows(TABLES[name]))

@@ -10,6 +10,7 @@
 #include "cuda/portable/run.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/rows.hpp"
+#include "cuda/sm90/gemv/run.hpp"
 #include "cuda/sm90/lean/run.hpp"
 #include "cuda/sm90/run.hpp"
 #include "plan/activations.hpp"
@@ -142,33 +143,47 @@ struct Call<portable::Device, GemmProblem> : TiledGemm<portable::Device> {
   using TiledGemm::TiledGemm;
 };
 
+// Hopper has plans of other kinds for the smallest and the largest dense GEMMs. At most one is chosen.
 template <>
 class Call<sm90::Device, GemmProblem> {
  public:
-  Call(const Gpu<sm90::Device>& gpu, const GemmProblem& problem)
-      : gpu_(gpu), problem_(problem), lean_(sm90::choose_lean_plan(problem, gpu.own)) {
-    if (!lean_) tiled_.emplace(gpu, problem);
+  Call(const Gpu<sm90::Device>& gpu, const GemmProblem& problem) : gpu_(gpu), problem_(problem) {
+    if ((gemv_ = sm90::choose_gemv_plan(problem, gpu.own))) return;
+    if ((lean_ = sm90::choose_lean_plan(problem, gpu.own))) return;
+    if ((convert_ = sm90::choose_convert_plan(problem, gpu.own))) return;
+    tiled_.emplace(gpu, problem);
   }
 
   [[nodiscard]] std::vector<std::string> plans() const {
     GemmProblem tiled = problem_;
-    if (lean_) tiled.options.plan = {};
+    if (!tiled_) tiled.options.plan = {};
     std::vector<std::string> plans = TiledGemm(gpu_, tiled).plans();
-    if (const auto lean = lean_ ? lean_ : sm90::best_lean_plan(problem_, gpu_.own))
-      plans.insert(lean_ ? plans.begin() : plans.end(), plan::print(*lean));
+    const auto list = [&](const auto& chosen, const auto& best) {
+      if (chosen) plans.insert(plans.begin(), plan::print(*chosen));
+      if (!chosen && best) plans.push_back(plan::print(*best));
+    };
+    list(gemv_, sm90::best_gemv_plan(problem_, gpu_.own));
+    list(lean_, sm90::best_lean_plan(problem_, gpu_.own));
+    list(convert_, sm90::best_convert_plan(problem_));
     return plans;
   }
-  [[nodiscard]] size_t bytes() const { return tiled_ ? tiled_->bytes() : 0; }
+  [[nodiscard]] size_t bytes() const {
+    return tiled_ ? tiled_->bytes() : convert_ ? workspace_bytes(*convert_, problem_) : 0;
+  }
 
   void run(const Context& context) const {
+    if (gemv_) sm90::run(*gemv_, problem_, gpu_.own, context);
     if (lean_) sm90::run(*lean_, problem_, gpu_.own, context);
+    if (convert_) sm90::run(*convert_, problem_, gpu_.own, context);
     if (tiled_) tiled_->run(context);
   }
 
  private:
   const Gpu<sm90::Device>& gpu_;
   const GemmProblem& problem_;
+  std::optional<sm90::GemvPlan> gemv_;
   std::optional<sm90::LeanPlan> lean_;
+  std::optional<sm90::ConvertPlan> convert_;
   std::optional<TiledGemm<sm90::Device>> tiled_;
 };
 

@@ -38,6 +38,7 @@ struct alignas(16) Work {
 
 struct MoeSchedule {
   int tokens, experts;
+  int lead_expert;  // whose up tiles go first: a shared expert's are the longest
   RowTiling row_tiling;
   Divisor up_n_tiles;
   int up_k_tiles, down_n_tiles;
@@ -142,7 +143,9 @@ struct MoeSchedule {
     Work work{};
     work.kind = WorkKind::kUp;
     work.n_tiles = 1;
-    locate(work, ticket, up_n_tiles, table, find_expert);
+    const int index = ticket + up_tickets(table.tile_begin[lead_expert]),
+              all = up_tickets(table.tile_begin[experts]);
+    locate(work, index < all ? index : index - all, up_n_tiles, table, find_expert);
     work.stages = up_k_tiles;
     work.finished = up_counter(work.expert);
     return work;

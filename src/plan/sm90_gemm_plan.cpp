@@ -17,6 +17,7 @@ struct Request {
   GemmProblem problem;  // as the kernel will get it
   const Device& device;
   const GemmProblem* second = nullptr;  // of a masked layer, whose first GEMM is `problem`
+  bool transposed = false;
 
   [[nodiscard]] bool gated() const { return second != nullptr; }
   [[nodiscard]] bool dense() const { return problem.grouping == Grouping::kNone; }
@@ -137,7 +138,8 @@ void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit)
   const KernelKind kind = kind_for(problem);
   GemmPlan plan = forced;
   for (const Kernel& kernel : kKernels) {
-    if (kernel.kind() != kind || !is_gemm(kernel.family)) continue;
+    if (kernel.kind() != kind || !is_gemm(kernel.family) || kernel.has(kTransposed) != request.transposed)
+      continue;
     plan.kernel = &kernel;
     plan.tile_n = kernel.tile_n;
     plan.promote = kernel.has(kUnpromoted) ? 0 : 1;
@@ -189,7 +191,7 @@ Choice fastest(const GemmPlan& forced, const Request& request) {
 std::string tiles_of(const GemmProblem& problem) {
   std::string text;
   for (const Kernel& kernel : kKernels) {
-    if (kernel.kind() != kind_for(problem) || !is_gemm(kernel.family)) continue;
+    if (kernel.kind() != kind_for(problem) || !is_gemm(kernel.family) || kernel.has(kTransposed)) continue;
     text += concat(text.empty() ? "" : "; ", "tile_m=", plan::either(kernel.tile_m),
                    " tile_n=", kernel.tile_n, kernel.has(kUnpromoted) ? " promote=0" : "");
   }
@@ -233,6 +235,10 @@ GemmPlan choose_plan(const GemmProblem& problem, const Device& device) {
 GemmPlan choose_plan(const MaskedMoeProblem& problem, const Device& device) {
   const GemmProblem down = plan::down_gemm(problem, nullptr);
   return choose_for({plan::as_quantized(plan::up_gemm(problem)), device, &down});
+}
+
+GemmPlan choose_transposed_plan(const GemmProblem& problem, const Device& device) {
+  return choose_for({problem, device, nullptr, true});
 }
 
 GemmPlan plan_of_down(GemmPlan plan) {

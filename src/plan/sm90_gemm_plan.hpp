@@ -57,6 +57,9 @@ struct GemmPlan {
 GemmPlan choose_plan(const GemmProblem& problem, const Device& device);
 GemmPlan choose_plan(const MaskedMoeProblem& problem, const Device& device);
 
+// Among the kernels that store their result transposed.
+GemmPlan choose_transposed_plan(const GemmProblem& problem, const Device& device);
+
 // Of a masked layer's second GEMM, whose MMA may have another type.
 GemmPlan plan_of_down(GemmPlan plan);
 

@@ -29,6 +29,7 @@ enum Feature : unsigned {
   kUnpromoted = 16,  // leaves the accumulators in the tensor core for all of K
   kEveryLoop =
       32,  // spends build time on a main loop for every 16 rows, and on ones for constant token scales
+  kTransposed = 64,  // stores its result transposed, for a GEMM whose operands have been swapped
 };
 
 struct Kernel {
@@ -62,6 +63,7 @@ inline constexpr auto kKernels = [] {
       {kFp8,      kE4m3, kLargeM,    128, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
       {kFp8,      kE4m3, kLargeM,    192, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
       {kFp8,      kE4m3, kLargeM,    256, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,    256, {128},                      kMulticast | kTransposed,           8},
       {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},          kGated,                             8},
       {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144},      kGated,                             4},
       {kFp8,      kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                5},

@@ -144,7 +144,14 @@ inline constexpr int kMaxCombineStages = 4;
 inline constexpr int kExpertOutputBytes = kMaxTileN * 2;  // one pair's bf16 share of a down tile
 inline constexpr int kMaxStagePairs = 64;                 // in a stage of the combine
 
-// ---- The pair kernels
+// Whether a layer's weight scales wait for the last K tile. A stage has no room for a scale of each FP8 row,
+// while one for a whole expert costs nothing there.
+inline bool has_late_scales(const Experts& experts) {
+  return experts.down.has_late_scales() &&
+         (experts.gate_up.has_row_scales() || experts.down.has_row_scales());
+}
+
+// ---- The decode kernels
 
 inline constexpr int kMaxDecodeTokens = 16;
 inline constexpr int kMaxDecodePairs = 128;
@@ -181,6 +188,24 @@ inline constexpr int kDownSumBytes = 36864;
 constexpr int pair_down_shared_bytes(KernelKind kind, int stages) {
   return kStripControlBytes + down_vector_bytes(kind) +
          std::max(stages * strip_stage_bytes(kind), kDownSumBytes);
+}
+
+// Narrow tiles. Shared memory: the control block, a tile's vectors, their scales, then the stages.
+inline constexpr int kNarrowTileM = 8;
+inline constexpr int kNarrowChannels = 32;  // of an up tile, whose stages hold two K tiles
+inline constexpr int kMaxNarrowPairs = 256;
+inline constexpr int kNarrowControlBytes = 7168;
+
+NG_HOST_DEVICE constexpr int narrow_first_scale(KernelKind kind, int k_tiles) {
+  return kNarrowControlBytes + round_up(k_tiles, 2) * kNarrowTileM * vector_bytes(kind);
+}
+
+NG_HOST_DEVICE constexpr int narrow_first_stage(KernelKind kind, int k_tiles) {
+  return narrow_first_scale(kind, k_tiles) + round_up(k_tiles * kNarrowTileM * 4, kSwizzleBytes);
+}
+
+constexpr int narrow_shared_bytes(KernelKind kind, int k, int stages) {
+  return narrow_first_stage(kind, ceil_div(k, kTileK)) + stages * strip_stage_bytes(kind);
 }
 
 }  // namespace ng::sm90

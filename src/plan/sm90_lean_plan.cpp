@@ -34,7 +34,7 @@ size_t kernel_for(const GemmProblem& problem) {
 // The rule that keeps every plan of this kind from serving a problem, or null.
 const char* problem_obstacle(const GemmProblem& problem) {
   if (problem.grouping != Grouping::kNone || kernel_for(problem) == kLeanKernels.size())
-    return "it needs a dense GEMM of at most 16 rows, or 32 in FP8 throughout, and takes no MXFP8";
+    return "it needs a dense GEMM of at most 16 rows, or 32 in FP8 throughout, and takes no MXFP8 or int8";
   const Weights& weights = problem.b;
   if (scales_vary_along_k(weights) &&
       (weights.scales.col_stride != 1 || (weights.zeros && weights.zeros->col_stride != 1)))

@@ -1,5 +1,8 @@
 #include "plan/sm90_moe_plan.hpp"
 
+#include <limits>
+#include <optional>
+
 #include "plan/sm90_time.hpp"
 
 namespace ng::sm90 {
@@ -8,8 +11,9 @@ namespace {
 MoePlan plan_from(std::string_view text, const MoeProblem& problem, const Device& device) {
   const std::string_view name = plan::first_word(text);
   if (name == PairPlan::kName) return complete(plan::parse<PairPlan>(text), problem, device);
+  if (name == NarrowPlan::kName) return complete(plan::parse<NarrowPlan>(text), problem, device);
   require(name == TilePlan::kName, "options.plan is \"", text, "\"; a plan for this GPU starts with ",
-          PairPlan::kName, " or ", TilePlan::kName);
+          PairPlan::kName, ", ", NarrowPlan::kName, " or ", TilePlan::kName);
   return complete(plan::parse<TilePlan>(text), problem, device);
 }
 
@@ -21,18 +25,40 @@ std::string text_of(const MoePlan& plan) {
   return std::visit([](const auto& kind) { return plan::print(kind); }, plan);
 }
 
+// Whether drafts that all pick the same experts would take far longer as pairs. That outweighs a small gain
+// on other routings.
+bool has_pair_cliff(const MoeProblem& problem, const Device& device) {
+  constexpr int kCliff = 2;
+  const Costs drafts{.clumping = std::numeric_limits<double>::infinity()};
+  return problem.tokens() > kCliff &&
+         estimate_pair_time(problem, device, drafts) > kCliff * estimate_narrow_time(problem, device, drafts);
+}
+
+// Nothing if that is the tile plan.
+std::optional<MoePlan> fastest_in_decode(const MoeProblem& problem, const Device& device) {
+  std::optional<MoePlan> best;
+  double best_time = estimate_tile_time(problem, device);
+  const auto consider = [&](auto open, double time) {
+    if (time > best_time) return;
+    const auto plan = complete(open, problem, device);
+    if (obstacle(plan, problem, device) != nullptr) return;
+    best = plan;
+    best_time = time;
+  };
+  if (!has_pair_cliff(problem, device)) consider(PairPlan{}, estimate_pair_time(problem, device));
+  consider(NarrowPlan{}, estimate_narrow_time(problem, device));
+  return best;
+}
+
 }  // namespace
 
 MoePlan choose_plan(const MoeProblem& problem, const Device& device) {
-  std::string_view text = problem.options.plan;
-  if (text.empty()) {
-    const PairPlan pairs = complete(PairPlan{}, problem, device);
-    if (obstacle(pairs, problem, device) == nullptr &&
-        estimate_pair_time(problem, device) <= estimate_tile_time(problem, device))
-      return pairs;
-    text = TilePlan::kName;
+  const std::string_view text = problem.options.plan;
+  if (text.empty() && problem.tokens() * problem.top_k() <= kMaxNarrowPairs) {
+    if (const auto plan = fastest_in_decode(problem, device)) return *plan;
   }
-  const MoePlan plan = plan_from(text, problem, device);
+  const MoePlan plan =
+      text.empty() ? complete(TilePlan{}, problem, device) : plan_from(text, problem, device);
   if (const char* rule = obstacle_to(plan, problem, device)) {
     fail(NG_INVALID_ARGUMENT, "options.plan comes to \"", text_of(plan),
          "\", which cannot serve this call: ", rule);
@@ -45,7 +71,7 @@ std::vector<std::string> list_plans(const MoeProblem& problem, const Device& dev
   const std::string in_passes =
       concat("sm90-tiles pass=", std::clamp<int64_t>(ceil_div(problem.tokens(), 3), 1, kMaxPassPairs));
   for (const char* text :
-       {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 strips=4", "sm90-tiles",
+       {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 strips=4", "sm90-narrow", "sm90-tiles",
         "sm90-tiles tile_m=16 stages=5", "sm90-tiles tile_m=64 slab=2 ring=2 combine=2",
         "sm90-tiles tile_m=144 slab=1048576 combine=4", "sm90-tiles tile_m=128 slab=1048576 combine=4",
         "sm90-tiles tile_m=96", "sm90-tiles slab=5 run=3", "sm90-tiles slab=1 ring=1 stages=3 sorters=3",

@@ -16,11 +16,23 @@ bool has_plain_tables(const Weights& weights) {
 
 }  // namespace
 
+StripKernels strip_kernels_for(const MoeProblem& problem) {
+  const KernelKind kind = kind_for(problem);
+  return {find_kernel(kind, Family::kPairUp),
+          find_kernel({kind.format, mma_of_down(kind.mma)}, Family::kPairDown)};
+}
+
+const char* strip_obstacle(const StripKernels& kernels, const MoeProblem& problem) {
+  if (kernels.up == nullptr || kernels.down == nullptr) return "it has no kernels for this weight format";
+  if (!has_plain_tables(problem.gate_up) || !has_plain_tables(problem.down))
+    return "it needs a row's scales to be contiguous, and their strides below 2^28";
+  return nullptr;
+}
+
 PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device) {
   const int ctas = device.ctas_for(problem.options);
   const KernelKind kind = kind_for(problem);
-  plan.up = find_kernel(kind, Family::kPairUp);
-  plan.down = find_kernel({kind.format, mma_of_down(kind.mma)}, Family::kPairDown);
+  static_cast<StripKernels&>(plan) = strip_kernels_for(problem);
   plan::choose(plan.up_stages, plan.up != nullptr ? plan.up->stages : kMinStripStages);
   plan::choose(plan.down_stages, plan.down != nullptr ? plan.down->stages : kMinStripStages);
   if (plan.strips == plan::kOpen) {
@@ -39,9 +51,7 @@ PairPlan complete(PairPlan plan, const MoeProblem& problem, const Device& device
 const char* obstacle(const PairPlan& plan, const MoeProblem& problem, const Device& device) {
   const int ctas = device.ctas_for(problem.options);
   if (problem.options.batch_invariant) return "it cannot be batch_invariant";
-  if (plan.up == nullptr || plan.down == nullptr) return "it has no kernels for this weight format";
-  if (!has_plain_tables(problem.gate_up) || !has_plain_tables(problem.down))
-    return "it needs a row's scales to be contiguous, and their strides below 2^28";
+  if (const char* rule = strip_obstacle(plan, problem)) return rule;
   if (problem.tokens() > plan.down->max_tile_m())
     return "it takes at most 16 tokens, or 8 beside groups under 128 or 16-bit activations";
   if (problem.tokens() * problem.top_k() > std::min(ctas, kMaxDecodePairs)) {

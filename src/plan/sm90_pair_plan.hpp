@@ -10,13 +10,21 @@
 
 namespace ng::sm90 {
 
-struct PairPlan {
+// The rows of kKernels for a layer's two halves; null if its format has none.
+struct StripKernels {
+  const Kernel *up = nullptr, *down = nullptr;
+};
+
+StripKernels strip_kernels_for(const MoeProblem& problem);
+
+// The rule that keeps every decode plan from serving a problem, or null.
+const char* strip_obstacle(const StripKernels& kernels, const MoeProblem& problem);
+
+struct PairPlan : StripKernels {
   int up_stages = plan::kOpen;
   int down_stages = plan::kOpen;
   int strips = plan::kOpen;       // of sixteen weight rows, that a down CTA owns
   int pdl_trigger = plan::kOpen;  // stages still to load when an up CTA lets the down kernel start
-
-  const Kernel *up = nullptr, *down = nullptr;  // null if the format has none
 
   [[nodiscard]] int down_ctas(const MoeProblem& problem) const {
     return ceil_div(problem.hidden(), strips * kStripRows);

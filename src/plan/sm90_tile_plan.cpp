@@ -200,6 +200,7 @@ MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int to
   return {
       .tokens = tokens,
       .experts = problem.experts(),
+      .lead_expert = problem.shared != nullptr ? problem.experts() - 1 : 0,
       .row_tiling = RowTiling::of(plan.tile_m),
       .up_n_tiles = Divisor::of(ceil_div(problem.intermediate(), kHalfN)),
       .up_k_tiles = ceil_div(problem.hidden(), kTileK),

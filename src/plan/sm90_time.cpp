@@ -99,7 +99,9 @@ double estimate_pair_time(const MoeProblem& problem, const Device& device, const
   const double strip = problem.weight_only()                 ? costs.wide_strip
                        : needs_decoding(problem.down.format) ? costs.decoded_strip
                                                              : costs.strip;
-  return costs.pair_launch +
+  const double vectors =
+      needs_decoding(kind_for(problem).format) ? pairs * problem.intermediate() / kTileK : 0;
+  return costs.pair_launch + vectors * costs.decoded_vector +
          overlapped(memory, strips / sms * strip, pairs * strips / device.ctas_for(problem.options) * strip);
 }
 
@@ -110,6 +112,34 @@ double estimate_tile_time(const MoeProblem& problem, const Device& device, const
   return costs.tile_launch + down_tiles * costs.down_tile +
          overlapped(load.experts * load.expert_bytes / costs.layer_bytes_per_us,
                     k_tile * problem.hidden() / kTileK, 0);
+}
+
+double estimate_narrow_time(const MoeProblem& problem, const Device& device, const Costs& costs) {
+  const LayerLoad load = expected_load(problem, costs);
+  const double past_tile =
+      std::max(1 - kNarrowTileM / std::max(static_cast<double>(problem.tokens()), 1.0), 0.0);
+  const double m_tiles = load.experts + costs.narrow_repeats * past_tile * load.pairs;
+  const auto rounds = [&](int n_tiles) {
+    return std::max(m_tiles * n_tiles / device.ctas_for(problem.options), 1.0);
+  };
+  const double stage = problem.weight_only()                 ? costs.wide_narrow_stage
+                       : needs_decoding(problem.down.format) ? costs.decoded_narrow_stage
+                                                             : costs.narrow_stage;
+  const double up = rounds(ceil_div(problem.intermediate(), kNarrowChannels)) *
+                    ceil_div(problem.hidden(), 2 * kTileK) * stage;
+  const double down_tiles = rounds(ceil_div(problem.hidden(), kHalfN));
+  const double down = down_tiles * ceil_div(problem.intermediate(), kTileK) * stage;
+  return costs.narrow_launch + down_tiles * costs.narrow_down_tile +
+         overlapped(m_tiles * load.expert_bytes / costs.layer_bytes_per_us, up + down, 0);
+}
+
+double estimate_time(const ConvertPlan& plan, const GemmProblem& problem, const Device& device,
+                     const Costs& costs) {
+  const GemmProblem pass = swapped_pass(plan, problem, 0, nullptr);
+  const double convert =
+      costs.convert_launch + static_cast<double>(pass.a.rows * pass.a.cols) / costs.converted_per_us;
+  return static_cast<double>(ceil_div(problem.b.rows, plan.pass_rows)) *
+         (convert + estimate_time(choose_transposed_plan(pass, device), pass, device, costs));
 }
 
 double estimate_time(const GemmPlan& plan, const GemmProblem& problem, const Device& device,

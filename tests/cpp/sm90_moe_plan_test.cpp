@@ -55,6 +55,16 @@ void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const
   EXPECT_LT(int64_t{problem.intermediate()} / 8 * ctas, kTwoTo31);
 }
 
+void expect_within_limits(const NarrowPlan& plan, const MoeProblem& problem, const Device& device) {
+  EXPECT_LE(narrow_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages), device.shared_bytes);
+  EXPECT_LE(narrow_shared_bytes(plan.down->kind(), problem.intermediate(), plan.down_stages),
+            device.shared_bytes);
+  EXPECT_LE(problem.tokens() * problem.top_k(), kMaxNarrowPairs);
+  // The kernels work this out in 32 bits.
+  EXPECT_LT(int64_t{kMaxNarrowPairs} * ceil_div(problem.intermediate(), kNarrowChannels) * device.sms,
+            kTwoTo31);
+}
+
 void expect_within_limits(const TilePlan& plan, const MoeProblem& problem, const Device& device) {
   EXPECT_LE(shared_bytes(plan, problem), device.shared_bytes);
   EXPECT_LE(plan.tile_m, plan.kernel->max_tile_m());
@@ -152,15 +162,28 @@ TEST(Sm90Plan, NoTokensNeedNoWorkspace) {
   }
 }
 
-TEST(Sm90Plan, BatchInvariantNeverGetsAPairPlan) {
+TEST(Sm90Plan, BatchInvariantGetsOnlyPlansThatSumAsTilesDo) {
   const Options invariant{.batch_invariant = true};
   for_each_call(1, invariant, [](const MoeProblem& problem, const Device& device) {
     for (const std::string& text : list_plans(problem, device)) {
-      EXPECT_TRUE(text.starts_with(TilePlan::kName)) << text;
+      const bool fp8 = problem.down.format == WeightFormat::kFp8;
+      EXPECT_TRUE(text.starts_with(TilePlan::kName) || (fp8 && text.starts_with(NarrowPlan::kName))) << text;
     }
   });
   EXPECT_TRUE(std::holds_alternative<PairPlan>(forced(layer_of(kDeepSeekTp8, 1), "sm90-pairs", kH100)));
   expect_refusal(layer_of(kDeepSeekTp8, 1, invariant), "sm90-pairs", "batch_invariant");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kMxfp4}, 1, invariant), "sm90-narrow", "batch_invariant");
+}
+
+TEST(Sm90Plan, DecodeThatPairsCannotServeGetsNarrowTiles) {
+  for (const Options& options : {Options{.batch_invariant = true}, Options{.max_sms = 108}})
+    EXPECT_TRUE(std::holds_alternative<NarrowPlan>(choose_plan(layer_of(kDeepSeekTp8, 1, options), kH100)));
+}
+
+TEST(Sm90Plan, EightDraftsDoNotReadTheirExpertsEightTimes) {
+  for (const LayerSizes& sizes :
+       {kDeepSeekTp8, LayerSizes{256, 8, 3072, 1536}, LayerSizes{384, 8, 7168, 256, test::kInt4By32}})
+    EXPECT_FALSE(std::holds_alternative<PairPlan>(choose_plan(layer_of(sizes, 8), kH100)));
 }
 
 TEST(Sm90Plan, ForcedFieldsAreKept) {
@@ -175,7 +198,7 @@ TEST(Sm90Plan, ForcedFieldsAreKept) {
 TEST(Sm90Plan, BadTextIsRefused) {
   const MoeProblem problem = layer_of(kDeepSeekTp8, 1);
   for (const char* text : {"fastest", "cpu avx2", "sm90-tile", " sm90-tiles", "tile_m=16"}) {
-    expect_refusal(problem, text, "sm90-pairs or sm90-tiles");
+    expect_refusal(problem, text, "sm90-pairs, sm90-narrow or sm90-tiles");
   }
   for (const char* word : {"colour=3", "tile_m", "=16", "strips=2", ""}) {
     expect_refusal(problem, concat("sm90-tiles ", word), "must be field=value");
@@ -208,6 +231,8 @@ TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   expect_refusal(transposed, "sm90-pairs", "scales to be contiguous");
   expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
   expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
+  expect_refusal(layer_of(kDeepSeekTp8, 33), "sm90-narrow", "at most 256");
+  expect_refusal(layer_of({8, 2, 32768, 256}, 1), "sm90-narrow", "shared memory");
 }
 
 }  // namespace

@@ -193,8 +193,10 @@ class Walk {
 
 // Walks the call's last pass, which may be shorter than the plan's.
 void walk(const Sizes& sizes, const std::string& text, Routing routing, std::mt19937& random) {
-  const MoeProblem problem =
+  MoeProblem problem =
       layer_of({sizes.experts, sizes.top_k, sizes.hidden, sizes.intermediate, sizes.weights}, sizes.tokens);
+  if (sizes.experts > 1 && sizes.top_k > 1 && random() % 3 == 0)
+    problem.shared = &problem;  // whose up tiles go first
   const auto plan = std::get<TilePlan>(forced(problem, text));
   SCOPED_TRACE(concat("down: ", describe(problem.down), ", k=", sizes.top_k, " T=", sizes.tokens, " routing ",
                       static_cast<int>(routing), ", ", plan::print(plan)));

@@ -103,6 +103,13 @@ def lean_plans(call):
     return [f"sm90-lean{fields}" for fields in [*shapes, " strips=2 split_k=8 stages=2"]]
 
 
+def gemv_plans(call):
+    """On the portable back end, the chosen plan."""
+    if kind_of_plan(call) != "sm90-gemm":
+        return call.plans()[:1]
+    return ["sm90-gemv", *(["sm90-gemv burst=2"] if call.a.shape[0] == 1 else [])]
+
+
 LEAN_SHAPES = [(1, 1, 16), (1, 135, 4112), (8, 40, 2064), (9, 150, 400), (16, 33, 1040)]
 
 
@@ -134,12 +141,39 @@ def test_the_lean_kernel_in_each_format_with_scales_in_poison(gpu, pair):
 @pytest.mark.parametrize(
     ("layout", "block"), [("block", ng.PER_GROUP), ("row", ng.PER_ROW), ("tensor", ng.PER_TENSOR)]
 )
-def test_the_lean_kernel_quantises_as_quantize_does(gpu, layout, block, dtype):
-    call = random_gemm(gpu, "linear", "group_block", 7, 72, 2320)
-    x, w = random_values((7, 2320), gpu, dtype), random_weight((72, 2320), gpu, layout)
+@pytest.mark.parametrize(("plans", "rows"), [(lean_plans, 7), (gemv_plans, 1)], ids=["lean", "gemv"])
+def test_small_kernels_quantise_as_quantize_does(gpu, plans, rows, layout, block, dtype):
+    call = random_gemm(gpu, "linear", "group_block", rows, 80, 2560)
+    x, w = random_values((7, 2560), gpu, dtype), random_weight((80, 2560), gpu, layout)
     x[1], x[2, 2300], x[3, 5], x[4, :128] = 0, torch.nan, torch.inf, 1e-7
     scale = torch.tensor(-0.004, device=gpu) if block == ng.PER_TENSOR else None
-    options = ng.Options(plan=lean_plans(call)[0])
-    apart = ng.gemm(ng.quantize(x, block, scale=scale), w, out_dtype=dtype, options=options)
-    fused = ng.linear(x, w, input_scale=scale, options=options)
-    torch.testing.assert_close(fused, apart, rtol=0, atol=0, equal_nan=True)
+    options = ng.Options(plan=plans(call)[0])
+    for part in x.split(rows):
+        apart = ng.gemm(ng.quantize(part, block, scale=scale), w, out_dtype=dtype, options=options)
+        fused = ng.linear(part, w, input_scale=scale, options=options)
+        torch.testing.assert_close(fused, apart, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("pair", ["row_int4", "tensor_int4"])
+@pytest.mark.parametrize("kind", ["dense", "linear"])
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 128), (70, 136, 256), (530, 1000, 640), (2100, 2568, 1152)], ids=str
+)
+def test_converted_weights_give_the_bits_of_decoded_ones(gpu, shape, kind, pair, out_dtype):
+    call = random_gemm(gpu, kind, pair, *shape, data="normal", out_dtype=out_dtype)
+    call = call.with_options(batch_invariant=True)
+    assert_right(call)
+    if kind_of_plan(call) == "sm90-gemm":
+        expected = run_into_poison(call.with_options(plan="sm90-gemm"))
+        for plan, sms in itertools.product(["sm90-convert", "sm90-convert pass=384"], [None, 5]):
+            assert_same_bits(run_into_poison(call.with_options(plan=plan, max_sms=sms)), expected, plan)
+
+
+@pytest.mark.parametrize("pair", ["group_block", "row_row", "tensor_tensor"])
+@pytest.mark.parametrize("kind", ["dense", "linear"])
+def test_the_gemv_kernel_at_each_height_and_depth(gpu, kind, pair):
+    shapes = [(1, 16, 512), (1, 272, 4096), (1, 144, 8192)]
+    if kind == "dense":
+        shapes += [(2, 32, 4096), (3, 400, 1024), (8, 144, 512)]
+    assert_right(varied_gemms(gpu, kind, pair, shapes), plans=gemv_plans)

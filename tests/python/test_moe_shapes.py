@@ -22,6 +22,16 @@ def call_with_rows_for_each_expert(device, counts, **settings):
     return call.but(ids=ids).with_unused_parts_poisoned()
 
 
+@pytest.mark.parametrize("scheme", [*MAIN_SCHEMES, *WEIGHT_ONLY_SCHEMES])
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(8, 8, 8), (17, 3, 3), (32, 40, 8)])
+def test_drafts_that_share_their_experts(device, scheme, tokens, experts, top_k):
+    """Whole, ragged and several tiles of one expert in decode, and few CTAs that take many of them."""
+    call = random_call(device, tokens=tokens, experts=experts, top_k=top_k, hidden=1168, scheme=scheme)
+    call.ids[tokens // 2 :] = call.ids[0]
+    for max_sms in thinned(device, [None, 7], 1):
+        assert_accurate_under_every_plan(call.with_options(max_sms=max_sms))
+
+
 @pytest.mark.parametrize(
     ("counts", "hidden", "intermediate"),
     [

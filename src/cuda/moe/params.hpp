@@ -76,6 +76,20 @@ struct MoeParams {
   Gemm shared_up, shared_down;
 };
 
+// What the first kernel needs of MoeParams. A launch costs the host time for each byte of its parameters.
+struct PreparedPass {
+  Divisor top_k;
+  MoeSchedule schedule;
+  GroupRows tokens;
+  int *expert_table, *sorted_pairs, *counters;
+  uint32_t* pair_weights;
+
+  static PreparedPass of(const MoeParams& moe) {
+    return {moe.top_k,        moe.schedule, moe.tokens,      moe.expert_table,
+            moe.sorted_pairs, moe.counters, moe.pair_weights};
+  }
+};
+
 struct PrepareParams {
   Inputs inputs;
   int sort_ctas;
@@ -86,7 +100,7 @@ struct PrepareParams {
   int weight_ctas, ctas;
   bool rehearse;
 
-  MoeParams moe;
+  PreparedPass moe;
 };
 
 }  // namespace ng::gpu

@@ -95,7 +95,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
   __shared__ int before[kMaxExperts];  // pairs ahead of this CTA's share; later, its next free row
   __shared__ int rest[kMaxExperts];
 
-  const MoeParams& moe = params.moe;
+  const PreparedPass& moe = params.moe;
   const int experts = moe.schedule.experts;
   const int pairs = real ? moe.schedule.tokens * moe.top_k.value : 0;
   const int share = params.sort_share;
@@ -137,7 +137,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
 
 __device__ __forceinline__ void copy_weights_and_zero_counters(const PrepareParams& params, int cta,
                                                                bool real) {
-  const MoeParams& moe = params.moe;
+  const PreparedPass& moe = params.moe;
   const Inputs& inputs = params.inputs;
   const int index = cta * kThreads + static_cast<int>(threadIdx.x);
   const bool live = real && index < moe.schedule.tokens * moe.top_k.value;

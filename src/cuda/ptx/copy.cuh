@@ -46,6 +46,15 @@ __device__ __forceinline__ void prefetch_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+// For bytes that nobody reads again. L2 fetches 256 of them.
+__device__ __forceinline__ uint4 ld_global_once(const uint4* source) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(source));
+  return value;
+}
+
 __device__ __forceinline__ void cp_async_bulk_prefetch_l2(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }

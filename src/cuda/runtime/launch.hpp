@@ -22,10 +22,13 @@ inline void check(cudaError_t result, const char* action) {
   fail(NG_RUNTIME_ERROR, "CUDA could not ", action, ": ", cudaGetErrorString(result));
 }
 
-// Defeats lazy loading, which would otherwise synchronise the device at a kernel's first launch.
+// Both of these defeat lazy loading, which would otherwise synchronise the device at a kernel's first launch.
+inline void allow_shared_bytes(const void* kernel, int most) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "load a kernel");
+}
+
 inline void load_kernel(const void* kernel, int max_shared_bytes) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
-        "load a kernel");
+  allow_shared_bytes(kernel, max_shared_bytes);
   // Otherwise an SM is set up for one kernel's needs, and the next cannot join it there.
   if (max_shared_bytes > 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -85,11 +88,7 @@ void with_config(const Grid& grid, Stream stream, Use use) {
 
 // Unless grid.starts_early is off, the kernel may start before the stream's previous one has finished: it
 // must call ptx::griddepcontrol_wait() before it reads or writes global memory.
-inline void launch(const void* kernel, const Grid& grid, Stream stream, const void* params) {
-  with_config(grid, stream, [&](const cudaLaunchConfig_t& config) {
-    check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(&params)), "launch a kernel");
-  });
-}
+void launch(const void* kernel, const Grid& grid, Stream stream, const void* params);
 
 template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, Stream stream, const Params& params) {

@@ -5,6 +5,7 @@
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/convert.hpp"
 #include "cuda/sm90/gemm_params.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/prelude.hpp"
@@ -93,7 +94,10 @@ void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, co
   params.out = out;
   params.out_is_aligned =
       has_vector_rows(out) && bytes_of(out.dtype, out.cols) <= std::numeric_limits<int>::max();
-  if (params.out_is_aligned && plan.has_full_tiles()) {
+  if (plan.kernel->has(kTransposed)) {
+    params.has_store_warp = true;
+    params.tile_out_map = gpu::tensor_map(out, kSmallTileM);
+  } else if (params.out_is_aligned && plan.has_full_tiles()) {
     params.warp_out_map = gpu::tensor_map(out, kStepM);
     const bool one_wave =
         problem.grouping == Grouping::kNone && params.schedule.dense_tiles() <= params.schedule.wave;
@@ -145,6 +149,18 @@ void run(const GemmPlan& chosen, const GemmProblem& problem, const Device& devic
   const gpu::Placement placement(context.stream, problem.options, device.sms);
   const auto [prepared, tickets] = prepare(plan, problem, context.workspace, placement);
   multiply(plan, prepared, tickets, device, placement);
+}
+
+void run(const ConvertPlan& plan, const GemmProblem& given, const Device& device, const Context& context) {
+  if (is_empty(given)) return;
+  const gpu::Placement placement(context.stream, given.options, device.sms);
+  const GemmProblem problem = gpu::with_quantized_a(given, context.workspace, placement);
+  void* memory = context.after(converted_offset(given)).workspace;
+  for (int64_t first = 0; first < problem.b.rows; first += plan.pass_rows) {
+    const GemmProblem swapped = swapped_pass(plan, problem, first, memory);
+    convert_weights(problem.b, first, swapped.a, placement);
+    multiply(choose_transposed_plan(swapped, device), swapped, nullptr, device, placement);
+  }
 }
 
 void run(const GemmPlan& plan, const MaskedMoeProblem& problem, const Device& device,

@@ -335,8 +335,10 @@ __device__ __forceinline__ MulticastStage multicast_stage(const GemmParams& para
 }
 
 // An SM takes as long to send out a full tile as to multiply two K tiles, so one that another follows is left
-// to the store warp.
+// to the store warp. Only that can send a transposed one.
+template <class Config>
 __device__ __forceinline__ bool is_for_store_warp(const GemmParams& params, const Job& job) {
+  if (Config::has(kTransposed)) return true;
   return params.has_store_warp && job.rows >= kFullTileM && !job.last;
 }
 
@@ -379,7 +381,7 @@ struct Consumer {
     const int warp = gpu::warp_index();
     const gpu::Epilogue& epilogue = params.gemm.epilogue;
     const bool gated = Config::has(kGated) && epilogue.gated();
-    bool borrows_stage = kIsFull<Tile> && is_for_store_warp(params, job);
+    bool borrows_stage = kIsFull<Tile> && is_for_store_warp<Config>(params, job);
     if constexpr (Config::kNeedsDecoding) borrows_stage = is_staged(params, job, tile);
     if (gated) borrows_stage = hidden_needs_stage(tile);
     if (!borrows_stage) leave_stage(tile, stage);
@@ -405,7 +407,7 @@ struct Consumer {
     if constexpr (kIsFull<Tile>) {
       control().output.wait_empty(output_turn);
       if (borrows_stage) {
-        write_slices(params.out.dtype, tile, warp, stage);
+        write_slices<Config::has(kTransposed)>(params.out.dtype, tile, warp, stage);
         gpu::warp_arrive(&control().output.full[0]);
         output_turn.advance(1);
         return stage.advance();
@@ -423,8 +425,9 @@ struct Consumer {
 
 // ---- 6. The store warp. It releases the tile's last stage in the consumers' place.
 
-template <int kTileN>
+template <class Config>
 __device__ __forceinline__ void send_tiles(const GemmParams& params) {
+  constexpr int kTileN = Config::kTileN;
   MulticastStage stage = multicast_stage(params);
   stage.slot = -1;
   Cursor turn;
@@ -432,14 +435,15 @@ __device__ __forceinline__ void send_tiles(const GemmParams& params) {
   for (JobCursor at(control().jobs); at.wait(); at.release()) {
     const Job job = at.job().in_uniform_registers();
     stage.skip(params.schedule.k_tiles);  // to the tile's last
-    if (!is_for_store_warp(params, job)) continue;
+    if (!is_for_store_warp<Config>(params, job)) continue;
     control().output.wait_full(turn);
-    send_slices<kTileN>(params, job, stage.address(), 0, kSlicesInStage<kTileN>);
+    send_slices<Config>(params, job, stage.address(), 0, kSlicesInStage<kTileN>);
     stage.release<kConsumerWarps>(stage);
     // Loads queue behind stores, so the last slice lets them catch up, for about a quarter of the next tile.
     constexpr int kQuarterKTileNs = 160, kMostKTiles = 16;
-    __nanosleep(kQuarterKTileNs * min(params.schedule.k_tiles, kMostKTiles));
-    send_slices<kTileN>(params, job, ptx::shared_address(spare_chunk(0)), kTileN - kSliceColumns, 1);
+    if (!Config::has(kTransposed) || !job.last)
+      __nanosleep(kQuarterKTileNs * min(params.schedule.k_tiles, kMostKTiles));
+    send_slices<Config>(params, job, ptx::shared_address(spare_chunk(0)), kTileN - kSliceColumns, 1);
     control().output.release(turn);
     turn.advance(1);
   }
@@ -474,9 +478,10 @@ __global__ void __launch_bounds__(kCtaThreads, Config::kFamily == Family::kSmall
     prefetch_maps(params);
     if (params.pdl_trigger == kAtStart) ptx::griddepcontrol_launch_dependents();
     wait_for_setup(params);
-    if (Config::kFamily == Family::kLargeM && params.out_is_aligned && ptx::elect_sync())
+    if (Config::kFamily == Family::kLargeM && !Config::has(kTransposed) && params.out_is_aligned &&
+        ptx::elect_sync())
       ptx::prefetch_tensormap(&params.warp_out_map);
-    if (!kSmall && !Config::kNeedsDecoding && params.has_store_warp) send_tiles<Config::kTileN>(params);
+    if (!kSmall && !Config::kNeedsDecoding && params.has_store_warp) send_tiles<Config>(params);
   }
 }
 

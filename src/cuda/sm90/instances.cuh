@@ -1,11 +1,11 @@
 // For the files in instances/, which share out the rows of kKernels so that they compile in parallel.
 #pragma once
 
+#include "cuda/sm90/decode/pair_down_kernel.cuh"
+#include "cuda/sm90/decode/pair_up_kernel.cuh"
 #include "cuda/sm90/gemm_kernel.cuh"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/moe_kernel.cuh"
-#include "cuda/sm90/pairs/down_kernel.cuh"
-#include "cuda/sm90/pairs/up_kernel.cuh"
 
 namespace ng::sm90 {
 

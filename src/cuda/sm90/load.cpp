@@ -2,6 +2,9 @@
 #include <utility>
 
 #include "cuda/moe/prepare.hpp"
+#include "cuda/sm90/convert.hpp"
+#include "cuda/sm90/decode/narrow.hpp"
+#include "cuda/sm90/gemv/run.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/lean/run.hpp"
 #include "cuda/sm90/prelude.hpp"
@@ -22,6 +25,9 @@ void load_kernels(Device& device) {
   for (const Kernel& kernel : kKernels) gpu::load_kernel(function_of(kernel), device.shared_bytes);
   gpu::load_prepare_kernel();
   load_prelude_kernels();
+  load_convert_kernel();
+  load_gemv_kernels();
+  load_narrow_kernels(device.shared_bytes);
   load_lean_kernels(device);
 
   const void* large = function_of(*find_kernel({WeightFormat::kFp8, MmaType::kE4m3}, Family::kLargeM));

@@ -1,8 +1,8 @@
 // Launching an MoE layer: two kernels for each pass over the tokens.
 #include "cuda/moe/prepare.hpp"
 #include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/decode/run.hpp"
 #include "cuda/sm90/instances.hpp"
-#include "cuda/sm90/pairs/run.hpp"
 #include "cuda/sm90/run.hpp"
 #include "plan/activations.hpp"
 
@@ -45,7 +45,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   prepare.by_pair = problem.has_tokens_by_pair();
   prepare.in_fragment_order = takes_fragment_order(plan.kernel->kind(), Family::kMoe);
   prepare.weight_only = problem.weight_only();
-  gpu::MoeParams& params = prepare.moe;
+  gpu::MoeParams params{};
   describe_layer(params, problem, tokens, hidden);
   Experts routed = problem;
   routed.gate_up.groups = routed.down.groups = problem.experts() - problem.shared_experts();
@@ -58,9 +58,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   params.counters = reinterpret_cast<int*>(base + layout.counters);
   params.expert_outputs = base + layout.expert_outputs;
   params.stages = stages_for(plan, problem);
-  // A stage has no room for a scale of each FP8 row. One for a whole expert costs nothing there.
-  params.up.epilogue.late_weight_scales = params.down.epilogue.late_weight_scales =
-      problem.down.has_late_scales() && (problem.gate_up.has_row_scales() || problem.down.has_row_scales());
+  params.up.epilogue.late_weight_scales = params.down.epilogue.late_weight_scales = has_late_scales(problem);
   if (problem.weight_only()) {
     params.up.set_late_scales_apart(problem.gate_up);
     params.down.set_late_scales_apart(problem.down);
@@ -92,6 +90,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
     params.out = from_row(problem.out, first);
     params.schedule = schedule_for(
         plan, problem, static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first)));
+    prepare.moe = gpu::PreparedPass::of(params);
     gpu::launch_prepare(prepare, placement);
     gpu::launch(function_of(*plan.kernel), grid, placement.stream, &params);
   }

@@ -120,37 +120,61 @@ inline constexpr int kSliceBytes = kConsumerWarps * kChunkBytes;
 template <int kN>
 inline constexpr int kSlicesInStage = ceil_div(kN, kSliceColumns) - 1;
 
-template <ng_format kDtype, int kN>
+// Transposed, a slice is a box for each warpgroup: the slice's columns by that warpgroup's 64 rows.
+template <ng_format kDtype, bool kTransposes, int kN>
+__device__ __forceinline__ void write_slice(uint8_t* slice, const DirectTile<kN>& tile, int warp,
+                                            int column) {
+  if constexpr (!kTransposes) return write_chunk<kDtype>(slice + warp * kChunkBytes, tile, column);
+  const int lane = lane_index();
+  const uint32_t own = ptx::shared_address(slice) + warp / 4 * kSliceBytes / 2 +
+                       (lane / 16 * 8 + lane % 8) * kChunkRowBytes +
+                       ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const float* eight = tile.accum + column / 2 + 8 * step;
+    uint32_t packed[4];
+    for (int i = 0; i < 4; ++i) packed[i] = gpu::pack_pair(eight[2 * i], eight[2 * i + 1], kDtype);
+    ptx::stmatrix_x4_trans(own + step * kChunkBytes, packed);
+  }
+}
+
+template <ng_format kDtype, bool kTransposes, int kN>
 __device__ __forceinline__ void write_slices(const DirectTile<kN>& tile, int warp, const Stage& stage) {
   static_assert(kSlicesInStage<kN> * kSliceBytes <= (kN + kFullTileM) * kTokenBytes);
-  write_chunk<kDtype>(spare_chunk(warp), tile, kN - kSliceColumns);
+  write_slice<kDtype, kTransposes>(spare_chunk(0), tile, warp, kN - kSliceColumns);
   sync_consumers();  // the other warps have finished with the stage too
 #pragma unroll
   for (int slice = 0; slice < kSlicesInStage<kN>; ++slice)
-    write_chunk<kDtype>(stage.memory() + slice * kSliceBytes + warp * kChunkBytes, tile,
-                        slice * kSliceColumns);
+    write_slice<kDtype, kTransposes>(stage.memory() + slice * kSliceBytes, tile, warp, slice * kSliceColumns);
 }
 
-template <int kN>
+template <bool kTransposes, int kN>
 __device__ __forceinline__ void write_slices(ng_format dtype, const DirectTile<kN>& tile, int warp,
                                              const Stage& stage) {
   ptx::cp_async_bulk_wait_read();
   __syncwarp();
-  dtype == NG_FLOAT16 ? write_slices<NG_FLOAT16>(tile, warp, stage)
-                      : write_slices<NG_BFLOAT16>(tile, warp, stage);
+  dtype == NG_FLOAT16 ? write_slices<NG_FLOAT16, kTransposes>(tile, warp, stage)
+                      : write_slices<NG_BFLOAT16, kTransposes>(tile, warp, stage);
   ptx::fence_proxy_async();
 }
 
 // Those at `source`, to the tile's columns from `column` on. Returns when they have been read.
-template <int kN>
+template <class Config>
 __device__ __forceinline__ void send_slices(const GemmParams& params, const TileRows& at, uint32_t source,
                                             int column, int slices) {
   if (ptx::elect_sync()) {
 #pragma unroll
     for (int slice = 0; slice < slices; ++slice) {
-      ptx::cp_async_bulk_tensor_store(&params.tile_out_map,
-                                      (at.n_tile * kN + column + slice * kSliceColumns) * 2, at.first_row,
-                                      at.token_group, source + slice * kSliceBytes);
+      const int n = at.n_tile * Config::kTileN + column + slice * kSliceColumns;
+      const uint32_t from = source + slice * kSliceBytes;
+      if constexpr (Config::has(kTransposed)) {
+#pragma unroll
+        for (int group = 0; group < 2; ++group)
+          ptx::cp_async_bulk_tensor_store(&params.tile_out_map, (at.first_row + 64 * group) * 2, n, 0,
+                                          from + group * kSliceBytes / 2);
+      } else {
+        ptx::cp_async_bulk_tensor_store(&params.tile_out_map, n * 2, at.first_row, at.token_group, from);
+      }
     }
     ptx::cp_async_bulk_commit_group();
   }

@@ -1,21 +1,18 @@
-// GEMVs on the tensor cores, for decode. A strip is 16 weight rows by one K tile, and
-// has a vector of its own. A stage holds eight strips, one for each consumer warp: they are wgmma's A
-// operand, their eight vectors are its B operand, and each warp keeps only its own column of the result.
+// The pipeline of the decode kernels. A strip is 16 weight rows by one K tile, and a vector is a K tile of
+// one token. A stage holds eight strips. Four of them are wgmma's A operand, and eight vectors its B operand.
 #pragma once
 
-#include "cuda/parts/fragment_order.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/sm90/decode/params.hpp"
 #include "cuda/sm90/mainloop/scaled_rows.cuh"
-#include "cuda/sm90/pairs/params.hpp"
 
 namespace ng::sm90 {
 
 // One warp cannot issue such small copies fast enough.
 inline constexpr int kStripsPerProducer = kConsumerWarps / kProducerWarps;
-inline constexpr int kVectorsAtOnce = kConsumerThreads / gpu::kGroupLanes;
 
-// Two CTAs of one kernel on an SM would share its bandwidth while another SM idles. Registers keep the up
-// CTAs apart, and shared memory the down CTAs; one of each still fits.
+// Of the pair kernels. Two CTAs of one kernel on an SM would share its bandwidth while another SM idles.
+// Registers keep the up CTAs apart, and shared memory the down CTAs; one of each still fits.
 constexpr int kUpRegisters = 88;
 constexpr int kDownRegisters = 80;
 static_assert(2 * kUpRegisters * kCtaThreads > 65536 &&
@@ -23,9 +20,9 @@ static_assert(2 * kUpRegisters * kCtaThreads > 65536 &&
 
 using StripBarriers = gpu::Ring<kMaxStripStages>;
 
-__device__ __forceinline__ void init(StripBarriers& barriers, int warp) {
+__device__ __forceinline__ void init(StripBarriers& barriers, int warp, int readers = kConsumerWarps) {
   if (!ptx::elect_sync()) return;
-  barriers.init<kCtaWarps>(warp, (1 + gpu::kLanes) * kProducerWarps, kConsumerWarps);
+  barriers.init<kCtaWarps>(warp, (1 + gpu::kLanes) * kProducerWarps, readers);
   ptx::fence_proxy_async();
 }
 
@@ -33,14 +30,15 @@ __device__ __forceinline__ void init(StripBarriers& barriers, int warp) {
 struct RowSources {
   const uint8_t *scales, *seconds;
 
-  __device__ __forceinline__ static RowSources of(const PairParams& params, int expert, int row, int k_tile) {
+  __device__ __forceinline__ static RowSources of(const DecodeParams& params, int expert, int row,
+                                                  int k_tile) {
     const bool shared = expert == params.shared_id;
     return {(shared ? params.shared_scales : params.scales.data) +
                 params.scales.offset(shared ? 0 : expert, row, k_tile),
             params.seconds.data + params.seconds.offset(expert, row, k_tile)};
   }
 
-  __device__ __forceinline__ RowSources after(const PairParams& params, int k_tiles) const {
+  __device__ __forceinline__ RowSources after(const DecodeParams& params, int k_tiles) const {
     return {scales + int64_t{k_tiles} * params.scales.k_tile_bytes,
             seconds + int64_t{k_tiles} * params.seconds.k_tile_bytes};
   }
@@ -58,14 +56,14 @@ struct Strips : Cursor {
   static constexpr int kVectorBytes = vector_bytes(kKind);
 
   StripBarriers& barriers;
-  const PairParams& params;
+  const DecodeParams& params;
   uint8_t* memory;
   int stages;
   FragmentReader<
       std::conditional_t<Config::kWeightOnly, gpu::Sizes<Config::kFormat>, typename Config::Traits>>
       reader;
 
-  __device__ __forceinline__ Strips(StripBarriers& ring, const PairParams& of, uint8_t* start)
+  __device__ __forceinline__ Strips(StripBarriers& ring, const DecodeParams& of, uint8_t* start)
       : barriers(ring), params(of), memory(start), stages(of.stages) {}
 
   __device__ __forceinline__ uint8_t* weights(int strip) const {
@@ -169,102 +167,105 @@ struct Strips : Cursor {
 
   __device__ __forceinline__ static bool has_results(int warp) { return lane_index() % 4 == warp / 2; }
 
-  // Lane 4g + warp / 2 gets the scaled results of the strip's rows g and g + 8. Frees the stage.
-  __device__ __forceinline__ float2 multiply(const uint8_t* vectors, int warp,
-                                             float vector_scale) requires(Config::kWeightOnly) {
-    const int row = warp * kStripRows + threadIdx.x % gpu::kLanes / 4;
-    barriers.wait_full(*this);
+  // Lane 4g + t has a strip's rows g and g + 8 times vectors 2t and 2t + 1, for each scale of those rows.
+  struct Products {
+    static constexpr int kCount = Config::kWeightOnly ? 1 : kGroups;
+    float accum[kCount][4];
+    float2 scales[kCount];
+
+    __device__ __forceinline__ void wait() {
+#pragma unroll
+      for (auto& four : accum) ptx::wgmma_wait_group<0>(four);
+    }
+  };
+
+  // By a warpgroup, on four strips of a full stage. `factor` goes into the scales.
+  __device__ __forceinline__ void start(Products& products, const uint8_t* vectors, int strip,
+                                        float factor) requires(Config::kWeightOnly) {
+    const int row = strip * kStripRows + threadIdx.x % gpu::kLanes / 4;
     WideFragment rows[1];
-    decode_halves<Config>(rows, 0, Tables{*this, row}, weights(warp));
-    float four[4];
+    decode_halves<Config>(rows, 0, Tables{*this, row}, weights(strip));
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
       const uint32_t b = (ptx::shared_address(vectors) + step / 4 * kSwizzleBytes) / 16 + step % 4 * 2;
-      wide_mma<Config::kMma>(four, rows[0].steps[step], ptx::wgmma_descriptor(b), step);
+      wide_mma<Config::kMma>(products.accum[0], rows[0].steps[step], ptx::wgmma_descriptor(b), step);
     }
     ptx::wgmma_commit_group();
-    const float unit = vector_scale * ScaledRows<Config>::Scaled::kUnit;
-    float2 own{unit, unit};
+    const float unit = factor * ScaledRows<Config>::Scaled::kUnit;
+    products.scales[0] = {unit, unit};
     if (info_of(Config::kFormat).global_scale && has_seconds())
-      own = {unit * *reinterpret_cast<const float*>(seconds(row)),
-             unit * *reinterpret_cast<const float*>(seconds(row + 8))};
-    ptx::wgmma_wait_group<0>(four);
-    barriers.release(*this);
-    advance(stages);
-    return {(warp % 2 == 0 ? four[0] : four[1]) * own.x, (warp % 2 == 0 ? four[2] : four[3]) * own.y};
+      products.scales[0] = {unit * *reinterpret_cast<const float*>(seconds(row)),
+                            unit * *reinterpret_cast<const float*>(seconds(row + 8))};
   }
 
-  __device__ __forceinline__ float2 multiply(const uint8_t* vectors, int warp,
-                                             float vector_scale) requires(!Config::kWeightOnly) {
-    const int lane = threadIdx.x % gpu::kLanes;
-    const int row = warp * kStripRows + lane / 4;
-    float mma_accum[kGroups][4];
+  __device__ __forceinline__ void start(Products& products, const uint8_t* vectors, int strip,
+                                        float factor) requires(!Config::kWeightOnly) {
+    const int row = strip * kStripRows + threadIdx.x % gpu::kLanes / 4;
     float2 own;
     if constexpr (Config::kNeedsDecoding) {
       Fragment<Config::kGroupK> rows[kGroups];
-      barriers.wait_full(*this);
       own = {own_scale(row), own_scale(row + 8)};
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) reader.read(rows[group], weights(warp), group);
+      for (int group = 0; group < kGroups; ++group) reader.read(rows[group], weights(strip), group);
       ptx::wgmma_fence();
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
-        issue_mma(mma_accum[group], rows[group],
+        issue_mma(products.accum[group], rows[group],
                   (ptx::shared_address(vectors) + group * Config::kGroupK) / 16);
       ptx::wgmma_commit_group();
     } else {
-      barriers.wait_full(*this);
-      start_mma(mma_accum[0], ptx::shared_address(weights(warp / 4 * 4)) / 16,
+      start_mma(products.accum[0], ptx::shared_address(weights(strip / 4 * 4)) / 16,
                 ptx::shared_address(vectors) / 16);
       own = {own_scale(row), own_scale(row + 8)};
     }
-    own = {own.x * vector_scale, own.y * vector_scale};
-    float2 group_scales[kGroups];
+    own = {own.x * factor, own.y * factor};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
-      group_scales[group] = kGroups == 1 ? own : from_quad_lane(own, group);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) ptx::wgmma_wait_group<0>(mma_accum[group]);
+      products.scales[group] = kGroups == 1 ? own : from_quad_lane(own, group);
+  }
+
+  __device__ __forceinline__ void leave() {
     barriers.release(*this);
     advance(stages);
+  }
+
+  // A stage of GEMVs: each warp has a strip and a vector of its own, and keeps only that column of the
+  // result. Lane 4g + warp / 2 gets the scaled results of rows g and g + 8.
+  __device__ __forceinline__ float2 multiply(const uint8_t* vectors, int warp, float vector_scale) {
+    Products products;
+    barriers.wait_full(*this);
+    start(products, vectors, warp, vector_scale);
+    products.wait();
+    leave();
 
     float2 sums{-0.0F, -0.0F};
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const float* four = mma_accum[group];
-      sums = {fmaf(warp % 2 == 0 ? four[0] : four[1], group_scales[group].x, sums.x),
-              fmaf(warp % 2 == 0 ? four[2] : four[3], group_scales[group].y, sums.y)};
+    for (int i = 0; i < Products::kCount; ++i) {
+      const float* four = products.accum[i];
+      sums = {fmaf(warp % 2 == 0 ? four[0] : four[1], products.scales[i].x, sums.x),
+              fmaf(warp % 2 == 0 ? four[2] : four[3], products.scales[i].y, sums.y)};
     }
     return sums;
   }
 };
 static_assert(kStripsPerProducer * kStripRows == gpu::kLanes);
 
-// Eight lanes store each vector, in wgmma's swizzle.
-__device__ __forceinline__ void store_vector(uint8_t* vectors, int vector, uint4 bytes) {
-  reinterpret_cast<uint4*>(vectors + vector * kTokenBytes)[(lane_index() ^ vector) % gpu::kGroupLanes] =
-      bytes;
+// By one warp. These weights depend on no routing, so memory need not idle while a block finds that.
+__device__ __forceinline__ void prefetch_shared_expert(const DecodeParams& params) {
+  constexpr int kPiece = 4096;
+#pragma unroll
+  for (const Span& weights : params.shared_weights) {
+#pragma unroll 1
+    for (int at = (lane_index() * gridDim.x + blockIdx.x) * kPiece; at < weights.bytes;
+         at += gpu::kLanes * gridDim.x * kPiece)
+      ptx::cp_async_bulk_prefetch_l2(weights.data + at, min(kPiece, weights.bytes - at));
+  }
 }
 
-// The same for sixteen 16-bit values each. Eight vectors have a panel for each half of the K tile.
-template <class Config>
-__device__ __forceinline__ void store_vector(uint8_t* vectors, int vector, const uint32_t (&pairs)[8]) {
-  const int part = lane_index() % gpu::kGroupLanes;
-  const auto chunk = [&](int index) {
-    return vectors + (vector / 8 * 2 + index / 8) * kSwizzleBytes + vector % 8 * kTokenBytes +
-           (index ^ vector) % 8 * 16;
-  };
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const uint32_t* eight = pairs + i / 4 * 4;
-    if constexpr (Config::kInFragmentOrder) {
-      reinterpret_cast<uint32_t*>(chunk(part % 2 * 8 + i))[part / 2] =
-          gpu::wide_fragment_pair({eight[0], eight[1], eight[2], eight[3]}, i % 4);
-    } else if (i % 4 == 0) {
-      *reinterpret_cast<uint4*>(chunk(2 * part + i / 4)) = {eight[0], eight[1], eight[2], eight[3]};
-    }
-  }
+// Of each sixteen lanes, eight have the gates of the channels from `channel` on, and eight their ups.
+__device__ __forceinline__ int own_weight_row(const gpu::Epilogue& epilogue, int channel) {
+  return (channel + lane_index() % 8) * epilogue.channel_step + lane_index() / 8 % 2 * epilogue.up_offset;
 }
 
 }  // namespace ng::sm90

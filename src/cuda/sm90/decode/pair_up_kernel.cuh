@@ -7,10 +7,10 @@
 // time. Pairs with the same expert read it at the same time, once from memory.
 #pragma once
 
-#include "cuda/moe/inputs.cuh"
 #include "cuda/parts/activation.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/pairs/strips.cuh"
+#include "cuda/sm90/decode/strips.cuh"
+#include "cuda/sm90/decode/vectors.cuh"
 
 namespace ng::sm90::pair_up {
 
@@ -39,7 +39,7 @@ __device__ __forceinline__ int quick_quotient(int dividend, int divisor) {
 }
 
 // Every producer warp works this out for itself, which saves a barrier.
-__device__ __forceinline__ Share find_share(const PairParams& params) {
+__device__ __forceinline__ Share find_share(const DecodeParams& params) {
   int64_t offsets[kPairsPerLane];
 #pragma unroll
   for (int i = 0; i < kPairsPerLane; ++i)
@@ -95,25 +95,8 @@ __device__ __forceinline__ Share receive(const Control& shared) {
   return {uniform(share.pair), uniform(share.expert), uniform(share.begin), uniform(share.end)};
 }
 
-// By one warp. These weights depend on no routing, so memory need not idle while a block finds that.
-__device__ __forceinline__ void prefetch_shared_expert(const PairParams& params) {
-  constexpr int kPiece = 4096;
-#pragma unroll
-  for (const Span& weights : params.shared_weights) {
-#pragma unroll 1
-    for (int at = (lane_index() * gridDim.x + blockIdx.x) * kPiece; at < weights.bytes;
-         at += gpu::kLanes * gridDim.x * kPiece)
-      ptx::cp_async_bulk_prefetch_l2(weights.data + at, min(kPiece, weights.bytes - at));
-  }
-}
-
-// Of each sixteen lanes, eight have the gates of the channels from `channel` on, and eight their ups.
-__device__ __forceinline__ int own_weight_row(const gpu::Epilogue& epilogue, int channel) {
-  return (channel + lane_index() % 8) * epilogue.channel_step + lane_index() / 8 % 2 * epilogue.up_offset;
-}
-
 template <class Config>
-__device__ __forceinline__ void produce(const PairParams& params, const Share& share, Strips<Config> strips,
+__device__ __forceinline__ void produce(const DecodeParams& params, const Share& share, Strips<Config> strips,
                                         int producer) {
   const int k_tiles = params.k_tiles.value;
   const auto policy =
@@ -141,8 +124,8 @@ __device__ __forceinline__ void produce(const PairParams& params, const Share& s
 }
 
 // By all the consumers, for a token whose groups share one scale.
-__device__ __forceinline__ gpu::FixedScale measure_token(const PairParams& params, Control& shared, int token,
-                                                         int warp) {
+__device__ __forceinline__ gpu::FixedScale measure_token(const DecodeParams& params, Control& shared,
+                                                         int token, int warp) {
   uint32_t largest = 0;
 #pragma unroll 2
   for (int column = threadIdx.x * gpu::kLaneValues; column < params.k;
@@ -159,8 +142,8 @@ __device__ __forceinline__ gpu::FixedScale measure_token(const PairParams& param
 
 // Each CTA quantises or copies its own token into `vectors`, one for each K tile.
 template <class Config>
-__device__ __forceinline__ void quantize_token(const PairParams& params, Control& shared, const Share& share,
-                                               int warp, uint8_t* vectors) {
+__device__ __forceinline__ void quantize_token(const DecodeParams& params, Control& shared,
+                                               const Share& share, int warp, uint8_t* vectors) {
   const int token = params.top_k.quotient(share.pair);
   const float factor =
       params.inputs.weight_on_input ? gpu::router_weight(params.inputs, params.top_k, share.pair) : 1.0F;
@@ -177,18 +160,8 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own = vector + i * kVectorsAtOnce;
-      float scale = 1.0F;
-      if constexpr (Config::kWeightOnly) {
-#pragma unroll
-        for (uint4& eight : lanes[i].raw)
-          if (params.inputs.weight_on_input) eight = gpu::weighted(eight, params.inputs.x.dtype, factor);
-        if (own < k_tiles)
-          store_vector<Config>(vectors, own, reinterpret_cast<const uint32_t(&)[8]>(lanes[i].raw));
-      } else {
-        const gpu::QuantizedLane quantized = lanes[i].quantize(params.inputs, fixed, factor);
-        if (own < k_tiles) store_vector(vectors, own, quantized.bytes);
-        scale = quantized.scale;
-      }
+      const float scale =
+          store_token<Config>(vectors, own, own < k_tiles, lanes[i], params.inputs, fixed, factor);
       if (own < k_tiles && threadIdx.x % gpu::kGroupLanes == 0) shared.token_scales[own] = scale;
     }
   }
@@ -199,7 +172,7 @@ __device__ __forceinline__ void quantize_token(const PairParams& params, Control
 // The warps share out K. After eight runs of channels, each adds up the sums of one and activates them. A
 // first round with no channels brings that code into the cache while the first weights are on their way.
 template <class Config>
-__device__ __forceinline__ void consume(const PairParams& params, Control& shared, const Share& share,
+__device__ __forceinline__ void consume(const DecodeParams& params, Control& shared, const Share& share,
                                         Strips<Config> strips, int warp, const uint8_t* vectors) {
   constexpr int kRoundChannels = 8 * kConsumerWarps;
   const gpu::Epilogue& epilogue = params.epilogue;
@@ -241,7 +214,7 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 }
 
 template <class Config>
-__global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ PairParams params) {
+__global__ void __maxnreg__(kUpRegisters) kernel(const __grid_constant__ DecodeParams params) {
   ptx::setmaxnreg_inc<kUpRegisters>();  // changes nothing, but makes the compiler reserve them all
   uint8_t* memory = shared_memory_in_register();
   auto& shared = *reinterpret_cast<Control*>(memory);

@@ -1,10 +1,10 @@
-// The second kernel of a layer in decode (up_kernel.cuh). A CTA owns some output columns and walks all
+// The second kernel of a layer in decode (pair_up_kernel.cuh). A CTA owns some output columns and walks all
 // the pairs in expert order, so the top-k sum stays in registers.
 #pragma once
 
-#include "cuda/moe/inputs.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/pairs/strips.cuh"
+#include "cuda/sm90/decode/strips.cuh"
+#include "cuda/sm90/decode/vectors.cuh"
 
 namespace ng::sm90::pair_down {
 
@@ -28,7 +28,7 @@ static_assert(sizeof(Control) <= kStripControlBytes);
 
 // Returns how many pairs have an expert. The up kernel has waited for the call's inputs before it let this
 // one start.
-__device__ __forceinline__ int sort_pairs(const PairParams& params, Control& shared) {
+__device__ __forceinline__ int sort_pairs(const DecodeParams& params, Control& shared) {
   constexpr int kLast = kMaxExperts * kMaxDecodePairs;
   const int pair = static_cast<int>(threadIdx.x);
   int expert = -1;
@@ -57,7 +57,7 @@ __device__ __forceinline__ int sort_pairs(const PairParams& params, Control& sha
 
 // Vector v is K tile v % k_tiles of sorted pair v / k_tiles.
 template <class Config>
-__device__ __forceinline__ void produce(const PairParams& params, Control& shared, Strips<Config> strips,
+__device__ __forceinline__ void produce(const DecodeParams& params, Control& shared, Strips<Config> strips,
                                         int producer, int vectors, int first_column, int n_strips) {
   const Divisor k_tiles = params.k_tiles;
   const bool second_strip = lane_index() >= kStripRows;
@@ -99,41 +99,18 @@ struct HiddenLane {
   int token;  // -1 past the last vector
   int expert;
 
-  __device__ __forceinline__ void load(const PairParams& params, const Control& shared, int first,
+  __device__ __forceinline__ void load(const DecodeParams& params, const Control& shared, int first,
                                        int vectors) {
     const Divisor k_tiles = params.k_tiles;
     const int vector = first + static_cast<int>(threadIdx.x / gpu::kGroupLanes);
     const int index = k_tiles.quotient(vector);
-    const int channel = static_cast<int>((vector - index * k_tiles.value) * kTileK +
-                                         threadIdx.x % gpu::kGroupLanes * gpu::kLaneValues);
     *this = {{}, 0.0F, -1, 0};
     if (vector >= vectors) return;
     const SortedPair sorted = shared.sorted[index];
     weight = sorted.weight;
     expert = sorted.expert;
     token = params.top_k.quotient(sorted.pair);
-    if (channel >= params.k) return;
-    const auto* source = reinterpret_cast<const float4*>(params.hidden + sorted.pair * params.k + channel);
-#pragma unroll
-    for (int i = 0; i < gpu::kLaneValues / 4; ++i) reinterpret_cast<float4*>(values)[i] = __ldca(source + i);
-  }
-
-  // Returns the vector's scale.
-  template <class Config>
-  __device__ __forceinline__ float store(const PairParams& params, uint8_t* vectors) const {
-    const auto vector = static_cast<int>(threadIdx.x / gpu::kGroupLanes);
-    if constexpr (Config::kWeightOnly) {
-      uint32_t pairs[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) pairs[i] = gpu::pack_bf16(values[2 * i], values[2 * i + 1]);
-      store_vector<Config>(vectors, vector, pairs);
-      return 1.0F;
-    } else {
-      const auto quantized =
-          gpu::quantize_group(values, gpu::FixedScale(params.epilogue.hidden_scale.of(expert)));
-      store_vector(vectors, vector, quantized.bytes);
-      return quantized.scale;
-    }
+    load_activations(values, params, sorted.pair, vector - index * k_tiles.value);
   }
 };
 
@@ -142,7 +119,7 @@ struct OwnOutputs {
   int token, column;
   bool exist, adds;
 
-  __device__ __forceinline__ OwnOutputs(const PairParams& params, int first_column, int n_strips) {
+  __device__ __forceinline__ OwnOutputs(const DecodeParams& params, int first_column, int n_strips) {
     const auto thread = static_cast<int>(gpu::thread_index());
     token = thread / (kMaxDownStrips * 4);
     column = first_column + thread % (kMaxDownStrips * 4) * 4;
@@ -150,10 +127,10 @@ struct OwnOutputs {
     adds = exist && params.add != nullptr;
   }
 
-  __device__ __forceinline__ const uint2* added(const PairParams& params) const {
+  __device__ __forceinline__ const uint2* added(const DecodeParams& params) const {
     return reinterpret_cast<const uint2*>(params.add + token * params.add_stride + column);
   }
-  __device__ __forceinline__ uint2* out(const PairParams& params) const {
+  __device__ __forceinline__ uint2* out(const DecodeParams& params) const {
     return reinterpret_cast<uint2*>(params.out + token * params.out_stride + column);
   }
 };
@@ -171,7 +148,7 @@ __device__ __forceinline__ void add_to_token(float2 (&sums)[kOwnTokens], int tok
 
 // The warps share out the pairs.
 template <int kOwnTokens>
-__device__ __forceinline__ void add_biases(const PairParams& params, const Control& shared, int warp,
+__device__ __forceinline__ void add_biases(const DecodeParams& params, const Control& shared, int warp,
                                            int pairs, int first_column, int n_strips,
                                            Sums<kOwnTokens>& sums) {
 #pragma unroll 1
@@ -194,14 +171,15 @@ __device__ __forceinline__ void add_biases(const PairParams& params, const Contr
 
 // Quantises the hidden activations a round of vectors at a time, and multiplies each by its strips.
 template <class Config, int kOwnTokens>
-__device__ __forceinline__ void consume(const PairParams& params, Control& shared, Strips<Config> strips,
+__device__ __forceinline__ void consume(const DecodeParams& params, Control& shared, Strips<Config> strips,
                                         int warp, int vectors, int n_strips, Sums<kOwnTokens>& sums) {
   HiddenLane hidden;
   hidden.load(params, shared, 0, vectors);
   for (int round = 0; round * kVectorsAtOnce < vectors; ++round) {
     uint8_t* bytes = reinterpret_cast<uint8_t*>(&shared) + kStripControlBytes +
                      round % 2 * kVectorsAtOnce * strips.kVectorBytes;
-    const float scale = hidden.store<Config>(params, bytes);
+    const float scale = store_activations<Config>(bytes, threadIdx.x / gpu::kGroupLanes, true, hidden.values,
+                                                  params.epilogue.hidden_scale.of(hidden.expert));
     shared.vectors[round % 2][threadIdx.x / gpu::kGroupLanes] = {scale * hidden.weight, hidden.token};
     ptx::fence_proxy_async();
     // Decoded weights need the registers meanwhile.
@@ -226,7 +204,7 @@ __device__ __forceinline__ void consume(const PairParams& params, Control& share
 
 // The warps' sums meet in the stages.
 template <int kOwnTokens>
-__device__ __forceinline__ void add_up_and_store(const PairParams& params, const OwnOutputs& own,
+__device__ __forceinline__ void add_up_and_store(const DecodeParams& params, const OwnOutputs& own,
                                                  const Sums<kOwnTokens>& sums, int warp, int first_column,
                                                  uint8_t* stages) {
   const uint2 added = own.adds ? *own.added(params) : uint2{};
@@ -255,7 +233,7 @@ __device__ __forceinline__ void add_up_and_store(const PairParams& params, const
 }
 
 template <class Config>
-__global__ void __maxnreg__(kDownRegisters) kernel(const __grid_constant__ PairParams params) {
+__global__ void __maxnreg__(kDownRegisters) kernel(const __grid_constant__ DecodeParams params) {
   ptx::griddepcontrol_launch_dependents();
   uint8_t* memory = shared_memory_in_register();
   auto& shared = *reinterpret_cast<Control*>(memory);

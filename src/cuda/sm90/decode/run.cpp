@@ -1,8 +1,9 @@
-#include "cuda/sm90/pairs/run.hpp"
+#include "cuda/sm90/decode/run.hpp"
 
 #include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/decode/narrow.hpp"
+#include "cuda/sm90/decode/params.hpp"
 #include "cuda/sm90/instances.hpp"
-#include "cuda/sm90/pairs/params.hpp"
 
 namespace ng::sm90 {
 namespace {
@@ -30,7 +31,7 @@ RowTable rows_of(const gpu::ScaleTable& table, int count, int last) {
 }
 
 // What differs between the two GEMMs. map_of(experts) makes the tensor map of their `matrix`.
-void describe(PairParams& params, const MoeProblem& problem, Weights Experts::*matrix, const View& bias,
+void describe(DecodeParams& params, const MoeProblem& problem, Weights Experts::*matrix, const View& bias,
               auto map_of) {
   const Weights& weights = problem.*matrix;
   gpu::Gemm gemm({}, weights, bias);
@@ -55,24 +56,28 @@ void describe(PairParams& params, const MoeProblem& problem, Weights Experts::*m
   params.shared_scales = static_cast<const uint8_t*>((problem.shared->*matrix).scales.data);
 }
 
-}  // namespace
+void describe_up(DecodeParams& params, const MoeProblem& problem) {
+  describe(params, problem, &Experts::gate_up, problem.gate_up_bias,
+           [](const Experts& experts) { return gpu::gate_up_tensor_map(experts, kStripRows / 2); });
+}
 
-void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
-              void* workspace) {
-  PairParams params{};
+void describe_down(DecodeParams& params, const MoeProblem& problem) {
+  describe(params, problem, &Experts::down, problem.down_bias,
+           [](const Experts& experts) { return gpu::tensor_map(experts.down, kStripRows); });
+}
+
+// What both GEMMs have in common.
+DecodeParams params_for(const MoeProblem& problem, void* workspace) {
+  DecodeParams params{};
   params.tokens = static_cast<int>(problem.tokens());
   params.pairs = params.tokens * problem.top_k();
   params.top_k = Divisor::of(problem.top_k());
   params.shared_id = problem.shared != nullptr ? problem.experts() - 1 : -1;
-  params.pdl_trigger = plan.pdl_trigger;
-  params.strips = plan.strips;
   if (problem.shared != nullptr) {
     params.shared_weights[0] = span_of(problem.shared->gate_up);
     params.shared_weights[1] = span_of(problem.shared->down);
   }
   params.inputs = gpu::Inputs::of(problem, 0);
-  params.quantizes_early = params.tokens == 1 && !problem.has_tokens_by_pair() && params.inputs.row_scales &&
-                           !problem.weight_only();
   params.hidden = static_cast<float*>(workspace);
   params.routed_scale = problem.routed_scale;
   params.out_dtype = problem.out.dtype;
@@ -80,20 +85,55 @@ void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placem
   params.add = problem.add.present() ? static_cast<const uint16_t*>(problem.add.data) : nullptr;
   params.out_stride = problem.out.row_stride;
   params.add_stride = problem.add.row_stride;
+  return params;
+}
 
-  describe(params, problem, &Experts::gate_up, problem.gate_up_bias,
-           [](const Experts& experts) { return gpu::gate_up_tensor_map(experts, kStripRows / 2); });
+}  // namespace
+
+void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
+              void* workspace) {
+  DecodeParams params = params_for(problem, workspace);
+  params.pdl_trigger = plan.pdl_trigger;
+  params.strips = plan.strips;
+  params.quantizes_early = params.tokens == 1 && !problem.has_tokens_by_pair() && params.inputs.row_scales &&
+                           !problem.weight_only();
+
+  describe_up(params, problem);
   params.stages = plan.up_stages;
   const int up_bytes = pair_up_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages);
   gpu::launch(function_of(*plan.up), placement.grid(placement.sms, kCtaThreads, up_bytes), placement.stream,
               &params);
 
-  describe(params, problem, &Experts::down, problem.down_bias,
-           [](const Experts& experts) { return gpu::tensor_map(experts.down, kStripRows); });
+  describe_down(params, problem);
   params.stages = plan.down_stages;
   const int down_bytes = pair_down_shared_bytes(plan.down->kind(), plan.down_stages);
   gpu::launch(function_of(*plan.down), placement.grid(plan.down_ctas(problem), kCtaThreads, down_bytes),
               placement.stream, &params);
+}
+
+// Under max_sms no kernel may start beside another, but each can still follow the last more closely.
+void run_plan(const NarrowPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
+              void* workspace) {
+  DecodeParams params = params_for(problem, workspace);
+  params.pdl_trigger = placement.whole_device ? plan.pdl_trigger : kNoTrigger;
+  params.ctas = Divisor::of(placement.sms);
+  params.late_scales = has_late_scales(problem);
+  params.expert_outputs = reinterpret_cast<uint16_t*>(params.hidden + params.pairs * problem.intermediate());
+  const auto launch = [&](const Kernel& kernel, int stages, int n_tiles) {
+    const bool up = kernel.family == Family::kPairUp;
+    params.stages = stages;
+    params.n_tiles = Divisor::of(n_tiles);
+    gpu::Grid grid = placement.grid(placement.sms, narrow_threads(up),
+                                    narrow_shared_bytes(kernel.kind(), params.k, stages));
+    grid.starts_early |= !up;
+    gpu::launch(narrow_function_of(kernel), grid, placement.stream, &params);
+  };
+
+  describe_up(params, problem);
+  launch(*plan.up, plan.up_stages, ceil_div(problem.intermediate(), kNarrowChannels));
+  describe_down(params, problem);
+  launch(*plan.down, plan.down_stages, ceil_div(problem.hidden(), kHalfN));
+  launch_narrow_combine(params, placement);
 }
 
 }  // namespace ng::sm90

@@ -1,4 +1,5 @@
-// What a pair kernel is told. Each line of parameters is a cache miss, so they come roughly in order of use.
+// What a decode kernel is told. Each line of parameters is a cache miss, so they come roughly in order of
+// use.
 #pragma once
 
 #include <cuda.h>
@@ -28,7 +29,7 @@ struct Span {
   int bytes = 0;
 };
 
-struct PairParams {
+struct DecodeParams {
   int pairs, stages;
   Divisor top_k, k_tiles;
   int n, k;
@@ -51,6 +52,11 @@ struct PairParams {
   uint16_t* out;
   const uint16_t* add;  // or null
   int64_t out_stride, add_stride;
+
+  // Only for narrow tiles.
+  Divisor n_tiles, ctas;
+  bool late_scales;          // of FP8 weights, which are then applied after the last K tile
+  uint16_t* expert_outputs;  // [pair][H], in bf16
 
   RowTable seconds;  // zero points or global scales
   CUtensorMap map, shared_map;

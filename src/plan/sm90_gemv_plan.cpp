@@ -1,0 +1,59 @@
+#include "plan/sm90_gemv_plan.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+const char* obstacle(const GemvPlan& plan, const GemmProblem& problem, const Device& device) {
+  if (kind_for(problem) != KernelKind{WeightFormat::kFp8, MmaType::kE4m3} ||
+      problem.grouping != Grouping::kNone || problem.a.rows > (problem.a.dtype == NG_E4M3 ? kMaxGemvRows : 1))
+    return "it needs a dense FP8 GEMM of at most 8 rows, or of one that is still to be quantised";
+  if (problem.options.batch_invariant || device.ctas_for(problem.options) < device.sms)
+    return "it cannot be batch_invariant, or keep to max_sms";
+  const Weights& weights = problem.b;
+  if (promotes_by_row(weights)) return "it takes no weights in 1 x 128 groups";
+  if (weights.rows % kStripRows != 0 || weights.cols % (4 * kTileK) != 0 ||
+      std::max(weights.row_stride, problem.a.row_stride) >= 1 << 25)
+    return "N must be a multiple of 16, K one of 512, and the rows' strides below 2^25";
+  const int warps = plan.warps(problem);
+  if (warps > kGemvWarps) return "K must be at most 4096 x burst";
+  if (problem.a.rows > 1 && plan.burst > 1) return "burst=2 takes one row";
+  return nullptr;
+}
+
+// Of CTAs that the SMs' registers hold.
+bool runs_in_one_wave(const GemvPlan& plan, const GemmProblem& problem, const Device& device) {
+  constexpr int kLaneRegisters = 512, kSchedulers = 4;
+  const int64_t ctas = ceil_div(problem.b.rows, kStripRows * device.sms);
+  return ctas * plan.warps(problem) <= kLaneRegisters / gemv_registers(plan.burst) * kSchedulers;
+}
+
+// The more warps the better, as long as all run at once.
+GemvPlan complete(GemvPlan plan, const GemmProblem& problem, const Device& device) {
+  const GemvPlan one{1};
+  const bool fits = one.warps(problem) <= kGemvWarps && runs_in_one_wave(one, problem, device);
+  plan::choose(plan.burst, fits || problem.a.rows > 1 ? 1 : 2);
+  return plan;
+}
+
+}  // namespace
+
+std::optional<GemvPlan> best_gemv_plan(const GemmProblem& problem, const Device& device) {
+  const GemvPlan plan = complete({}, problem, device);
+  return obstacle(plan, problem, device) == nullptr ? std::optional(plan) : std::nullopt;
+}
+
+std::optional<GemvPlan> choose_gemv_plan(const GemmProblem& problem, const Device& device) {
+  const std::string_view text = problem.options.plan;
+  if (text.empty()) {
+    // A second wave would start only when the first had ended.
+    const auto plan = best_gemv_plan(problem, device);
+    return plan && runs_in_one_wave(*plan, problem, device) ? plan : std::nullopt;
+  }
+  if (plan::first_word(text) != GemvPlan::kName) return std::nullopt;
+  const GemvPlan plan = complete(plan::parse<GemvPlan>(text), problem, device);
+  const char* rule = obstacle(plan, problem, device);
+  require(rule == nullptr, "options.plan is \"", text, "\", which cannot serve this call: ", rule);
+  return plan;
+}
+
+}  // namespace ng::sm90

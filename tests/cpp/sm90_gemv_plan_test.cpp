@@ -1,0 +1,50 @@
+// Hopper's plan for the smallest FP8 GEMMs.
+#include "plan/sm90_gemv_plan.hpp"
+
+#include "sm90_problems.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+TEST(GemvPlan, HasAThreadForEachOutputAndEachTokenScale) {
+  int served = 0;
+  for (const int64_t m : {1, 2, 8, 9}) {
+    for (int64_t k = kTileK; k <= 9000; k += kTileK) {
+      const GemmProblem problem = gemm_of({m, 64, k});
+      const auto plan = best_gemv_plan(problem, kH100);
+      if (!plan) continue;
+      SCOPED_TRACE(describe(problem, kH100));
+      ++served;
+      EXPECT_EQ(plan->warps(problem) * plan->burst * kTileK, k);
+      EXPECT_LE(plan->warps(problem), kGemvWarps);
+      EXPECT_GE(32 * plan->warps(problem), m * std::max<int64_t>(kStripRows, k / kTileK));
+    }
+  }
+  EXPECT_EQ(served, 16 + 8 + 8);
+}
+
+TEST(GemvPlan, IsChosenOnlyWhereAllOfItsCtasRunAtOnce) {
+  const auto burst = [](const GemmProblem& problem) {
+    return choose_gemv_plan(problem, kH100).value_or(GemvPlan{0}).burst;
+  };
+  EXPECT_EQ(burst(gemm_of({8, 5120, 2048})), 1);
+  EXPECT_EQ(burst(gemm_of({1, 7168, 2048}, kBf16)), 2);
+  EXPECT_EQ(burst(gemm_of({2, 7168, 2048})), 0);
+  EXPECT_EQ(burst(gemm_of({1, 6144, 4096})), 0);
+  EXPECT_EQ(burst(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.batch_invariant = true})), 0);
+  EXPECT_EQ(burst(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.max_sms = 100})), 0);
+}
+
+TEST(GemvPlan, AForcedOneThatCannotServeIsRefused) {
+  const auto force = [](const GemmShape& shape, const Encoding& tokens, const char* text) {
+    return choose_gemv_plan(gemm_of(shape, tokens, kPerBlock, {.plan = text}), kH100);
+  };
+  EXPECT_TRUE(force({1, 28672, 4096}, kBf16, "sm90-gemv"));
+  EXPECT_THROW(force({2, 512, 512}, kBf16, "sm90-gemv"), Error);
+  EXPECT_THROW(force({2, 512, 512}, kPerGroup, "sm90-gemv burst=2"), Error);
+  EXPECT_THROW(force({1, 520, 512}, kPerGroup, "sm90-gemv"), Error);
+  EXPECT_THROW(force({1, 512, 7168}, kPerGroup, "sm90-gemv burst=1"), Error);
+}
+
+}  // namespace
+}  // namespace ng::sm90
