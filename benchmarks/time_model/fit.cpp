@@ -136,7 +136,7 @@ Calls read_layers(const std::string& folder) {
     auto& plans = calls[concat(row.at("scheme"), " E=", size("experts"), " H=", size("hidden"),
                                " I=", size("intermediate"), " T=", size("tokens"), ' ', row.at("routing"))];
     for (const auto& [column, estimate] : {std::pair{"pairs_us", &estimate_pair_time},
-                                           {"narrow_us", &estimate_narrow_time},
+                                           {"experts_us", &estimate_expert_time},
                                            {"tiles_us", &estimate_tile_time}}) {
       if (row.at(column).empty()) continue;
       plans.push_back({[problem, of = estimate](const Costs& costs) { return of(problem, kH100, costs); },

@@ -40,7 +40,7 @@ FP8_SCHEMES_AND_ROWS = [
     (SCHEMES["tensor-fast"], (256, 4096)),
 ]
 OTHER_ROWS = (1, 16, 32, 64, 128, 256, 1024, 2048, 4096)
-LAYER_PLANS = ("pairs", "narrow", "tiles")
+LAYER_PLANS = ("pairs", "experts", "tiles")
 MODELS = [PRESETS[name] for name in ("deepseek-v3", "kimi-k2", "qwen3-30b-a3b", "qwen3-235b", "glm-4.5-air")]
 MODELS += [
     Model("Mixtral-8x7B", hidden=4096, intermediate=14336, experts=8, top_k=2, tp=4),

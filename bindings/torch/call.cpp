@@ -112,8 +112,10 @@ void Call::copy_back() {
 void* Call::allocate_workspace(void* call, size_t bytes) noexcept {
   try {
     Call& self = *static_cast<Call*>(call);
-    self.workspace_ = allocate_bytes(bytes, self.device_);
-    return self.workspace_.get();
+    if (is_current_gpu(self.device_)) return (self.raw_workspace_ = allocate_on_current_gpu(bytes)).get();
+    ng_tensor layout = contiguous(NG_E4M3, {static_cast<int64_t>(bytes)});
+    self.workspace_ = allocate(layout, self.device_);
+    return layout.data;
   } catch (...) {
     return nullptr;  // the C ABI reports it
   }

@@ -97,7 +97,8 @@ class Call {
   std::vector<Slot> slots_;  // one for each argument
   // The caching allocator hands it out again only on this stream, so it may be freed while kernels are
   // queued.
-  Memory workspace_{nullptr, nullptr};
+  GpuMemory raw_workspace_{nullptr, nullptr};
+  OptionalTensor workspace_;  // on any other device
 };
 
 }  // namespace ng::binding

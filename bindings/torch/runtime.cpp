@@ -42,12 +42,13 @@ void* current_stream(int32_t device) {
   return stream;
 }
 
-Memory allocate_bytes(size_t bytes, int32_t device) {
-  if (device == NG_CPU)
-    return {new std::byte[bytes], [](void* memory) -> int32_t {
-              delete[] static_cast<std::byte*>(memory);
-              return 0;
-            }};
+bool is_current_gpu(int32_t device) {
+  int32_t current = NG_CPU;
+  return device != NG_CPU && aoti_torch_get_current_device_index(&current) == AOTI_TORCH_SUCCESS &&
+         current == device;
+}
+
+GpuMemory allocate_on_current_gpu(size_t bytes) {
   static const auto allocate =
       cuda_shim<AOTITorchError(uint64_t, void**)>("aoti_torch_cuda_caching_allocator_raw_alloc");
   static const auto release =

@@ -24,9 +24,11 @@ int32_t to_int32(const char* name, int64_t value);
 // Null on the CPU.
 void* current_stream(int32_t device);
 
-// A tensor would cost the host a microsecond more. On a GPU, which must be the current one, it comes from
-// torch's caching allocator, and is null if that has no room.
-using Memory = std::unique_ptr<void, int32_t (*)(void*)>;
-Memory allocate_bytes(size_t bytes, int32_t device);
+// As torch sees it, which is not always as CUDA does.
+bool is_current_gpu(int32_t device);
+
+// From torch's caching allocator, for a microsecond less than a tensor. Null if that has no room.
+using GpuMemory = std::unique_ptr<void, int32_t (*)(void*)>;
+GpuMemory allocate_on_current_gpu(size_t bytes);
 
 }  // namespace ng::binding

@@ -60,7 +60,7 @@ def route(
     settings = _flatten(
         shape[1], "logits", top_k, scoring, renormalize, bias, groups, top_groups, scale, group_scoring
     )
-    if group_scoring == "top2":
+    if group_scoring == "top2":  # leave out what ends in the op's defaults
         settings = settings[:3] if bias is None and groups == top_groups == scale == 1 else settings[:-1]
     weights, ids = (_route if is_dynamo_compiling() else _route_eagerly)(logits, *settings)
     return weights, ids

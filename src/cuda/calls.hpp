@@ -36,7 +36,7 @@ inline bool is_for_hopper(const MaskedMoeProblem& layer) {
 inline bool is_for_hopper(const MoeProblem& layer) {
   const KernelKind kind = kind_for(layer);
   return sm90::has_kernels(kind, layer.gate_up, layer.options) &&
-         sm90::has_kernels({kind.format, mma_of_down(kind.mma)}, layer.down, layer.options);
+         sm90::has_kernels(kind.of_down(), layer.down, layer.options);
 }
 
 template <class Device, class Problem>
@@ -143,47 +143,53 @@ struct Call<portable::Device, GemmProblem> : TiledGemm<portable::Device> {
   using TiledGemm::TiledGemm;
 };
 
-// Hopper has plans of other kinds for the smallest and the largest dense GEMMs. At most one is chosen.
+// Hopper has plans of other kinds for the smallest and the largest dense GEMMs.
 template <>
 class Call<sm90::Device, GemmProblem> {
  public:
-  Call(const Gpu<sm90::Device>& gpu, const GemmProblem& problem) : gpu_(gpu), problem_(problem) {
-    if ((gemv_ = sm90::choose_gemv_plan(problem, gpu.own))) return;
-    if ((lean_ = sm90::choose_lean_plan(problem, gpu.own))) return;
-    if ((convert_ = sm90::choose_convert_plan(problem, gpu.own))) return;
-    tiled_.emplace(gpu, problem);
+  Call(const Gpu<sm90::Device>& gpu, const GemmProblem& problem)
+      : gpu_(gpu), problem_(problem), other_(choose_other(problem, gpu.own)) {
+    if (!other_) tiled_.emplace(gpu, problem);
   }
 
   [[nodiscard]] std::vector<std::string> plans() const {
     GemmProblem tiled = problem_;
-    if (!tiled_) tiled.options.plan = {};
+    if (other_) tiled.options.plan = {};
     std::vector<std::string> plans = TiledGemm(gpu_, tiled).plans();
-    const auto list = [&](const auto& chosen, const auto& best) {
-      if (chosen) plans.insert(plans.begin(), plan::print(*chosen));
-      if (!chosen && best) plans.push_back(plan::print(*best));
+    if (other_)
+      plans.insert(plans.begin(), std::visit([](const auto& kind) { return plan::print(kind); }, *other_));
+    const auto list = [&](const auto& best) {
+      if (best) plan::add_once(plans, plan::print(*best));
     };
-    list(gemv_, sm90::best_gemv_plan(problem_, gpu_.own));
-    list(lean_, sm90::best_lean_plan(problem_, gpu_.own));
-    list(convert_, sm90::best_convert_plan(problem_));
+    list(sm90::best_gemv_plan(problem_, gpu_.own));
+    list(sm90::best_lean_plan(problem_, gpu_.own));
+    list(sm90::best_convert_plan(problem_));
     return plans;
   }
+
   [[nodiscard]] size_t bytes() const {
-    return tiled_ ? tiled_->bytes() : convert_ ? workspace_bytes(*convert_, problem_) : 0;
+    const auto* convert = other_ ? std::get_if<sm90::ConvertPlan>(&*other_) : nullptr;
+    return tiled_ ? tiled_->bytes() : convert != nullptr ? workspace_bytes(*convert, problem_) : 0;
   }
 
   void run(const Context& context) const {
-    if (gemv_) sm90::run(*gemv_, problem_, gpu_.own, context);
-    if (lean_) sm90::run(*lean_, problem_, gpu_.own, context);
-    if (convert_) sm90::run(*convert_, problem_, gpu_.own, context);
+    if (other_) std::visit([&](const auto& kind) { sm90::run(kind, problem_, gpu_.own, context); }, *other_);
     if (tiled_) tiled_->run(context);
   }
 
  private:
+  using Other = std::variant<sm90::GemvPlan, sm90::LeanPlan, sm90::ConvertPlan>;
+
+  static std::optional<Other> choose_other(const GemmProblem& problem, const sm90::Device& device) {
+    if (const auto gemv = sm90::choose_gemv_plan(problem, device)) return *gemv;
+    if (const auto lean = sm90::choose_lean_plan(problem, device)) return *lean;
+    if (const auto convert = sm90::choose_convert_plan(problem, device)) return *convert;
+    return std::nullopt;
+  }
+
   const Gpu<sm90::Device>& gpu_;
   const GemmProblem& problem_;
-  std::optional<sm90::GemvPlan> gemv_;
-  std::optional<sm90::LeanPlan> lean_;
-  std::optional<sm90::ConvertPlan> convert_;
+  std::optional<Other> other_;
   std::optional<TiledGemm<sm90::Device>> tiled_;
 };
 

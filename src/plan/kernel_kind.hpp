@@ -10,6 +10,10 @@ struct KernelKind {
   MmaType mma;
 
   [[nodiscard]] constexpr bool weight_only() const { return mma != MmaType::kE4m3; }
+  // Of a layer's second GEMM, if this is its first's.
+  [[nodiscard]] constexpr KernelKind of_down() const {
+    return {format, mma == MmaType::kFloat16 ? MmaType::kBfloat16 : mma};
+  }
   friend constexpr bool operator==(const KernelKind&, const KernelKind&) = default;
 };
 
@@ -39,7 +43,5 @@ constexpr KernelKind kind_for(const MoeProblem& problem) {
                                        : half                             ? MmaType::kFloat16
                                                                           : MmaType::kBfloat16);
 }
-
-constexpr MmaType mma_of_down(MmaType up) { return up == MmaType::kFloat16 ? MmaType::kBfloat16 : up; }
 
 }  // namespace ng

@@ -12,15 +12,19 @@ constexpr int64_t kMostBytes = 31'000'000;  // within the promised workspace
 constexpr int kFewestRows = 4 * kTallTileM;
 
 int64_t most_pass_rows(const Weights& weights) {
-  return kMostBytes / (weights.cols + weights.cols / kTileK * 4) / kFullTileM * kFullTileM;
+  return kMostBytes / (weights.cols + round_up(weights.cols / kTileK, kScaleBatch) * 4) / kFullTileM *
+         kFullTileM;
 }
 
 const char* obstacle(const GemmProblem& problem) {
   if (kind_for(problem) != KernelKind{WeightFormat::kInt4G128, MmaType::kE4m3} ||
       problem.grouping != Grouping::kNone || scales_vary_along_k(plan::as_quantized(problem).a))
     return "it needs a dense GEMM of int4 in groups of 128, and FP8 tokens whose scales do not vary along K";
-  if (problem.bias.present() || problem.add.present() || problem.out.dtype == NG_FLOAT32 ||
-      !has_vector_rows(problem.out))
+  if (!scales_vary_along_k(problem.b)) return "K must be over 128, or it would round in another order";
+  // Where `out` starts is left to the call, since a query may not know.
+  View out = problem.out;
+  out.data = nullptr;
+  if (problem.bias.present() || problem.add.present() || out.dtype == NG_FLOAT32 || !has_vector_rows(out))
     return "it takes no bias or add, and needs 16-bit outputs in rows of whole 16 bytes";
   return most_pass_rows(problem.b) == 0 ? "128 rows of weights must fit the workspace limit" : nullptr;
 }

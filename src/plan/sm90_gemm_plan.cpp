@@ -242,7 +242,7 @@ GemmPlan choose_transposed_plan(const GemmProblem& problem, const Device& device
 }
 
 GemmPlan plan_of_down(GemmPlan plan) {
-  const KernelKind kind{plan.kernel->format, mma_of_down(plan.kernel->mma)};
+  const KernelKind kind = plan.kernel->kind().of_down();
   if (kind == plan.kernel->kind()) return plan;
   plan.kernel = std::ranges::find_if(kKernels, [&](const Kernel& kernel) {
     return kernel.kind() == kind && is_gemm(kernel.family) && kernel.has(kGated);

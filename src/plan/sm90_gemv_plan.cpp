@@ -15,8 +15,8 @@ const char* obstacle(const GemvPlan& plan, const GemmProblem& problem, const Dev
       std::max(weights.row_stride, problem.a.row_stride) >= 1 << 25)
     return "N must be a multiple of 16, K one of 512, and the rows' strides below 2^25";
   const int warps = plan.warps(problem);
-  if (warps > kGemvWarps) return "K must be at most 4096 x burst";
-  if (problem.a.rows > 1 && plan.burst > 1) return "burst=2 takes one row";
+  if (warps > kGemvWarps) return "K must be at most 4096 x depth";
+  if (problem.a.rows > 1 && plan.depth > 1) return "depth=2 takes one row";
   return nullptr;
 }
 
@@ -24,14 +24,14 @@ const char* obstacle(const GemvPlan& plan, const GemmProblem& problem, const Dev
 bool runs_in_one_wave(const GemvPlan& plan, const GemmProblem& problem, const Device& device) {
   constexpr int kLaneRegisters = 512, kSchedulers = 4;
   const int64_t ctas = ceil_div(problem.b.rows, kStripRows * device.sms);
-  return ctas * plan.warps(problem) <= kLaneRegisters / gemv_registers(plan.burst) * kSchedulers;
+  return ctas * plan.warps(problem) <= kLaneRegisters / gemv_registers(plan.depth) * kSchedulers;
 }
 
 // The more warps the better, as long as all run at once.
 GemvPlan complete(GemvPlan plan, const GemmProblem& problem, const Device& device) {
   const GemvPlan one{1};
   const bool fits = one.warps(problem) <= kGemvWarps && runs_in_one_wave(one, problem, device);
-  plan::choose(plan.burst, fits || problem.a.rows > 1 ? 1 : 2);
+  plan::choose(plan.depth, fits || problem.a.rows > 1 ? 1 : 2);
   return plan;
 }
 

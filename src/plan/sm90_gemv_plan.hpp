@@ -13,18 +13,18 @@ namespace ng::sm90 {
 inline constexpr int kGemvWarps = 32;  // at most
 inline constexpr int kMaxGemvRows = 8;
 
-constexpr int gemv_registers(int burst) { return burst == 1 ? 40 : 64; }
+constexpr int gemv_registers(int depth) { return depth == 1 ? 40 : 64; }
 
 struct GemvPlan {
-  int burst = plan::kOpen;  // K tiles that a warp takes
+  int depth = plan::kOpen;  // K tiles that a warp takes
 
   [[nodiscard]] int warps(const GemmProblem& problem) const {
-    return static_cast<int>(ceil_div(problem.b.cols, burst * kTileK));
+    return static_cast<int>(ceil_div(problem.b.cols, depth * kTileK));
   }
 
   static constexpr std::string_view kName = "sm90-gemv";
   static constexpr auto fields() {
-    return std::array{plan::Field<GemvPlan>{"burst", &GemvPlan::burst, 1, 2}};
+    return std::array{plan::Field<GemvPlan>{"depth", &GemvPlan::depth, 1, 2}};
   }
 };
 

@@ -15,8 +15,8 @@ enum class Family {
   kLargeM,     // GEMMs in tiles of exactly 128 rows
   kVariableM,  // GEMMs in which the device chooses each tile's height
   kMoe,        // a whole layer, in such tiles
-  kPairUp,     // the two kernels of a layer in decode
-  kPairDown,
+  kDecodeUp,   // the two kernels of a layer in decode
+  kDecodeDown,
 };
 
 constexpr bool is_gemm(Family family) { return family < Family::kMoe; }
@@ -37,7 +37,7 @@ struct Kernel {
   MmaType mma;
   Family family;
   int tile_n;
-  std::array<int, 6> tile_m;  // what a plan may ask for, rising, or a pair kernel's most tokens; then 0
+  std::array<int, 6> tile_m;  // what a plan may ask for, rising, or sm90-pairs' most tokens; then 0
   unsigned features;
   int stages;  // the most that pay
 
@@ -52,90 +52,90 @@ inline constexpr auto kKernels = [] {
   constexpr MmaType kE4m3 = MmaType::kE4m3, kBf16 = MmaType::kBfloat16, kFp16 = MmaType::kFloat16;
   // clang-format off
   return std::to_array<Kernel>({
-      // format   MMA    family      N    M                           features                            stages
-      {kFp8,      kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               8},
-      {kFp8,      kE4m3, kLargeM,    64,  {128},                      kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    96,  {128},                      kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    128, {128},                      kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    160, {128},                      kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    192, {128},                      kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    256, {128},                      kSplitK | kMulticast,               8},
-      {kFp8,      kE4m3, kLargeM,    128, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
-      {kFp8,      kE4m3, kLargeM,    192, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
-      {kFp8,      kE4m3, kLargeM,    256, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
-      {kFp8,      kE4m3, kLargeM,    256, {128},                      kMulticast | kTransposed,           8},
-      {kFp8,      kE4m3, kVariableM, 256, {16, 32, 64, 144},          kGated,                             8},
-      {kFp8,      kE4m3, kMoe,       256, {16, 32, 48, 64, 144},      kGated,                             4},
-      {kFp8,      kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                5},
-      {kFp8,      kE4m3, kPairDown,  16,  {16},                       kRowScales,                         7},
+      // format   MMA    family       N    M                           features                            stages
+      {kFp8,      kE4m3, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales,               8},
+      {kFp8,      kE4m3, kLargeM,     64,  {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,     96,  {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,     128, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,     160, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,     192, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,     256, {128},                      kSplitK | kMulticast,               8},
+      {kFp8,      kE4m3, kLargeM,     128, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,     192, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,     256, {128},                      kSplitK | kMulticast | kUnpromoted, 8},
+      {kFp8,      kE4m3, kLargeM,     256, {128},                      kMulticast | kTransposed,           8},
+      {kFp8,      kE4m3, kVariableM,  256, {16, 32, 64, 144},          kGated,                             8},
+      {kFp8,      kE4m3, kMoe,        256, {16, 32, 48, 64, 144},      kGated,                             4},
+      {kFp8,      kE4m3, kDecodeUp,   16,  {16},                       kGated | kRowScales,                5},
+      {kFp8,      kE4m3, kDecodeDown, 16,  {16},                       kRowScales,                         7},
 
-      {kInt4G128, kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
-      {kInt4G128, kE4m3, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
-      {kInt4G128, kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
-      {kInt4G128, kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G128, kE4m3, kPairUp,    16,  {16},                       kGated | kRowScales,                6},
-      {kInt4G128, kE4m3, kPairDown,  16,  {16},                       kRowScales,                         16},
+      {kInt4G128, kE4m3, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G128, kE4m3, kVariableM,  128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kInt4G128, kE4m3, kVariableM,  256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G128, kE4m3, kMoe,        256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G128, kE4m3, kDecodeUp,   16,  {16},                       kGated | kRowScales,                6},
+      {kInt4G128, kE4m3, kDecodeDown, 16,  {16},                       kRowScales,                         16},
 
-      {kInt4G64,  kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               12},
-      {kInt4G64,  kE4m3, kVariableM, 256, {16, 32, 64, 128},          kGated | kRowScales,                12},
-      {kInt4G64,  kE4m3, kMoe,       256, {16, 32, 48, 64, 128},      kGated | kRowScales,                8},
-      {kInt4G64,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
-      {kInt4G64,  kE4m3, kPairDown,  16,  {8},                        kRowScales,                         14},
+      {kInt4G64,  kE4m3, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales,               12},
+      {kInt4G64,  kE4m3, kVariableM,  256, {16, 32, 64, 128},          kGated | kRowScales,                12},
+      {kInt4G64,  kE4m3, kMoe,        256, {16, 32, 48, 64, 128},      kGated | kRowScales,                8},
+      {kInt4G64,  kE4m3, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
+      {kInt4G64,  kE4m3, kDecodeDown, 16,  {8},                        kRowScales,                         14},
 
-      {kInt4G32,  kE4m3, kSmallM,    128, {16, 32},                   kSplitK | kRowScales | kEveryLoop,  12},
-      {kInt4G32,  kE4m3, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales | kEveryLoop,   12},
-      {kInt4G32,  kE4m3, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G32,  kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
-      {kInt4G32,  kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
+      {kInt4G32,  kE4m3, kSmallM,     128, {16, 32},                   kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G32,  kE4m3, kVariableM,  256, {16, 32, 64, 96},           kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G32,  kE4m3, kMoe,        256, {16, 32, 48, 64, 96},       kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G32,  kE4m3, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
+      {kInt4G32,  kE4m3, kDecodeDown, 16,  {8},                        kRowScales,                         12},
 
-      {kMxfp8,    kE4m3, kSmallM,    128, {16, 32},                   kSplitK | kRowScales,               8},
-      {kMxfp8,    kE4m3, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales,                8},
-      {kMxfp8,    kE4m3, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales,                4},
-      {kMxfp8,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                4},
-      {kMxfp8,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         7},
+      {kMxfp8,    kE4m3, kSmallM,     128, {16, 32},                   kSplitK | kRowScales,               8},
+      {kMxfp8,    kE4m3, kVariableM,  256, {16, 32, 64, 96},           kGated | kRowScales,                8},
+      {kMxfp8,    kE4m3, kMoe,        256, {16, 32, 48, 64, 96},       kGated | kRowScales,                4},
+      {kMxfp8,    kE4m3, kDecodeUp,   16,  {8},                        kGated | kRowScales,                4},
+      {kMxfp8,    kE4m3, kDecodeDown, 16,  {8},                        kRowScales,                         7},
 
-      {kMxfp4,    kE4m3, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
-      {kMxfp4,    kE4m3, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
-      {kMxfp4,    kE4m3, kVariableM, 128, {128, 256},                 kSplitK | kRowScales | kUnpromoted, 8},
-      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
-      {kMxfp4,    kE4m3, kVariableM, 256, {16, 32, 64, 128, 144},     kRowScales | kUnpromoted,           12},
-      {kMxfp4,    kE4m3, kMoe,       256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
-      {kMxfp4,    kE4m3, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
-      {kMxfp4,    kE4m3, kPairDown,  16,  {8},                        kRowScales,                         12},
+      {kMxfp4,    kE4m3, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kMxfp4,    kE4m3, kVariableM,  128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kMxfp4,    kE4m3, kVariableM,  128, {128, 256},                 kSplitK | kRowScales | kUnpromoted, 8},
+      {kMxfp4,    kE4m3, kVariableM,  256, {16, 32, 64, 128, 144},     kGated | kRowScales | kEveryLoop,   12},
+      {kMxfp4,    kE4m3, kVariableM,  256, {16, 32, 64, 128, 144},     kRowScales | kUnpromoted,           12},
+      {kMxfp4,    kE4m3, kMoe,        256, {16, 32, 48, 64, 128, 144}, kGated | kRowScales | kEveryLoop,   8},
+      {kMxfp4,    kE4m3, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
+      {kMxfp4,    kE4m3, kDecodeDown, 16,  {8},                        kRowScales,                         12},
 
-      {kInt4G32,  kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
-      {kInt4G32,  kBf16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
-      {kInt4G32,  kBf16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
-      {kInt4G32,  kBf16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
-      {kInt4G32,  kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
-      {kInt4G32,  kBf16, kPairDown,  16,  {8},                        kRowScales,                         10},
+      {kInt4G32,  kBf16, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kInt4G32,  kBf16, kVariableM,  128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kInt4G32,  kBf16, kVariableM,  256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
+      {kInt4G32,  kBf16, kMoe,        256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
+      {kInt4G32,  kBf16, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
+      {kInt4G32,  kBf16, kDecodeDown, 16,  {8},                        kRowScales,                         10},
 
-      {kInt4G32,  kFp16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               12},
-      {kInt4G32,  kFp16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
-      {kInt4G32,  kFp16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales,                12},
-      {kInt4G32,  kFp16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales,                8},
-      {kInt4G32,  kFp16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
+      {kInt4G32,  kFp16, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales,               12},
+      {kInt4G32,  kFp16, kVariableM,  128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kInt4G32,  kFp16, kVariableM,  256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales,                12},
+      {kInt4G32,  kFp16, kMoe,        256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales,                8},
+      {kInt4G32,  kFp16, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
 
-      {kMxfp4,    kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
-      {kMxfp4,    kBf16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
-      {kMxfp4,    kBf16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
-      {kMxfp4,    kBf16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
-      {kMxfp4,    kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
-      {kMxfp4,    kBf16, kPairDown,  16,  {8},                        kRowScales,                         10},
+      {kMxfp4,    kBf16, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kMxfp4,    kBf16, kVariableM,  128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kMxfp4,    kBf16, kVariableM,  256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
+      {kMxfp4,    kBf16, kMoe,        256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
+      {kMxfp4,    kBf16, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
+      {kMxfp4,    kBf16, kDecodeDown, 16,  {8},                        kRowScales,                         10},
 
-      {kNvfp4,    kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
-      {kNvfp4,    kBf16, kVariableM, 128, {128, 256},                 kSplitK | kRowScales,               8},
-      {kNvfp4,    kBf16, kVariableM, 256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
-      {kNvfp4,    kBf16, kMoe,       256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
-      {kNvfp4,    kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                6},
-      {kNvfp4,    kBf16, kPairDown,  16,  {8},                        kRowScales,                         10},
+      {kNvfp4,    kBf16, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales | kEveryLoop,  12},
+      {kNvfp4,    kBf16, kVariableM,  128, {128, 256},                 kSplitK | kRowScales,               8},
+      {kNvfp4,    kBf16, kVariableM,  256, {16, 32, 64, 96, 128, 144}, kGated | kRowScales | kEveryLoop,   12},
+      {kNvfp4,    kBf16, kMoe,        256, {16, 32, 48, 64, 96, 144},  kGated | kRowScales | kEveryLoop,   8},
+      {kNvfp4,    kBf16, kDecodeUp,   16,  {8},                        kGated | kRowScales,                6},
+      {kNvfp4,    kBf16, kDecodeDown, 16,  {8},                        kRowScales,                         10},
 
-      {kMxfp8,    kBf16, kSmallM,    128, {16, 32, 64},               kSplitK | kRowScales,               8},
-      {kMxfp8,    kBf16, kVariableM, 128, {128},                      kSplitK | kRowScales,               8},
-      {kMxfp8,    kBf16, kVariableM, 256, {16, 32, 64, 96},           kGated | kRowScales,                8},
-      {kMxfp8,    kBf16, kMoe,       256, {16, 32, 48, 64, 96},       kGated | kRowScales,                4},
-      {kMxfp8,    kBf16, kPairUp,    16,  {8},                        kGated | kRowScales,                4},
-      {kMxfp8,    kBf16, kPairDown,  16,  {8},                        kRowScales,                         6},
+      {kMxfp8,    kBf16, kSmallM,     128, {16, 32, 64},               kSplitK | kRowScales,               8},
+      {kMxfp8,    kBf16, kVariableM,  128, {128},                      kSplitK | kRowScales,               8},
+      {kMxfp8,    kBf16, kVariableM,  256, {16, 32, 64, 96},           kGated | kRowScales,                8},
+      {kMxfp8,    kBf16, kMoe,        256, {16, 32, 48, 64, 96},       kGated | kRowScales,                4},
+      {kMxfp8,    kBf16, kDecodeUp,   16,  {8},                        kGated | kRowScales,                4},
+      {kMxfp8,    kBf16, kDecodeDown, 16,  {8},                        kRowScales,                         6},
   });
   // clang-format on
 }();

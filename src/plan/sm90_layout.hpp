@@ -190,22 +190,26 @@ constexpr int pair_down_shared_bytes(KernelKind kind, int stages) {
          std::max(stages * strip_stage_bytes(kind), kDownSumBytes);
 }
 
-// Narrow tiles. Shared memory: the control block, a tile's vectors, their scales, then the stages.
-inline constexpr int kNarrowTileM = 8;
-inline constexpr int kNarrowChannels = 32;  // of an up tile, whose stages hold two K tiles
-inline constexpr int kMaxNarrowPairs = 256;
-inline constexpr int kNarrowControlBytes = 7168;
+// Of sm90-experts. Shared memory: the control block, a tile's vectors, their scales, then the stages.
+inline constexpr int kExpertTileM = 8;
+inline constexpr int kExpertTileChannels = 32;  // of an up tile, whose stages hold two K tiles
+inline constexpr int kMaxSortedPairs = 256;
+inline constexpr int kExpertControlBytes = 7168;
 
-NG_HOST_DEVICE constexpr int narrow_first_scale(KernelKind kind, int k_tiles) {
-  return kNarrowControlBytes + round_up(k_tiles, 2) * kNarrowTileM * vector_bytes(kind);
+// Up has twice the consumers' number of warps for its tokens.
+NG_HOST_DEVICE constexpr int quantizer_warps(bool up) { return (up ? 2 : 1) * kConsumerWarps; }
+NG_HOST_DEVICE constexpr int expert_threads(bool up) { return (quantizer_warps(up) + kProducerWarps) * 32; }
+
+NG_HOST_DEVICE constexpr int expert_first_scale(KernelKind kind, int k_tiles) {
+  return kExpertControlBytes + round_up(k_tiles, 2) * kExpertTileM * vector_bytes(kind);
 }
 
-NG_HOST_DEVICE constexpr int narrow_first_stage(KernelKind kind, int k_tiles) {
-  return narrow_first_scale(kind, k_tiles) + round_up(k_tiles * kNarrowTileM * 4, kSwizzleBytes);
+NG_HOST_DEVICE constexpr int expert_first_stage(KernelKind kind, int k_tiles) {
+  return expert_first_scale(kind, k_tiles) + round_up(k_tiles * kExpertTileM * 4, kSwizzleBytes);
 }
 
-constexpr int narrow_shared_bytes(KernelKind kind, int k, int stages) {
-  return narrow_first_stage(kind, ceil_div(k, kTileK)) + stages * strip_stage_bytes(kind);
+constexpr int expert_shared_bytes(KernelKind kind, int k, int stages) {
+  return expert_first_stage(kind, ceil_div(k, kTileK)) + stages * strip_stage_bytes(kind);
 }
 
 }  // namespace ng::sm90

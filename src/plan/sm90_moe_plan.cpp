@@ -11,9 +11,9 @@ namespace {
 MoePlan plan_from(std::string_view text, const MoeProblem& problem, const Device& device) {
   const std::string_view name = plan::first_word(text);
   if (name == PairPlan::kName) return complete(plan::parse<PairPlan>(text), problem, device);
-  if (name == NarrowPlan::kName) return complete(plan::parse<NarrowPlan>(text), problem, device);
+  if (name == ExpertPlan::kName) return complete(plan::parse<ExpertPlan>(text), problem, device);
   require(name == TilePlan::kName, "options.plan is \"", text, "\"; a plan for this GPU starts with ",
-          PairPlan::kName, ", ", NarrowPlan::kName, " or ", TilePlan::kName);
+          PairPlan::kName, ", ", ExpertPlan::kName, " or ", TilePlan::kName);
   return complete(plan::parse<TilePlan>(text), problem, device);
 }
 
@@ -31,7 +31,7 @@ bool has_pair_cliff(const MoeProblem& problem, const Device& device) {
   constexpr int kCliff = 2;
   const Costs drafts{.clumping = std::numeric_limits<double>::infinity()};
   return problem.tokens() > kCliff &&
-         estimate_pair_time(problem, device, drafts) > kCliff * estimate_narrow_time(problem, device, drafts);
+         estimate_pair_time(problem, device, drafts) > kCliff * estimate_expert_time(problem, device, drafts);
 }
 
 // Nothing if that is the tile plan.
@@ -46,7 +46,7 @@ std::optional<MoePlan> fastest_in_decode(const MoeProblem& problem, const Device
     best_time = time;
   };
   if (!has_pair_cliff(problem, device)) consider(PairPlan{}, estimate_pair_time(problem, device));
-  consider(NarrowPlan{}, estimate_narrow_time(problem, device));
+  consider(ExpertPlan{}, estimate_expert_time(problem, device));
   return best;
 }
 
@@ -54,7 +54,7 @@ std::optional<MoePlan> fastest_in_decode(const MoeProblem& problem, const Device
 
 MoePlan choose_plan(const MoeProblem& problem, const Device& device) {
   const std::string_view text = problem.options.plan;
-  if (text.empty() && problem.tokens() * problem.top_k() <= kMaxNarrowPairs) {
+  if (text.empty() && problem.tokens() * problem.top_k() <= kMaxSortedPairs) {
     if (const auto plan = fastest_in_decode(problem, device)) return *plan;
   }
   const MoePlan plan =
@@ -71,7 +71,7 @@ std::vector<std::string> list_plans(const MoeProblem& problem, const Device& dev
   const std::string in_passes =
       concat("sm90-tiles pass=", std::clamp<int64_t>(ceil_div(problem.tokens(), 3), 1, kMaxPassPairs));
   for (const char* text :
-       {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 strips=4", "sm90-narrow", "sm90-tiles",
+       {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 strips=4", "sm90-experts", "sm90-tiles",
         "sm90-tiles tile_m=16 stages=5", "sm90-tiles tile_m=64 slab=2 ring=2 combine=2",
         "sm90-tiles tile_m=144 slab=1048576 combine=4", "sm90-tiles tile_m=128 slab=1048576 combine=4",
         "sm90-tiles tile_m=96", "sm90-tiles slab=5 run=3", "sm90-tiles slab=1 ring=1 stages=3 sorters=3",

@@ -5,13 +5,13 @@
 #include <variant>
 #include <vector>
 
-#include "plan/sm90_narrow_plan.hpp"
+#include "plan/sm90_expert_plan.hpp"
 #include "plan/sm90_pair_plan.hpp"
 #include "plan/sm90_tile_plan.hpp"
 
 namespace ng::sm90 {
 
-using MoePlan = std::variant<PairPlan, NarrowPlan, TilePlan>;
+using MoePlan = std::variant<PairPlan, ExpertPlan, TilePlan>;
 
 // The plan that options.plan names, or else the fastest.
 MoePlan choose_plan(const MoeProblem& problem, const Device& device);

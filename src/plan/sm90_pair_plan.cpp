@@ -18,8 +18,7 @@ bool has_plain_tables(const Weights& weights) {
 
 StripKernels strip_kernels_for(const MoeProblem& problem) {
   const KernelKind kind = kind_for(problem);
-  return {find_kernel(kind, Family::kPairUp),
-          find_kernel({kind.format, mma_of_down(kind.mma)}, Family::kPairDown)};
+  return {find_kernel(kind, Family::kDecodeUp), find_kernel(kind.of_down(), Family::kDecodeDown)};
 }
 
 const char* strip_obstacle(const StripKernels& kernels, const MoeProblem& problem) {

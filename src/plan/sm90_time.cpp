@@ -114,22 +114,22 @@ double estimate_tile_time(const MoeProblem& problem, const Device& device, const
                     k_tile * problem.hidden() / kTileK, 0);
 }
 
-double estimate_narrow_time(const MoeProblem& problem, const Device& device, const Costs& costs) {
+double estimate_expert_time(const MoeProblem& problem, const Device& device, const Costs& costs) {
   const LayerLoad load = expected_load(problem, costs);
   const double past_tile =
-      std::max(1 - kNarrowTileM / std::max(static_cast<double>(problem.tokens()), 1.0), 0.0);
-  const double m_tiles = load.experts + costs.narrow_repeats * past_tile * load.pairs;
+      std::max(1 - kExpertTileM / std::max(static_cast<double>(problem.tokens()), 1.0), 0.0);
+  const double m_tiles = load.experts + costs.expert_repeats * past_tile * load.pairs;
   const auto rounds = [&](int n_tiles) {
     return std::max(m_tiles * n_tiles / device.ctas_for(problem.options), 1.0);
   };
-  const double stage = problem.weight_only()                 ? costs.wide_narrow_stage
-                       : needs_decoding(problem.down.format) ? costs.decoded_narrow_stage
-                                                             : costs.narrow_stage;
-  const double up = rounds(ceil_div(problem.intermediate(), kNarrowChannels)) *
+  const double stage = problem.weight_only()                 ? costs.wide_expert_stage
+                       : needs_decoding(problem.down.format) ? costs.decoded_expert_stage
+                                                             : costs.expert_stage;
+  const double up = rounds(ceil_div(problem.intermediate(), kExpertTileChannels)) *
                     ceil_div(problem.hidden(), 2 * kTileK) * stage;
   const double down_tiles = rounds(ceil_div(problem.hidden(), kHalfN));
   const double down = down_tiles * ceil_div(problem.intermediate(), kTileK) * stage;
-  return costs.narrow_launch + down_tiles * costs.narrow_down_tile +
+  return costs.expert_launch + down_tiles * costs.expert_down_tile +
          overlapped(m_tiles * load.expert_bytes / costs.layer_bytes_per_us, up + down, 0);
 }
 

@@ -66,12 +66,12 @@ struct Costs {
   double wide_strip = 0.045;
   double decoded_vector = 0.0252;  // of hidden activations, which every down CTA quantises between its MMAs
   double pair_launch = 6.56;
-  double narrow_launch = 10;
-  double narrow_stage = 0.252;  // on one SM
-  double decoded_narrow_stage = 0.417;
-  double wide_narrow_stage = 0.367;
-  double narrow_down_tile = 0.409;  // besides its stages
-  double narrow_repeats = 0.0343;   // further tiles of popular experts, for each pair past eight tokens
+  double expert_launch = 10;
+  double expert_stage = 0.252;  // on one SM
+  double decoded_expert_stage = 0.417;
+  double wide_expert_stage = 0.367;
+  double expert_down_tile = 0.409;  // besides its stages
+  double expert_repeats = 0.0343;   // further tiles of popular experts, for each pair past eight tokens
   double tile_launch = 21;
   double up_k_tile = 0.366;  // no down tile starts before its expert's up tiles have finished
   double decoded_up_k_tile = 0.815;
@@ -87,7 +87,7 @@ double estimate_time(const ConvertPlan& plan, const GemmProblem& problem, const 
 
 // Of a layer's kinds of plan, where several can serve it.
 double estimate_pair_time(const MoeProblem& problem, const Device& device, const Costs& costs = {});
-double estimate_narrow_time(const MoeProblem& problem, const Device& device, const Costs& costs = {});
+double estimate_expert_time(const MoeProblem& problem, const Device& device, const Costs& costs = {});
 double estimate_tile_time(const MoeProblem& problem, const Device& device, const Costs& costs = {});
 
 }  // namespace ng::sm90

@@ -16,7 +16,7 @@ GemmProblem int4_gemm(const GemmShape& shape, const Options& options = {}) {
 TEST(ConvertPlan, KeepsThePromisedWorkspaceAndHasAKernelForEachPass) {
   for (const Device& device : kDevices) {
     for (const int64_t n : {8, 4096, 28672, 152'064}) {
-      for (const int64_t k : {128, 7168, 131'072}) {
+      for (const int64_t k : {256, 640, 7168, 131'072}) {
         const GemmProblem problem = int4_gemm({3000, n, k});
         SCOPED_TRACE(describe(problem, device));
         const ConvertPlan plan = best_convert_plan(problem).value_or(ConvertPlan{0});
@@ -40,6 +40,13 @@ TEST(ConvertPlan, IsChosenOnlyForManyRows) {
   EXPECT_FALSE(choose_convert_plan(int4_gemm({8192, 4096, 7168}, {.plan = "sm90-gemm"}), kH100));
 }
 
+TEST(ConvertPlan, DoesNotDependOnWhereTheOutputStarts) {
+  alignas(16) std::array<std::byte, 16> memory{};
+  GemmProblem problem = int4_gemm({8192, 4096, 7168});
+  problem.out.data = &memory.at(8);
+  EXPECT_TRUE(choose_convert_plan(problem, kH100));
+}
+
 TEST(ConvertPlan, AForcedOneThatCannotServeIsRefused) {
   const auto force = [](const GemmShape& shape, const char* text) {
     return choose_convert_plan(int4_gemm(shape, {.plan = text}), kH100);
@@ -47,6 +54,7 @@ TEST(ConvertPlan, AForcedOneThatCannotServeIsRefused) {
   EXPECT_TRUE(force({1, 256, 256}, "sm90-convert pass=128"));
   EXPECT_THROW(force({1, 256, 256}, "sm90-convert pass=200"), Error);
   EXPECT_THROW(force({1, 8192, 8192}, "sm90-convert pass=8192"), Error);
+  EXPECT_THROW(force({1, 256, 128}, "sm90-convert"), Error);
   EXPECT_THROW(force({1, 255, 256}, "sm90-convert"), Error);
   EXPECT_THROW(force({1, 256, 1 << 20}, "sm90-convert"), Error);
 }

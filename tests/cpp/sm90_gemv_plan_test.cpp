@@ -15,7 +15,7 @@ TEST(GemvPlan, HasAThreadForEachOutputAndEachTokenScale) {
       if (!plan) continue;
       SCOPED_TRACE(describe(problem, kH100));
       ++served;
-      EXPECT_EQ(plan->warps(problem) * plan->burst * kTileK, k);
+      EXPECT_EQ(plan->warps(problem) * plan->depth * kTileK, k);
       EXPECT_LE(plan->warps(problem), kGemvWarps);
       EXPECT_GE(32 * plan->warps(problem), m * std::max<int64_t>(kStripRows, k / kTileK));
     }
@@ -24,15 +24,15 @@ TEST(GemvPlan, HasAThreadForEachOutputAndEachTokenScale) {
 }
 
 TEST(GemvPlan, IsChosenOnlyWhereAllOfItsCtasRunAtOnce) {
-  const auto burst = [](const GemmProblem& problem) {
-    return choose_gemv_plan(problem, kH100).value_or(GemvPlan{0}).burst;
+  const auto depth = [](const GemmProblem& problem) {
+    return choose_gemv_plan(problem, kH100).value_or(GemvPlan{0}).depth;
   };
-  EXPECT_EQ(burst(gemm_of({8, 5120, 2048})), 1);
-  EXPECT_EQ(burst(gemm_of({1, 7168, 2048}, kBf16)), 2);
-  EXPECT_EQ(burst(gemm_of({2, 7168, 2048})), 0);
-  EXPECT_EQ(burst(gemm_of({1, 6144, 4096})), 0);
-  EXPECT_EQ(burst(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.batch_invariant = true})), 0);
-  EXPECT_EQ(burst(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.max_sms = 100})), 0);
+  EXPECT_EQ(depth(gemm_of({8, 5120, 2048})), 1);
+  EXPECT_EQ(depth(gemm_of({1, 7168, 2048}, kBf16)), 2);
+  EXPECT_EQ(depth(gemm_of({2, 7168, 2048})), 0);
+  EXPECT_EQ(depth(gemm_of({1, 6144, 4096})), 0);
+  EXPECT_EQ(depth(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.batch_invariant = true})), 0);
+  EXPECT_EQ(depth(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.max_sms = 100})), 0);
 }
 
 TEST(GemvPlan, AForcedOneThatCannotServeIsRefused) {
@@ -41,9 +41,9 @@ TEST(GemvPlan, AForcedOneThatCannotServeIsRefused) {
   };
   EXPECT_TRUE(force({1, 28672, 4096}, kBf16, "sm90-gemv"));
   EXPECT_THROW(force({2, 512, 512}, kBf16, "sm90-gemv"), Error);
-  EXPECT_THROW(force({2, 512, 512}, kPerGroup, "sm90-gemv burst=2"), Error);
+  EXPECT_THROW(force({2, 512, 512}, kPerGroup, "sm90-gemv depth=2"), Error);
   EXPECT_THROW(force({1, 520, 512}, kPerGroup, "sm90-gemv"), Error);
-  EXPECT_THROW(force({1, 512, 7168}, kPerGroup, "sm90-gemv burst=1"), Error);
+  EXPECT_THROW(force({1, 512, 7168}, kPerGroup, "sm90-gemv depth=1"), Error);
 }
 
 }  // namespace

@@ -55,13 +55,13 @@ void expect_within_limits(const PairPlan& plan, const MoeProblem& problem, const
   EXPECT_LT(int64_t{problem.intermediate()} / 8 * ctas, kTwoTo31);
 }
 
-void expect_within_limits(const NarrowPlan& plan, const MoeProblem& problem, const Device& device) {
-  EXPECT_LE(narrow_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages), device.shared_bytes);
-  EXPECT_LE(narrow_shared_bytes(plan.down->kind(), problem.intermediate(), plan.down_stages),
+void expect_within_limits(const ExpertPlan& plan, const MoeProblem& problem, const Device& device) {
+  EXPECT_LE(expert_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages), device.shared_bytes);
+  EXPECT_LE(expert_shared_bytes(plan.down->kind(), problem.intermediate(), plan.down_stages),
             device.shared_bytes);
-  EXPECT_LE(problem.tokens() * problem.top_k(), kMaxNarrowPairs);
+  EXPECT_LE(problem.tokens() * problem.top_k(), kMaxSortedPairs);
   // The kernels work this out in 32 bits.
-  EXPECT_LT(int64_t{kMaxNarrowPairs} * ceil_div(problem.intermediate(), kNarrowChannels) * device.sms,
+  EXPECT_LT(int64_t{kMaxSortedPairs} * ceil_div(problem.intermediate(), kExpertTileChannels) * device.sms,
             kTwoTo31);
 }
 
@@ -167,17 +167,18 @@ TEST(Sm90Plan, BatchInvariantGetsOnlyPlansThatSumAsTilesDo) {
   for_each_call(1, invariant, [](const MoeProblem& problem, const Device& device) {
     for (const std::string& text : list_plans(problem, device)) {
       const bool fp8 = problem.down.format == WeightFormat::kFp8;
-      EXPECT_TRUE(text.starts_with(TilePlan::kName) || (fp8 && text.starts_with(NarrowPlan::kName))) << text;
+      EXPECT_TRUE(text.starts_with(TilePlan::kName) || (fp8 && text.starts_with(ExpertPlan::kName))) << text;
     }
   });
   EXPECT_TRUE(std::holds_alternative<PairPlan>(forced(layer_of(kDeepSeekTp8, 1), "sm90-pairs", kH100)));
   expect_refusal(layer_of(kDeepSeekTp8, 1, invariant), "sm90-pairs", "batch_invariant");
-  expect_refusal(layer_of({256, 8, 7168, 256, test::kMxfp4}, 1, invariant), "sm90-narrow", "batch_invariant");
+  expect_refusal(layer_of({256, 8, 7168, 256, test::kMxfp4}, 1, invariant), "sm90-experts",
+                 "batch_invariant");
 }
 
-TEST(Sm90Plan, DecodeThatPairsCannotServeGetsNarrowTiles) {
+TEST(Sm90Plan, DecodeThatPairsCannotServeGetsExpertTiles) {
   for (const Options& options : {Options{.batch_invariant = true}, Options{.max_sms = 108}})
-    EXPECT_TRUE(std::holds_alternative<NarrowPlan>(choose_plan(layer_of(kDeepSeekTp8, 1, options), kH100)));
+    EXPECT_TRUE(std::holds_alternative<ExpertPlan>(choose_plan(layer_of(kDeepSeekTp8, 1, options), kH100)));
 }
 
 TEST(Sm90Plan, EightDraftsDoNotReadTheirExpertsEightTimes) {
@@ -198,7 +199,7 @@ TEST(Sm90Plan, ForcedFieldsAreKept) {
 TEST(Sm90Plan, BadTextIsRefused) {
   const MoeProblem problem = layer_of(kDeepSeekTp8, 1);
   for (const char* text : {"fastest", "cpu avx2", "sm90-tile", " sm90-tiles", "tile_m=16"}) {
-    expect_refusal(problem, text, "sm90-pairs, sm90-narrow or sm90-tiles");
+    expect_refusal(problem, text, "sm90-pairs, sm90-experts or sm90-tiles");
   }
   for (const char* word : {"colour=3", "tile_m", "=16", "strips=2", ""}) {
     expect_refusal(problem, concat("sm90-tiles ", word), "must be field=value");
@@ -231,8 +232,8 @@ TEST(Sm90Plan, PlanThatCannotServeTheCallIsRefusedWithItsRule) {
   expect_refusal(transposed, "sm90-pairs", "scales to be contiguous");
   expect_refusal(layer_of(kDeepSeekTp8, 1000), "sm90-pairs", "tokens");
   expect_refusal(layer_of(kDeepSeekTp8, 1, {.max_sms = 4}), "sm90-pairs", "SMs in use");
-  expect_refusal(layer_of(kDeepSeekTp8, 33), "sm90-narrow", "at most 256");
-  expect_refusal(layer_of({8, 2, 32768, 256}, 1), "sm90-narrow", "shared memory");
+  expect_refusal(layer_of(kDeepSeekTp8, 33), "sm90-experts", "at most 256");
+  expect_refusal(layer_of({8, 2, 32768, 256}, 1), "sm90-experts", "shared memory");
 }
 
 }  // namespace

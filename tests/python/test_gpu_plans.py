@@ -107,7 +107,7 @@ def gemv_plans(call):
     """On the portable back end, the chosen plan."""
     if kind_of_plan(call) != "sm90-gemm":
         return call.plans()[:1]
-    return ["sm90-gemv", *(["sm90-gemv burst=2"] if call.a.shape[0] == 1 else [])]
+    return ["sm90-gemv", *(["sm90-gemv depth=2"] if call.a.shape[0] == 1 else [])]
 
 
 LEAN_SHAPES = [(1, 1, 16), (1, 135, 4112), (8, 40, 2064), (9, 150, 400), (16, 33, 1040)]
@@ -158,7 +158,7 @@ def test_small_kernels_quantise_as_quantize_does(gpu, plans, rows, layout, block
 @pytest.mark.parametrize("pair", ["row_int4", "tensor_int4"])
 @pytest.mark.parametrize("kind", ["dense", "linear"])
 @pytest.mark.parametrize(
-    "shape", [(1, 8, 128), (70, 136, 256), (530, 1000, 640), (2100, 2568, 1152)], ids=str
+    "shape", [(1, 8, 256), (70, 136, 256), (530, 1000, 640), (2100, 2568, 1152)], ids=str
 )
 def test_converted_weights_give_the_bits_of_decoded_ones(gpu, shape, kind, pair, out_dtype):
     call = random_gemm(gpu, kind, pair, *shape, data="normal", out_dtype=out_dtype)
@@ -177,3 +177,9 @@ def test_the_gemv_kernel_at_each_height_and_depth(gpu, kind, pair):
     if kind == "dense":
         shapes += [(2, 32, 4096), (3, 400, 1024), (8, 144, 512)]
     assert_right(varied_gemms(gpu, kind, pair, shapes), plans=gemv_plans)
+
+
+def test_many_rows_of_int4_may_go_to_a_misaligned_output(gpu):
+    """The plan that converts the weights once is chosen for these, and cannot store there."""
+    call = random_gemm(gpu, "dense", "row_int4", 8192, 2048, 1024, data="normal")
+    assert_same_bits(run_into_poison(call, misaligned(call.poisoned_out())), run_into_poison(call))

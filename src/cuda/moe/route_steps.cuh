@@ -32,8 +32,6 @@ struct alignas(16) Candidate {
 
 extern __shared__ __align__(16) uint8_t memory[];
 
-__device__ __forceinline__ int own_lane() { return static_cast<int>(threadIdx.x % kLanes); }
-
 __device__ __forceinline__ uint32_t key_of(float value) {
   if (isnan(value)) return kNanKey;
   if (value == 0.0F) return kSignBit;  // -0 ties with +0

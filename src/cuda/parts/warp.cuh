@@ -15,6 +15,9 @@ __device__ __forceinline__ unsigned thread_index() {
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(thread_index() % 32); }
 
+// The same where registers are to spare.
+__device__ __forceinline__ int own_lane() { return static_cast<int>(threadIdx.x % kLanes); }
+
 // Tells the compiler that every lane has the same value, so that it can use uniform registers and branches.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 

@@ -22,7 +22,8 @@ inline constexpr int kConsumerThreads = kConsumerWarps * 32;
 template <WeightFormat kWeights, MmaType kType, Family kOwnFamily, int kM, int kN, unsigned kFeatures>
 struct Config : gpu::Sizes<kWeights> {
   using Traits = gpu::Traits<kWeights>;
-  using Down = Config<kWeights, mma_of_down(kType), kOwnFamily, kM, kN, kFeatures>;  // of a layer
+  using Down = Config<kWeights, KernelKind{kWeights, kType}.of_down().mma, kOwnFamily, kM, kN,
+                      kFeatures>;  // of a layer
   static constexpr MmaType kMma = kType;
   static constexpr Family kFamily = kOwnFamily;
   static constexpr bool kWeightOnly = kType != MmaType::kE4m3, kFoldsScales = folds_scales({kWeights, kType});

@@ -83,7 +83,7 @@ GemmParams params_for(const GemmPlan& plan, const GemmProblem& problem, const De
 void launch(const GemmPlan& plan, const GemmParams& params, const gpu::Placement& placement) {
   gpu::Grid grid = placement.grid(params.schedule.wave * plan.split_k, kCtaThreads, params.layout.end);
   grid.cluster = plan.multicast * plan.split_k;
-  gpu::launch(function_of(*plan.kernel), grid, placement.stream, &params);
+  gpu::launch(functions_of(*plan.kernel).main, grid, placement.stream, &params);
 }
 
 void multiply(const GemmPlan& plan, const GemmProblem& problem, int* tickets, const Device& device,
@@ -153,6 +153,13 @@ void run(const GemmPlan& chosen, const GemmProblem& problem, const Device& devic
 
 void run(const ConvertPlan& plan, const GemmProblem& given, const Device& device, const Context& context) {
   if (is_empty(given)) return;
+  if (!has_vector_rows(given.out)) {
+    require(given.options.plan.empty(), "out is at ", given.out.data, "; under ", ConvertPlan::kName,
+            " it must be aligned to 16 bytes");
+    GemmProblem decoded = given;
+    decoded.options.plan = "sm90-gemm split_k=1";  // which has the same bits, and needs no more workspace
+    return run(choose_plan(decoded, device), given, device, context);
+  }
   const gpu::Placement placement(context.stream, given.options, device.sms);
   const GemmProblem problem = gpu::with_quantized_a(given, context.workspace, placement);
   void* memory = context.after(converted_offset(given)).workspace;

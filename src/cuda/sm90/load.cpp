@@ -3,7 +3,7 @@
 
 #include "cuda/moe/prepare.hpp"
 #include "cuda/sm90/convert.hpp"
-#include "cuda/sm90/decode/narrow.hpp"
+#include "cuda/sm90/decode/combine.hpp"
 #include "cuda/sm90/gemv/run.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/lean/run.hpp"
@@ -12,7 +12,7 @@
 
 namespace ng::sm90 {
 
-const void* function_of(const Kernel& kernel) {
+const Functions& functions_of(const Kernel& kernel) {
   static const auto functions = []<size_t... kRows>(std::index_sequence<kRows...>) {
     return std::array{
         compiled<kKernels[kRows].format, kKernels[kRows].mma, kKernels[kRows].family>(kRows)...};
@@ -22,15 +22,19 @@ const void* function_of(const Kernel& kernel) {
 }
 
 void load_kernels(Device& device) {
-  for (const Kernel& kernel : kKernels) gpu::load_kernel(function_of(kernel), device.shared_bytes);
+  for (const Kernel& kernel : kKernels) {
+    for (const void* function : {functions_of(kernel).main, functions_of(kernel).by_expert}) {
+      if (function != nullptr) gpu::load_kernel(function, device.shared_bytes);
+    }
+  }
   gpu::load_prepare_kernel();
   load_prelude_kernels();
   load_convert_kernel();
   load_gemv_kernels();
-  load_narrow_kernels(device.shared_bytes);
+  load_combine_kernel();
   load_lean_kernels(device);
 
-  const void* large = function_of(*find_kernel({WeightFormat::kFp8, MmaType::kE4m3}, Family::kLargeM));
+  const void* large = functions_of(*find_kernel({WeightFormat::kFp8, MmaType::kE4m3}, Family::kLargeM)).main;
   device.clusters = {0, device.sms};
   for (unsigned size = 2; size <= kMaxCluster; ++size) {
     gpu::with_config(

@@ -92,7 +92,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
         plan, problem, static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first)));
     prepare.moe = gpu::PreparedPass::of(params);
     gpu::launch_prepare(prepare, placement);
-    gpu::launch(function_of(*plan.kernel), grid, placement.stream, &params);
+    gpu::launch(functions_of(*plan.kernel).main, grid, placement.stream, &params);
   }
 }
 

@@ -29,6 +29,9 @@ struct Span {
   int bytes = 0;
 };
 
+// As a pdl_trigger: the next kernel starts when this one's CTAs have ended.
+inline constexpr int kNoTrigger = -1;
+
 struct DecodeParams {
   int pairs, stages;
   Divisor top_k, k_tiles;
@@ -53,7 +56,7 @@ struct DecodeParams {
   const uint16_t* add;  // or null
   int64_t out_stride, add_stride;
 
-  // Only for narrow tiles.
+  // Only for sm90-experts.
   Divisor n_tiles, ctas;
   bool late_scales;          // of FP8 weights, which are then applied after the last K tile
   uint16_t* expert_outputs;  // [pair][H], in bf16

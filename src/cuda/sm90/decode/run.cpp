@@ -1,7 +1,7 @@
 #include "cuda/sm90/decode/run.hpp"
 
 #include "cuda/runtime/tensor_map.hpp"
-#include "cuda/sm90/decode/narrow.hpp"
+#include "cuda/sm90/decode/combine.hpp"
 #include "cuda/sm90/decode/params.hpp"
 #include "cuda/sm90/instances.hpp"
 
@@ -101,18 +101,18 @@ void run_plan(const PairPlan& plan, const MoeProblem& problem, const gpu::Placem
   describe_up(params, problem);
   params.stages = plan.up_stages;
   const int up_bytes = pair_up_shared_bytes(plan.up->kind(), problem.hidden(), plan.up_stages);
-  gpu::launch(function_of(*plan.up), placement.grid(placement.sms, kCtaThreads, up_bytes), placement.stream,
-              &params);
+  gpu::launch(functions_of(*plan.up).main, placement.grid(placement.sms, kCtaThreads, up_bytes),
+              placement.stream, &params);
 
   describe_down(params, problem);
   params.stages = plan.down_stages;
   const int down_bytes = pair_down_shared_bytes(plan.down->kind(), plan.down_stages);
-  gpu::launch(function_of(*plan.down), placement.grid(plan.down_ctas(problem), kCtaThreads, down_bytes),
+  gpu::launch(functions_of(*plan.down).main, placement.grid(plan.down_ctas(problem), kCtaThreads, down_bytes),
               placement.stream, &params);
 }
 
 // Under max_sms no kernel may start beside another, but each can still follow the last more closely.
-void run_plan(const NarrowPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
+void run_plan(const ExpertPlan& plan, const MoeProblem& problem, const gpu::Placement& placement,
               void* workspace) {
   DecodeParams params = params_for(problem, workspace);
   params.pdl_trigger = placement.whole_device ? plan.pdl_trigger : kNoTrigger;
@@ -120,20 +120,20 @@ void run_plan(const NarrowPlan& plan, const MoeProblem& problem, const gpu::Plac
   params.late_scales = has_late_scales(problem);
   params.expert_outputs = reinterpret_cast<uint16_t*>(params.hidden + params.pairs * problem.intermediate());
   const auto launch = [&](const Kernel& kernel, int stages, int n_tiles) {
-    const bool up = kernel.family == Family::kPairUp;
+    const bool up = kernel.family == Family::kDecodeUp;
     params.stages = stages;
     params.n_tiles = Divisor::of(n_tiles);
-    gpu::Grid grid = placement.grid(placement.sms, narrow_threads(up),
-                                    narrow_shared_bytes(kernel.kind(), params.k, stages));
+    gpu::Grid grid = placement.grid(placement.sms, expert_threads(up),
+                                    expert_shared_bytes(kernel.kind(), params.k, stages));
     grid.starts_early |= !up;
-    gpu::launch(narrow_function_of(kernel), grid, placement.stream, &params);
+    gpu::launch(functions_of(kernel).by_expert, grid, placement.stream, &params);
   };
 
   describe_up(params, problem);
-  launch(*plan.up, plan.up_stages, ceil_div(problem.intermediate(), kNarrowChannels));
+  launch(*plan.up, plan.up_stages, ceil_div(problem.intermediate(), kExpertTileChannels));
   describe_down(params, problem);
   launch(*plan.down, plan.down_stages, ceil_div(problem.hidden(), kHalfN));
-  launch_narrow_combine(params, placement);
+  launch_combine(params, placement);
 }
 
 }  // namespace ng::sm90

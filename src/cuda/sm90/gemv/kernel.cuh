@@ -71,13 +71,13 @@ struct Pieces {
   }
 };
 
-template <int kBurst>
+template <int kDepth>
 struct WeightTiles {
-  Pieces upper[kBurst], lower[kBurst];
+  Pieces upper[kDepth], lower[kDepth];
 
   __device__ __forceinline__ void load(const Params& params, const uint8_t* own) {
 #pragma unroll
-    for (int i = 0; i < kBurst; ++i) {
+    for (int i = 0; i < kDepth; ++i) {
       upper[i].template load<true>(own + i * kTileK);
       lower[i].template load<true>(own + i * kTileK + 8 * params.weight_pitch);
     }
@@ -90,7 +90,7 @@ struct WeightTiles {
     for (int word = 0; word < 8; ++word)
       ptx::mma_f16(products, upper[i].widened(word), lower[i].widened(word), tokens.widened(word));
     const int token = 2 * own_t();
-    float* to = products_of(params, token, own_g()) + threadIdx.x / kLanes * kBurst + i;
+    float* to = products_of(params, token, own_g()) + threadIdx.x / kLanes * kDepth + i;
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       if (token + at % 2 < params.m) to[(at % 2 * kStripRows + at / 2 * 8) * params.pitch] = products[at];
@@ -139,54 +139,54 @@ __device__ __forceinline__ void multiply_tokens(const Params& params, const uint
 }
 
 // A lane has four of each K tile's values. Magnitudes order as their bits do, with NaN above infinity.
-template <int kBurst>
-__device__ __forceinline__ void quantize(uint32_t (&bytes)[kBurst], const uint2 (&values)[kBurst],
+template <int kDepth>
+__device__ __forceinline__ void quantize(uint32_t (&bytes)[kDepth], const uint2 (&values)[kDepth],
                                          const Params& params, gpu::FixedScale fixed) {
   __shared__ uint32_t warp_magnitudes[kGemvWarps];
   const int warp = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
-  uint32_t largest[kBurst];
+  uint32_t largest[kDepth];
 #pragma unroll
-  for (int i = 0; i < kBurst; ++i) {
+  for (int i = 0; i < kDepth; ++i) {
     const uint32_t two = __vmaxu2(values[i].x & 0x7FFF7FFF, values[i].y & 0x7FFF7FFF);
     largest[i] = __reduce_max_sync(kWholeWarp, max(two >> 16, two & 0xFFFF));
   }
   if (params.by_row) {
-    warp_magnitudes[warp] = max(largest[0], largest[kBurst - 1]);
+    warp_magnitudes[warp] = max(largest[0], largest[kDepth - 1]);
     __syncthreads();
-    largest[0] = largest[kBurst - 1] =
+    largest[0] = largest[kDepth - 1] =
         __reduce_max_sync(kWholeWarp, lane < blockDim.x / kLanes ? warp_magnitudes[lane] : 0);
   }
 #pragma unroll
-  for (int i = 0; i < kBurst; ++i) {
+  for (int i = 0; i < kDepth; ++i) {
     const float scale = fixed.or_from(gpu::unpack_pair(largest[i], params.token_dtype).x);
     const float2 low = gpu::unpack_pair(values[i].x, params.token_dtype),
                  high = gpu::unpack_pair(values[i].y, params.token_dtype);
     const float four[] = {low.x, low.y, high.x, high.y};
     bytes[i] = gpu::pack_e4m3(four, gpu::inverse_of(scale));
-    token_scales_of(params, 0)[warp * kBurst + i] = scale;
+    token_scales_of(params, 0)[warp * kDepth + i] = scale;
   }
 }
 
 // The lanes share out the one token, which leaves registers for a second K tile of weights.
-template <int kBurst, bool kQuantizes>
+template <int kDepth, bool kQuantizes>
 __device__ __forceinline__ void multiply_one_token(const Params& params, const uint8_t* own_weights,
                                                    int column) {
   const gpu::FixedScale fixed(kQuantizes ? params.static_scale : nullptr);
-  uint2 values[kBurst];
-  uint32_t bytes[kBurst];
+  uint2 values[kDepth];
+  uint32_t bytes[kDepth];
 #pragma unroll
-  for (int i = 0; i < kBurst; ++i) {
+  for (int i = 0; i < kDepth; ++i) {
     const int word = (column + i * kTileK) / 4 + threadIdx.x % kLanes;
     if constexpr (kQuantizes) values[i] = reinterpret_cast<const uint2*>(params.tokens)[word];
     if constexpr (!kQuantizes) bytes[i] = reinterpret_cast<const uint32_t*>(params.tokens)[word];
   }
   if (!kQuantizes) copy_token_scales(params);
   load_scales_and_bias(params);
-  WeightTiles<kBurst> weights;
+  WeightTiles<kDepth> weights;
   weights.load(params, own_weights);
   if constexpr (kQuantizes) quantize(bytes, values, params, fixed);
 #pragma unroll
-  for (int i = 0; i < kBurst; ++i) {
+  for (int i = 0; i < kDepth; ++i) {
     Pieces token;
 #pragma unroll
     for (int word = 0; word < 8; ++word)
@@ -227,9 +227,9 @@ __device__ __forceinline__ void add_up_and_store(const Params& params) {
 
 enum class Tokens { kOne, kOneToQuantize, kSeveral };
 
-template <int kBurst, Tokens kTokens>
-__global__ void __maxnreg__(gemv_registers(kBurst)) kernel(const __grid_constant__ Params params) {
-  const int column = threadIdx.x / kLanes * kBurst * kTileK;
+template <int kDepth, Tokens kTokens>
+__global__ void __maxnreg__(gemv_registers(kDepth)) kernel(const __grid_constant__ Params params) {
+  const int column = threadIdx.x / kLanes * kDepth * kTileK;
   const uint8_t* own_weights = params.weights +
                                int64_t{params.weight_pitch} * (blockIdx.x * kStripRows + own_g()) +
                                (column + 16 * own_t());
@@ -238,7 +238,7 @@ __global__ void __maxnreg__(gemv_registers(kBurst)) kernel(const __grid_constant
   if constexpr (kTokens == Tokens::kSeveral) {
     multiply_tokens(params, own_weights, column);
   } else {
-    multiply_one_token<kBurst, kTokens == Tokens::kOneToQuantize>(params, own_weights, column);
+    multiply_one_token<kDepth, kTokens == Tokens::kOneToQuantize>(params, own_weights, column);
   }
   add_up_and_store(params);
 }

@@ -7,19 +7,26 @@ namespace ng::sm90 {
 namespace {
 
 using gemv::Tokens;
-using Function = void (*)(gemv::Params);
 
-// In the order of Tokens, for a burst of 1 and then of 2.
-const std::array<Function, 5> kFunctions{
-    gemv::kernel<1, Tokens::kOne>, gemv::kernel<1, Tokens::kOneToQuantize>, gemv::kernel<1, Tokens::kSeveral>,
-    gemv::kernel<2, Tokens::kOne>, gemv::kernel<2, Tokens::kOneToQuantize>};
+struct Compiled {
+  int depth;
+  Tokens tokens;
+  void (*function)(gemv::Params);
+};
+
+template <int kDepth, Tokens kTokens>
+constexpr Compiled kCompiled{kDepth, kTokens, gemv::kernel<kDepth, kTokens>};
+
+const std::array kFunctions{kCompiled<1, Tokens::kOne>, kCompiled<1, Tokens::kOneToQuantize>,
+                            kCompiled<1, Tokens::kSeveral>, kCompiled<2, Tokens::kOne>,
+                            kCompiled<2, Tokens::kOneToQuantize>};
 
 }  // namespace
 
 // Loads in flight need room in L1, so these do not ask for all of it as shared memory.
 void load_gemv_kernels() {
-  for (const Function function : kFunctions)
-    gpu::allow_shared_bytes(reinterpret_cast<const void*>(function),
+  for (const Compiled& kernel : kFunctions)
+    gpu::allow_shared_bytes(reinterpret_cast<const void*>(kernel.function),
                             gemv::shared_bytes(kGemvWarps, kMaxGemvRows));
 }
 
@@ -47,8 +54,10 @@ void run(const GemvPlan& plan, const GemmProblem& problem, const Device& device,
   const Tokens tokens = a.dtype != NG_E4M3 ? Tokens::kOneToQuantize
                         : a.rows > 1       ? Tokens::kSeveral
                                            : Tokens::kOne;
+  const auto* kernel = std::ranges::find_if(
+      kFunctions, [&](const Compiled& one) { return one.depth == plan.depth && one.tokens == tokens; });
   const gpu::Placement placement(context.stream, problem.options, device.sms);
-  gpu::launch(kFunctions.at(3 * (plan.burst - 1) + static_cast<int>(tokens)),
+  gpu::launch(kernel->function,
               placement.grid(static_cast<int>(b.rows / kStripRows), plan.warps(problem) * gpu::kLanes,
                              gemv::shared_bytes(k_tiles, params.m)),
               placement.stream, params);

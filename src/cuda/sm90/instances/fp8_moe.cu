@@ -2,5 +2,5 @@
 #include "cuda/sm90/instances.cuh"
 
 NG_COMPILE(kFp8, kE4m3, kMoe);
-NG_COMPILE(kFp8, kE4m3, kPairUp);
-NG_COMPILE(kFp8, kE4m3, kPairDown);
+NG_COMPILE(kFp8, kE4m3, kDecodeUp);
+NG_COMPILE(kFp8, kE4m3, kDecodeDown);

@@ -3,4 +3,4 @@
 NG_COMPILE(kInt4G32, kFloat16, kSmallM);
 NG_COMPILE(kInt4G32, kFloat16, kVariableM);
 NG_COMPILE(kInt4G32, kFloat16, kMoe);
-NG_COMPILE(kInt4G32, kFloat16, kPairUp);
+NG_COMPILE(kInt4G32, kFloat16, kDecodeUp);

@@ -2,5 +2,5 @@
 #include "cuda/sm90/instances.cuh"
 
 NG_COMPILE(kInt4G32, kE4m3, kMoe);
-NG_COMPILE(kInt4G32, kE4m3, kPairUp);
-NG_COMPILE(kInt4G32, kE4m3, kPairDown);
+NG_COMPILE(kInt4G32, kE4m3, kDecodeUp);
+NG_COMPILE(kInt4G32, kE4m3, kDecodeDown);

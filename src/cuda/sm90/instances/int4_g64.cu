@@ -4,5 +4,5 @@
 NG_COMPILE(kInt4G64, kE4m3, kSmallM);
 NG_COMPILE(kInt4G64, kE4m3, kVariableM);
 NG_COMPILE(kInt4G64, kE4m3, kMoe);
-NG_COMPILE(kInt4G64, kE4m3, kPairUp);
-NG_COMPILE(kInt4G64, kE4m3, kPairDown);
+NG_COMPILE(kInt4G64, kE4m3, kDecodeUp);
+NG_COMPILE(kInt4G64, kE4m3, kDecodeDown);

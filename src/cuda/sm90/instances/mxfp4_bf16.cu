@@ -3,5 +3,5 @@
 NG_COMPILE(kMxfp4, kBfloat16, kSmallM);
 NG_COMPILE(kMxfp4, kBfloat16, kVariableM);
 NG_COMPILE(kMxfp4, kBfloat16, kMoe);
-NG_COMPILE(kMxfp4, kBfloat16, kPairUp);
-NG_COMPILE(kMxfp4, kBfloat16, kPairDown);
+NG_COMPILE(kMxfp4, kBfloat16, kDecodeUp);
+NG_COMPILE(kMxfp4, kBfloat16, kDecodeDown);

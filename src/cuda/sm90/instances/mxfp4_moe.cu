@@ -2,5 +2,5 @@
 #include "cuda/sm90/instances.cuh"
 
 NG_COMPILE(kMxfp4, kE4m3, kMoe);
-NG_COMPILE(kMxfp4, kE4m3, kPairUp);
-NG_COMPILE(kMxfp4, kE4m3, kPairDown);
+NG_COMPILE(kMxfp4, kE4m3, kDecodeUp);
+NG_COMPILE(kMxfp4, kE4m3, kDecodeDown);

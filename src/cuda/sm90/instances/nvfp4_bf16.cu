@@ -3,5 +3,5 @@
 NG_COMPILE(kNvfp4, kBfloat16, kSmallM);
 NG_COMPILE(kNvfp4, kBfloat16, kVariableM);
 NG_COMPILE(kNvfp4, kBfloat16, kMoe);
-NG_COMPILE(kNvfp4, kBfloat16, kPairUp);
-NG_COMPILE(kNvfp4, kBfloat16, kPairDown);
+NG_COMPILE(kNvfp4, kBfloat16, kDecodeUp);
+NG_COMPILE(kNvfp4, kBfloat16, kDecodeDown);

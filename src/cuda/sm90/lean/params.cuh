@@ -45,6 +45,6 @@ __device__ __forceinline__ Value& shared_at(int offset) {
 
 __device__ __forceinline__ uint32_t address_of(int offset) { return ptx::shared_address(memory) + offset; }
 
-__device__ __forceinline__ int own_lane() { return static_cast<int>(threadIdx.x % kLanes); }
+using gpu::own_lane;
 
 }  // namespace ng::sm90::lean

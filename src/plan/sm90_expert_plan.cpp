@@ -1,16 +1,16 @@
-#include "plan/sm90_narrow_plan.hpp"
+#include "plan/sm90_expert_plan.hpp"
 
 namespace ng::sm90 {
 namespace {
 
 int stages_within(int bytes, KernelKind kind, int k) {
-  return std::clamp((bytes - narrow_shared_bytes(kind, k, 0)) / strip_stage_bytes(kind), kMinStripStages,
+  return std::clamp((bytes - expert_shared_bytes(kind, k, 0)) / strip_stage_bytes(kind), kMinStripStages,
                     kMaxStripStages);
 }
 
 }  // namespace
 
-NarrowPlan complete(NarrowPlan plan, const MoeProblem& problem, const Device& device) {
+ExpertPlan complete(ExpertPlan plan, const MoeProblem& problem, const Device& device) {
   const KernelKind kind = kind_for(problem);
   static_cast<StripKernels&>(plan) = strip_kernels_for(problem);
   plan::choose(plan.up_stages, stages_within(device.shared_bytes, kind, problem.hidden()));
@@ -21,14 +21,14 @@ NarrowPlan complete(NarrowPlan plan, const MoeProblem& problem, const Device& de
   return plan;
 }
 
-const char* obstacle(const NarrowPlan& plan, const MoeProblem& problem, const Device& device) {
+const char* obstacle(const ExpertPlan& plan, const MoeProblem& problem, const Device& device) {
   const KernelKind kind = kind_for(problem);
   if (problem.options.batch_invariant && needs_decoding(kind.format))
     return "it is batch_invariant only with FP8 weights and activations";
   if (const char* rule = strip_obstacle(plan, problem)) return rule;
-  if (problem.tokens() * problem.top_k() > kMaxNarrowPairs) return "tokens x top-k must be at most 256";
-  if (std::max(narrow_shared_bytes(kind, problem.hidden(), plan.up_stages),
-               narrow_shared_bytes(kind, problem.intermediate(), plan.down_stages)) > device.shared_bytes) {
+  if (problem.tokens() * problem.top_k() > kMaxSortedPairs) return "tokens x top-k must be at most 256";
+  if (std::max(expert_shared_bytes(kind, problem.hidden(), plan.up_stages),
+               expert_shared_bytes(kind, problem.intermediate(), plan.down_stages)) > device.shared_bytes) {
     return "its stages, and eight rows of H and of I, must fit this GPU's shared memory";
   }
   if (static_cast<int64_t>(workspace_bytes(plan, problem)) > problem.workspace_limit())
@@ -37,7 +37,7 @@ const char* obstacle(const NarrowPlan& plan, const MoeProblem& problem, const De
 }
 
 // Each pair's hidden activations in FP32, and its outputs in bf16.
-size_t workspace_bytes(const NarrowPlan& /*plan*/, const MoeProblem& problem) {
+size_t workspace_bytes(const ExpertPlan& /*plan*/, const MoeProblem& problem) {
   return static_cast<size_t>(problem.tokens() * problem.top_k() *
                              (4 * problem.intermediate() + 2 * problem.hidden()));
 }

@@ -1,8 +1,8 @@
 // A layer in decode that reads each expert once, however many tokens pick it. A tile is up to eight of an
 // expert's pairs by so few weight rows that even one token's experts keep memory busy. This kernel runs
-// twice, for gate and up and then for down, and narrow_combine.cuh sums over top-k. Its steps, in order:
+// twice, for gate and up and then for down, and combine.cu sums over top-k. Its steps, in order:
 //
-//   1. every warp finds the CTA's tiles (narrow_tiles.cuh)
+//   1. every warp finds the CTA's tiles (expert_tiles.cuh)
 //   2. the producer warps stream those tiles' weights
 //   3. the consumers quantise all of K for a tile's rows, unless the last tile had the same
 //   4. they multiply, and 5. store
@@ -12,32 +12,29 @@
 
 #include "cuda/parts/activation.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/decode/narrow.hpp"
-#include "cuda/sm90/decode/narrow_tiles.cuh"
+#include "cuda/sm90/decode/expert_tiles.cuh"
 #include "cuda/sm90/decode/strips.cuh"
 #include "cuda/sm90/decode/vectors.cuh"
 
-namespace ng::sm90::narrow {
+namespace ng::sm90::by_expert {
 
 inline constexpr int kGroupWarps = kConsumerWarps / 2;
 
 // An up stage is two K tiles of 32 channels. A down stage is one K tile of 128 weight rows.
 template <class Config>
-inline constexpr bool kIsUp = Config::kFamily == Family::kPairUp;
+inline constexpr bool kIsUp = Config::kFamily == Family::kDecodeUp;
 
 // Each warpgroup decodes one of an up stage's K tiles. FP8 needs no decoding, and the first takes both.
-template <class Config>
-inline constexpr bool kSplitsK = kIsUp<Config>&& Config::kNeedsDecoding;
 template <class Config>
 inline constexpr int kOwnKTiles = kIsUp<Config> && !Config::kNeedsDecoding ? 2 : 1;
 
 struct Control {
   StripBarriers ring;
   Sorted sorted;
-  uint32_t largest_magnitudes[kNarrowTileM];
+  uint32_t largest_magnitudes[kExpertTileM];
   float4 second_sums[2][kGroupWarps * gpu::kLanes];  // of a split K, for every other tile
 };
-static_assert(sizeof(Control) <= kNarrowControlBytes);
+static_assert(sizeof(Control) <= kExpertControlBytes);
 
 // Vector 8k + r is K tile k of the tile's row r. Rows past its last keep what they held, and reach only sums
 // that nobody stores.
@@ -48,6 +45,22 @@ struct Vectors {
 
 // ---- 2. The producers
 
+// Where a tile's weights come from.
+struct WeightSource {
+  const CUtensorMap* map;
+  int expert;
+  ptx::L2Policy policy;
+
+  // L2 fetches 256 bytes of a row, which is more than a stage of 4-bit weights takes.
+  template <class Config>
+  __device__ __forceinline__ static WeightSource of(const DecodeParams& params, const Tile& tile) {
+    const bool shared = tile.expert == params.shared_id;
+    const bool read_again = Config::kRowBytes < kTileK || params.straddles || tile.shares_weights();
+    return {shared ? &params.shared_map : &params.map, shared ? 0 : tile.expert,
+            read_again ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst};
+  }
+};
+
 template <class Config>
 __device__ __forceinline__ void produce_up(const DecodeParams& params, Tile tile, Strips<Config> strips,
                                            int producer) {
@@ -55,10 +68,8 @@ __device__ __forceinline__ void produce_up(const DecodeParams& params, Tile tile
   int stages_left = tile.left * ceil_div(k_tiles, 2);
 #pragma unroll 1
   for (; tile.left > 0; tile.advance()) {
-    // L2 fetches 256 bytes of a row, which is more than a stage of 4-bit weights takes.
-    const bool read_again = Config::kRowBytes < kTileK || params.straddles || tile.shares_weights();
-    const bool shared = tile.expert == params.shared_id;
-    const int channel = tile.n_tile * kNarrowChannels + producer % 2 * kStripRows;
+    const auto source = WeightSource::of<Config>(params, tile);
+    const int channel = tile.n_tile * kExpertTileChannels + producer % 2 * kStripRows;
     const auto row = RowSources::of(
         params, tile.expert, own_weight_row(params.epilogue, channel + lane_index() / kStripRows * 8), 0);
 #pragma unroll 1
@@ -67,10 +78,8 @@ __device__ __forceinline__ void produce_up(const DecodeParams& params, Tile tile
       const bool live = k_tile < k_tiles && channel < params.epilogue.channels;
       strips.load(producer, live ? kStripsPerProducer : 0, row.after(params, k_tile), k_tile,
                   [&](int i, uint32_t to, uint64_t* full) {
-                    ptx::cp_async_bulk_tensor(
-                        to, shared ? &params.shared_map : &params.map, k_tile * Config::kRowBytes,
-                        channel + 8 * i, 0, shared ? 0 : tile.expert, full,
-                        read_again ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst);
+                    ptx::cp_async_bulk_tensor(to, source.map, k_tile * Config::kRowBytes, channel + 8 * i, 0,
+                                              source.expert, full, source.policy);
                   });
       // Never before the dependency wait: the next two kernels read the routing on the strength of that.
       if (--stages_left <= params.pdl_trigger) ptx::griddepcontrol_launch_dependents();
@@ -83,18 +92,15 @@ __device__ __forceinline__ void produce_down(const DecodeParams& params, Tile ti
                                              int producer) {
 #pragma unroll 1
   for (; tile.left > 0; tile.advance()) {
-    const bool read_again = Config::kRowBytes < kTileK || params.straddles || tile.shares_weights();
-    const bool shared = tile.expert == params.shared_id;
+    const auto source = WeightSource::of<Config>(params, tile);
     const int first = tile.n_tile * kHalfN + producer * kStripsPerProducer * kStripRows;
     const auto row = RowSources::of(params, tile.expert, first + lane_index(), 0);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < params.k_tiles.value; ++k_tile) {
       strips.load(producer, (params.n - first) / kStripRows, row.after(params, k_tile), k_tile,
                   [&](int i, uint32_t to, uint64_t* full) {
-                    ptx::cp_async_bulk_tensor(
-                        to, shared ? &params.shared_map : &params.map, k_tile * Config::kRowBytes,
-                        first + i * kStripRows, shared ? 0 : tile.expert, full,
-                        read_again ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst);
+                    ptx::cp_async_bulk_tensor(to, source.map, k_tile * Config::kRowBytes,
+                                              first + i * kStripRows, source.expert, full, source.policy);
                   });
     }
   }
@@ -102,13 +108,10 @@ __device__ __forceinline__ void produce_down(const DecodeParams& params, Tile ti
 
 // ---- 3. The vectors
 
-// They are made by all but the last four warps, which are the producers.
+// Every warp but the producers, which come last, helps to make them.
 template <bool kUp>
-inline constexpr int kMakers = narrow_threads(kUp) - kProducerWarps* gpu::kLanes;
-
-template <bool kUp>
-__device__ __forceinline__ void sync_makers() {
-  ptx::bar_sync(2, kMakers<kUp>);
+__device__ __forceinline__ void sync_quantizers() {
+  ptx::bar_sync(2, quantizer_warps(kUp) * gpu::kLanes);
 }
 
 // The one that a thread helps to make, in a round that starts at `first`. They go row by row.
@@ -124,7 +127,7 @@ struct OwnVector {
     if (!live) row = 0;
   }
 
-  __device__ __forceinline__ int index() const { return k_tile * kNarrowTileM + row; }
+  __device__ __forceinline__ int index() const { return k_tile * kExpertTileM + row; }
 
   __device__ __forceinline__ void load(gpu::TokenLane& lane, const DecodeParams& params,
                                        const Tile& tile) const {
@@ -142,7 +145,7 @@ struct OwnVector {
 // several are in flight.
 template <class Use>
 __device__ __forceinline__ void for_token_vectors(const DecodeParams& params, const Tile& tile, Use use) {
-  constexpr int kInFlight = 4, kAtOnce = kMakers<true> / gpu::kGroupLanes;
+  constexpr int kInFlight = 4, kAtOnce = quantizer_warps(true) * gpu::kLanes / gpu::kGroupLanes;
   const int count = tile.rows * params.k_tiles.value;
 #pragma unroll 1
   for (int first = 0; first < count; first += kInFlight * kAtOnce) {
@@ -166,15 +169,15 @@ __device__ __forceinline__ void make_token_vectors(const DecodeParams& params, C
   const gpu::Inputs& inputs = params.inputs;
   const bool by_row = !Config::kWeightOnly && inputs.row_scales;
   if (by_row) {
-    if (threadIdx.x < kNarrowTileM) shared.largest_magnitudes[threadIdx.x] = 0;
-    sync_makers<true>();
+    if (threadIdx.x < kExpertTileM) shared.largest_magnitudes[threadIdx.x] = 0;
+    sync_quantizers<true>();
     for_token_vectors(params, tile, [&](const OwnVector& own, gpu::TokenLane& lane) NG_INLINE {
       const float largest =
           gpu::max_over_lanes(static_cast<float>(lane.largest_magnitude()), gpu::kGroupLanes);
       if (threadIdx.x % gpu::kGroupLanes == 0)
         atomicMax(shared.largest_magnitudes + own.row, static_cast<uint32_t>(largest));
     });
-    sync_makers<true>();
+    sync_quantizers<true>();
   }
   for_token_vectors(params, tile, [&](const OwnVector& own, gpu::TokenLane& lane) NG_INLINE {
     const gpu::FixedScale fixed = by_row ? gpu::row_scale(inputs, shared.largest_magnitudes[own.row])
@@ -201,10 +204,8 @@ __device__ __forceinline__ void make_hidden_vectors(const DecodeParams& params, 
 
 // ---- 4. The main loop. Lane 4g + t has its strip's rows g and g + 8, times the tile's rows 2t and 2t + 1.
 
-using Sums = float[4];
-
 template <class Config>
-__device__ __forceinline__ void multiply(Sums& sums, const DecodeParams& params, Strips<Config>& strips,
+__device__ __forceinline__ void multiply(float (&sums)[4], const DecodeParams& params, Strips<Config>& strips,
                                          const Vectors& vectors, int warp) {
   using Products = typename Strips<Config>::Products;
   constexpr int kOwn = kOwnKTiles<Config>;
@@ -213,13 +214,13 @@ __device__ __forceinline__ void multiply(Sums& sums, const DecodeParams& params,
   float2 late_scales;
 #pragma unroll 1
   for (int first = 0; first < k_tiles; first += kIsUp<Config> ? 2 : 1) {
-    const int k_tile = first + (kSplitsK<Config> ? warp / kGroupWarps : 0);
+    const int k_tile = first + (kIsUp<Config> && kOwn == 1 ? warp / kGroupWarps : 0);
     Products products[kOwn];
     float2 token_scales[kOwn];
     strips.barriers.wait_full(strips);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      const int vector = (k_tile + i) * kNarrowTileM;
+      const int vector = (k_tile + i) * kExpertTileM;
       strips.start(products[i], vectors.bytes + vector * strips.kVectorBytes, warp + i * kGroupWarps, 1.0F);
       token_scales[i] = Config::kWeightOnly
                             ? float2{1.0F, 1.0F}
@@ -242,12 +243,14 @@ __device__ __forceinline__ void multiply(Sums& sums, const DecodeParams& params,
       }
     }
   }
+  if (!late) return;
 #pragma unroll
-  for (int i = 0; late && i < 4; ++i) sums[i] = __fmul_rn(sums[i], i < 2 ? late_scales.x : late_scales.y);
+  for (int i = 0; i < 4; ++i) sums[i] = __fmul_rn(sums[i], i < 2 ? late_scales.x : late_scales.y);
 }
 
 // Afterwards the first warpgroup has the totals.
-__device__ __forceinline__ void add_second_sums(Sums& sums, Control& shared, const Tile& tile, int warp) {
+__device__ __forceinline__ void add_second_sums(float (&sums)[4], Control& shared, const Tile& tile,
+                                                int warp) {
   float4& second = shared.second_sums[tile.left % 2][threadIdx.x % (kGroupWarps * gpu::kLanes)];
   if (warp >= kGroupWarps) second = {sums[0], sums[1], sums[2], sums[3]};
   sync_consumers();
@@ -264,11 +267,11 @@ __device__ __forceinline__ void add_second_sums(Sums& sums, Control& shared, con
 template <class Config>
 __device__ __forceinline__ int own_column(const Tile& tile, int warp) {
   const int first =
-      kIsUp<Config> ? tile.n_tile * kNarrowChannels + 8 * warp : tile.n_tile * kHalfN + kStripRows * warp;
+      kIsUp<Config> ? tile.n_tile * kExpertTileChannels + 8 * warp : tile.n_tile * kHalfN + kStripRows * warp;
   return first + static_cast<int>(threadIdx.x % gpu::kLanes / 4);
 }
 
-__device__ __forceinline__ void store_hidden(Sums& sums, const DecodeParams& params, const Tile& tile,
+__device__ __forceinline__ void store_hidden(float (&sums)[4], const DecodeParams& params, const Tile& tile,
                                              int channel) {
   const gpu::Epilogue& epilogue = params.epilogue;
   gpu::with_formula(epilogue.gate, [&](auto formula) NG_INLINE {
@@ -282,7 +285,7 @@ __device__ __forceinline__ void store_hidden(Sums& sums, const DecodeParams& par
   }
 }
 
-__device__ __forceinline__ void store_expert_outputs(const Sums& sums, const DecodeParams& params,
+__device__ __forceinline__ void store_expert_outputs(const float (&sums)[4], const DecodeParams& params,
                                                      const Tile& tile, int column) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -303,11 +306,11 @@ __device__ __forceinline__ void consume(const DecodeParams& params, Control& sha
 #pragma unroll 1
   for (; tile.left > 0; tile.advance()) {
     if (tile.has_new_rows) {
-      sync_makers<kUp>();  // every MMA has finished with the last ones
+      sync_quantizers<kUp>();  // every MMA has finished with the last ones
       if constexpr (kUp) make_token_vectors<Config>(params, shared, tile, vectors);
       if constexpr (!kUp) make_hidden_vectors<Config>(params, tile, vectors);
       ptx::fence_proxy_async();
-      sync_makers<kUp>();
+      sync_quantizers<kUp>();
     }
     if (warp >= kConsumerWarps / kOwnKTiles<Config>) continue;
 
@@ -319,11 +322,13 @@ __device__ __forceinline__ void consume(const DecodeParams& params, Control& sha
       biases[0].load(epilogue, tile.expert, row);
       biases[1].load(epilogue, tile.expert, row + (kUp ? epilogue.up_offset : 8));
     }
-    Sums sums = {};
+    float sums[4] = {};
     multiply(sums, params, strips, vectors, warp);
-    if constexpr (kSplitsK<Config>) add_second_sums(sums, shared, tile, warp);
+    if constexpr (kUp && kOwnKTiles<Config> == 1) add_second_sums(sums, shared, tile, warp);
+    if (epilogue.bias != nullptr) {
 #pragma unroll
-    for (int i = 0; epilogue.bias != nullptr && i < 4; ++i) sums[i] += biases[i / 2].value(epilogue);
+      for (int i = 0; i < 4; ++i) sums[i] += biases[i / 2].value(epilogue);
+    }
     if (stores)
       kUp ? store_hidden(sums, params, tile, column) : store_expert_outputs(sums, params, tile, column);
     __syncwarp();
@@ -331,20 +336,20 @@ __device__ __forceinline__ void consume(const DecodeParams& params, Control& sha
 }
 
 template <class Config>
-__global__ void __launch_bounds__(narrow_threads(kIsUp<Config>), 1)
+__global__ void __launch_bounds__(expert_threads(kIsUp<Config>), 1)
     kernel(const __grid_constant__ DecodeParams params) {
   constexpr bool kUp = kIsUp<Config>;
   constexpr KernelKind kKind = Strips<Config>::kKind;
   if (!kUp && params.pdl_trigger != kNoTrigger) ptx::griddepcontrol_launch_dependents();
   uint8_t* memory = shared_memory_in_register();
   auto& shared = *reinterpret_cast<Control*>(memory);
-  const Vectors vectors{memory + kNarrowControlBytes,
-                        reinterpret_cast<float*>(memory + narrow_first_scale(kKind, params.k_tiles.value))};
-  const Strips<Config> strips(shared.ring, params, memory + narrow_first_stage(kKind, params.k_tiles.value));
+  const Vectors vectors{memory + kExpertControlBytes,
+                        reinterpret_cast<float*>(memory + expert_first_scale(kKind, params.k_tiles.value))};
+  const Strips<Config> strips(shared.ring, params, memory + expert_first_stage(kKind, params.k_tiles.value));
   const int warp = gpu::warp_index();
-  constexpr int kFirstProducer = kMakers<kUp> / gpu::kLanes;
+  constexpr int kFirstProducer = quantizer_warps(kUp);
   if (warp < kCtaWarps) init(shared.ring, warp, kConsumerWarps / kOwnKTiles<Config>);
-  if (threadIdx.x == kMakers<kUp>) ptx::prefetch_tensormap(&params.map);
+  if (threadIdx.x == kFirstProducer * gpu::kLanes) ptx::prefetch_tensormap(&params.map);
   if (kUp && warp == 0) prefetch_shared_expert(params);
 
   // The up kernel has waited for the call's inputs before it let the down kernel start.
@@ -361,4 +366,4 @@ __global__ void __launch_bounds__(narrow_threads(kIsUp<Config>), 1)
   consume(params, shared, tile, strips, vectors, warp);
 }
 
-}  // namespace ng::sm90::narrow
+}  // namespace ng::sm90::by_expert

@@ -1,37 +1,38 @@
-// Which narrow tiles a CTA takes. Every CTA sorts the pairs by expert for itself, and cuts each expert's into
-// M tiles. The tiles are then shared out in runs, so that a CTA seldom needs other tokens for its next one.
+// Which tiles of sm90-experts a CTA takes. Every CTA sorts the pairs by expert for itself, and cuts each
+// expert's into M tiles. The tiles are then shared out in runs, so that a CTA seldom needs other tokens for
+// its next one.
 #pragma once
 
 #include "cuda/moe/inputs.cuh"
 #include "cuda/sm90/cta.cuh"
 #include "cuda/sm90/decode/params.hpp"
 
-namespace ng::sm90::narrow {
+namespace ng::sm90::by_expert {
 
 struct alignas(4) SortedPair {
   int16_t expert;  // -1 after those that have one
   uint8_t pair;
   bool starts_tile;
 };
-static_assert(kMaxNarrowPairs <= 256);
+static_assert(kMaxSortedPairs <= 256);
 
 struct Sorted {
-  alignas(16) int keys[kMaxNarrowPairs];
-  SortedPair pairs[kMaxNarrowPairs + kNarrowTileM];
+  alignas(16) int keys[kMaxSortedPairs];
+  SortedPair pairs[kMaxSortedPairs + kExpertTileM];
 };
 
 // By the whole CTA. Returns the number of M tiles. wait() makes the ids safe to read.
 template <class Wait>
 __device__ __forceinline__ int sort_pairs(const DecodeParams& params, Sorted& sorted, Wait wait) {
-  constexpr int kLast = kMaxExperts * kMaxNarrowPairs;
+  constexpr int kLast = kMaxExperts * kMaxSortedPairs;
   const int pair = static_cast<int>(threadIdx.x);
   const int64_t offset = gpu::pair_offset(params.top_k, params.inputs.ids, pair);
-  if (pair < kMaxNarrowPairs + kNarrowTileM) sorted.pairs[pair] = {-1, 0, false};
+  if (pair < kMaxSortedPairs + kExpertTileM) sorted.pairs[pair] = {-1, 0, false};
   wait();
   const int expert =
       pair < params.pairs ? gpu::expert_of(params.inputs, gpu::load_integer(params.inputs.ids, offset)) : -1;
-  const int least_key = expert * kMaxNarrowPairs, key = least_key + pair;
-  if (pair < kMaxNarrowPairs) sorted.keys[pair] = expert < 0 ? kLast : key;
+  const int least_key = expert * kMaxSortedPairs, key = least_key + pair;
+  if (pair < kMaxSortedPairs) sorted.keys[pair] = expert < 0 ? kLast : key;
   __syncthreads();
   bool starts_tile = false;
   if (expert >= 0) {
@@ -45,7 +46,7 @@ __device__ __forceinline__ int sort_pairs(const DecodeParams& params, Sorted& so
       rank += below(key);
       first += below(least_key);
     }
-    starts_tile = (rank - first) % kNarrowTileM == 0;
+    starts_tile = (rank - first) % kExpertTileM == 0;
     sorted.pairs[rank] = {static_cast<int16_t>(expert), static_cast<uint8_t>(pair), starts_tile};
   }
   return __syncthreads_count(starts_tile);
@@ -97,18 +98,18 @@ class Tile {
 
   // Whether another M tile may read the same weights.
   __device__ __forceinline__ bool shares_weights() const {
-    return rows == kNarrowTileM || (first_row > 0 && sorted_.pairs[first_row - 1].expert == expert);
+    return rows == kExpertTileM || (first_row > 0 && sorted_.pairs[first_row - 1].expert == expert);
   }
 
  private:
   __device__ __forceinline__ void find_rows() {
-    const int own = sorted_.pairs[first_row + lane_index() % kNarrowTileM].expert;
+    const int own = sorted_.pairs[first_row + lane_index() % kExpertTileM].expert;
     expert = uniform(own);
-    rows = __popc(__ballot_sync(gpu::kWholeWarp, own == expert)) / (gpu::kLanes / kNarrowTileM);
+    rows = __popc(__ballot_sync(gpu::kWholeWarp, own == expert)) / (gpu::kLanes / kExpertTileM);
   }
 
   const DecodeParams& params_;
   const Sorted& sorted_;
 };
 
-}  // namespace ng::sm90::narrow
+}  // namespace ng::sm90::by_expert

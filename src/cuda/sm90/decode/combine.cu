@@ -1,16 +1,14 @@
-// The last kernel of a layer in narrow tiles. A warp sums 128 columns of a token's expert outputs, in slot
-// order.
-#pragma once
+// The last kernel of sm90-experts. A warp sums 128 columns of a token's expert outputs, in slot order.
+#include "cuda/sm90/decode/combine.hpp"
 
 #include "cuda/moe/inputs.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/decode/params.hpp"
 
-namespace ng::sm90::narrow {
+namespace ng::sm90 {
+namespace {
 
-inline constexpr int kCombineWarps = 8;
+constexpr int kCombineWarps = 8;
 
-// The parameters are the down kernel's.
 __global__ void __launch_bounds__(kCombineWarps* gpu::kLanes)
     combine_kernel(const __grid_constant__ DecodeParams params) {
   constexpr int kInFlight = 12;
@@ -57,4 +55,16 @@ __global__ void __launch_bounds__(kCombineWarps* gpu::kLanes)
   }
 }
 
-}  // namespace ng::sm90::narrow
+}  // namespace
+
+// With any shared memory, it can share an SM with the others.
+void load_combine_kernel() { gpu::load_kernel(combine_kernel, 1); }
+
+void launch_combine(const DecodeParams& params, const gpu::Placement& placement) {
+  const int ctas = std::min(ceil_div(params.tokens * params.n_tiles.value, kCombineWarps), placement.sms);
+  gpu::Grid grid = placement.grid(ctas, kCombineWarps * gpu::kLanes);
+  grid.starts_early = true;
+  gpu::launch(combine_kernel, grid, placement.stream, params);
+}
+
+}  // namespace ng::sm90
