@@ -181,5 +181,6 @@ def test_the_gemv_kernel_at_each_height_and_depth(gpu, kind, pair):
 
 def test_many_rows_of_int4_may_go_to_a_misaligned_output(gpu):
     """The plan that converts the weights once is chosen for these, and cannot store there."""
-    call = random_gemm(gpu, "dense", "row_int4", 8192, 2048, 1024, data="normal")
-    assert_same_bits(run_into_poison(call, misaligned(call.poisoned_out())), run_into_poison(call))
+    call = random_gemm(gpu, "dense", "row_int4", 8192, 4096, 2048, data="normal")
+    out = torch.empty(4 + 8192 * 4096, dtype=torch.bfloat16, device=gpu)[4:].view(8192, 4096)
+    assert_same_bits(run_into_poison(call, out), run_into_poison(call))
