@@ -55,21 +55,27 @@ TEST(CpuKernel, DecodesEveryE4m3CodeExactly) {
   }
 }
 
-TEST(CpuKernel, DecodesEveryInt8InEveryPlaceExactly) {
-  constexpr int kDepth = 48;
-  HostTensor weights(kInt8PerRow, {256, kDepth});
-  for (int i = 0; i < weights.count(); ++i) weights.bytes[i] = i / kDepth + i % kDepth;
-  HostTensor input(NG_FLOAT32, {5, kDepth});
-  for (int k = 0; k < kDepth; ++k) {
+// A one-hot input picks out each column of the weights, which must be expected(n, k).
+void expect_each_weight(const HostTensor& weights, const auto& expected) {
+  const int64_t depth = weights.shape[1];
+  HostTensor input(NG_FLOAT32, {5, depth});
+  for (int k = 0; k < depth; ++k) {
     input.fill(0);
     input.set(k, 1);
     for (const InstructionSet set : usable_instruction_sets()) {
       for (const int rows : {1, 5}) {
         const std::vector<float> out = multiply(set, input, rows, weights);
-        for (int n = 0; n < 256; ++n) ASSERT_EQ(out[n], (n + k + 128) % 256 - 128) << name_of(set);
+        for (int n = 0; n < weights.shape[0]; ++n) ASSERT_EQ(out[n], expected(n, k)) << name_of(set);
       }
     }
   }
+}
+
+TEST(CpuKernel, DecodesEveryInt8InEveryPlaceExactly) {
+  constexpr int kDepth = 48;
+  HostTensor weights(kInt8PerRow, {256, kDepth});
+  for (int i = 0; i < weights.count(); ++i) weights.bytes[i] = i / kDepth + i % kDepth;
+  expect_each_weight(weights, [](int n, int k) { return (n + k + 128) % 256 - 128; });
 }
 
 TEST(CpuKernel, DecodesEveryNibbleInEveryPlaceExactly) {
@@ -78,17 +84,7 @@ TEST(CpuKernel, DecodesEveryNibbleInEveryPlaceExactly) {
     HostTensor weights(encoding, {16, kDepth});
     for (int i = 0; i < weights.count(); ++i)
       weights.bytes[i / 2] |= (i / kDepth + i + i % kDepth / 16) % 16 << (i % 2 * 4);
-    HostTensor input(NG_FLOAT32, {5, kDepth});
-    for (int k = 0; k < kDepth; ++k) {
-      input.fill(0);
-      input.set(k, 1);
-      for (const InstructionSet set : usable_instruction_sets()) {
-        for (const int rows : {1, 5}) {
-          const std::vector<float> out = multiply(set, input, rows, weights);
-          for (int n = 0; n < 16; ++n) ASSERT_EQ(out[n], weights.get(n * kDepth + k)) << name_of(set);
-        }
-      }
-    }
+    expect_each_weight(weights, [&](int n, int k) { return weights.get(n * kDepth + k); });
   }
 }
 

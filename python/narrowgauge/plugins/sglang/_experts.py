@@ -44,9 +44,8 @@ def as_experts(layer: Any) -> Experts:
     return Experts(
         as_weight(kind, *stored(layer, "w13"), getattr(layer, f"w13_{GLOBAL_SCALE}", None)),
         as_weight(kind, *stored(layer, "w2"), getattr(layer, f"w2_{GLOBAL_SCALE}", None)),
-        input_scales=(None, None)
-        if weight_only
-        else static,  # NVFP4 checkpoints have some, for FP4 activations
+        # NVFP4 checkpoints have static scales, for FP4 activations.
+        input_scales=(None, None) if weight_only else static,
         biases=(layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None),
         quantize_inputs=not weight_only,
         **activation_settings(layer.moe_runner_config),

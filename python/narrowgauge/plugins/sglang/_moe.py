@@ -118,9 +118,8 @@ def _load(
 ) -> None:
     kind = getattr(self, KIND, None)
     if kind in (SCALED_FP8, INT4) and "input_scale" in weight_name:
-        param.data[expert_id] = (
-            1  # a reload: SGLang takes any other value for the gate's, and refuses a change
-        )
+        # In a reload, SGLang takes any other value for the gate's, and refuses a change.
+        param.data[expert_id] = 1
     elif kind == W4A16 and param.dim() == 3:
         loaded_weight = _groups.w4a16_to_load(param, loaded_weight)
     original(self, param, loaded_weight, weight_name, shard_id, expert_id)

@@ -24,12 +24,8 @@ from narrowgauge.plugins.vllm._activations import activation_settings
 from narrowgauge.plugins.vllm._state import options, policy
 
 _NO_WORKSPACE = (0,)
-_KINDS = {
-    "int4": INT4,
-    "mxfp4": MXFP4,
-    "mxfp8": MXFP8,
-    "nvfp4": NVFP4,
-}  # by vLLM's name of the weights' dtype
+# By vLLM's name of the weights' dtype.
+_KINDS = {"int4": INT4, "mxfp4": MXFP4, "mxfp8": MXFP8, "nvfp4": NVFP4}
 
 
 def _yes(*arguments: Any) -> bool:
