@@ -25,7 +25,7 @@ os.environ |= {
     "VLLM_TARGET_DEVICE": "cpu",
     "NARROWGAUGE": "1",
     "NARROWGAUGE_ANY_DEVICE": "1",
-    "NARROWGAUGE_BLOCK": "1",
+    "NARROWGAUGE_BLOCK": "",
     "NARROWGAUGE_FP8_ACTIVATIONS": "0",
     "NARROWGAUGE_STRICT": "1",
 }

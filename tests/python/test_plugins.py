@@ -144,11 +144,13 @@ def test_hooks_are_installed_all_or_none(monkeypatch, caplog, target, hook, comp
     assert complaint in caplog.text if complaint else not caplog.text
 
 
-def test_the_block_is_taken_only_on_request_and_with_the_moe_layers(monkeypatch):
-    monkeypatch.setenv("NARROWGAUGE", "1")
+def test_the_block_is_taken_with_the_moe_layers_unless_it_is_turned_off(monkeypatch):
+    for parts, block in (("linear", False), ("moe", True), ("1", True)):
+        monkeypatch.setenv("NARROWGAUGE", parts)
+        assert Policy("Engine").block == block
+    monkeypatch.setenv("NARROWGAUGE_BLOCK", "0")
     assert not Policy("Engine").block
     monkeypatch.setenv("NARROWGAUGE_BLOCK", "1")
-    assert Policy("Engine").block
     monkeypatch.setenv("NARROWGAUGE", "linear")
     with refused("NARROWGAUGE_BLOCK", "linear"):
         Policy("Engine")

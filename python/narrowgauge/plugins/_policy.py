@@ -41,8 +41,9 @@ class Policy:
         self.strict = _setting("NARROWGAUGE_STRICT", _FLAGS)
         self.any_device = _setting("NARROWGAUGE_ANY_DEVICE", _FLAGS)
         self.fp8_activations = _setting("NARROWGAUGE_FP8_ACTIVATIONS", _FLAGS)
-        self.block = _setting("NARROWGAUGE_BLOCK", _FLAGS)
-        if self.block and requested_parts() == ("linear",):
+        has_moe = requested_parts() != ("linear",)
+        self.block = _setting("NARROWGAUGE_BLOCK", _FLAGS | {"": has_moe})
+        if self.block and not has_moe:
             raise ValueError(
                 "NARROWGAUGE_BLOCK is 1 and NARROWGAUGE is linear; the block needs the MoE layers"
             )
