@@ -124,7 +124,8 @@ def test_linear_layer(config, monkeypatch, name):
     )
     layer = linear_layer(stored)
     given = quantized_by_vllm(layer, stored)
-    stored.check(layer(stored.x)[0], given)
+    is_ours = stored.form.layout == "block" and "scale_fmt" not in stored.form.config
+    stored.check(layer(stored.x)[0], ng.quantize(stored.x, ng.PER_GROUP) if is_ours else given)
     if key := get_input_quant_key(layer):  # as a fused quantiser hands it over
         stored.check(
             layer(QuantizedActivation(given.data, given.scale, stored.x.dtype, stored.x.shape, key))[0], given
@@ -133,6 +134,20 @@ def test_linear_layer(config, monkeypatch, name):
     if stored.form.layout != "int4":
         weight = layer.weight if stored.form.layout == "block" else layer.weight.T
         assert torch.equal(bits(weight), torch.cat([bits(part.data) for part in stored.parts]))
+
+
+def test_block_layers_quantise_their_own_inputs(config, monkeypatch):
+    stored = StoredLinear(FORMATS["block"])
+    layer = linear_layer(stored)
+    monkeypatch.setattr(layer.quant_method.fp8_linear, "quant_fp8", None)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    columns = torch.cat([stored.x, stored.x], 1)[None, :, :HIDDEN]
+    stored.check(compiled(columns)[0][0], ng.quantize(stored.x, ng.PER_GROUP))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with mock.patch("narrowgauge.plugins.vllm._linear_kernels.run_linear") as run:
+        run.return_value = torch.empty(1, TOKENS, sum(stored.WIDTHS), dtype=stored.x.dtype)
+        compiled(columns)
+    assert run.call_args.args[-1] == ng.Options(batch_invariant=True)
 
 
 @pytest.mark.parametrize("name", MOE)

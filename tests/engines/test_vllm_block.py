@@ -156,17 +156,62 @@ def test_vllm_runs_other_shared_experts_beside_the_block(config, policy, calls, 
     assert calls[0].kwargs["shared"] is None and any(reason in line for line in policy.logged)
 
 
+@pytest.mark.parametrize("has_own_input", [False, True])
+def test_compiling_keeps_apart_a_shared_experts_own_input(config, calls, has_own_input):
+    block = Block("deepseek_v3", shared=Shared())
+    block.layer._forward_entry = torch.ops.vllm.moe_forward_shared
+    x = block.stored.x
+
+    def run(x):
+        return block.layer(x.clone(), x, shared_experts_input=-x if has_own_input else None)
+
+    def copying(graph, inputs):
+        """As Inductor does, which writes the tokens once for each argument."""
+        for node in graph.graph.nodes:
+            if "moe_forward_shared" in str(node.target) and node.args[2] is not None:
+                with graph.graph.inserting_before(node):
+                    node.update_arg(2, graph.graph.call_function(torch.clone, (node.args[2],)))
+        graph.recompile()
+        return graph
+
+    with torch.compiler.set_stance("default"), set_forward_context(None, config, num_tokens=TOKENS):
+        out = torch.compile(run, fullgraph=True, backend=copying)(x)
+    assert_accurate(
+        out, block.stored.expected() + block.shared.mlp(-x) if has_own_input else block.expected()
+    )
+    assert (calls[0].kwargs["shared"] is None) == has_own_input
+
+
 @pytest.mark.parametrize(
-    ("tokens", "is_block"), [(1, True), (2, True), (4, False), (64, False), (TOKENS, True)]
+    ("tokens", "live", "is_block"),
+    [
+        (1, 1, True),
+        (2, 2, True),
+        (4, 3, False),
+        (8, 5, True),
+        (32, 32, True),
+        (64, 60, False),
+        (TOKENS, TOKENS, True),
+    ],
 )
-def test_vllm_routes_batches_that_may_be_padded(config, calls, tokens, is_block):
-    block = Block("deepseek_v3")
+def test_padding_reads_no_further_experts(config, calls, tokens, live, is_block):
+    block = Block("deepseek_v3", shared=Shared())
     block.layer.moe_config.max_capture_size = 64
     whole = block.run(config)
+    block.stored.x[live:] = torch.nan
     with mock.patch.object(block.gate, "forward", lambda x: (block.logits[:tokens], None)):
-        out = block.run(config, tokens, torch.zeros(tokens, dtype=torch.bool))
-    assert row_errors(out, whole[:tokens].double()).max() < 0.01
+        out = block.run(config, tokens, torch.arange(tokens) >= live)
+    assert row_errors(out[:live], whole[:live].double()).max() < (1e-2 if is_block else 5e-2)
     assert len(calls) == 1 + is_block
+    assert not is_block or (calls[1].args[0][live:] == block.stored.x[0]).all()
+
+
+def test_prefill_keeps_vllms_product_and_shared_expert(config, calls, monkeypatch):
+    monkeypatch.setattr("narrowgauge.plugins.vllm._block.MOST_BLOCK_TOKENS", TOKENS - 1)
+    block = Block("deepseek_v3", shared=Shared(), routed_scale_mode=RoutedScaleMode.OUTPUT)
+    with mock.patch.object(block.gate, "forward", lambda x: (block.logits, None)):
+        assert_accurate(block.run(config), block.stored.expected() + block.shared.mlp(block.stored.x))
+    assert calls[0].kwargs["logits"] is block.logits and calls[0].kwargs["shared"] is None
 
 
 @pytest.mark.parametrize(

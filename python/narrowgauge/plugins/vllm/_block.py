@@ -1,4 +1,4 @@
-"""Gives small batches' routing, routed experts and shared expert to `moe_block`, in place of vLLM's runner."""
+"""Gives the routing, the routed experts and the shared expert to `moe_block`, in place of vLLM's runner."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 
 from narrowgauge import Experts, moe_block
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import MOST_BLOCK_TOKENS
+from narrowgauge.plugins._layers import BLOCK_FP8, MOST_BLOCK_TOKENS, SCALED_FP8
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import names, unknown_setting
 from narrowgauge.plugins.vllm import _groups, _known
@@ -23,6 +23,8 @@ from narrowgauge.plugins.vllm._shared import as_shared, shared_obstacle
 from narrowgauge.plugins.vllm._state import options, policy
 
 _MOST_UNPADDED = 2  # vLLM captures a graph for one token and for two
+# With fewer tokens a repeated one reads its experts again; with more, the block gains less than the copy costs.
+_REPEATS_PAY = range(8, 33)
 
 # Their `apply` does nothing but call the kernel.
 _METHODS = _groups.KINDS.keys() | names("""
@@ -30,12 +32,15 @@ _METHODS = _groups.KINDS.keys() | names("""
 """)
 
 
-def _suits(tokens: int, config: Any) -> bool:
-    """vLLM sends a graph's padding rows to no expert. `moe_block` would read experts for them, which costs more."""
+def _padding(tokens: int, config: Any) -> Tensor | None:
+    """Which rows only fill the batch up to a graph's size. vLLM sends them to no expert."""
     may_be_padded = _MOST_UNPADDED < tokens <= (config.max_capture_size or 0)
-    return 0 < tokens <= MOST_BLOCK_TOKENS and not (
-        may_be_padded and get_moe_padding_mask(tokens) is not None
-    )
+    return get_moe_padding_mask(tokens) if may_be_padded else None
+
+
+def _suits_padded(runner: Any, kind: str, tokens: int) -> bool:
+    """`moe_block` cannot skip a row, but a copy of the first one reads no further experts."""
+    return tokens in _REPEATS_PAY and kind in (BLOCK_FP8, SCALED_FP8) and is_plain_product(runner.gate)
 
 
 def _obstacle(runner: Any) -> str | None:
@@ -59,7 +64,7 @@ def _obstacle(runner: Any) -> str | None:
 
 def _run(runner: Any, experts: Experts, x: Tensor, logits: Tensor, mlp: Any = None) -> Tensor:
     gate, bias, given = runner.gate, None, None
-    if is_plain_product(gate):
+    if len(x) <= MOST_BLOCK_TOKENS and is_plain_product(gate):
         weight, bias = gate.weight, gate.bias
     else:
         given = logits if gate is None else gate(x)[0]
@@ -79,13 +84,15 @@ def _run(runner: Any, experts: Experts, x: Tensor, logits: Tensor, mlp: Any = No
     )
 
 
-def _run_with_shared(runner: Any, experts: Experts, x: Tensor, logits: Tensor, shared_input: Tensor) -> Any:
+def _run_with_shared(
+    runner: Any, experts: Experts, x: Tensor, logits: Tensor, shared_input: Tensor, is_same_input: bool
+) -> Any:
     """Returns the shared part and the routed part, which the runner adds."""
     shared = runner.shared_experts
 
     def obstacle() -> str | None:
         reason = first(
-            (not shared_input.is_set_to(x), "they have an input of their own"),
+            (not is_same_input, "they have an input of their own"),
             (
                 x.dtype == torch.float16 and runner.routed_scaling_factor != 1,
                 "their sum may overflow float16",
@@ -93,7 +100,8 @@ def _run_with_shared(runner: Any, experts: Experts, x: Tensor, logits: Tensor, s
         )
         return reason or shared_obstacle(shared._layer, experts)
 
-    if policy.takes("the shared experts inside MoE blocks", x.device, obstacle, extra=True):
+    what = "the shared experts inside MoE blocks"
+    if len(x) <= MOST_BLOCK_TOKENS and policy.takes(what, x.device, obstacle, extra=True):
         return _run(runner, experts, x, logits, shared._layer), torch.zeros_like(x)
     overlaps = shared.maybe_forward_async(shared_input)
     shared(shared_input, SharedExpertsOrder.NO_OVERLAP)
@@ -111,22 +119,41 @@ def _forward(
     shared_experts_input: Tensor | None,
     input_ids: Tensor | None = None,
 ) -> Any:
-    layer, x = self.routed_experts, hidden_states
+    layer, x, shared_input = self.routed_experts, hidden_states, shared_experts_input
+    if shared_input is None and self.shared_experts is not None:  # from `_split_input`
+        shared_input = x
     ours = getattr(layer.quant_method.moe_kernel, "fused_experts", None)
+    padding = _padding(len(x), self.moe_config)
     if not (
         isinstance(ours, NarrowgaugeStandardExperts)
-        and _suits(len(x), self.moe_config)
-        and policy.takes("the routing of small batches", x.device, lambda: _obstacle(self), extra=True)
+        and len(x)
+        and (padding is None or _suits_padded(self, ours.kind, len(x)))
+        and policy.takes("the routing of MoE layers", x.device, lambda: _obstacle(self), extra=True)
     ):
-        return original(self, x, router_logits, shared_experts_input, input_ids)
+        return original(self, x, router_logits, shared_input, input_ids)
     experts = ours.as_experts(
         layer.w13_weight, layer.w2_weight, layer.activation, (ours.a1_scale, ours.a2_scale)
     )
-    if self.shared_experts is None or shared_experts_input is None:
-        return _run(self, experts, x, router_logits)
-    return _run_with_shared(self, experts, x, router_logits, shared_experts_input)
+    tokens = x if padding is None else torch.where(padding[:, None], x[:1], x)
+    if self.shared_experts is None or shared_input is None:
+        return _run(self, experts, tokens, router_logits)
+    return _run_with_shared(self, experts, tokens, router_logits, shared_input, shared_input.is_set_to(x))
 
+
+def _split_input(original: Hook, self: Any, hidden_states: Tensor) -> Any:
+    """Where the shared expert reads the routed experts' tokens, None stands for its input until `_forward`.
+
+    torch.compile would pass a copy, which looks like another input. A caller that has one skips this step.
+    """
+    routed, shared = original(self, hidden_states)
+    is_plain = type(self) is MoERunner and self.routed_output_transform is None
+    is_unpadded = hidden_states.shape[-1] == self.moe_config.hidden_dim
+    return routed, None if is_plain and is_unpadded and shared is routed else shared
+
+
+_RUNNER = "vllm.model_executor.layers.fused_moe.runner.moe_runner.MoERunner"
 
 HOOKS: dict[str, Hook] = {
-    "vllm.model_executor.layers.fused_moe.runner.moe_runner.MoERunner._forward_impl": _forward
+    f"{_RUNNER}._forward_impl": _forward,
+    f"{_RUNNER}.apply_routed_input_transform": _split_input,
 }
