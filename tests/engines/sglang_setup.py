@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import types
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from sglang.srt.models.gpt_oss import GptOssForCausalLM
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 
@@ -108,6 +110,16 @@ def load_experts(layer, tensors):
         parameter.weight_loader(parameter, tensor, f"experts.{name}", shard_id=shard, expert_id=expert)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
+
+
+def load_gpt_oss(layer, stored):
+    """With the model's own loader, which gives each rank whole groups."""
+    model = object.__new__(GptOssForCausalLM)
+    torch.nn.Module.__init__(model)
+    model.experts, model._is_on_this_pp_rank = layer, lambda name: True
+    model.config = types.SimpleNamespace(num_local_experts=EXPERTS, intermediate_size=stored.intermediate)
+    assert len(model._load_mxfp4_experts_weights((f"experts.{name}", t) for name, t in stored.tensors())) == 6
+    return load_experts(model.experts, [])
 
 
 def moe_layer(stored, *args, **settings):

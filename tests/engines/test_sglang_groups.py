@@ -15,12 +15,10 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.layers.quantization import fp8 as fp8_module
 from sglang.srt.layers.quantization import modelopt_quant, mxfp4_flashinfer_cutlass_moe
-from sglang.srt.models.gpt_oss import GptOssForCausalLM
 from sglang.srt.runtime_context import get_flags
 
 import narrowgauge as ng
 from formats import (
-    EXPERTS,
     GROUP_FORMATS,
     Format,
     StoredGptOss,
@@ -31,7 +29,7 @@ from formats import (
     storages,
 )
 from narrowgauge.plugins._policy import NotTakenOver
-from sglang_setup import empty_moe_layer, engine, forward, load_experts, moe_layer, quant_config
+from sglang_setup import empty_moe_layer, engine, forward, load_experts, load_gpt_oss, moe_layer, quant_config
 from support import reference
 from support.adapters import pair, random_activations
 from support.checks import assert_accurate
@@ -163,13 +161,7 @@ def test_mxfp8_experts_of_a_checkpoint_of_mixed_formats(choose_runner):
 
 
 def gpt_oss_layer(stored):
-    """Loaded by the model's own loader, which gives each rank whole groups."""
-    model = object.__new__(GptOssForCausalLM)
-    torch.nn.Module.__init__(model)
-    model.experts, model._is_on_this_pp_rank = empty_moe_layer(stored, **GPT_OSS), lambda name: True
-    model.config = types.SimpleNamespace(num_local_experts=EXPERTS, intermediate_size=stored.intermediate)
-    assert len(model._load_mxfp4_experts_weights((f"experts.{name}", t) for name, t in stored.tensors())) == 6
-    return load_experts(model.experts, [])
+    return load_gpt_oss(empty_moe_layer(stored, **GPT_OSS), stored)
 
 
 @pytest.mark.parametrize("opted_in", [False, True])

@@ -4,6 +4,7 @@ from narrowgauge.plugins._hooks import Hook, checked_hooks
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
 
 _TESTED_VERSIONS = ("0.5.23", "1.0.1")
+_BLOCKS = {"Qwen3-MoE": "_block", "DeepSeek-V3": "_block_deepseek", "gpt-oss": "_block_gpt_oss"}
 
 
 def register() -> None:
@@ -24,7 +25,8 @@ def _install(parts: tuple[str, ...]) -> None:
     hooks: dict[str, Hook] = {}
     for part in parts:
         hooks |= checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}")
-        if part == "moe" and policy.block:  # apart, since it imports a model
-            hooks |= checked_hooks(policy, "the routing of MoE layers", f"{__name__}._block", extra=True)
+        if part == "moe" and policy.block:  # apart, since each imports a model
+            for model, module in _BLOCKS.items():
+                hooks |= checked_hooks(policy, f"{model}'s routing", f"{__name__}.{module}", extra=True)
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)

@@ -38,15 +38,20 @@ def stored(layer: Any, projection: str) -> tuple[Any, Any]:
     return getattr(layer, weight), getattr(layer, scale)
 
 
-def as_experts(layer: Any) -> Experts:
+def as_experts(layer: Any, part: slice | None = None) -> Experts:
+    """All of the layer's experts, or `part` of them."""
+
+    def tensors(*names: str) -> Any:
+        found = (getattr(layer, name, None) for name in names)
+        return tuple(tensor if tensor is None or part is None else tensor[part] for tensor in found)
+
     kind, weight_only = getattr(layer, KIND), getattr(layer, WEIGHT_ONLY, False)
-    static = getattr(layer, "w13_input_scale", None), getattr(layer, "w2_input_scale", None)
     return Experts(
-        as_weight(kind, *stored(layer, "w13"), getattr(layer, f"w13_{GLOBAL_SCALE}", None)),
-        as_weight(kind, *stored(layer, "w2"), getattr(layer, f"w2_{GLOBAL_SCALE}", None)),
+        as_weight(kind, *tensors(*stored_names(layer, "w13"), f"w13_{GLOBAL_SCALE}")),
+        as_weight(kind, *tensors(*stored_names(layer, "w2"), f"w2_{GLOBAL_SCALE}")),
         # NVFP4 checkpoints have static scales, for FP4 activations.
-        input_scales=(None, None) if weight_only else static,
-        biases=(layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None),
+        input_scales=(None, None) if weight_only else tensors("w13_input_scale", "w2_input_scale"),
+        biases=tensors("w13_weight_bias", "w2_weight_bias") if layer.with_bias else (None, None),
         quantize_inputs=not weight_only,
         **activation_settings(layer.moe_runner_config),
     )

@@ -42,6 +42,10 @@ TOP_K_CONFIG = names("""
     allow_routed_experts_capture layer_id output_format renormalize routing_method_type runner_backend top_k
     torch_native
 """)
+GROUPED_TOP_K = TOP_K_CONFIG | names("""
+    _correction_bias_cache_key _correction_bias_dtype_cache apply_routed_scaling_factor_on_output correction_bias
+    num_expert_group routed_scaling_factor scoring_func shared_experts topk_group use_grouped_topk
+""")
 
 STANDARD_DISPATCH = names("hidden_states hidden_states_pre_quant topk_output")
 TOP_K_OUTPUT = names("packed_topk_ids router_logits topk_ids topk_weights")
