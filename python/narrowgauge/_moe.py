@@ -9,6 +9,7 @@ from narrowgauge._formats import LAYOUTS
 from narrowgauge._options import DEFAULT_OPTIONS, Options, flatten_options
 from narrowgauge._qtensor import QTensor
 
+_run_plain_moe = runner("moe_plain")
 _run_moe = runner("moe")
 _run_masked_moe = runner("masked_moe")
 _run_moe_extras = runner("moe_extras")
@@ -93,10 +94,11 @@ def run_moe(
     tensors, tail, extras = experts
     if extras or options is not None or not isinstance(x, Tensor):
         x, tail = _extend_settings(x, tail, options, extras)
-    if tail or routed_scale != 1 or add is not None or expert_map is not None:
-        require_optional_tensor("add", add)
-        require_optional_tensor("expert_map", expert_map)
-        tail = (routed_scale, add, expert_map) + tail
+    if not tail and routed_scale == 1 and add is None and expert_map is None:
+        return _run_plain_moe((x, weights, ids) + tensors, out)
+    require_optional_tensor("add", add)
+    require_optional_tensor("expert_map", expert_map)
+    tail = (routed_scale, add, expert_map) + tail
     return (_run_moe_extras if extras else _run_moe)((x, weights, ids) + tensors + tail, out)
 
 
