@@ -36,10 +36,11 @@ const char* obstacle(const ExpertPlan& plan, const MoeProblem& problem, const De
   return nullptr;
 }
 
-// Each pair's hidden activations in FP32, and its outputs in bf16.
+// Each pair's hidden activations in FP32 and its outputs in bf16, then a counter.
 size_t workspace_bytes(const ExpertPlan& /*plan*/, const MoeProblem& problem) {
   return static_cast<size_t>(problem.tokens() * problem.top_k() *
-                             (4 * problem.intermediate() + 2 * problem.hidden()));
+                             (4 * problem.intermediate() + 2 * problem.hidden())) +
+         16;
 }
 
 }  // namespace ng::sm90

@@ -149,6 +149,16 @@ __device__ __forceinline__ void red_release_increment(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// Returns what the counter held.
+__device__ __forceinline__ int atom_release_add(int* counter, int amount) {
+  int before;
+  asm volatile("atom.release.gpu.global.add.s32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+
 __device__ __forceinline__ void st_global_16(void* destination, uint4 value, L2Policy policy) {
   asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(destination), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy));

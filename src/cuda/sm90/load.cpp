@@ -3,7 +3,6 @@
 
 #include "cuda/moe/prepare.hpp"
 #include "cuda/sm90/convert.hpp"
-#include "cuda/sm90/decode/combine.hpp"
 #include "cuda/sm90/gemv/run.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/lean/run.hpp"
@@ -31,7 +30,6 @@ void load_kernels(Device& device) {
   load_prelude_kernels();
   load_convert_kernel();
   load_gemv_kernels();
-  load_combine_kernel();
   load_lean_kernels(device);
 
   const void* large = functions_of(*find_kernel({WeightFormat::kFp8, MmaType::kE4m3}, Family::kLargeM)).main;

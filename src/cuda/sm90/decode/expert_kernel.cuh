@@ -1,17 +1,19 @@
 // A layer in decode that reads each expert once, however many tokens pick it. A tile is up to eight of an
 // expert's pairs by so few weight rows that even one token's experts keep memory busy. This kernel runs
-// twice, for gate and up and then for down, and combine.cu sums over top-k. Its steps, in order:
+// twice, for gate and up and then for down. Its steps, in order:
 //
 //   1. every warp finds the CTA's tiles (expert_tiles.cuh)
 //   2. the producer warps stream those tiles' weights
 //   3. the consumers quantise all of K for a tile's rows, unless the last tile had the same
 //   4. they multiply, and 5. store
+//   6. those of down sum over top-k (expert_combine.cuh)
 //
 // In FP8 every sum has the order that it has in moe_kernel.cuh, and so the same bits.
 #pragma once
 
 #include "cuda/parts/activation.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/decode/expert_combine.cuh"
 #include "cuda/sm90/decode/expert_tiles.cuh"
 #include "cuda/sm90/decode/strips.cuh"
 #include "cuda/sm90/decode/vectors.cuh"
@@ -31,6 +33,7 @@ inline constexpr int kOwnKTiles = kIsUp<Config> && !Config::kNeedsDecoding ? 2 :
 struct Control {
   StripBarriers ring;
   Sorted sorted;
+  Arrivals arrivals;
   uint32_t largest_magnitudes[kExpertTileM];
   float4 second_sums[2][kGroupWarps * gpu::kLanes];  // of a split K, for every other tile
 };
@@ -81,7 +84,7 @@ __device__ __forceinline__ void produce_up(const DecodeParams& params, Tile tile
                     ptx::cp_async_bulk_tensor(to, source.map, k_tile * Config::kRowBytes, channel + 8 * i, 0,
                                               source.expert, full, source.policy);
                   });
-      // Never before the dependency wait: the next two kernels read the routing on the strength of that.
+      // Never before the dependency wait: the down kernel reads the routing on the strength of that.
       if (--stages_left <= params.pdl_trigger) ptx::griddepcontrol_launch_dependents();
     }
   }
@@ -362,8 +365,15 @@ __global__ void __launch_bounds__(expert_threads(kIsUp<Config>), 1)
     if constexpr (!kUp) produce_down(params, tile, strips, warp - kFirstProducer);
     return ptx::cp_async_wait_all();
   }
-  if (!kUp) ptx::griddepcontrol_wait();
-  consume(params, shared, tile, strips, vectors, warp);
+  if constexpr (kUp) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) *params.progress = 0;
+    consume(params, shared, tile, strips, vectors, warp);
+  } else {
+    ptx::griddepcontrol_wait();
+    const Progress at_start = count_start(params);
+    consume(params, shared, tile, strips, vectors, warp);
+    combine(params, at_start, shared.arrivals, warp);
+  }
 }
 
 }  // namespace ng::sm90::by_expert

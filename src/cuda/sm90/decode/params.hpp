@@ -60,6 +60,7 @@ struct DecodeParams {
   Divisor n_tiles, ctas;
   bool late_scales;          // of FP8 weights, which are then applied after the last K tile
   uint16_t* expert_outputs;  // [pair][H], in bf16
+  int* progress;             // see expert_combine.cuh
 
   RowTable seconds;  // zero points or global scales
   CUtensorMap map, shared_map;

@@ -1,7 +1,6 @@
 #include "cuda/sm90/decode/run.hpp"
 
 #include "cuda/runtime/tensor_map.hpp"
-#include "cuda/sm90/decode/combine.hpp"
 #include "cuda/sm90/decode/params.hpp"
 #include "cuda/sm90/instances.hpp"
 
@@ -119,6 +118,7 @@ void run_plan(const ExpertPlan& plan, const MoeProblem& problem, const gpu::Plac
   params.ctas = Divisor::of(placement.sms);
   params.late_scales = has_late_scales(problem);
   params.expert_outputs = reinterpret_cast<uint16_t*>(params.hidden + params.pairs * problem.intermediate());
+  params.progress = reinterpret_cast<int*>(params.expert_outputs + params.pairs * problem.hidden());
   const auto launch = [&](const Kernel& kernel, int stages, int n_tiles) {
     const bool up = kernel.family == Family::kDecodeUp;
     params.stages = stages;
@@ -133,7 +133,6 @@ void run_plan(const ExpertPlan& plan, const MoeProblem& problem, const gpu::Plac
   launch(*plan.up, plan.up_stages, ceil_div(problem.intermediate(), kExpertTileChannels));
   describe_down(params, problem);
   launch(*plan.down, plan.down_stages, ceil_div(problem.hidden(), kHalfN));
-  launch_combine(params, placement);
 }
 
 }  // namespace ng::sm90
