@@ -31,12 +31,14 @@ inline bool is_for_hopper(const GemmProblem& problem) {
   return sm90::has_kernels(kind_for(problem), problem.b, problem.options);
 }
 inline bool is_for_hopper(const MaskedMoeProblem& layer) {
-  return is_for_hopper(plan::up_gemm(layer)) && is_for_hopper(plan::down_gemm(layer, nullptr));
+  return is_for_hopper(plan::up_gemm(layer)) && is_for_hopper(plan::down_gemm(layer, nullptr)) &&
+         sm90::is_accurate_enough(layer, layer.options);
 }
 inline bool is_for_hopper(const MoeProblem& layer) {
   const KernelKind kind = kind_for(layer);
   return sm90::has_kernels(kind, layer.gate_up, layer.options) &&
-         sm90::has_kernels(kind.of_down(), layer.down, layer.options);
+         sm90::has_kernels(kind.of_down(), layer.down, layer.options) &&
+         sm90::is_accurate_enough(layer, layer.options);
 }
 
 template <class Device, class Problem>

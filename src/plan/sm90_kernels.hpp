@@ -148,13 +148,29 @@ constexpr const Kernel* find_kernel(KernelKind kind, Family family) {
   return nullptr;
 }
 
+constexpr bool may_be_inexact(const Options& options) {
+  return options.fast_accumulate && !options.batch_invariant;
+}
+
 // Whether these kernels serve a weight-only call. They round each weight times its scale. In fp16 that must
 // be an fp16 number, as it is where both were made from one. Zero points can leave a group's weights far from
 // centred, and their rounding then too large beside the sum.
 constexpr bool has_kernels(KernelKind kind, const Weights& weights, const Options& options) {
   return find_kernel(kind, Family::kVariableM) != nullptr &&
          (kind.mma != MmaType::kFloat16 || weights.scales.dtype == NG_FLOAT16) &&
-         (!weights.zeros || (options.fast_accumulate && !options.batch_invariant));
+         (!weights.zeros || may_be_inexact(options));
+}
+
+// Whether a weight times its scale can have more bits than bf16.
+constexpr bool is_rounded(const Weights& weights) {
+  return !weights.has_late_scales() && weights.scales.dtype != NG_E8M0 && weights.scales.dtype != NG_E4M3;
+}
+
+// In a narrow layer a few terms can be most of a row, so the roundings of its weights do not average out.
+inline bool is_accurate_enough(const Experts& layer, const Options& options) {
+  constexpr int kLeastHidden = 1024, kLeastIntermediate = 256;
+  return (layer.hidden() >= kLeastHidden && layer.intermediate() >= kLeastIntermediate) ||
+         !(is_rounded(layer.gate_up) || is_rounded(layer.down)) || may_be_inexact(options);
 }
 
 // Whether the tiles fold the scales into the weights' exponents.

@@ -40,7 +40,7 @@ FORMATS = [
     "int8",
     "int8g128",
 ]
-ELEMENTS = ["block", "int4g32z", "mxfp4", "nvfp4", "int8"]
+ELEMENTS = ["block", "int4g32", "int4g32z", "mxfp4", "nvfp4", "int8"]
 HALVES = [torch.bfloat16, torch.float16]
 LAYER_ERROR = 1e-2  # promise 2
 
@@ -61,7 +61,7 @@ def tokens_for(experts, *leading, dtype=torch.bfloat16):
 
 
 def each_plan(call, *args, **kwargs):
-    """With those that fast_accumulate adds: on Hopper, its own kernels for zero points."""
+    """With those that fast_accumulate adds: on Hopper, its own kernels for zero points and narrow layers."""
     usual = exact.each_plan(call, *args, **kwargs)
     fast = exact.each_plan(call, *args, **kwargs, options=ng.Options(fast_accumulate=True))
     return usual + [dataclasses.replace(one, fast_accumulate=True) for one in fast if one not in usual]
@@ -263,14 +263,29 @@ def test_an_outlier_a_million_times_the_rest_leaves_them_their_precision(device,
         ng.linear(x, w, quantize_inputs=False), x.double() @ reference.weight_values(w).T, 4e-3
     )
 
-    experts, chosen = weight_only_experts(device, 4, 256, 128, layout), routing(device, 8, 2, 4)
+    experts, chosen = weight_only_experts(device, 4, 1024, 256, layout), routing(device, 8, 2, 4)
+    x = tokens_for(experts, 8)
+    x[:, 0] = 1e6
     assert_rows_within(ng.moe(x, experts, *chosen), reference.moe(x, experts, *chosen), LAYER_ERROR)
+
+
+@pytest.mark.parametrize("layout", ["block", "int4", "int4g32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(64, 64), (128, 512), (1024, 32)])
+def test_no_row_of_a_narrow_layer_is_left_to_chance(device, layout, hidden, intermediate):
+    """Weights that are rounded to bf16 take about one of these rows in a thousand past the bound."""
+    experts = weight_only_experts(device, 8, hidden, intermediate, layout, activation="relu2")
+    x, chosen = tokens_for(experts, 8000), routing(device, 8000, 1, 8)
+    assert_rows_within(ng.moe(x, experts, *chosen), reference.moe(x, experts, *chosen), LAYER_ERROR)
+    x, counts = x.view(8, 1000, -1), torch.full((8,), 1000, device=device)
+    assert_rows_within(
+        ng.masked_moe(x, experts, counts), reference.masked_moe(x, experts, counts), LAYER_ERROR
+    )
 
 
 @pytest.mark.parametrize("layout", ELEMENTS)
 def test_fp16_near_its_largest_value_overflows_nowhere_inside(device, layout):
-    experts, (weights, ids) = weight_only_experts(device, 4, 256, 128, layout), routing(device, 8, 2, 4)
-    x = (torch.rand(8, 256, device=device) * 130_000 - 65_000).half()
+    experts, (weights, ids) = weight_only_experts(device, 4, 1024, 256, layout), routing(device, 8, 2, 4)
+    x = (torch.rand(8, 1024, device=device) * 130_000 - 65_000).half()
     weights *= 1e-7  # the hidden activations are about 1e9
     assert_rows_within(ng.moe(x, experts, weights, ids), reference.moe(x, experts, weights, ids), LAYER_ERROR)
 

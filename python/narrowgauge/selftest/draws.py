@@ -296,7 +296,8 @@ def _with_settings(trial: Trial, call: SomeLayer) -> SomeLayer:
         call = call.but(x=quantized(call.x, FP8_LAYOUTS[trial.pick("group", "group", *FP8_LAYOUTS)]))
     # Random zero points leave the weights off centre, which fast_accumulate is not for.
     may_be_fast = max(hidden, intermediate) <= _MOST_FAST_K and call.experts.down.zero is None
-    return call.with_options(fast_accumulate=may_be_fast and trial.chance(0.2))
+    # Without it, Hopper's own kernels would see few weight-only layers this narrow.
+    return call.with_options(fast_accumulate=may_be_fast and trial.chance(0.2 if quantizes else 0.7))
 
 
 def _masked_moe(trial: Trial, sizes: Sizes, weight_only: bool) -> MaskedCall:
@@ -385,7 +386,9 @@ def _block(trial: Trial, sizes: Sizes, weight_only: bool) -> BlockCall:
     if trial.chance(0.2):
         call = call.but(logits=random_values((tokens, len(router.weight)), device, trial.pick(*OUT_DTYPES)))
     call = call.but(add=_add(trial, call))
-    return call if alike else _with_settings(trial, call)
+    if not alike:
+        return _with_settings(trial, call)
+    return call.with_options(fast_accumulate=weight_only and call.experts.down.zero is None)
 
 
 def _router_rows(trial: Trial, count: int, hidden: int, dtype: torch.dtype) -> Tensor:
