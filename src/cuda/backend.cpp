@@ -59,6 +59,11 @@ cudaDeviceProp properties_of(int device) {
   return properties;
 }
 
+std::string_view setting(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
+}
+
 template <class Device>
 class GpuBackend final : public Backend {
  public:
@@ -78,7 +83,7 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] std::string describe() const override {
     return concat(gpu::Gpu<Device>::kPortable ? "portable (mma.sync, cp.async)" : "sm90 (wgmma, TMA)", " on ",
-                  name_, ", ", gpu_.own.sms, " SMs");
+                  name_, ", ", gpu_.own.sms, " SMs", starts_early_ ? "" : ", without early starts");
   }
 
   [[nodiscard]] std::vector<std::string> plans(PlannedProblem any) const override {
@@ -93,6 +98,7 @@ class GpuBackend final : public Backend {
     Context context = given;
     context.stream.portable = gpu::Gpu<Device>::kPortable;
     const DeviceScope scope(index_);
+    gpu::begin_call(starts_early_);
     std::visit(
         [&](const auto* problem) {
           const auto call = call_for(*problem);
@@ -110,15 +116,15 @@ class GpuBackend final : public Backend {
   int index_;
   std::string name_;
   gpu::Gpu<Device> gpu_;
+  bool starts_early_ = plan::calls_start_early(setting("NARROWGAUGE_EARLY_START"));
 };
 
 const Backend* make_backend(int index) {
   const cudaDeviceProp gpu = properties_of(index);
   const int capability = 10 * gpu.major + gpu.minor, sms = gpu.multiProcessorCount;
   const auto shared_bytes = static_cast<int>(gpu.sharedMemPerBlockOptin);
-  const char* setting = std::getenv("NARROWGAUGE_BACKEND");  // NOLINT(concurrency-mt-unsafe)
   const std::string name = concat("device ", index, " (", gpu.name, ')');
-  if (plan::gpu_kind(name, capability, setting == nullptr ? "" : setting) == plan::GpuKind::kHopper)
+  if (plan::gpu_kind(name, capability, setting("NARROWGAUGE_BACKEND")) == plan::GpuKind::kHopper)
     return new GpuBackend(index, gpu.name, sm90::Device{sms, shared_bytes, gpu.l2CacheSize});
   // Hopper then runs what Ada would.
   return new GpuBackend(index, gpu.name,

@@ -1,4 +1,4 @@
-// Which back end serves a GPU.
+// Which back end serves a GPU, and how its calls start.
 #pragma once
 
 #include <string_view>
@@ -20,6 +20,13 @@ inline GpuKind gpu_kind(std::string_view name, int capability, std::string_view 
          " and no FP8 tensor cores; narrowgauge needs 8.9 (Ada) or later");
   }
   return capability == 90 && setting != "portable" ? GpuKind::kHopper : GpuKind::kPortable;
+}
+
+// `setting` is the value of NARROWGAUGE_EARLY_START.
+inline bool calls_start_early(std::string_view setting) {
+  require(setting.empty() || setting == "0" || setting == "1", "NARROWGAUGE_EARLY_START is \"", setting,
+          "\"; it must be 0 or 1");
+  return setting != "0";
 }
 
 }  // namespace ng::plan

@@ -47,6 +47,13 @@ TEST(GpuKind, HopperGetsItsOwnUnlessToldOtherwise) {
   EXPECT_EQ(gpu_kind("H100", 90, "portable"), GpuKind::kPortable);
 }
 
+TEST(GpuKind, CallsStartEarlyUnlessToldOtherwise) {
+  EXPECT_TRUE(plan::calls_start_early(""));
+  EXPECT_TRUE(plan::calls_start_early("1"));
+  EXPECT_FALSE(plan::calls_start_early("0"));
+  EXPECT_THROW(plan::calls_start_early("off"), Error);
+}
+
 void expect_no_kind(int capability, const char* setting, ng_status status, const std::string& message) {
   try {
     gpu_kind("the card", capability, setting);

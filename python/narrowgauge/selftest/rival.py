@@ -17,8 +17,8 @@ MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 
 # CTA b sets state[1 + b] to HOLDING until the host sets state[0], or for two seconds at most.
 PTX = b"""
-.version 7.0
-.target sm_80
+.version 7.8
+.target TARGET
 .address_size 64
 
 .visible .entry hold(.param .u64 state)
@@ -27,6 +27,7 @@ PTX = b"""
   .reg .u32 cta_id, released, value;
   .reg .u64 flag, mine, now, deadline;
 
+  TRIGGER
   ld.param.u64 flag, [state];
   mov.u32 cta_id, %ctaid.x;
   mad.wide.u32 mine, cta_id, 4, flag;
@@ -56,11 +57,12 @@ def driver(function: str, *args: object) -> None:
 
 
 @functools.cache
-def load_kernel() -> tuple[ctypes.c_void_p, ctypes.c_int]:
+def load_kernel(triggers: bool) -> tuple[ctypes.c_void_p, ctypes.c_int]:
     """Returns the kernel, and the shared memory that leaves room for nothing else on its SM."""
     torch.cuda.synchronize()  # makes torch's context current
     module, kernel, device, shared = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-    driver("cuModuleLoadData", ctypes.byref(module), PTX)
+    target, trigger = (b"sm_90", b"griddepcontrol.launch_dependents;") if triggers else (b"sm_80", b"")
+    driver("cuModuleLoadData", ctypes.byref(module), PTX.replace(b"TARGET", target).replace(b"TRIGGER", trigger))
     driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"hold")
     driver("cuCtxGetDevice", ctypes.byref(device))
     driver("cuDeviceGetAttribute", ctypes.byref(shared), MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)
@@ -69,11 +71,14 @@ def load_kernel() -> tuple[ctypes.c_void_p, ctypes.c_int]:
 
 
 @contextlib.contextmanager
-def holding_sms(count: int) -> Iterator[Callable[[], bool]]:
-    """Yields, once the SMs are taken, a function that says whether all of them still are."""
-    kernel, shared = load_kernel()
+def holding_sms(count: int, *, ahead: bool = False) -> Iterator[Callable[[], bool]]:
+    """Yields, once the SMs are taken, a function that says whether all of them still are.
+
+    With `ahead` the kernel runs on the current stream, and lets the next one start early. That needs Hopper.
+    """
+    kernel, shared = load_kernel(ahead)
     state = torch.zeros(1 + count, dtype=torch.int32, pin_memory=True)
-    stream = torch.cuda.Stream()
+    stream = torch.cuda.current_stream() if ahead else torch.cuda.Stream()
     torch.cuda.synchronize()
     address = ctypes.c_void_p(state.data_ptr())
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))

@@ -90,6 +90,10 @@ void with_config(const Grid& grid, Stream stream, Use use) {
 // must call ptx::griddepcontrol_wait() before it reads or writes global memory.
 void launch(const void* kernel, const Grid& grid, Stream stream, const void* params);
 
+// Says whether the next kernel that this thread launches, a call's first, may start early at all. If not, no
+// kernel of the call can hold SMs while the stream's previous work runs.
+void begin_call(bool starts_early);
+
 template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, Stream stream, const Params& params) {
   launch(reinterpret_cast<const void*>(kernel), grid, stream, &params);
