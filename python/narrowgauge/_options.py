@@ -12,7 +12,8 @@ class Options:
 
     Attributes:
         batch_invariant: a token's output bits do not depend on the rest of the batch.
-        fast_accumulate: allow sums that stay in the tensor core for more than 128 of K, also beside zero points.
+        fast_accumulate: allow sums that stay in the tensor core for more than 128 of K, and the rounding of
+            weights that have zero points or are in a narrow weight-only layer.
         max_sms: use at most this many SMs (threads, on the CPU).
         expected_rows: live rows for each expert or group; a hint to the plan that never changes what is computed.
         plan: force one of the strings that `plans` returns for this call.

@@ -1,5 +1,6 @@
 """The plug-ins' switches and decisions. tests/engines drives them through the real engines."""
 
+import dataclasses
 import logging
 import sys
 
@@ -9,8 +10,9 @@ import torch
 import narrowgauge as ng
 from narrowgauge.plugins import sglang, vllm
 from narrowgauge.plugins._hooks import checked_hooks
-from narrowgauge.plugins._layers import GROUP_KINDS, W4A16, weight_only_obstacle
+from narrowgauge.plugins._layers import GROUP_KINDS, W4A16, as_options, weight_only_obstacle
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
+from support.calls import random_experts
 from support.checks import refused
 
 CPU = torch.device("cpu")
@@ -154,3 +156,10 @@ def test_the_block_is_taken_with_the_moe_layers_unless_it_is_turned_off(monkeypa
     monkeypatch.setenv("NARROWGAUGE", "linear")
     with refused("NARROWGAUGE_BLOCK", "linear"):
         Policy("Engine")
+
+
+def test_only_weight_only_experts_get_fast_accumulate():
+    experts = random_experts(CPU, 2, 128, 128, "int4")
+    assert as_options(False, None, experts, None) is None
+    weight_only = dataclasses.replace(experts, quantize_inputs=False)
+    assert as_options(False, None, weight_only, 7) == ng.Options(fast_accumulate=True, expected_rows=7)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge import PER_BLOCK, PER_GROUP, Options, QTensor, pack_int4
+from narrowgauge import PER_BLOCK, PER_GROUP, Experts, Options, QTensor, pack_int4
 from narrowgauge._activation import ACTIVATIONS
 from narrowgauge._bounds import MAX_EXPERTS, MAX_TOP_K, WIDTH_MULTIPLE
 from narrowgauge._formats import MX_GROUP, NVFP4_BLOCK
@@ -95,10 +95,14 @@ def as_tokens(kind: str, data: Tensor, scale: Tensor) -> QTensor:
     return QTensor(data, scale, PER_GROUP)
 
 
-def as_options(invariant: bool, max_sms: int | None, expected_rows: int | None) -> Options | None:
-    if not (invariant or max_sms or expected_rows):
+def as_options(
+    invariant: bool, max_sms: int | None, experts: Experts | None, expected_rows: int | None
+) -> Options | None:
+    # The engines' own weight-only kernels round the weights too, however narrow the layer.
+    fast = experts is not None and not experts.quantize_inputs
+    if not (invariant or fast or max_sms or expected_rows):
         return None
-    return Options(batch_invariant=invariant, max_sms=max_sms, expected_rows=expected_rows or None)
+    return Options(invariant, fast, max_sms, expected_rows or None)
 
 
 def pack_in_place(weight: Tensor, scale: Tensor) -> Tensor:

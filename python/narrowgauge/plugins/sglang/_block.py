@@ -84,7 +84,8 @@ def softmax_block(gate_name: str, gate_class: Any) -> Hook:
             return original(self, x)
         gate, config = getattr(self, gate_name), self.topk.topk_config
         router = Router(gate.weight, config.top_k, logit_bias=gate.bias, renormalize=bool(config.renormalize))
-        return moe_block(x, router, as_experts(self.experts), out=empty_result(x), options=options())
+        experts = as_experts(self.experts)
+        return moe_block(x, router, experts, out=empty_result(x), options=options(experts))
 
     return forward
 

@@ -42,7 +42,7 @@ def _run(block: Any, x: Tensor) -> Tensor:
     )
     routed = as_experts(block.experts, slice(routed_count))
     shared = as_experts(block.experts, slice(routed_count, None)) if block.num_fused_shared_experts else None
-    return moe_block(x, router, routed, shared=shared, out=empty_result(x), options=options())
+    return moe_block(x, router, routed, shared=shared, out=empty_result(x), options=options(routed))
 
 
 def _forward(

@@ -70,7 +70,7 @@ def _masked(
 ) -> Any:
     lack = None if overlap_args is None else "overlap signals"
     if operands := _operands("masked", lhs, rhs, blocks(rhs, None, recipe_a, recipe_b), lack):
-        masked_gemm(*operands, masked_m, out=out, options=options(expected_m))
+        masked_gemm(*operands, masked_m, out=out, options=options(expected_rows=expected_m))
         return None
     return original(lhs, rhs, out, masked_m, expected_m, overlap_args, max_block_n, recipe_a, recipe_b)
 

@@ -105,16 +105,16 @@ def _run_standard(layer: Any, experts: Experts, given: Any) -> Tensor:
     out = empty_result(x)
     weights, ids = routing.topk_weights, routing.topk_ids
     if given.hidden_states_pre_quant is None:
-        return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options())
+        return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options(experts))
 
     # x may be uninitialised: it gives only the shape and dtype. The quantised rows may be padded.
     data, scale = given.hidden_states_pre_quant
     tokens = QTensor(data[: len(x)], scale[: len(x)], PER_GROUP)
     if not experts.quantize_inputs:
         x = tokens.dequantize(x.dtype)
-        return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options())
+        return moe(x, experts, weights, ids, routed_scale=factor, out=out, options=options(experts))
     direct = out if out.dtype == torch.bfloat16 else None
-    y = moe(tokens, experts, weights, ids, routed_scale=factor, out=direct, options=options())
+    y = moe(tokens, experts, weights, ids, routed_scale=factor, out=direct, options=options(experts))
     return out.copy_(y) if direct is None else out
 
 
@@ -127,9 +127,9 @@ def _run(layer: Any, given: Any) -> Any:
     x, scale = given.hidden_states, given.hidden_states_scale
     tokens = x if scale is None else QTensor(x, scale, PER_GROUP)
     if given.format.is_deepep_ll():
-        y = masked_moe(tokens, experts, given.masked_m, options=options(given.expected_m))
+        y = masked_moe(tokens, experts, given.masked_m, options=options(experts, given.expected_m))
         return DeepEPLLCombineInput(y, given.topk_ids, given.topk_weights)
-    y = moe(tokens, experts, given.topk_weights, given.topk_ids, options=options())
+    y = moe(tokens, experts, given.topk_weights, given.topk_ids, options=options(experts))
     return DeepEPNormalCombineInput(y, given.topk_ids, given.topk_weights)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 
-from narrowgauge import Options
+from narrowgauge import Experts, Options
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import as_options
 from narrowgauge.plugins._policy import Policy
@@ -26,8 +26,8 @@ policy = Policy("SGLang")
 _max_sms: int | None = None
 
 
-def options(expected_rows: int | None = None) -> Options | None:
-    return as_options(is_batch_invariant_mode_enabled(), _max_sms, expected_rows)
+def options(experts: Experts | None = None, expected_rows: int | None = None) -> Options | None:
+    return as_options(is_batch_invariant_mode_enabled(), _max_sms, experts, expected_rows)
 
 
 def quant_config(method: Any, layer: Any) -> Any:

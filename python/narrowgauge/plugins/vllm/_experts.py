@@ -123,7 +123,15 @@ class NarrowgaugeStandardExperts(NarrowgaugeExperts):
         weights, ids = routing["topk_weights"], routing["topk_ids"]
         if routing["apply_router_weight_on_input"]:
             weights = torch.ones_like(weights)
-        moe(tokens, experts, weights, ids, expert_map=routing["expert_map"], out=output, options=options())
+        moe(
+            tokens,
+            experts,
+            weights,
+            ids,
+            expert_map=routing["expert_map"],
+            out=output,
+            options=options(experts),
+        )
 
 
 class NarrowgaugeWeightOnlyExperts(NarrowgaugeStandardExperts):
@@ -154,7 +162,7 @@ class NarrowgaugeBatchedExperts(NarrowgaugeExperts):
             routing["topk_ids"].numel() * self.num_dispatchers / routing["global_num_experts"]
         )
         counts = routing["expert_tokens_meta"].expert_num_tokens
-        masked_moe(tokens, experts, counts, out=output, options=options(expected))
+        masked_moe(tokens, experts, counts, out=output, options=options(experts, expected))
 
 
 def experts_class(config: Any) -> type[NarrowgaugeExperts]:

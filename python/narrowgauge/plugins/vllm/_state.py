@@ -6,7 +6,7 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 
-from narrowgauge import Options
+from narrowgauge import Experts, Options
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import as_options
 from narrowgauge.plugins._policy import Policy
@@ -44,8 +44,8 @@ def key_obstacle(*keys: Any) -> str | None:
     return None
 
 
-def options(expected_rows: int | None = None) -> Options | None:
-    return as_options(bool(envs.VLLM_BATCH_INVARIANT), _max_sms, expected_rows)
+def options(experts: Experts | None = None, expected_rows: int | None = None) -> Options | None:
+    return as_options(bool(envs.VLLM_BATCH_INVARIANT), _max_sms, experts, expected_rows)
 
 
 def _begin_overlap(original: Hook, self: Any) -> Any:
