@@ -300,6 +300,7 @@ typedef struct ng_moe_block_args {
   const ng_tensor* weights;     /* optional out: [T, top_k] fp32 */
   const ng_tensor* ids;         /* optional out: [T, top_k] int32, global */
   const ng_options* options;    /* optional; a plan is that of the routed experts */
+  const ng_tensor* padding;     /* optional [T] int8: a token whose value is not 0 goes to no expert */
 } ng_moe_block_args;
 
 NG_API ng_status ng_moe_block_workspace(const ng_moe_block_args* args, int32_t device, size_t* bytes);

@@ -36,7 +36,8 @@ const std::string kBlockSchema =
     "Tensor router, int top_k, int scoring, bool renormalize, Tensor? bias, int groups, int top_groups, "
     "float scale, int group_scoring, Tensor? logit_bias, " +
     weights_schema() + ", " + weights_schema("shared_", true) +
-    ", Tensor? shared_gate=None, Tensor? logits=None, Tensor? expert_map=None, Tensor? add=None, " +
+    ", Tensor? shared_gate=None, Tensor? logits=None, Tensor? expert_map=None, Tensor? add=None, Tensor? "
+    "padding=None, " +
     kOptionsSchema + ", " + settings_schema() + ", " + settings_schema("shared_") + ", " + extras_schema() +
     ", " + extras_schema("shared_");
 const Schema kPlainSchema("moe_block", "Tensor x, " + kBlockSchema);
@@ -64,6 +65,7 @@ void fill_block(ng_moe_block_args& args, PlannedCall& call) {
   args.logits = call.take_optional("logits");
   args.expert_map = call.take_optional("expert_map");
   args.add = call.take_optional("add", kTokens);
+  args.padding = call.add("padding", call.take<OptionalTensor>(), {}, NG_INT8);
   args.options = call.take_options();
   for (HeldExperts* experts : {&call.experts, &call.shared})
     add_token_scale(*experts, call, take_settings(*experts, call));

@@ -37,6 +37,7 @@ def moe_block(
     logits: Tensor | None = None,
     expert_map: Tensor | None = None,
     add: Tensor | None = None,
+    padding: Tensor | None = None,
     out: Tensor | None = None,
     options: Options | None = None,
     return_routing: Literal[False] = False,
@@ -52,6 +53,7 @@ def moe_block(
     logits: Tensor | None = None,
     expert_map: Tensor | None = None,
     add: Tensor | None = None,
+    padding: Tensor | None = None,
     out: Tensor | None = None,
     options: Options | None = None,
     return_routing: Literal[True],
@@ -66,6 +68,7 @@ def moe_block(
     logits: Tensor | None = None,
     expert_map: Tensor | None = None,
     add: Tensor | None = None,
+    padding: Tensor | None = None,
     out: Tensor | None = None,
     options: Options | None = None,
     return_routing: bool = False,
@@ -83,13 +86,14 @@ def moe_block(
         logits: [T, E], in place of x @ weight.T. The router's logit_bias is still added.
         expert_map: the local id of each global id, or -1. The shared expert is added whatever it holds.
         add: [T, H] in x's dtype, such as a residual.
+        padding: [T], bool. A token that is marked goes to no expert, the shared one included, and its ids are -1.
         out: where to write the result. It may be `x` or `add`; other overlaps are refused.
         options: how the call may be computed. A plan is that of the routed experts.
         return_routing: also return the weights and the global ids, as `route` does.
     """
     require_parts(router, experts, shared)
     flat_shared = NO_EXPERTS if shared is None else shared._flat
-    rest = (None if shared_gate is None else as_gate(shared_gate), logits, expert_map, add)
+    rest = (None if shared_gate is None else as_gate(shared_gate), logits, expert_map, add, as_bytes(padding))
     return run_block(x, router._flat, experts._flat, flat_shared, rest, out, options, return_routing)
 
 
@@ -112,6 +116,15 @@ def as_gate(gate: Tensor) -> Tensor:
     return gate
 
 
+def as_bytes(padding: Tensor | None) -> Tensor | None:
+    if padding is None:
+        return None
+    require_tensor("padding", padding)
+    if padding.dtype != torch.bool:
+        raise ValueError(f"padding has dtype {padding.dtype}; it must be bool")
+    return padding.view(torch.int8)
+
+
 def run_block(
     x: Tensor,
     router: Arguments,
@@ -122,7 +135,7 @@ def run_block(
     options: Options | None,
     return_routing: bool,
 ) -> Tensor | Routed:
-    """`moe_block` for a module too. `rest` is (shared_gate, logits, expert_map, add)."""
+    """`moe_block` for a module too. `rest` is (shared_gate, logits, expert_map, add, padding)."""
     require_tensor("x", x)
     require_optional_tensor("logits", rest[1])
     require_optional_tensor("expert_map", rest[2])

@@ -111,6 +111,7 @@ BlockProblem read_block(const ng_moe_block_args& args, Reader& read) {
   route.weights = read.optional(args.weights, "weights", only(NG_FLOAT32), choices, Access::kWrite);
   route.ids = read.optional(args.ids, "ids", only(NG_INT32), choices, Access::kWrite);
   route.layers.expert_map = read.optional(args.expert_map, "expert_map", kIndices, each_expert);
+  route.layers.padding = read.optional(args.padding, "padding", only(NG_INT8), shape("[T]", {x.rows}));
   route.layers.experts = routed.experts();
   require(args.expert_map != nullptr || routed.experts() == logits.cols, source, " has ", logits.cols,
           " experts and experts has ", routed.experts(), "; without an expert_map they must be as many");

@@ -96,9 +96,10 @@ void route_token(const RouteProblem& problem, int64_t token) {
   }
 
   const LayerRouting& layers = problem.layers;
+  const bool is_padding = layers.padding_of(token) != 0;
   const auto tell_layers = [&](int slot, int32_t id, float weight) {
     if (layers.ids == nullptr) return;
-    layers.ids[token * (top_k + 1) + slot] = id;
+    layers.ids[token * (top_k + 1) + slot] = is_padding ? -1 : id;
     layers.weights[token * (top_k + 1) + slot] = weight;
   };
   Ranks best;
@@ -109,7 +110,7 @@ void route_token(const RouteProblem& problem, int64_t token) {
   for (int slot = 0; slot < top_k; ++slot) {
     const int expert = index_of(best[slot]);
     const float weight = scores[expert] / divisor * problem.scale;
-    if (problem.ids.present()) *address_of<int32_t>(problem.ids, 0, token, slot) = expert;
+    if (problem.ids.present()) *address_of<int32_t>(problem.ids, 0, token, slot) = is_padding ? -1 : expert;
     if (problem.weights.present()) *address_of<float>(problem.weights, 0, token, slot) = weight;
     tell_layers(slot, mapped_id(expert, layers.expert_map, layers.experts), weight);
   }

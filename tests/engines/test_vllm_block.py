@@ -182,28 +182,16 @@ def test_compiling_keeps_apart_a_shared_experts_own_input(config, calls, has_own
     assert (calls[0].kwargs["shared"] is None) == has_own_input
 
 
-@pytest.mark.parametrize(
-    ("tokens", "live", "is_block"),
-    [
-        (1, 1, True),
-        (2, 2, True),
-        (4, 3, False),
-        (8, 5, True),
-        (32, 32, True),
-        (64, 60, False),
-        (TOKENS, TOKENS, True),
-    ],
-)
-def test_padding_reads_no_further_experts(config, calls, tokens, live, is_block):
+@pytest.mark.parametrize(("tokens", "live"), [(1, 1), (2, 2), (4, 3), (8, 5), (64, 60), (TOKENS, TOKENS)])
+def test_padding_reads_no_experts(config, calls, tokens, live):
     block = Block("deepseek_v3", shared=Shared())
     block.layer.moe_config.max_capture_size = 64
     whole = block.run(config)
     block.stored.x[live:] = torch.nan
-    with mock.patch.object(block.gate, "forward", lambda x: (block.logits[:tokens], None)):
-        out = block.run(config, tokens, torch.arange(tokens) >= live)
-    assert row_errors(out[:live], whole[:live].double()).max() < (1e-2 if is_block else 5e-2)
-    assert len(calls) == 1 + is_block
-    assert not is_block or (calls[1].args[0][live:] == block.stored.x[0]).all()
+    out = block.run(config, tokens, torch.arange(tokens) >= live)
+    assert row_errors(out[:live], whole[:live].double()).max() < 1e-2
+    assert len(calls) == 2
+    assert (out[live:] == 0).all()
 
 
 def test_prefill_keeps_vllms_product_and_shared_expert(config, calls, monkeypatch):

@@ -47,6 +47,8 @@ def test_a_call_behind_a_collective_holds_up_no_other_stream(gpu):
     if torch.cuda.get_device_capability(gpu) < (9, 0):
         pytest.skip("no kernel can start early before Hopper")
     environment = os.environ | {"NARROWGAUGE_EARLY_START": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", WAITING_CALLS], env=environment, text=True, capture_output=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-c", WAITING_CALLS], env=environment, text=True, capture_output=True, check=False
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("delays the matmul") == 6

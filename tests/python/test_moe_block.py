@@ -302,3 +302,30 @@ def test_mismatched_shapes_are_refused(device):
     }.items():
         with refused(argument, value):
             dataclasses.replace(router, **given)
+
+
+@pytest.mark.parametrize("tokens", [3, 40, 3000])
+@pytest.mark.parametrize("shared_width", [128, 64])
+def test_padding_goes_to_no_expert(device, tokens, shared_width):
+    router, experts, parts = small_block(device)
+    parts["shared"] = random_experts(device, 1, 256, shared_width)
+    x, add = random_values((tokens, 256), device), random_values((tokens, 256), device)
+    parts |= {"add": add, "return_routing": True, "options": ng.Options(batch_invariant=True)}
+    whole, _, all_ids = ng.moe_block(x, router, experts, **parts)
+    padding = (torch.arange(2 * tokens, device=device) % 3 == 1)[::2]
+    x[padding] = torch.nan
+    out, _, ids = ng.moe_block(x, router, experts, **parts, padding=padding)
+    assert_same_bits(out, torch.where(padding[:, None], add, whole))
+    assert torch.equal(ids, all_ids.masked_fill(padding[:, None], -1))
+
+
+def test_padding_is_a_bool_for_each_token(device):
+    router, experts, _ = small_block(device)
+    x, module = random_values((4, 256), device), ng.nn.MoEBlock(router, experts)
+    marks = torch.tensor([False, False, True, True], device=device)
+    for call in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+        assert torch.equal((call(x, padding=marks) == 0).all(1), marks)
+    with pytest.raises(ValueError, match="padding has dtype torch.int64; it must be bool"):
+        module(x, padding=marks.long())
+    with pytest.raises(ValueError, match=r"padding has shape \[3\]; it must be \[T\] = \[4\]"):
+        module(x, padding=marks[:3])

@@ -62,7 +62,9 @@ def load_kernel(triggers: bool) -> tuple[ctypes.c_void_p, ctypes.c_int]:
     torch.cuda.synchronize()  # makes torch's context current
     module, kernel, device, shared = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
     target, trigger = (b"sm_90", b"griddepcontrol.launch_dependents;") if triggers else (b"sm_80", b"")
-    driver("cuModuleLoadData", ctypes.byref(module), PTX.replace(b"TARGET", target).replace(b"TRIGGER", trigger))
+    driver(
+        "cuModuleLoadData", ctypes.byref(module), PTX.replace(b"TARGET", target).replace(b"TRIGGER", trigger)
+    )
     driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"hold")
     driver("cuCtxGetDevice", ctypes.byref(device))
     driver("cuDeviceGetAttribute", ctypes.byref(shared), MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)

@@ -102,6 +102,7 @@ __global__ void __launch_bounds__(kMaxExperts) kernel(const __grid_constant__ Ro
   for (int64_t token = blockIdx.x; token < params.logits.rows; token += gridDim.x) {
     const Stored<kMaxLogitParts> logit(params.logits, token, expert, exists);
     const Stored<kMaxLogitParts> gate_logit(layers.gate_logits, token, 0, warp == 0);
+    const int8_t padding = layers.padding_of(token);
     const float value = logit.value() + logit_bias.value();
 
     Candidate own{kNoKey, expert, local,
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kMaxExperts) kernel(const __grid_constant__ Ro
     rank_candidates(params, own, warp);
     if (warp == 0)
       store_choices(params, token, shared().chosen[min(own_lane(), params.top_k - 1)], has_nan,
-                    gate_logit.value());
+                    gate_logit.value(), padding != 0);
   }
 }
 

@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, 5) kernel(const __grid_constan
     if (params.groups > 1) exclude_weak_groups(params, token);
     const int expert = choose_experts(params, token);
     store_choices(params, row, {kNoKey, expert, local_id(params.layers, expert, true), token.scores[expert]},
-                  has_nan, gate_logit.value());
+                  has_nan, gate_logit.value(), params.layers.padding_of(row) != 0);
     __syncwarp();
   }
 }

@@ -157,7 +157,7 @@ __device__ __forceinline__ bool is_strong(const RouteParams& params, const uint3
 
 // Lane i has the ith best.
 __device__ __forceinline__ void store_choices(const RouteParams& params, int64_t token, const Candidate& own,
-                                              bool has_nan, float gate_logit) {
+                                              bool has_nan, float gate_logit, bool is_padding) {
   const int slot = own_lane();
   const float best = __shfl_sync(kWholeWarp, own.score, 0);
   float weight = !skips_total(params) ? own.score : has_nan ? NAN : expf(own.score - best);
@@ -168,17 +168,17 @@ __device__ __forceinline__ void store_choices(const RouteParams& params, int64_t
   if (slot >= params.top_k) return;
   if (layers.ids != nullptr) {
     const int64_t first = token * (params.top_k + 1);
-    layers.ids[first + slot] = own.local;
+    layers.ids[first + slot] = is_padding ? -1 : own.local;
     layers.weights[first + slot] = weight;
     if (slot == 0) {
-      layers.ids[first + params.top_k] = layers.shared_id;
+      layers.ids[first + params.top_k] = is_padding ? -1 : layers.shared_id;
       layers.weights[first + params.top_k] = shared_weight;
     }
   }
   if (params.weights.present())
     static_cast<float*>(params.weights.data)[params.weights.offset(0, token, slot)] = weight;
   if (params.ids.present())
-    static_cast<int32_t*>(params.ids.data)[params.ids.offset(0, token, slot)] = own.expert;
+    static_cast<int32_t*>(params.ids.data)[params.ids.offset(0, token, slot)] = is_padding ? -1 : own.expert;
 }
 
 }  // namespace ng::gpu::route

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 
 from narrowgauge import Experts, moe_block
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import BLOCK_FP8, MOST_BLOCK_TOKENS, SCALED_FP8
+from narrowgauge.plugins._layers import MOST_BLOCK_TOKENS
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import names, unknown_setting
 from narrowgauge.plugins.vllm import _groups, _known
@@ -23,8 +23,6 @@ from narrowgauge.plugins.vllm._shared import as_shared, shared_obstacle
 from narrowgauge.plugins.vllm._state import options, policy
 
 _MOST_UNPADDED = 2  # vLLM captures a graph for one token and for two
-# With fewer tokens a repeated one reads its experts again; with more, the block gains less than the copy costs.
-_REPEATS_PAY = range(8, 33)
 
 # Their `apply` does nothing but call the kernel.
 _METHODS = _groups.KINDS.keys() | names("""
@@ -36,11 +34,6 @@ def _padding(tokens: int, config: Any) -> Tensor | None:
     """Which rows only fill the batch up to a graph's size. vLLM sends them to no expert."""
     may_be_padded = _MOST_UNPADDED < tokens <= (config.max_capture_size or 0)
     return get_moe_padding_mask(tokens) if may_be_padded else None
-
-
-def _suits_padded(runner: Any, kind: str, tokens: int) -> bool:
-    """`moe_block` cannot skip a row, but a copy of the first one reads no further experts."""
-    return tokens in _REPEATS_PAY and kind in (BLOCK_FP8, SCALED_FP8) and is_plain_product(runner.gate)
 
 
 def _obstacle(runner: Any) -> str | None:
@@ -80,7 +73,8 @@ def _run(runner: Any, experts: Experts, x: Tensor, logits: Tensor, mlp: Any = No
         shared_gate=shared_gate,
         logits=given,
         expert_map=runner.expert_map,
-        options=options(),
+        padding=_padding(len(x), runner.moe_config),
+        options=options(experts),
     )
 
 
@@ -123,21 +117,18 @@ def _forward(
     if shared_input is None and self.shared_experts is not None:  # from `_split_input`
         shared_input = x
     ours = getattr(layer.quant_method.moe_kernel, "fused_experts", None)
-    padding = _padding(len(x), self.moe_config)
     if not (
         isinstance(ours, NarrowgaugeStandardExperts)
         and len(x)
-        and (padding is None or _suits_padded(self, ours.kind, len(x)))
         and policy.takes("the routing of MoE layers", x.device, lambda: _obstacle(self), extra=True)
     ):
         return original(self, x, router_logits, shared_input, input_ids)
     experts = ours.as_experts(
         layer.w13_weight, layer.w2_weight, layer.activation, (ours.a1_scale, ours.a2_scale)
     )
-    tokens = x if padding is None else torch.where(padding[:, None], x[:1], x)
     if self.shared_experts is None or shared_input is None:
-        return _run(self, experts, tokens, router_logits)
-    return _run_with_shared(self, experts, tokens, router_logits, shared_input, shared_input.is_set_to(x))
+        return _run(self, experts, x, router_logits)
+    return _run_with_shared(self, experts, x, router_logits, shared_input, shared_input.is_set_to(x))
 
 
 def _split_input(original: Hook, self: Any, hidden_states: Tensor) -> Any:
