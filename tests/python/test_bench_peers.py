@@ -62,15 +62,21 @@ def test_torch_fp8_dense_gemms(monkeypatch, name, rows):
     assert_computes_the_suite(name, "dense", rows)
 
 
-@pytest.mark.parametrize("suite", ["dense", "masked"])
-def test_deepgemm_gemms(monkeypatch, suite):
+@pytest.mark.parametrize(
+    ("suite", "function"),
+    [
+        ("dense", "fp8_gemm_nt"),
+        ("masked", "m_grouped_fp8_gemm_nt_masked"),
+        ("masked", "fp8_m_grouped_gemm_nt_masked"),
+    ],
+)
+def test_deepgemm_gemms(monkeypatch, suite, function):
     def gemm(a, b, out, counts=None, expected_rows=None, *, compiled_dims):
         assert a[1].stride()[-2:] == (1, -(-a[0].shape[-2] // 4) * 4) and b[1].is_contiguous()
         assert counts is None or (counts.dtype, expected_rows) == (torch.int32, 5)
         out.copy_(ng.QTensor(*a, ng.PER_GROUP).dequantize() @ ng.QTensor(*b, ng.PER_BLOCK).dequantize().mT)
 
-    library = SimpleNamespace(fp8_gemm_nt=gemm, fp8_m_grouped_gemm_nt_masked=gemm)
-    monkeypatch.setitem(sys.modules, "deep_gemm", library)
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(**{function: gemm}))
     assert_computes_the_suite("deepgemm", suite, 5)
 
 

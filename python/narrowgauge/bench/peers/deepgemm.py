@@ -35,7 +35,7 @@ class DeepGemm(Peer):
         "moe": "DeepGEMM's contiguous grouped GEMMs and ng.quantize; gather, activation and sum in unfused "
         "torch ops; the sort is not timed",
         "dense": "fp8_gemm_nt, compiled for each N and K, with the scales already in its layout",
-        "masked": "fp8_m_grouped_gemm_nt_masked, with the scales already in its layout",
+        "masked": "m_grouped_fp8_gemm_nt_masked, with the scales already in its layout",
     }
     schemes = ("block",)
 
@@ -48,7 +48,10 @@ class DeepGemm(Peer):
 
     def _grouped(self, call: GroupedCall) -> Step:
         assert isinstance(call.a, ng.QTensor)
-        masked = self._library.fp8_m_grouped_gemm_nt_masked
+        library = self._library  # vLLM's copy has only the first name, and SGLang's may have only the second
+        masked = (
+            getattr(library, "m_grouped_fp8_gemm_nt_masked", None) or library.fp8_m_grouped_gemm_nt_masked
+        )
         return _gemm_step(masked, call.a, call.b, call.bounds, call.expected_rows)
 
     def _moe(self, call: MoeCall) -> Step:
