@@ -184,6 +184,51 @@ def test_flashinfer(monkeypatch, tokens, tactics):
     )
 
 
+@pytest.fixture
+def cutlass_fused_moe(monkeypatch):
+    """Takes the shapes and dtypes that FlashInfer 0.7.8 does with block scales."""
+
+    def fused_moe(
+        *,
+        input,
+        token_selected_experts,
+        token_final_scales,
+        fc1_expert_weights,
+        fc2_expert_weights,
+        quant_scales,
+        output,
+        output_dtype,
+        ep_size,
+        ep_rank,
+        use_deepseek_fp8_block_scale,
+    ):
+        ids, matrices = token_selected_experts, (fc1_expert_weights, fc2_expert_weights)
+        assert use_deepseek_fp8_block_scale and input.dtype == output.dtype == output_dtype == torch.bfloat16
+        assert all(t.is_contiguous() for t in (input, ids, token_final_scales, *matrices, *quant_scales))
+        assert {t.dtype for t in (token_final_scales, *quant_scales)} == {torch.float32}
+        up_gate, down = (
+            ng.QTensor(*pair, ng.PER_BLOCK).dequantize() for pair in zip(matrices, quant_scales, strict=True)
+        )
+        assert ids.dtype == torch.int32 and 0 <= ids.min() <= ids.max() < ep_size * len(down)
+        total = torch.zeros(input.shape)
+        for e in range(len(down)):
+            up, gate = (input.float() @ up_gate[e].T).chunk(2, 1)
+            share = (token_final_scales * (ids == ep_rank * len(down) + e)).sum(1, keepdim=True)
+            total += share * (torch.nn.functional.silu(gate) * up) @ down[e].T
+        return [output.copy_(total)]
+
+    monkeypatch.setitem(sys.modules, "flashinfer.fused_moe", SimpleNamespace(cutlass_fused_moe=fused_moe))
+
+
+@pytest.mark.parametrize("suite", ["moe", "ep"])
+@pytest.mark.parametrize(("tokens", "intermediate", "ways"), [(1, 128, 1), (40, 256, 1), (5, 192, 0)])
+def test_flashinfer_cutlass(cutlass_fused_moe, suite, tokens, intermediate, ways):
+    model = replace(MODEL, experts=20, intermediate=intermediate)
+    (series,) = SUITES[suite].series(Request(Stock(torch.device("cpu")), models=[model]))
+    assert PEERS["flashinfer-cutlass"].takes(series)
+    assert_every_configuration_computes("flashinfer-cutlass", series.make(tokens).calls[:2], ways)
+
+
 class HummingLayer:
     """Takes the shapes, dtypes and codes that Humming 0.1.21 does."""
 

@@ -3,6 +3,7 @@
 from narrowgauge.bench.peers.base import Peer
 from narrowgauge.bench.peers.deepgemm import DeepGemm
 from narrowgauge.bench.peers.flashinfer import FlashInfer
+from narrowgauge.bench.peers.flashinfer_cutlass import FlashInferCutlass
 from narrowgauge.bench.peers.humming import Humming
 from narrowgauge.bench.peers.torch_gemms import TorchBf16, TorchFp8, TorchPerTensor
 from narrowgauge.bench.peers.triton_kernels import TritonKernels
@@ -17,6 +18,7 @@ PEERS: dict[str, type[Peer]] = {
     "vllm": VllmTriton,
     "humming": Humming,
     "flashinfer": FlashInfer,
+    "flashinfer-cutlass": FlashInferCutlass,
     "triton-kernels": TritonKernels,
     "machete": Machete,
     "marlin": Marlin,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from narrowgauge.bench.operands import SCHEMES
 from narrowgauge.bench.suites.dense import DenseCall
+from narrowgauge.bench.suites.expert_parallel import ReceivedCall
 from narrowgauge.bench.suites.grouped import GroupedCall
 from narrowgauge.bench.suites.moe import MoeCall
 from narrowgauge.bench.workload import Call, Series, Step
@@ -40,12 +41,17 @@ class Peer:
         """Does the work that is not timed, and returns the rest, which a CUDA graph must be able to capture."""
         if isinstance(call, MoeCall):
             return self._moe(call)
+        if isinstance(call, ReceivedCall):
+            return self._received(call)
         if isinstance(call, DenseCall):
             return self._dense(call)
         assert isinstance(call, GroupedCall)
         return self._grouped(call)
 
     def _moe(self, call: MoeCall) -> Step:
+        raise NotImplementedError
+
+    def _received(self, call: ReceivedCall) -> Step:
         raise NotImplementedError
 
     def _dense(self, call: DenseCall) -> Step:
