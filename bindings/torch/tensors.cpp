@@ -48,6 +48,7 @@ ng_format dtype_of(const char* name, const Tensor& tensor, int32_t stored,
                    std::optional<ng_format> declared) {
   if (declared) {
     if (torch_dtype(*declared) == stored) return *declared;
+    if (*declared == NG_INT8 && stored == aoti_torch_dtype_bool()) return NG_INT8;
     if (*declared == NG_E2M1 && stored == torch_dtype_float4_e2m1fn_x2()) return NG_E2M1;
     refuse(name, " has dtype ", dtype_name(tensor), "; it must hold ", info_of(*declared).name);
   }

@@ -93,7 +93,7 @@ def moe_block(
     """
     require_parts(router, experts, shared)
     flat_shared = NO_EXPERTS if shared is None else shared._flat
-    rest = (None if shared_gate is None else as_gate(shared_gate), logits, expert_map, add, as_bytes(padding))
+    rest = (None if shared_gate is None else as_gate(shared_gate), logits, expert_map, add, padding)
     return run_block(x, router._flat, experts._flat, flat_shared, rest, out, options, return_routing)
 
 
@@ -116,15 +116,6 @@ def as_gate(gate: Tensor) -> Tensor:
     return gate
 
 
-def as_bytes(padding: Tensor | None) -> Tensor | None:
-    if padding is None:
-        return None
-    require_tensor("padding", padding)
-    if padding.dtype != torch.bool:
-        raise ValueError(f"padding has dtype {padding.dtype}; it must be bool")
-    return padding.view(torch.int8)
-
-
 def run_block(
     x: Tensor,
     router: Arguments,
@@ -140,6 +131,10 @@ def run_block(
     require_optional_tensor("logits", rest[1])
     require_optional_tensor("expert_map", rest[2])
     require_optional_tensor("add", rest[3])
+    if (padding := rest[4]) is not None:
+        require_tensor("padding", padding)
+        if padding.dtype != torch.bool:
+            raise ValueError(f"padding has dtype {padding.dtype}; it must be bool")
     arguments = router + experts[0] + shared[0] + rest
     has_extras = experts[2] or shared[2]
     if has_extras or experts[1] or shared[1] or options is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge._block import NO_EXPERTS, Routed, as_bytes, as_gate, require_parts, run_block
+from narrowgauge._block import NO_EXPERTS, Routed, as_gate, require_parts, run_block
 from narrowgauge._checks import require_bias, require_device, require_flag, require_static_scale, wrong_type
 from narrowgauge._experts import Experts, FlatExperts, flatten, scalars_of
 from narrowgauge._formats import FORMATS, LAYOUTS, NVFP4_BLOCK
@@ -353,7 +353,7 @@ class MoEBlock(_QuantizedModule):
             buffers["logit_bias"],
         )
         shared = NO_EXPERTS if self.shared is None else self.shared._flat()
-        rest = (buffers["shared_gate"], logits, expert_map, add, as_bytes(padding))
+        rest = (buffers["shared_gate"], logits, expert_map, add, padding)
         return run_block(x, router, self.routed._flat(), shared, rest, out, options, return_routing)
 
     def extra_repr(self) -> str:

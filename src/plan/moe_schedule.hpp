@@ -24,11 +24,11 @@ struct Condition {
 
 struct alignas(16) Work {
   WorkKind kind;
-  int expert;
+  int expert;     // for kCombine, the index of its tokens' LivePairs
   int first_row;  // among the pairs sorted by expert; for kCombine, among the tokens
   int rows;
-  int n_tile, n_tiles;  // only a down ticket may have several
-  int stages;           // of the pipeline, for each: K tiles, or runs of tokens
+  int n_tile, n_tiles;  // an up ticket has one
+  int stages;           // of the pipeline, for each: K tiles, or a combine's groups of tokens
   int place;            // of `n_tile` in the ring
   Condition input;
   int finished;  // the counter to raise afterwards
@@ -49,9 +49,11 @@ struct MoeSchedule {
   Divisor ring;        // slabs of expert outputs that exist at once
   int combine_delay;   // down tickets between a slab's last and its combine's first, so that it rarely waits
   int combine_spread;  // down tickets that a slab's combines are mixed into
-  Divisor stage_tokens;     // that the combine sums in one pipeline stage
-  int combine_stages;       // per ticket
-  Divisor n_tile_combines;  // tickets for each N tile
+  Divisor stage_tokens;       // that the combine sums in one pipeline stage
+  int combine_stages;         // per ticket
+  int combine_run;            // N tiles in a combine ticket, unless its slab ends first
+  Divisor slab_combine_runs;  // of those N tiles, in a slab
+  Divisor run_combines;       // tickets that share out the tokens of one run
 
   // Counters that many CTAs poll keep apart.
   static constexpr int kCounterGap = 32;
@@ -68,7 +70,7 @@ struct MoeSchedule {
 
   [[nodiscard]] NG_HOST_DEVICE int up_tickets(int m_tiles) const { return m_tiles * up_n_tiles.value; }
   [[nodiscard]] NG_HOST_DEVICE int slab_combines() const {
-    return n_tile_combines.value * slab_n_tiles.value;
+    return run_combines.value * slab_combine_runs.value;
   }
 
   // A down tile may write its place in the ring once the slab that had it before is combined.
@@ -171,14 +173,17 @@ struct MoeSchedule {
 
   [[nodiscard]] NG_HOST_DEVICE Work combine_work(int index, int m_tiles) const {
     Work work{};
-    work.n_tile = n_tile_combines.quotient(index);
-    work.n_tiles = 1;
+    const int run_index = run_combines.quotient(index);
+    work.slab = slab_combine_runs.quotient(run_index);
+    const int in_slab = (run_index - work.slab * slab_combine_runs.value) * combine_run;
+    work.n_tile = work.slab * slab_n_tiles.value + in_slab;
+    work.n_tiles = least(combine_run, least(slab_n_tiles.value - in_slab, down_n_tiles - work.n_tile));
     work.kind = work.n_tile < down_n_tiles ? WorkKind::kCombine : WorkKind::kStop;
-    work.slab = slab_n_tiles.quotient(work.n_tile);
-    work.first_row = (index - work.n_tile * n_tile_combines.value) * combine_stages * stage_tokens.value;
+    work.expert = index - run_index * run_combines.value;
+    work.first_row = work.expert * combine_stages * stage_tokens.value;
     work.rows = least(combine_stages * stage_tokens.value, tokens - work.first_row);
     work.stages = stage_tokens.quotient(work.rows - 1) + 1;
-    work.place = place_of(work.slab) + work.n_tile - work.slab * slab_n_tiles.value;
+    work.place = place_of(work.slab) + in_slab;
     work.input = {down_counter(work.slab), m_tiles * runs_of(work.slab).value};
     work.finished = combine_counter(work.slab);
     return work;

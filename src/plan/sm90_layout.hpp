@@ -144,6 +144,22 @@ inline constexpr int kMaxCombineStages = 4;
 inline constexpr int kExpertOutputBytes = kMaxTileN * 2;  // one pair's bf16 share of a down tile
 inline constexpr int kMaxStagePairs = 64;                 // in a stage of the combine
 
+// Those of a combine ticket's pairs that have an expert, in order.
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code reads it
+struct alignas(16) LivePairs {
+  static constexpr int kMost = kMaxCombineStages * kMaxStagePairs;
+  static_assert(kMost <= 256);
+  float weights[kMost];
+  uint8_t pairs[kMost];
+  uint8_t before_token[kMost + 1];  // modulo 256, which is more than a stage holds
+  int count;
+
+  [[nodiscard]] NG_HOST_DEVICE int between(int first_token, int end_token) const {
+    return (before_token[end_token] - before_token[first_token]) & 0xFF;
+  }
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
 // Whether a layer's weight scales wait for the last K tile. A stage has no room for a scale of each FP8 row,
 // while one for a whole expert costs nothing there.
 inline bool has_late_scales(const Experts& experts) {

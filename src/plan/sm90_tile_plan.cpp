@@ -17,14 +17,17 @@ int down_n_tiles(const MoeProblem& problem) { return ceil_div(problem.hidden(), 
 
 bool has_light_stages(const MoeProblem& problem) { return info_of(problem.down.format).bits < 8; }
 
-bool has_short_tiles(const MoeProblem& problem) {
-  return has_light_stages(problem) && problem.intermediate() <= 4 * kTileK;
-}
+bool has_short_k(const MoeProblem& problem) { return problem.intermediate() <= 4 * kTileK; }
+
+bool has_short_tiles(const MoeProblem& problem) { return has_light_stages(problem) && has_short_k(problem); }
 
 // A job has room for one N tile's late scales and bias, and finds its rows' scales once.
 bool takes_runs(const MoeProblem& problem) {
   const Weights& down = problem.down;
-  return is_group_scaled(down.format) && down.scales.block_rows == 1 && !problem.down_bias.present() &&
+  const bool has_plain_scales = is_group_scaled(down.format)
+                                    ? down.scales.block_rows == 1
+                                    : !problem.weight_only() && !has_late_scales(problem);
+  return has_plain_scales && !problem.down_bias.present() &&
          !(down.global_scales && down.global_scales->row_stride != 0);
 }
 
@@ -73,7 +76,10 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
   const int64_t n_tile_bytes = pairs * kExpertOutputBytes;
   const int size = problem.weight_only() ? 2 : 1;
   const int64_t hidden_bytes = pairs * problem.intermediate() * size;
-  choose(plan.in_l2, n_tile_bytes + hidden_bytes * 5 / 4 <= int64_t{device.l2_bytes} * 3 / 5 ? 1 : 0);
+  const auto fit_l2 = [&](int slab) {
+    return slab * n_tile_bytes + hidden_bytes * 5 / 4 <= int64_t{device.l2_bytes} * 3 / 5;
+  };
+  choose(plan.in_l2, fit_l2(1) ? 1 : 0);
 
   const int64_t rows_bytes = hidden_bytes + int64_t{plan.pass_tokens} * problem.hidden() * size;
   int64_t widest = std::max<int64_t>((kModestWorkspace - rows_bytes) / n_tile_bytes, 4);
@@ -87,13 +93,31 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
     const int small = kSmallSlabBytes * (has_light_stages(problem) ? 4 : 1);
     const int64_t slab_bytes =
         std::clamp<int64_t>(n_tiles * n_tile_bytes / 4, small, std::max(device.l2_bytes / 6, small));
-    widest = std::max<int64_t>(slab_bytes / n_tile_bytes, 1);
+    // Short tiles gain more from sharing a ticket than from a narrow slab.
+    const bool has_room_for_run = takes_runs(problem) && has_short_k(problem) && fit_l2(2);
+    widest = std::max<int64_t>(slab_bytes / n_tile_bytes, has_room_for_run ? 2 : 1);
   }
   choose(plan.slab, static_cast<int>(ceil_div(n_tiles, ceil_div(n_tiles, widest))));
   plan.slab = std::min(plan.slab, down_n_tiles(problem));
   // A second wide slab pays where down is busy with maths, and so has bandwidth to spare for a combine.
   choose(plan.ring, plan.in_l2 != 0 ? 4 : cramped || hidden_bytes > n_tile_bytes ? 2 : 1);
   plan.ring = std::min(plan.ring, ceil_div(down_n_tiles(problem), plan.slab));
+}
+
+// Of at most `wanted` and `most` N tiles, and cutting a slab evenly.
+int even_run(const TilePlan& plan, int64_t wanted, int most) {
+  return ceil_div(plan.slab, ceil_div(plan.slab, static_cast<int>(std::clamp<int64_t>(wanted, 1, most))));
+}
+
+// A down ticket should be worth about eight K tiles, but each CTA should get several. With few rows, FP8
+// tiles wait for memory anyway.
+int run_for(const TilePlan& plan, const MoeProblem& problem, int ctas) {
+  if (!takes_runs(problem) || !has_short_k(problem)) return 1;
+  const int64_t tiles =
+      std::min(plan.pass_tokens * problem.top_k(), problem.experts()) * int64_t{down_n_tiles(problem)};
+  const int64_t run = std::min<int64_t>(ceil_div(8 * kTileK, problem.intermediate()), tiles / (4 * ctas));
+  if (has_light_stages(problem)) return static_cast<int>(std::clamp<int64_t>(run, 1, 4));
+  return expected_rows(problem, plan.pass_tokens) < kStepM ? 1 : even_run(plan, run, 4);
 }
 
 // Chooses the open fields for passes of plan.pass_tokens.
@@ -109,13 +133,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   }
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
-  // A ticket should be worth about eight K tiles, but each CTA should get several.
-  const int64_t down_tiles = std::min(pairs, problem.experts()) * int64_t{down_n_tiles(problem)};
-  const int64_t run =
-      std::min<int64_t>(ceil_div(8 * kTileK, problem.intermediate()), down_tiles / (4 * ctas));
-  choose(plan.run, takes_runs(problem) && has_short_tiles(problem)
-                       ? static_cast<int>(std::clamp<int64_t>(run, 1, 4))
-                       : 1);
+  choose(plan.run, run_for(plan, problem, ctas));
 
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
   const int64_t slab_pairs = int64_t{pairs} * plan.slab;
@@ -134,6 +152,9 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   choose(plan.combine_stages,
          static_cast<int>(std::clamp<int64_t>(ceil_div(slab_pairs, stage_pairs(plan, problem) * ctas * 2 / 3),
                                               1, kMaxCombineStages)));
+  const int combines = ceil_div(pairs, plan.combine_stages * stage_pairs(plan, problem));
+  choose(plan.combine_run,
+         plan.in_l2 != 0 ? 1 : even_run(plan, int64_t{combines} * plan.slab / (3 * ctas), 5));
   return plan;
 }
 
@@ -167,7 +188,7 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
     return "tile_m must be 16, 32, 48, 64, or a taller one that its kernel has";
   if (!std::has_single_bit(static_cast<unsigned>(plan.fetch))) return "fetch must be 64, 128 or 256";
   if (plan.run > 1 && !takes_runs(problem))
-    return "run must be 1, unless each row of down has group scales and no bias";
+    return "run must be 1, unless down has no bias, and has FP8 blocks or group scales for each row";
   if (plan.burst == 3 || plan.burst >= plan.stages) return "burst must be 1, 2 or 4, and below the stages";
   if (shared_bytes(plan, problem) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
@@ -196,7 +217,8 @@ int shared_bytes(const TilePlan& plan, const MoeProblem& problem) {
 
 MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int tokens) {
   const int stage_tokens = stage_pairs(plan, problem) / problem.top_k();
-  const int n_tile_combines = ceil_div(tokens, plan.combine_stages * stage_tokens);
+  const int run_combines = ceil_div(tokens, plan.combine_stages * stage_tokens);
+  const int combine_runs = ceil_div(plan.slab, plan.combine_run);
   return {
       .tokens = tokens,
       .experts = problem.experts(),
@@ -213,10 +235,12 @@ MoeSchedule schedule_for(const TilePlan& plan, const MoeProblem& problem, int to
       .ring = Divisor::of(plan.ring),
       .combine_delay = plan.delay,
       // The schedule multiplies a ticket among the mixed ones by the combines, in 32 bits.
-      .combine_spread = int64_t{n_tile_combines} * plan.slab > (1 << 14) ? 0 : std::min(plan.spread, 1 << 16),
+      .combine_spread = int64_t{run_combines} * combine_runs > (1 << 14) ? 0 : std::min(plan.spread, 1 << 16),
       .stage_tokens = Divisor::of(stage_tokens),
       .combine_stages = plan.combine_stages,
-      .n_tile_combines = Divisor::of(n_tile_combines)};
+      .combine_run = plan.combine_run,
+      .slab_combine_runs = Divisor::of(combine_runs),
+      .run_combines = Divisor::of(run_combines)};
 }
 
 View padded_rows(const MoeProblem& problem, int64_t rows, int cols, void* memory) {
@@ -238,7 +262,9 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   workspace.counters = take(int64_t{schedule.counter_count()} * 4);
   workspace.expert_table = take(int64_t{problem.experts() + 1} * 8);
   workspace.sorted_pairs = take(pairs * 4);
-  workspace.pair_weights = take(pairs * 4);
+  // For the smallest tickets, since the size of a stage may depend on where the scales lie.
+  const int64_t most_lists = ceil_div(tokens, kMaxStagePairs / 2 / problem.top_k());
+  workspace.live_pairs = take(most_lists * int64_t{sizeof(LivePairs)});
   const auto take_rows = [&](int64_t rows, int cols) {
     return take(static_cast<int64_t>(plan::hidden_bytes(padded_rows(problem, rows, cols, nullptr))));
   };

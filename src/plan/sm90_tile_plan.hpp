@@ -22,7 +22,8 @@ struct TilePlan {
   int ring = plan::kOpen;            // slabs of expert outputs that exist at once
   int delay = plan::kOpen;           // tickets by which a combine trails its slab
   int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
-  int combine_stages = plan::kOpen;  // in one ticket
+  int combine_stages = plan::kOpen;  // for each N tile of a ticket
+  int combine_run = plan::kOpen;     // N tiles in a combine ticket
   int lookahead = plan::kOpen;       // stages still to load when a CTA draws its next ticket
   int fetch = plan::kOpen;           // bytes of a weight row that L2 fetches at once
   int burst = plan::kOpen;           // stages that are loaded together
@@ -48,7 +49,8 @@ struct TilePlan {
                       Field{"burst", &TilePlan::burst, 1, 4},
                       Field{"in_l2", &TilePlan::in_l2, 0, 1},
                       Field{"sorters", &TilePlan::sort_ctas, 1, 256},
-                      Field{"run", &TilePlan::run, 1, 64}};
+                      Field{"run", &TilePlan::run, 1, 64},
+                      Field{"combine_run", &TilePlan::combine_run, 1, 64}};
   }
 };
 
@@ -56,7 +58,7 @@ struct TilePlan {
 struct TileWorkspace {
   static constexpr int kAlignment = 256;
 
-  size_t counters = 0, expert_table = 0, sorted_pairs = 0, pair_weights = 0;
+  size_t counters = 0, expert_table = 0, sorted_pairs = 0, live_pairs = 0;
   size_t tokens = 0, hidden = 0, expert_outputs = 0;
   size_t bytes = 0;  // with room to reach that boundary
 };

@@ -147,8 +147,7 @@ TEST(OlderStructs, OthersStillHaveTheirFirstSize) {
     return ((api::first_size(structs) == sizeof(structs)) && ...);
   };
   EXPECT_TRUE(unchanged(ng_options{}, ng_expert_extras{}, ng_quantize_args{}, ng_experts{},
-                        ng_moe_block_args{}, ng_sort_pairs_args{}, ng_scatter_rows_args{},
-                        ng_gather_rows_args{}));
+                        ng_sort_pairs_args{}, ng_scatter_rows_args{}, ng_gather_rows_args{}));
 }
 
 }  // namespace

@@ -66,6 +66,18 @@ TEST(MoeBlock, TakesLogitsAndGivesGlobalIds) {
   EXPECT_EQ(block.routed.ids.values(), (Values{4, 5, 4, 5}));
 }
 
+TEST(MoeBlock, PaddingGoesToNoExpertUnlessTheStructEndsBeforeIt) {
+  Block block;
+  HostTensor padding(NG_INT8, {2});
+  padding.assign({0, 1});
+  block.args.padding = &padding;
+  ASSERT_TRUE(succeeded(block.run()));
+  EXPECT_EQ(block.out.row(0, 0), Values(128, 3));
+  EXPECT_EQ(block.out.row(0, 1), Values(128, 0));
+  block.args.size = offsetof(ng_moe_block_args, padding);
+  block.expect_everywhere(3);
+}
+
 TEST(MoeBlock, BadArgumentsAreRefused) {
   expect_refusals<Block>({
       {"router and logits are NULL", [](auto& c) { c.args.router = nullptr; }},

@@ -73,7 +73,7 @@ void expect_within_limits(const TilePlan& plan, const MoeProblem& problem, const
   const int64_t pairs = int64_t{plan.pass_tokens} * problem.top_k();
   // Tickets fit 31 bits even if each pair is a tile.
   const MoeSchedule schedule = schedule_for(plan, problem, plan.pass_tokens);
-  const int64_t combines = int64_t{schedule.n_tile_combines.value} * schedule.slab_n_tiles.value;
+  const int64_t combines = int64_t{schedule.run_combines.value} * schedule.slab_combine_runs.value;
   EXPECT_LT(
       pairs * (schedule.up_n_tiles.value + schedule.down_n_tiles) + combines * schedule.slabs + device.sms,
       kTwoTo31);
@@ -134,7 +134,7 @@ TEST(Sm90Plan, WorkspaceBuffersAreAlignedAndApart) {
         {at.counters, schedule_for(plan, problem, plan.pass_tokens).counter_count() * sizeof(int)},
         {at.expert_table, sizeof(int) * 2 * (problem.experts() + 1)},
         {at.sorted_pairs, pairs * sizeof(int)},
-        {at.pair_weights, pairs * sizeof(float)},
+        {at.live_pairs, schedule_for(plan, problem, plan.pass_tokens).run_combines.value * sizeof(LivePairs)},
         {at.tokens, tokens * row_bytes(problem.hidden())},
         {at.hidden, pairs * row_bytes(problem.intermediate())},
         {at.expert_outputs, pairs * plan.slab * kExpertOutputBytes}};

@@ -121,7 +121,8 @@ class Walk {
     ASSERT_GE(work.rows, 1);
     await(work.input);
     if (work.kind == WorkKind::kCombine) {
-      combine(work);
+      ASSERT_GE(work.n_tiles, 1);
+      for (int tile = 0; tile < work.n_tiles; ++tile) combine(work, tile);
     } else {
       ASSERT_LE(work.rows, tile_m_);
       ASSERT_GE(work.first_row, row_begin_.at(work.expert));
@@ -163,17 +164,17 @@ class Walk {
     }
   }
 
-  void combine(const Work& work) {
+  void combine(const Work& work, int tile) {
     ASSERT_LE(schedule_.stage_tokens.value * top_k_, kMaxStagePairs);
     ASSERT_LE(schedule_.stage_tokens.value * top_k_ * kExpertOutputBytes, stage_bytes_);
     ASSERT_EQ(work.stages, ceil_div(work.rows, schedule_.stage_tokens.value));
     ASSERT_LE(work.stages, kMaxCombineStages);
     for (int token = work.first_row; token < work.first_row + work.rows; ++token) {
-      ASSERT_EQ(++combined_.at(work.n_tile).at(token), 1);
+      ASSERT_EQ(++combined_.at(work.n_tile + tile).at(token), 1);
       for (int pair = token * top_k_; pair < (token + 1) * top_k_; ++pair) {
-        Output& output = ring_.at(work.place)[pair];
+        Output& output = ring_.at(work.place + tile)[pair];
         if (ids_[pair] == kNone) continue;
-        ASSERT_EQ(output.column, work.n_tile);
+        ASSERT_EQ(output.column, work.n_tile + tile);
         ASSERT_TRUE(covers(work.input, output.written_by));
         output.read_by = work.finished;
       }
@@ -212,12 +213,14 @@ std::string random_plan(std::mt19937& random, const Encoding& weights = test::kP
     if (random() % 5 != 0) text += concat(' ', field, '=', one_of(random, values));
   };
   force("tile_m", {16, 32, 48, 64, find_kernel({format, MmaType::kE4m3}, Family::kMoe)->max_tile_m()});
-  if (is_group_scaled(format)) force("run", {1, 2, 3, 4, 64});
+  const Weights stored = test::weights_of(weights, 1, 256, 256);
+  if (!stored.has_late_scales()) force("run", {1, 2, 3, 4, 64});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});
   force("delay", {0, 1, 2, 7, 66, 264, 1 << 20});
   force("spread", {0, 1, 2, 5, 100, 1 << 20});
   force("combine", {1, 2, 3, 4});
+  force("combine_run", {1, 2, 3, 64});
   return text;
 }
 

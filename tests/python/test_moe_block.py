@@ -323,7 +323,7 @@ def test_padding_is_a_bool_for_each_token(device):
     router, experts, _ = small_block(device)
     x, module = random_values((4, 256), device), ng.nn.MoEBlock(router, experts)
     marks = torch.tensor([False, False, True, True], device=device)
-    for call in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+    for call in (module, torch.compile(module, fullgraph=True)):
         assert torch.equal((call(x, padding=marks) == 0).all(1), marks)
     with pytest.raises(ValueError, match="padding has dtype torch.int64; it must be bool"):
         module(x, padding=marks.long())

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import quantized, unit_call
-from support.checks import assert_rows_under_every_plan
+from support.calls import quantized, random_call, unit_call
+from support.checks import assert_accurate_under_every_plan, assert_rows_under_every_plan
+from support.memory import transposed
 
 alone_and_in_a_crowd = pytest.mark.parametrize("repeat", [1, 200])
 
@@ -90,3 +91,17 @@ def test_routing_from_nan_logits_is_safe_to_run(device):
     weights, ids = ng.route(logits, 2)
     out = unit_call(device, repeat=2).but(weights=weights, ids=ids).run()
     assert (out[1] == 1.5).all()
+
+
+@pytest.mark.parametrize("scheme", ["block", "int4"])
+@pytest.mark.parametrize("top_k", [1, 3, 8, 22])
+@pytest.mark.parametrize("block", [ng.PER_GROUP, ng.PER_ROW], ids=["groups", "rows"])
+def test_tokens_as_an_expert_parallel_rank_receives_them(device, scheme, top_k, block):
+    """In FP8, with from none to all of their ids live, so that a combine packs some runs of tokens and not others."""
+    call = random_call(device, tokens=700, top_k=top_k, hidden=768, intermediate=128, scheme=scheme)
+    share = torch.linspace(-0.2, 1.3, 700, device=device)[:, None]
+    ids = call.ids.masked_fill(torch.rand(700, top_k, device=device) >= share, -1)
+    x = quantized(call.x, block)
+    x = ng.QTensor(x.data, transposed(x.scale), block)
+    call = call.but(x=x, ids=ids, add=torch.randn_like(call.x) / 8)
+    assert_accurate_under_every_plan(call.with_unused_parts_poisoned())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import sys
 
 import pytest
@@ -163,3 +164,13 @@ def test_only_weight_only_experts_get_fast_accumulate():
     assert as_options(False, None, experts, None) is None
     weight_only = dataclasses.replace(experts, quantize_inputs=False)
     assert as_options(False, None, weight_only, 7) == ng.Options(fast_accumulate=True, expected_rows=7)
+
+
+@pytest.mark.parametrize(("ranks", "given", "expected"), [(1, None, None), (2, None, "0"), (2, "1", "1")])
+def test_calls_do_not_start_early_where_there_are_collectives(monkeypatch, ranks, given, expected):
+    environment = {"NARROWGAUGE_ANY_DEVICE": "1"} | ({"NARROWGAUGE_EARLY_START": given} if given else {})
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
+    assert Policy("vLLM").takes("layers", CPU, lambda: None)
+    assert environment.get("NARROWGAUGE_EARLY_START") == expected

@@ -66,6 +66,9 @@ class Policy:
         is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == _HOPPER
         if not is_hopper and not self.any_device:
             return f"{device} is not a Hopper GPU, and NARROWGAUGE_ANY_DEVICE is not set"
+        # Behind a collective, a call that starts early would hold SMs for as long as that waits for its peers.
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            os.environ.setdefault("NARROWGAUGE_EARLY_START", "0")
         try:
             narrowgauge.init(device)
         except (RuntimeError, ValueError) as error:

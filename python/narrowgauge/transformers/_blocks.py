@@ -60,7 +60,14 @@ class FusedBlock(torch.nn.Module):
         flat = (router.weight, *self._settings[0], bias, *self._settings[1], logit_bias)
         second = _PAIRS.get(self.unfused.__name__)
         result: Any = run_block(
-            x, flat, experts._flat(), NO_EXPERTS, (None, None, None, add), None, None, second == "weights"
+            x,
+            flat,
+            experts._flat(),
+            NO_EXPERTS,
+            (None, None, None, add, None),
+            None,
+            None,
+            second == "weights",
         )
         if second == "weights":
             return result[0].view(hidden_states.shape), result[1].to(x.dtype)

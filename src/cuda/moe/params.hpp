@@ -37,9 +37,6 @@ struct WeightMaps {
   CUtensorMap gate_up, down;
 };
 
-// A NaN that no router weight keeps: it marks a pair that has no expert.
-inline constexpr uint32_t kNoExpert = 0xFFFFFFFF;
-
 struct MoeParams {
   // The layer itself, and one pass's share of the output.
   WeightMaps maps;
@@ -51,12 +48,12 @@ struct MoeParams {
   View add, out;
   MoeSchedule schedule;
 
-  // Written by the first kernel.
+  // Written by the first kernel, though the tokens may be x itself.
   GroupRows tokens;
   Divisor pairs_in_token_row;  // top-k, or 1 where each pair has a row of its own
   int* expert_table;           // row_begin, then tile_begin
   int* sorted_pairs;
-  uint32_t* pair_weights;
+  sm90::LivePairs* live_pairs;  // for the tokens of each combine ticket
   int* counters;
 
   // Written by the second, as is up.epilogue.hidden, which has one row for each sorted pair.
@@ -64,14 +61,15 @@ struct MoeParams {
 
   sm90::StageLayout stages;
   int first_bias;  // in shared memory
-  int burst;       // stages that are loaded together
-  int lookahead;   // stages still to load when a CTA draws its next ticket
-  ptx::L2Policy outputs_policy;
-  bool outputs_in_l2;
-  bool has_late_step;                                  // late scales, or a bias
+  int tile_m;
+  int burst;                     // stages that are loaded together
+  int lookahead;                 // stages still to load when a CTA draws its next ticket
+  ptx::L2Policy outputs_policy;  // evict-last where they are meant to stay in L2
+  bool has_late_step;            // late scales, or a bias
   bool constant_token_scales, constant_hidden_scales;  // along K
 
   // Last, so that other layers never fetch these.
+  CUtensorMap full_hidden_map, tallest_hidden_map;  // with boxes of up to 128 rows, and of the plan's tile_m
   WeightMaps shared_maps;
   Gemm shared_up, shared_down;
 };
@@ -82,22 +80,22 @@ struct PreparedPass {
   MoeSchedule schedule;
   GroupRows tokens;
   int *expert_table, *sorted_pairs, *counters;
-  uint32_t* pair_weights;
+  sm90::LivePairs* live_pairs;
 
   static PreparedPass of(const MoeParams& moe) {
-    return {moe.top_k,        moe.schedule, moe.tokens,      moe.expert_table,
-            moe.sorted_pairs, moe.counters, moe.pair_weights};
+    return {moe.top_k,        moe.schedule, moe.tokens,    moe.expert_table,
+            moe.sorted_pairs, moe.counters, moe.live_pairs};
   }
 };
 
 struct PrepareParams {
   Inputs inputs;
   int sort_ctas;
-  bool by_pair, in_fragment_order, weight_only;  // the rows of moe.tokens
+  bool writes_tokens, by_pair, in_fragment_order, weight_only;  // the rows of moe.tokens
 
   // Filled in by launch_prepare.
   int sort_share;  // pairs that a sorting CTA places
-  int weight_ctas, ctas;
+  int listing_ctas, ctas;
   bool rehearse;
 
   PreparedPass moe;

@@ -1,6 +1,6 @@
 // The first kernel of an MoE pass. Its CTAs have one of three jobs, and none waits for another:
-// sort the pairs by expert, copy the router's weights and zero the counters, or write the tokens as the tiles
-// take them.
+// sort the pairs by expert, list the live ones for the combine and zero the counters, or write the tokens as
+// the tiles take them.
 #include "cuda/moe/prepare.hpp"
 
 #include <cub/block/block_scan.cuh>
@@ -16,6 +16,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kExpertsPerThread = kMaxExperts / kThreads;
 constexpr int kPairsInFlight = 8;
+constexpr int kListsInCta = kThreads / sm90::LivePairs::kMost;
 constexpr int kCtasOnSm = 2;
 constexpr int kGroupsPerThread = 2;
 constexpr int kGroupsPerCta = kThreads / kGroupLanes * kGroupsPerThread;
@@ -135,19 +136,42 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
                     [&](int pair, int expert) { moe.sorted_pairs[atomicAdd(before + expert, 1)] = pair; });
 }
 
-__device__ __forceinline__ void copy_weights_and_zero_counters(const PrepareParams& params, int cta,
-                                                               bool real) {
+// For kListsInCta combine tickets, with a thread for each pair.
+__device__ __forceinline__ void list_live_pairs(const PrepareParams& params, int cta, bool real) {
+  constexpr int kMost = sm90::LivePairs::kMost;
+  __shared__ int warp_counts[kThreads / kLanes];
   const PreparedPass& moe = params.moe;
   const Inputs& inputs = params.inputs;
-  const int index = cta * kThreads + static_cast<int>(threadIdx.x);
-  const bool live = real && index < moe.schedule.tokens * moe.top_k.value;
-  const int64_t id = live ? load_integer(inputs.ids, pair_offset(moe.top_k, inputs.ids, index)) : -1;
-  const float weight = live && !inputs.weight_on_input ? router_weight(inputs, moe.top_k, index) : 1.0F;
+  const int list = cta * kListsInCta + static_cast<int>(threadIdx.x / kMost), own = threadIdx.x % kMost;
+  const int most_tokens = moe.schedule.combine_stages * moe.schedule.stage_tokens.value;
+  const int tokens = real ? min(most_tokens, moe.schedule.tokens - list * most_tokens) : 0;
+  const int token = moe.top_k.quotient(own), pair = list * most_tokens * moe.top_k.value + own;
+  const bool exists = token < tokens;
+  const int64_t id = exists ? load_integer(inputs.ids, pair_offset(moe.top_k, inputs.ids, pair)) : -1;
+  const float weight = exists && !inputs.weight_on_input ? router_weight(inputs, moe.top_k, pair) : 1.0F;
+  const bool is_live = expert_of(inputs, id) >= 0;
+
+  const unsigned live_lanes = __ballot_sync(kWholeWarp, is_live);
+  __syncthreads();  // an earlier turn has finished with them
+  if (own_lane() == 0) warp_counts[threadIdx.x / kLanes] = __popc(live_lanes);
+  __syncthreads();
+  const int earlier = own_lane() < own / kLanes ? warp_counts[(threadIdx.x - own) / kLanes + own_lane()] : 0;
+  const int rank = __reduce_add_sync(kWholeWarp, earlier) + __popc(live_lanes & ((1U << own_lane()) - 1));
+  if (!exists) return;
+  sm90::LivePairs& live = moe.live_pairs[list];
+  if (own == token * moe.top_k.value) live.before_token[token] = rank;
+  if (own + 1 == tokens * moe.top_k.value) live.before_token[tokens] = live.count = rank + (is_live ? 1 : 0);
+  if (is_live) {
+    live.weights[rank] = weight;
+    live.pairs[rank] = own;
+  }
+}
+
+__device__ __forceinline__ void zero_counters(const PrepareParams& params, int cta, bool real) {
 #pragma unroll 1
-  for (int i = index; real && i < moe.schedule.counter_count(); i += params.weight_ctas * kThreads)
-    moe.counters[i] = 0;
-  const uint32_t word = expert_of(inputs, id) < 0 ? kNoExpert : min(__float_as_uint(weight), kNoExpert - 1);
-  if (live) moe.pair_weights[index] = word;
+  for (int i = cta * kThreads + static_cast<int>(threadIdx.x);
+       real && i < params.moe.schedule.counter_count(); i += params.listing_ctas * kThreads)
+    params.moe.counters[i] = 0;
 }
 
 __device__ __forceinline__ int token_of(const PrepareParams& params, int row) {
@@ -262,12 +286,15 @@ __global__ void __launch_bounds__(kThreads, kCtasOnSm)
   // One turn, unless the call is limited to some SMs.
   for (int turn = static_cast<int>(blockIdx.x); turn < params.ctas; turn += static_cast<int>(gridDim.x)) {
     const int cta = turn - params.sort_ctas;
-    if (cta >= params.weight_ctas && params.weight_only) {
-      copy_tokens(params, cta - params.weight_ctas);
-    } else if (cta >= params.weight_ctas) {
-      quantize_tokens(params, cta - params.weight_ctas);
+    if (cta >= params.listing_ctas && params.weight_only) {
+      copy_tokens(params, cta - params.listing_ctas);
+    } else if (cta >= params.listing_ctas) {
+      quantize_tokens(params, cta - params.listing_ctas);
     } else if (cta >= 0) {
-      rehearse_and_run(params, [&](bool real) { copy_weights_and_zero_counters(params, cta, real); });
+      rehearse_and_run(params, [&](bool real) {
+        zero_counters(params, cta, real);
+        list_live_pairs(params, cta, real);
+      });
     } else if (params.inputs.ids.dtype == NG_INT32) {
       rehearse_and_run(params, [&](bool real) { sort_pairs<int32_t>(params, turn, real); });
     } else {
@@ -284,9 +311,10 @@ void launch_prepare(PrepareParams& params, const Placement& placement) {
   const MoeSchedule& schedule = params.moe.schedule;
   const int pairs = schedule.tokens * params.moe.top_k.value;
   params.sort_share = ceil_div(pairs, params.sort_ctas);
-  params.weight_ctas = ceil_div(pairs, kThreads);
-  params.ctas = params.sort_ctas + params.weight_ctas +
-                ceil_div((params.by_pair ? pairs : schedule.tokens) * schedule.up_k_tiles, kGroupsPerCta);
+  params.listing_ctas = ceil_div(schedule.run_combines.value, kListsInCta);
+  params.ctas = params.sort_ctas + params.listing_ctas;
+  if (params.writes_tokens)
+    params.ctas += ceil_div((params.by_pair ? pairs : schedule.tokens) * schedule.up_k_tiles, kGroupsPerCta);
   params.rehearse = placement.whole_device && params.ctas <= kCtasOnSm * placement.sms;
   const int ctas = placement.whole_device ? params.ctas : std::min(params.ctas, placement.sms);
   launch(prepare_kernel, placement.grid(ctas, kThreads), placement.stream, params);

@@ -8,7 +8,7 @@
 
 namespace ng::gpu {
 
-// Rows in the workspace. e4m3 ones are padded with zeros to whole groups, and have a scale for each group.
+// Rows that a tile can gather. e4m3 ones are whole groups, padded with zeros.
 struct GroupRows {
   uint8_t* data = nullptr;
   int row_bytes = 0;
@@ -20,6 +20,7 @@ struct GroupRows {
         row_bytes(static_cast<int>(bytes_of(view.dtype, view.row_stride))),
         scales(view) {}
 
+  // In the workspace, where each group has one.
   [[nodiscard]] NG_HOST_DEVICE float& scale(int row, int group) const {
     return static_cast<float*>(scales.data)[row * scales.row_stride + group];
   }

@@ -164,11 +164,6 @@ __device__ __forceinline__ void st_global_16(void* destination, uint4 value, L2P
                "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy));
 }
 
-__device__ __forceinline__ void st_global_8(void* destination, uint2 value, L2Policy policy) {
-  asm volatile("st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;" ::"l"(destination), "r"(value.x),
-               "r"(value.y), "l"(policy));
-}
-
 // With a predicate, where the compiler would make a branch.
 __device__ __forceinline__ void st_global_8_if(bool wanted, void* destination, uint2 value, L2Policy policy) {
   asm volatile(

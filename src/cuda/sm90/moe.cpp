@@ -14,7 +14,30 @@ gpu::WeightMaps maps_of(const Experts& experts, const TilePlan& plan) {
           gpu::tensor_map(experts.down, kHalfN, plan.fetch)};
 }
 
-// `tokens` and `hidden` are in the workspace.
+// Whether the tiles can gather from x itself, whose rows they address in 32 bits. The workspace has room for
+// a copy either way, so that its size depends on no stride.
+bool reads_tokens_in_place(const TilePlan& plan, const MoeProblem& problem) {
+  const View& x = problem.x;
+  return x.dtype == NG_E4M3 && x.cols % kTileK == 0 && x.scales.block_rows == 1 &&
+         x.row_stride <= INT32_MAX / plan.pass_tokens && !problem.has_tokens_by_pair() &&
+         !takes_fragment_order(plan.kernel->kind(), Family::kMoe);
+}
+
+// With the scales of those rows too.
+View tokens_from(const View& x, int64_t first) {
+  View tokens = from_row(x, first);
+  tokens.scales.data = x.scales.floats() + first * x.scales.row_stride;
+  return tokens;
+}
+
+void describe_hidden_boxes(gpu::MoeParams& params, View hidden, int tile_m) {
+  params.tile_m = tile_m;
+  if (tile_m <= kSmallTileM) return;
+  hidden.cols = round_up(hidden.cols, kTileK);  // a K tile's values may be in another order
+  params.full_hidden_map = gpu::tensor_map(hidden, std::min(tile_m, kFullTileM));
+  if (tile_m > kFullTileM) params.tallest_hidden_map = gpu::tensor_map(hidden, tile_m);
+}
+
 void describe_layer(gpu::MoeParams& layer, const MoeProblem& problem, const View& tokens,
                     const View& hidden) {
   layer.top_k = Divisor::of(problem.top_k());
@@ -42,11 +65,13 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
 
   gpu::PrepareParams prepare{};
   prepare.sort_ctas = plan.sort_ctas;
+  prepare.writes_tokens = !reads_tokens_in_place(plan, problem);
   prepare.by_pair = problem.has_tokens_by_pair();
   prepare.in_fragment_order = takes_fragment_order(plan.kernel->kind(), Family::kMoe);
   prepare.weight_only = problem.weight_only();
   gpu::MoeParams params{};
   describe_layer(params, problem, tokens, hidden);
+  describe_hidden_boxes(params, hidden, plan.tile_m);
   Experts routed = problem;
   routed.gate_up.groups = routed.down.groups = problem.experts() - problem.shared_experts();
   params.maps = maps_of(routed, plan);
@@ -54,7 +79,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   params.pairs_in_token_row = Divisor::of(problem.top_k() / token_rows);
   params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
   params.sorted_pairs = reinterpret_cast<int*>(base + layout.sorted_pairs);
-  params.pair_weights = reinterpret_cast<uint32_t*>(base + layout.pair_weights);
+  params.live_pairs = reinterpret_cast<LivePairs*>(base + layout.live_pairs);
   params.counters = reinterpret_cast<int*>(base + layout.counters);
   params.expert_outputs = base + layout.expert_outputs;
   params.stages = stages_for(plan, problem);
@@ -73,8 +98,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
                                      : scaling.static_scale.present() || !scaling.per_group;
   params.constant_hidden_scales = problem.hidden_scale.present();
   params.lookahead = plan.lookahead;
-  params.outputs_in_l2 = plan.in_l2 != 0;
-  params.outputs_policy = params.outputs_in_l2 ? ptx::L2Policy::kEvictLast : ptx::L2Policy::kNormal;
+  params.outputs_policy = plan.in_l2 != 0 ? ptx::L2Policy::kEvictLast : ptx::L2Policy::kNormal;
   if (problem.shared != nullptr) {
     params.shared_maps = maps_of(*problem.shared, plan);
     params.shared_up = params.up;
@@ -86,6 +110,11 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   const gpu::Grid grid = placement.grid(placement.sms, kCtaThreads, shared_bytes(plan, problem));
   for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
     prepare.inputs = gpu::Inputs::of(problem, first);
+    if (!prepare.writes_tokens) {
+      const View given = tokens_from(problem.x, first);
+      params.tokens = gpu::GroupRows(given);
+      params.up.token_scales = params.shared_up.token_scales = gpu::ScaleTable(given);
+    }
     params.add = from_row(problem.add, first);
     params.out = from_row(problem.out, first);
     params.schedule = schedule_for(

@@ -31,7 +31,7 @@ struct Job {
       int pairs[kMaxTileM];  // of a tile's rows
       LateWeightScales late_scales;
     };
-    uint32_t router_weights[kMaxCombineStages * kMaxStagePairs];  // of a combine's pairs
+    LivePairs live;  // of a combine
   };
 
   __device__ __forceinline__ WorkKind kind() const {
@@ -65,11 +65,6 @@ __device__ __forceinline__ const gpu::Gemm& gemm_of(const MoeParams& params, con
 // Of the job in a slot of the ring.
 __device__ __forceinline__ float* bias_of(const MoeParams& params, int slot) {
   return reinterpret_cast<float*>(shared_memory + params.first_bias) + slot * kMaxTileN;
-}
-
-template <class Config>
-__device__ __forceinline__ int n_tiles_of(const Work& work) {
-  return Config::kGroupScaled ? uniform(work.n_tiles) : 1;
 }
 
 // A down tile reads consecutive rows of the hidden activations; an up tile gathers its pairs' tokens.
@@ -112,6 +107,14 @@ __device__ __forceinline__ void set_up(const MoeParams& params, int warp) {
 
 // ---- 2. The scheduler
 
+__device__ __forceinline__ void copy_live_pairs(LivePairs& to, const LivePairs& from) {
+#pragma unroll
+  for (int first = 0; first < sizeof(LivePairs); first += 16 * gpu::kLanes) {
+    if (const int own = first + 16 * lane_index(); own < sizeof(LivePairs))
+      ptx::cp_async_16(ptx::shared_address(&to) + own, reinterpret_cast<const uint8_t*>(&from) + own);
+  }
+}
+
 template <class Config>
 __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
   const MoeSchedule& schedule = params.schedule;
@@ -129,8 +132,7 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
     if (lane_index() == 0) job.work = work;
     if (work.kind == WorkKind::kUp) copy_words(job.pairs, params.sorted_pairs + work.first_row, work.rows);
     if (work.kind == WorkKind::kCombine) {
-      copy_words(job.router_weights, params.pair_weights + work.first_row * params.top_k.value,
-                 work.rows * params.top_k.value);
+      copy_live_pairs(job.live, params.live_pairs[work.expert]);
     } else if (params.has_late_step && work.kind != WorkKind::kStop) {
       const gpu::Gemm& gemm = gemm_of(params, work);
       const auto rows = WeightRows::of<Config>(gemm, work.expert, work.n_tile);
@@ -142,9 +144,9 @@ __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
     at.publish();
     if (work.kind == WorkKind::kStop) return;
     // A combine may have to wait for its slab, so the next ticket is not drawn before it has begun.
-    const int due =
-        work.kind == WorkKind::kCombine ? min(params.lookahead, work.stages - 1) : params.lookahead;
-    ticket = tickets.next(work.n_tiles * work.stages, due, params.lookahead);
+    const int stages = work.n_tiles * work.stages;
+    const int due = work.kind == WorkKind::kCombine ? min(params.lookahead, stages - 1) : params.lookahead;
+    ticket = tickets.next(stages, due, params.lookahead);
   }
 }
 
@@ -170,8 +172,6 @@ template <class Config>
 __device__ __forceinline__ void load_tiles(const MoeParams& params, const Job& job, ProducerStage& stage) {
   const Work& work = job.work;
   const bool down = job.kind() == WorkKind::kDown;
-  const GatheredTokens tokens(down ? params.up.epilogue.hidden : params.tokens, uniform(work.rows),
-                              SourceRow{params, job}, control().row_offsets);
   const int expert = uniform(work.expert);
   const bool shared = expert == params.shared_id;
   const gpu::WeightMaps& maps = shared ? params.shared_maps : params.maps;
@@ -183,9 +183,23 @@ __device__ __forceinline__ void load_tiles(const MoeParams& params, const Job& j
                                .must_last = uniform(work.shares_weights) != 0,
                                .straddles = down ? params.down_straddles : params.up_straddles};
   const Pace pace{.first = 0, .end = uniform(work.stages), .burst = params.burst};
+  const auto load_with = [&](const auto& tokens) NG_INLINE {
 #pragma unroll 1
-  for (int left = n_tiles_of<Config>(work); left > 0; --left, weights.rows.next_tile())
-    load_operands(stage, weights, tokens, pace);
+    for (int left = uniform(work.n_tiles); left > 0; --left, weights.rows.next_tile())
+      load_operands(stage, weights, tokens, pace);
+  };
+  const int rows = uniform(work.rows);
+  if (!down || rows <= kSmallTileM) {
+    return load_with(GatheredTokens(down ? params.up.epilogue.hidden : params.tokens, rows,
+                                    SourceRow{params, job}, control().row_offsets));
+  }
+  // The box may run on into another tile's rows, finished or not.
+  ptx::fence_proxy_async_global();
+  const bool tallest = rows > kFullTileM;
+  load_with(TmaAmongGathered{{.map = tallest ? &params.tallest_hidden_map : &params.full_hidden_map,
+                              .first_row = uniform(work.first_row),
+                              .exist = true,
+                              .box_rows = tallest ? params.tile_m : min(params.tile_m, kFullTileM)}});
 }
 
 template <class Config>
@@ -196,7 +210,10 @@ __device__ __forceinline__ void produce_operands(const MoeParams& params) {
     const Job& job = at.job();
     if (job.kind() == WorkKind::kCombine) {
       gpu::wait_for(params.counters, job.work.input);
-      load_expert_outputs(params, job.work, job.router_weights, stage);
+      ptx::fence_proxy_async_global();
+#pragma unroll 1
+      for (int tile = 0; tile < uniform(job.work.n_tiles); ++tile)
+        load_expert_outputs(params, job.work, job.work.place + tile, job.live, stage);
       continue;
     }
     // A down tile needs its pairs only to store, so they travel with its first stage.
@@ -219,7 +236,7 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
     const Job& job = at.job();
     const Work& work = job.work;
     if (job.kind() == WorkKind::kCombine) continue;
-    wait_for_hidden(params, work, all_up_finished);
+    if (!Config::kWeightOnly) wait_for_hidden(params, work, all_up_finished);  // for their scales
     // Holding back a tile's scales holds back its stores.
     if (const int slab = uniform(work.slab); slab > free_slab) {
       free_slab = slab;
@@ -230,7 +247,7 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
     ScaleSpan span{WeightRows::of<Config>(gemm, uniform(work.expert), uniform(work.n_tile)), 0, work.rows, 0,
                    k_tiles};
 #pragma unroll 1
-    for (int left = n_tiles_of<Config>(work); left > 0; --left, span.weight_rows.next_tile())
+    for (int left = uniform(work.n_tiles); left > 0; --left, span.weight_rows.next_tile())
       load_scales(params.stages, batch, k_tiles,
                   ScaleCopierOf<Config, SourceRow>(gemm, span, SourceRow{params, job}));
   }
@@ -246,9 +263,10 @@ struct Consumer {
   const Job& job;
   Stage& stage;
   bool up;
+  int& done;  // N tiles
   int rows = uniform(job.work.rows);
-  int done = 0;  // N tiles
 
+  // The next N tile, or with group scales all that are left: finding a row's scales is slow.
   __device__ __forceinline__ void run(int warp) {
     const bool constant_scales = up ? params.constant_token_scales : params.constant_hidden_scales;
     const TileShape shape{.rows = rows,
@@ -259,10 +277,10 @@ struct Consumer {
                                                               job.work.n_tile, 0, stage.layout, warp),
                           .row_zeros = RowScales::of<Config, true>(gemm_of(params, job.work), job.work.expert,
                                                                    job.work.n_tile, 0, stage.layout, warp)};
-    const int n_tiles = n_tiles_of<Config>(job.work);
+    const int end = Config::kGroupScaled ? uniform(job.work.n_tiles) : 0;
 #pragma unroll 1
     do run_tile<Config>(shape, warp, stage, *this);
-    while (++done < n_tiles);
+    while (++done < end && Config::kGroupScaled);
   }
 
   // The epilogue.
@@ -289,19 +307,22 @@ struct Consumer {
 template <class Config>
 __device__ __forceinline__ void consume(const MoeParams& params, int warp) {
   Stage stage(params.stages);
-  for (JobCursor at(control().jobs); at.wait(); at.advance()) {
+  // One loop for jobs and their N tiles: FP8's tiles leave no register for what an inner one would keep.
+  int done = 0;
+  for (JobCursor at(control().jobs); at.wait();) {
     const Job& job = at.job();
     const WorkKind kind = job.kind();
     if (Config::kMma != Config::Down::kMma && kind == WorkKind::kDown) {
-      Consumer<typename Config::Down>{params, job, stage, false}.run(warp);
+      Consumer<typename Config::Down>{params, job, stage, false, done}.run(warp);
     } else if (kind != WorkKind::kCombine) {
-      Consumer<Config>{params, job, stage, kind == WorkKind::kUp}.run(warp);
-    } else if (params.out.dtype == NG_FLOAT16) {
-      combine<NG_FLOAT16>(params, job.work, job.router_weights, warp, stage);
+      Consumer<Config>{params, job, stage, kind == WorkKind::kUp, done}.run(warp);
     } else {
-      combine<NG_BFLOAT16>(params, job.work, job.router_weights, warp, stage);
+      combine(params, job.work, done++, job.live, warp, stage);
     }
+    if (done < uniform(job.work.n_tiles)) continue;
+    done = 0;
     gpu::warp_arrive(&control().job_done[at.slot]);
+    at.advance();
   }
 }
 

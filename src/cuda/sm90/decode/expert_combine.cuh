@@ -30,14 +30,14 @@ __device__ __forceinline__ Progress count_start(const DecodeParams& params) {
 }
 
 // A warp sums 128 columns of a token's expert outputs, in slot order. No load waits for the routing, so those
-// of pairs without an expert fetch garbage.
-__device__ __forceinline__ void combine_piece(const DecodeParams& params, int piece) {
+// of pairs without an expert fetch garbage. Unless `real`, it reads only the routing.
+__device__ __forceinline__ void combine_piece(const DecodeParams& params, int piece, bool real) {
   constexpr int kInFlight = 12;
   const gpu::Inputs& inputs = params.inputs;
   const int lane = lane_index(), top_k = params.top_k.value;
   const int token = params.n_tiles.quotient(piece), pair = token * top_k + min(lane, top_k - 1);
   const int column = (piece - token * params.n_tiles.value) * kHalfN + 4 * lane;
-  const bool inside = column < params.n;
+  const bool inside = real && column < params.n;
   const uint16_t* from = params.expert_outputs + token * top_k * params.n + column;
   uint2 outputs[kInFlight] = {}, added{};
   const auto load = [&](int first) {
@@ -81,21 +81,28 @@ __device__ __forceinline__ void combine(const DecodeParams& params, Progress at_
   sync_consumers();
   if (arrivals.at_finish.started() < ctas) return;
 
-  // The last CTA to finish has the first share, so those that leave early seldom have any work.
-  const int own_share = ctas - 1 - arrivals.at_finish.finished();
+  // A small batch has work only for the first shares. Those go to CTAs that finish early, but after the first
+  // quarter, which are the likeliest to have left.
+  const auto share_of = [&](int place) { return place + (place < ctas / 4 ? ctas : 0) - ctas / 4; };
+  const int own_share = share_of(arrivals.at_finish.finished());
+  // The last CTA to start also takes the shares of those that had left by then.
   const int orphans = arrivals.at_start.started() == ctas - 1 ? arrivals.at_start.finished() : 0;
   if (orphans == 0 && own_share * kConsumerWarps >= pieces) return;
-  if (threadIdx.x == 0) {
-    while (Progress{ptx::ld_acquire(params.progress)}.finished() < ctas) {
+  // A CTA that will have to wait first takes a dry turn, -1, which brings the code into the cache.
+  const bool will_wait = arrivals.at_finish.finished() < ctas * 7 / 8;
+#pragma unroll 1
+  for (int turn = will_wait ? -1 : 0; turn <= orphans; ++turn) {
+    if (turn == 0) {
+      while (threadIdx.x == 0 && Progress{ptx::ld_acquire(params.progress)}.finished() < ctas) {
+      }
+      sync_consumers();
     }
-  }
-  sync_consumers();
+    const int share = turn <= 0 ? own_share : share_of(turn - 1);
 #pragma unroll 1
-  for (int turn = 0; turn <= orphans; ++turn) {
-    const int share = turn == 0 ? own_share : ctas - turn;
-#pragma unroll 1
-    for (int piece = share * kConsumerWarps + warp; piece < pieces; piece += ctas * kConsumerWarps)
-      combine_piece(params, piece);
+    for (int piece = share * kConsumerWarps + warp; piece < pieces; piece += ctas * kConsumerWarps) {
+      combine_piece(params, piece, turn >= 0);
+      if (turn < 0) break;
+    }
   }
 }
 

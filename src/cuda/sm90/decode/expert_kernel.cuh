@@ -246,9 +246,10 @@ __device__ __forceinline__ void multiply(float (&sums)[4], const DecodeParams& p
       }
     }
   }
-  if (!late) return;
+  if (late) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = __fmul_rn(sums[i], i < 2 ? late_scales.x : late_scales.y);
+    for (int i = 0; i < 4; ++i) sums[i] = __fmul_rn(sums[i], i < 2 ? late_scales.x : late_scales.y);
+  }
 }
 
 // Afterwards the first warpgroup has the totals.

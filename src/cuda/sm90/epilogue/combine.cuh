@@ -1,129 +1,52 @@
-// From a down tile to the layer's output: expert outputs go through a ring in global memory, and the combine
-// sums them over top-k, in slot order and FP32.
+// The combine: the sum of some tokens' expert outputs over top-k, in slot order and FP32. The operand warp
+// loads those of the live pairs, and each consumer warp sums a token's 256 columns.
 #pragma once
 
-#include "cuda/moe/params.hpp"
-#include "cuda/parts/numbers.cuh"
-#include "cuda/ptx/copy.cuh"
-#include "cuda/sm90/mainloop/accumulators.cuh"
+#include "cuda/sm90/epilogue/expert_outputs.cuh"
 #include "cuda/sm90/pipeline/stages.cuh"
 
 namespace ng::sm90 {
 
-using gpu::MoeParams;
+inline constexpr int kOutputVectors = kExpertOutputBytes / 16;  // one for each lane
 
-__device__ __forceinline__ uint8_t* expert_outputs_at(const MoeParams& params, int place, int pair) {
-  return params.expert_outputs +
-         (place * params.schedule.tokens * params.top_k.value + pair) * kExpertOutputBytes;
+// Where few pairs are live, as under expert parallelism, one stage holds the outputs of all a ticket's
+// tokens.
+__device__ __forceinline__ int tokens_in_stage(const MoeParams& params, const Work& work,
+                                               const LivePairs& live) {
+  const bool all_fit = live.count * kExpertOutputBytes <= params.stages.stage_bytes;
+  return uniform(all_fit ? work.rows : params.schedule.stage_tokens.value);
 }
 
-// ---- The epilogue of a down tile. Each pair's 256 outputs go to the ring as bf16, in the order in which a
-// swap-AB tile's threads hold them. That needs no transposition here, and the combine undoes it after
-// summing. Position 32w + 4g + 2 half + r holds column 128 half + 16w + 8r + g.
+// ---- The loads. A stage holds the live outputs of some consecutive tokens, in one N tile.
 
-template <int kTileM, int kFirst>
-__device__ __forceinline__ void store_expert_outputs(const MoeParams& params, int place, const int* pairs,
-                                                     int rows, const SwapAbTile<kTileM, 2, kFirst>& tile) {
-  uint8_t* to = expert_outputs_at(params, place, 0) + gpu::thread_index() / 4 * 8;
-  asm("" : "+l"(to));  // whole, so that one multiply-add makes each address
-  const int* own_pairs = pairs + tile.own_m();
-  const int own_rows = rows - tile.own_m();
-#pragma unroll
-  for (int step = 0; step < kTileM; step += kStepM) {
-    if (kFirst + step >= rows) break;
-    const int2 low = *reinterpret_cast<const int2*>(own_pairs + step);
-    const int2 high = *reinterpret_cast<const int2*>(own_pairs + step + 8);
-    const int pair[] = {low.x, low.y, high.x, high.y};
-#pragma unroll
-    for (int own = 0; own < 4; ++own) {
-      const int i = step / 2 + own / 2 * 4 + own % 2;
-      const uint2 four{gpu::pack_bf16(tile.accum[i], tile.accum[i + 2]),
-                       gpu::pack_bf16(tile.accum[tile.kHalfSize + i], tile.accum[tile.kHalfSize + i + 2])};
-      ptx::st_global_8_if(step + own / 2 * 8 + own % 2 < own_rows,
-                          to + uint64_t{static_cast<uint32_t>(pair[own])} * kExpertOutputBytes, four,
-                          params.outputs_policy);
-    }
-  }
-}
-
-__device__ __forceinline__ void store_expert_outputs(const MoeParams& params, int place, const int* pairs,
-                                                     int rows, const DirectTile<kMaxTileN>& tile) {
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int token = tile.own_m() + 8 * r;
-    const bool live = token < rows;
-    uint8_t* to = expert_outputs_at(params, place, live ? pairs[token] : 0) + lane_index() % 4 * 16;
-#pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      const auto pack = [&](int half, int e) {
-        return gpu::pack_bf16(tile.accum[64 * half + 8 * step + 2 * r + e],
-                              tile.accum[64 * half + 8 * step + 4 + 2 * r + e]);
-      };
-      const uint4 eight{pack(0, 0), pack(1, 0), pack(0, 1), pack(1, 1)};
-      if (live) ptx::st_global_16(to + 64 * step, eight, params.outputs_policy);
-    }
-  }
-}
-
-// ---- The combine. A warp sums one token's 256 columns at a time.
-
-// A combine's stage holds the expert outputs of some consecutive tokens. Those of dead pairs are not read.
-__device__ __forceinline__ void load_expert_outputs(const MoeParams& params, const Work& work,
-                                                    const uint32_t* router_weights, ProducerStage& stage) {
-  ptx::fence_proxy_async_global();
-  const int stage_pairs = params.schedule.stage_tokens.value * params.top_k.value;
-  const int pairs = uniform(work.rows) * params.top_k.value;
-  for (int first = 0; first < pairs; first += stage_pairs) {
-    const int count = min(stage_pairs, pairs - first);
-    const auto live_from = [&](int base) {
-      const int pair = base + lane_index();
-      return __ballot_sync(gpu::kWholeWarp, pair < count && router_weights[first + pair] != gpu::kNoExpert);
-    };
-    uint64_t live = live_from(0) | static_cast<uint64_t>(live_from(32)) << 32;
-    const uint8_t* from = expert_outputs_at(params, work.place, work.first_row * params.top_k.value + first);
+__device__ __forceinline__ void load_expert_outputs(const MoeParams& params, const Work& work, int place,
+                                                    const LivePairs& live, ProducerStage& stage) {
+  const int top_k = params.top_k.value, tokens = uniform(work.rows),
+            step = tokens_in_stage(params, work, live);
+  const uint8_t* from = expert_outputs_at(params, place, work.first_row * top_k);
+  if (step == tokens) stage.loaded += uniform(work.stages) - 1;  // the scheduler has counted them all
+#pragma unroll 1
+  for (int first = 0; first < tokens; first += step, stage.advance()) {
+    const int end = min(first + step, tokens), count = uniform(live.between(first, end));
+    const bool all_live = count == (end - first) * top_k;
     const uint32_t to = stage.address();
     stage.wait_empty();
     if (ptx::elect_sync()) {
-      ptx::mbarrier_arrive_expect_tx(stage.full(), __popcll(live) * kExpertOutputBytes);
-      while (live != 0) {  // one copy for each run of live pairs
-        const uint64_t rest = live & (live + (live & -live));
-        const int offset = (__ffsll(static_cast<int64_t>(live)) - 1) * kExpertOutputBytes;
-        ptx::cp_async_bulk(to + offset, from + offset, __popcll(live ^ rest) * kExpertOutputBytes,
+      ptx::mbarrier_arrive_expect_tx(stage.full(), all_live ? count * kExpertOutputBytes : 0);
+      if (all_live)
+        ptx::cp_async_bulk(to, from + first * top_k * kExpertOutputBytes, count * kExpertOutputBytes,
                            stage.full(), ptx::L2Policy::kEvictFirst);
-        live = rest;
-      }
     }
-    __syncwarp();
-    ptx::mbarrier_arrive(stage.full());
-    stage.advance();
+    const uint8_t* pairs = live.pairs + live.before_token[first];
+    const int own = 16 * lane_index();
+#pragma unroll 4
+    for (int row = 0; row < (all_live ? 0 : count); ++row)
+      ptx::cp_async_16(to + row * kExpertOutputBytes + own, from + pairs[row] * kExpertOutputBytes + own);
+    ptx::cp_async_mbarrier_arrive(stage.full());
   }
 }
 
-// Adds kSlots of a token's expert outputs. Both pointers are to shared memory.
-template <int kSlots>
-__device__ __forceinline__ void add_slots(float (&sum)[8], const uint4* expert_outputs,
-                                          const uint32_t* weights) {
-  uint4 loaded[kSlots];
-  uint32_t weight[kSlots];
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) {
-    weight[slot] = weights[slot];
-    loaded[slot] = expert_outputs[slot * kExpertOutputBytes / 16];
-  }
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) {
-    const uint32_t words[] = {loaded[slot].x, loaded[slot].y, loaded[slot].z, loaded[slot].w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float2 pair = gpu::unpack_bf16(words[i / 2]);
-      // A predicate, where the compiler would make a branch or a select.
-      asm("{\n.reg .pred live;\nsetp.ne.u32 live, %3, %4;\n@live fma.rn.f32 %0, %1, %2, %0;\n}"
-          : "+f"(sum[i])
-          : "f"(i % 2 == 0 ? pair.x : pair.y), "f"(__uint_as_float(weight[slot])), "r"(weight[slot]),
-            "n"(gpu::kNoExpert));
-    }
-  }
-}
+// ---- The sums
 
 // Lane 4w + q loaded two neighbouring quads of store_expert_outputs: sum[4e + 2 half + r] is column
 // 128 half + 16w + 8r + 2q + e. One exchange gives each lane four consecutive columns of a half.
@@ -144,62 +67,117 @@ __device__ __forceinline__ float4 own_outputs(const float (&sum)[8], int half, b
   return {four[0], four[1], four[2], four[3]};
 }
 
-template <ng_format kDtype>
-__device__ __forceinline__ void combine(const MoeParams& params, const Work& work,
-                                        const uint32_t* router_weights, int warp, Stage& stage) {
-  const int tokens = uniform(work.rows);
-  const int top_k = params.top_k.value;
-  const int lane = lane_index();
-  const int column = work.n_tile * kMaxTileN + own_output_column();
-  const bool inside[] = {column < params.down.n, column + kHalfN < params.down.n};
-  const bool has_add = params.add.present();
-  auto* out = static_cast<uint16_t*>(params.out.data) + params.out.offset(0, work.first_row, column);
-  const auto* add =
-      static_cast<const uint16_t*>(params.add.data) + params.add.offset(0, work.first_row, column);
-  const uint8_t* lines = expert_outputs_at(params, work.place, work.first_row * top_k);
+// A thread's eight columns of one token.
+struct TokenSum {
+  const uint4* outputs;  // in the stage
+  const float* weights;
+  int slots;
+  uint2 added[2] = {};
+  float sum[8] = {};
 
-  for (int first = 0; first < tokens; first += params.schedule.stage_tokens.value) {
-    const int end = min(first + params.schedule.stage_tokens.value, tokens);
-    const auto* expert_outputs = reinterpret_cast<const uint4*>(stage.memory()) + lane;
+  __device__ __forceinline__ void add(uint4 eight, float weight) {
+    const uint32_t words[] = {eight.x, eight.y, eight.z, eight.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 pair = gpu::unpack_bf16(words[i / 2]);
+      sum[i] = fmaf(i % 2 == 0 ? pair.x : pair.y, weight, sum[i]);
+    }
+  }
+};
+
+// Sums kTokens tokens, every eighth from `token` on, kSlots at a time. One token with few slots would leave
+// the warp waiting for each step. The stage has the tokens from `first` to `end`.
+template <int kTokens, int kSlots>
+__device__ __forceinline__ void combine_tokens(const MoeParams& params, const Work& work, int column,
+                                               const LivePairs& live, const uint4* outputs, int first,
+                                               int token, int end) {
+  const auto is_inside = [&](int i, int half) {
+    return token + i * kConsumerWarps < end && column + half * kHalfN < params.down.n;
+  };
+  const auto address = [&](const View& view, int i, int half) {
+    return static_cast<uint16_t*>(view.data) +
+           (work.first_row + token + i * kConsumerWarps) * view.row_stride + column + half * kHalfN;
+  };
+  TokenSum sums[kTokens];
+  int most = 0;
+#pragma unroll
+  for (int i = 0; i < kTokens; ++i) {
+    const int own = min(token + i * kConsumerWarps, end);
+    sums[i].outputs = outputs + live.between(first, own) * kOutputVectors;
+    sums[i].weights = live.weights + live.before_token[own];
+    sums[i].slots = live.between(own, min(own + 1, end));
+    most = max(most, sums[i].slots);
+  }
+  if (params.add.present()) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTokens; ++i) {
+      if (is_inside(i / 2, i % 2))
+        sums[i / 2].added[i % 2] = *reinterpret_cast<const uint2*>(address(params.add, i / 2, i % 2));
+    }
+  }
+
+#pragma unroll 1
+  for (int slot = 0; slot < most; slot += kSlots) {
+    // Adding minus zero changes no bit.
+    uint4 loaded[kTokens * kSlots] = {};
+    float weights[kTokens * kSlots];
+#pragma unroll
+    for (int i = 0; i < kTokens * kSlots; ++i) {
+      const TokenSum& own = sums[i / kSlots];
+      const int at = slot + i % kSlots;
+      weights[i] = at < own.slots ? own.weights[at] : -0.0F;
+      if (at < own.slots) loaded[i] = own.outputs[at * kOutputVectors];
+    }
+#pragma unroll
+    for (int i = 0; i < kTokens * kSlots; ++i) sums[i / kSlots].add(loaded[i], weights[i]);
+  }
+
+  float4 fours[2 * kTokens];
+#pragma unroll
+  for (int i = 0; i < 2 * kTokens; ++i) fours[i] = own_outputs(sums[i / 2].sum, i % 2, lane_index() % 2 != 0);
+  const auto store = [&](ng_format dtype) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTokens; ++i) {
+      ptx::st_global_8_if(is_inside(i / 2, i % 2), address(params.out, i / 2, i % 2),
+                          gpu::finish_outputs(fours[i], params.routed_scale, sums[i / 2].added[i % 2], dtype),
+                          ptx::L2Policy::kEvictFirst);
+    }
+  };
+  params.out.dtype == NG_FLOAT16 ? store(NG_FLOAT16) : store(NG_BFLOAT16);
+}
+
+// Nobody reads these outputs again, so spare L2 from keeping them and memory from receiving them.
+__device__ __forceinline__ void discard_outputs(const MoeParams& params, const Work& work, int place,
+                                                const LivePairs& live, int first, int end) {
+  constexpr int kLines = kExpertOutputBytes / 128;
+  const uint8_t* pairs = live.pairs + live.before_token[first];
+#pragma unroll 1
+  for (int line = gpu::thread_index(); line < live.between(first, end) * kLines; line += kConsumerThreads) {
+    const int pair = work.first_row * params.top_k.value + pairs[line / kLines];
+    ptx::discard_l2(expert_outputs_at(params, place, pair) + line % kLines * 128);
+  }
+}
+
+// Of the ticket's `tile`th N tile.
+__device__ __forceinline__ void combine(const MoeParams& params, const Work& work, int tile,
+                                        const LivePairs& live, int warp, Stage& stage) {
+  const int tokens = uniform(work.rows), step = tokens_in_stage(params, work, live);
+  const int column = (work.n_tile + tile) * kMaxTileN + own_output_column();
+#pragma unroll 1
+  for (int first = 0; first < tokens; first += step, stage.advance()) {
+    const int end = min(first + step, tokens);
+    const auto* outputs = reinterpret_cast<const uint4*>(stage.memory()) + lane_index();
     stage.wait_full();
-
+    if (step <= kConsumerWarps) {
+      combine_tokens<1, 8>(params, work, column, live, outputs, first, first + warp, end);
+    } else {
 #pragma unroll 1
-    for (int token = first + warp; token < end; token += kConsumerWarps) {
-      uint2 added[2] = {};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (has_add && inside[half])
-          added[half] = *reinterpret_cast<const uint2*>(add + token * params.add.row_stride + half * kHalfN);
-      }
-      float sum[8] = {};
-      const uint4* own = expert_outputs + (token - first) * top_k * (kExpertOutputBytes / 16);
-      const uint32_t* weights = router_weights + token * top_k;
-      int slot = 0;
-#pragma unroll 1
-      for (; slot + 8 <= top_k; slot += 8)
-        add_slots<8>(sum, own + slot * (kExpertOutputBytes / 16), weights + slot);
-#pragma unroll 1
-      for (; slot < top_k; ++slot) add_slots<1>(sum, own + slot * (kExpertOutputBytes / 16), weights + slot);
-
-      uint2 result[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        result[half] = gpu::finish_outputs(own_outputs(sum, half, lane % 2 != 0), params.routed_scale,
-                                           added[half], kDtype);
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (inside[half])
-          ptx::st_global_8(out + token * params.out.row_stride + half * kHalfN, result[half],
-                           ptx::L2Policy::kEvictFirst);
-      }
+      for (int token = first + warp; token < end; token += 4 * kConsumerWarps)
+        combine_tokens<4, 1>(params, work, column, live, outputs, first, token, end);
     }
     stage.release();
-    // Nobody reads these lines again, so spare L2 from keeping them and memory from receiving them.
-    const int line = first * top_k * (kExpertOutputBytes / 128) + warp * 32 + lane;
-    if (params.outputs_in_l2 && line < end * top_k * (kExpertOutputBytes / 128))
-      ptx::discard_l2(lines + line * 128);
-    stage.advance();
+    if (params.outputs_policy == ptx::L2Policy::kEvictLast)
+      discard_outputs(params, work, work.place + tile, live, first, end);
   }
 }
 

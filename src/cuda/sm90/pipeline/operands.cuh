@@ -83,9 +83,8 @@ struct TmaTokens {
   bool exist;  // not in the tile that pads a multicast
   int box_rows;
 
-  __device__ __forceinline__ int tma_bytes() const {
-    return exist ? box_rows * kTokenBytes : 0;
-  }  // of a panel
+  // Of a panel.
+  __device__ __forceinline__ int tma_bytes() const { return exist ? box_rows * kTokenBytes : 0; }
 
   template <int kPanels>
   __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
@@ -99,60 +98,79 @@ struct TmaTokens {
   }
 };
 
-// TMA cannot gather, so eight lanes copy each row and swizzle it by hand. Rows past the tile's last keep
-// whatever the stage held: they only reach accumulators that nobody stores.
+// The same in a kernel whose other tiles gather, so that its stages count every lane.
+struct TmaAmongGathered : TmaTokens {
+  static constexpr bool kWholeWarp = true;
+
+  template <int kPanels>
+  __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
+    if (ptx::elect_sync()) TmaTokens::load<kPanels>(stage, offset, k_tile);
+    ptx::cp_async_mbarrier_arrive(stage.full());
+  }
+};
+
+// TMA cannot gather, so eight lanes copy each row and swizzle it by hand, four rows at a time. The loop has
+// no multiplication: one for each copy would compete with promotion, and cost a layer 7%. Rows past the
+// tile's last keep whatever the stage held: they only reach accumulators that nobody stores.
 class GatheredTokens {
  public:
   static constexpr bool kWholeWarp = true;
   static constexpr int kStageArrivals = 1 + gpu::kLanes;  // the expected bytes, and each lane's copies
   static constexpr int tma_bytes() { return 0; }
+
+  // Each row's offset in the source. Of every 16, the four that a lane copies lie together.
   struct alignas(16) Offsets {
-    uint32_t of_row[round_up(kMaxTileM, 32)];
+    uint32_t of_row[kMaxTileM];
   };
 
   // source_row(row) is a tile row's place in `source`. `offsets` is shared memory of this warp's own.
   template <class SourceRow>
   __device__ __forceinline__ GatheredTokens(const gpu::GroupRows& source, int rows, SourceRow source_row,
                                             Offsets& offsets)
-      : offsets_(offsets), rows_(rows) {
+      : rows_(rows) {
     for (int row = lane_index(); row < rows; row += gpu::kLanes)
-      offsets.of_row[row] = source_row(row) * source.row_bytes;
+      offsets.of_row[(row & -kStepM) + row % 4 * 4 + row / 4 % 4] = source_row(row) * source.row_bytes;
     __syncwarp();
-    first_row_ = lane_index() / 8 * 4;
-    const int chunk = lane_index() % 8;
-    in_stage_ = first_row_ * kTokenBytes + (chunk ^ (first_row_ % 8)) * 16;
+    const int own_row = lane_index() / 8, chunk = lane_index() % 8;
+    offsets_ = reinterpret_cast<const uint4*>(offsets.of_row) + own_row;
+    own_last_rows_ = rows % kStepM - own_row;
+    in_stage_ = own_row * kTokenBytes + (chunk ^ own_row) * 16;
     start_ = source.data + chunk * 16;
   }
 
   template <int kPanels>
   __device__ __forceinline__ void load(const Stage& stage, int offset, int k_tile) const {
     const uint8_t* from = start_ + k_tile * kPanels * kTokenBytes;
-    const uint32_t to = stage.address() + offset + in_stage_;
+    uint32_t even = stage.address() + offset + in_stage_, odd = even ^ 64;  // by the swizzle, four rows later
+    asm("" : "+l"(from), "+r"(odd));  // or each copy would work them out again
+    const auto copy = [&](int first, uint4 four, int own_rows) {
+      const uint32_t own[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-    for (int batch = 0; batch < kMaxTileM; batch += 2 * kStepM) {
-      if (batch >= rows_) break;
-      const auto* offsets = reinterpret_cast<const uint4*>(offsets_.of_row + batch + first_row_);
-      const uint4 low = offsets[0], high = offsets[kStepM / 4];
-      const uint32_t own[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int row = batch + i / 4 * kStepM + i % 4;
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          if (row < kMaxTileM && row < rows_ - first_row_)
-            ptx::cp_async_16(
-                (to ^ (i % 4 * 16)) + panel * 16 * stage.layout.panel_sixteenths + row * kTokenBytes,
-                from + own[i] + panel * kTokenBytes);
-        }
+      for (int i = 0; i < 4 * kPanels; ++i) {
+        const int row = i / kPanels * 4, panel = i % kPanels;
+        if (row < own_rows)
+          ptx::cp_async_16((row % 8 == 0 ? even : odd) + panel * 16 * stage.layout.panel_sixteenths +
+                               (first + row) * kTokenBytes,
+                           from + own[row / 4] + panel * kTokenBytes);
       }
+    };
+#pragma unroll
+    for (int first = 0; first + 2 * kStepM <= kMaxTileM; first += 2 * kStepM) {
+      if (first + 2 * kStepM > rows_) break;
+      const uint4 low = offsets_[first / 4], high = offsets_[(first + kStepM) / 4];
+      copy(first, low, kStepM);
+      copy(first + kStepM, high, kStepM);
     }
+    if (const int first = rows_ & -(2 * kStepM); (rows_ & kStepM) != 0)
+      copy(first, offsets_[first / 4], kStepM);
+    if (const int first = rows_ & -kStepM; first < rows_) copy(first, offsets_[first / 4], own_last_rows_);
     // wgmma reads the rows on the strength of this barrier alone: a proxy fence would stall every K tile.
     ptx::cp_async_mbarrier_arrive(stage.full());
   }
 
  private:
-  const Offsets& offsets_;
-  int rows_, first_row_;
+  const uint4* offsets_;
+  int rows_, own_last_rows_;
   uint32_t in_stage_;
   const uint8_t* start_;
 };
