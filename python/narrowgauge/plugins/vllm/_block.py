@@ -78,15 +78,13 @@ def _run(runner: Any, experts: Experts, x: Tensor, logits: Tensor, mlp: Any = No
     )
 
 
-def _run_with_shared(
-    runner: Any, experts: Experts, x: Tensor, logits: Tensor, shared_input: Tensor, is_same_input: bool
-) -> Any:
+def _run_with_shared(runner: Any, experts: Experts, x: Tensor, logits: Tensor, shared_input: Tensor) -> Any:
     """Returns the shared part and the routed part, which the runner adds."""
     shared = runner.shared_experts
 
     def obstacle() -> str | None:
         reason = first(
-            (not is_same_input, "they have an input of their own"),
+            (not shared_input.is_set_to(x), "they have an input of their own"),
             (
                 x.dtype == torch.float16 and runner.routed_scaling_factor != 1,
                 "their sum may overflow float16",
@@ -128,7 +126,7 @@ def _forward(
     )
     if self.shared_experts is None or shared_input is None:
         return _run(self, experts, x, router_logits)
-    return _run_with_shared(self, experts, x, router_logits, shared_input, shared_input.is_set_to(x))
+    return _run_with_shared(self, experts, x, router_logits, shared_input)
 
 
 def _split_input(original: Hook, self: Any, hidden_states: Tensor) -> Any:
