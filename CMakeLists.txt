@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(narrowgauge VERSION 0.1.0 DESCRIPTION "FP8 and int4 matrix products and MoE layers for LLM inference"
+
+file(STRINGS include/narrowgauge.h version REGEX "^#define NG_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/narrowgauge.h)
+project(narrowgauge VERSION ${version} DESCRIPTION "8-bit and 4-bit GEMMs and MoE layers for LLM inference"
         LANGUAGES CXX)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -49,6 +54,7 @@ target_include_directories(narrowgauge PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE
 set(export_script ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(narrowgauge PRIVATE LINKER:--version-script=${export_script} LINKER:--no-undefined)
 set_target_properties(narrowgauge PROPERTIES LINK_DEPENDS ${export_script} LINKER_LANGUAGE CXX)
+include(cmake/Soname.cmake)
 
 if(NG_WITH_CUDA)
   include(cmake/CudaBackend.cmake)

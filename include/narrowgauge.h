@@ -11,6 +11,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The release of this header. The build takes every other statement of the version from here. */
+#define NG_VERSION_MAJOR 0
+#define NG_VERSION_MINOR 2
+#define NG_VERSION_PATCH 0
+
 #define NG_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -103,6 +108,7 @@ typedef struct ng_options {
   const char* plan;        /* one line of the call's plans query; NULL: let the library choose */
 } ng_options;
 
+/* The release of the library that was loaded, as "major.minor.patch". */
 NG_API const char* ng_version(void);
 
 /* The message of this thread's latest failed call. Valid until the thread's next call. */

@@ -7,6 +7,11 @@
 namespace ng::test {
 namespace {
 
+TEST(Library, HasTheVersionOfItsHeader) {
+  EXPECT_EQ(ng_version(), std::to_string(NG_VERSION_MAJOR) + '.' + std::to_string(NG_VERSION_MINOR) + '.' +
+                              std::to_string(NG_VERSION_PATCH));
+}
+
 TEST(Library, DescribesTheCpu) {
   const char* text = nullptr;
   ASSERT_TRUE(succeeded(ng_init(NG_CPU)));
