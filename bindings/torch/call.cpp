@@ -24,18 +24,26 @@ bool is_written(const Use& use) { return use.access == Access::kWrite || use.acc
 
 }  // namespace
 
-ng_tensor Call::view(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) const {
+void Call::require_device(const char* name, const Tensor& tensor) const {
   if (const int32_t device = device_of(name, tensor); device != device_) {
     refuse(name, " is on device ", device_name(device), "; it must be on ", device_name(device_), ", like ",
            leader_name_);
   }
-  return view_of(name, tensor, dtype);
 }
 
 ng_tensor* Call::add(const char* name, OptionalTensor tensor, Use use, std::optional<ng_format> dtype) {
   if (!tensor) return nullptr;
-  ng_tensor& added = arguments_.add(name, use.access, view(name, *tensor, dtype));
+  require_device(name, *tensor);
+  ng_tensor& added = arguments_.add(name, use.access, view_of(name, *tensor, dtype));
   slots_.push_back({std::move(tensor), {}, {}, use, !has_rows(added, use.rows)});
+  return &added;
+}
+
+const ng_tensor* Call::add_bools(const char* name, OptionalTensor tensor) {
+  if (!tensor) return nullptr;
+  require_device(name, *tensor);
+  const ng_tensor& added = arguments_.add(name, Access::kRead, view_of_bools(name, *tensor));
+  slots_.push_back({std::move(tensor), {}, {}, {}, false});
   return &added;
 }
 
@@ -47,7 +55,8 @@ ng_tensor* Call::add_output(const char* name, OptionalTensor tensor, const ng_te
 }
 
 void Call::add_scale(ng_tensor* data, const char* name, Tensor scale, Block block) {
-  const ng_tensor given = view(name, scale, std::nullopt);
+  require_device(name, scale);
+  const ng_tensor given = view_of(name, scale);
   std::ranges::copy(block, data->block);
   const ng_tensor wanted = scales_of(*data);
   if (given.rank != wanted.rank || !std::ranges::equal(given.shape, wanted.shape)) {

@@ -37,6 +37,7 @@ class Call {
   // Null for an absent tensor.
   ng_tensor* add(const char* name, OptionalTensor tensor, Use use = {},
                  std::optional<ng_format> dtype = std::nullopt);
+  const ng_tensor* add_bools(const char* name, OptionalTensor tensor);
   // The caller's tensor, or else a new one of this layout.
   ng_tensor* add_output(const char* name, OptionalTensor tensor, const ng_tensor& layout, Use use);
   void add_scale(ng_tensor* data, const char* name, Tensor scale, Block block);
@@ -86,7 +87,7 @@ class Call {
   };
 
   static void* allocate_workspace(void* call, size_t bytes) noexcept;
-  [[nodiscard]] ng_tensor view(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) const;
+  void require_device(const char* name, const Tensor& tensor) const;
   Slot& slot_of(const ng_tensor* view);
   void make_stand_ins();
   void copy_back();

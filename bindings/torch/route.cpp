@@ -49,7 +49,7 @@ void fill_block(ng_moe_block_args& args, PlannedCall& call) {
   args.x = call.add("x", call.leader, kTokens);
   if (args.x->format != NG_BFLOAT16 && args.x->format != NG_FLOAT16)
     refuse("x has dtype ", dtype_name(call.leader), "; it must be bfloat16 or float16");
-  args.router = call.add("router", call.take<Tensor>(), kWeights);
+  auto router = call.take<Tensor>();
   args.top_k = call.take_int("top_k");
   args.scoring = call.take_int("scoring");
   args.renormalize = call.take<bool>() ? 1 : 0;
@@ -63,9 +63,11 @@ void fill_block(ng_moe_block_args& args, PlannedCall& call) {
   take_optional_weights(call.shared, call);
   args.shared_gate = call.take_optional("shared_gate", kWeights);
   args.logits = call.take_optional("logits");
+  // Beside logits only its shape is read, so no layout calls for a copy.
+  args.router = call.add("router", std::move(router), args.logits == nullptr ? kWeights : Use{});
   args.expert_map = call.take_optional("expert_map");
   args.add = call.take_optional("add", kTokens);
-  args.padding = call.add("padding", call.take<OptionalTensor>(), {}, NG_INT8);
+  args.padding = call.add_bools("padding", call.take<OptionalTensor>());
   args.options = call.take_options();
   for (HeldExperts* experts : {&call.experts, &call.shared})
     add_token_scale(*experts, call, take_settings(*experts, call));

@@ -48,7 +48,6 @@ ng_format dtype_of(const char* name, const Tensor& tensor, int32_t stored,
                    std::optional<ng_format> declared) {
   if (declared) {
     if (torch_dtype(*declared) == stored) return *declared;
-    if (*declared == NG_INT8 && stored == aoti_torch_dtype_bool()) return NG_INT8;
     if (*declared == NG_E2M1 && stored == torch_dtype_float4_e2m1fn_x2()) return NG_E2M1;
     refuse(name, " has dtype ", dtype_name(tensor), "; it must hold ", info_of(*declared).name);
   }
@@ -88,6 +87,26 @@ Layout layout_of(const char* name, const Tensor& tensor, int32_t dtype) {
     refuse(name, " has a storage of ", held, " bytes, which was freed or shrunk; it must have ", needed);
   }
   return layout;
+}
+
+ng_tensor view_as(const char* name, const Tensor& tensor, int32_t stored, ng_format dtype) {
+  ng_tensor view{};
+  view.size = sizeof view;
+  view.format = dtype;
+  const auto [shape, strides] = layout_of(name, tensor, stored);
+  if (shape.size() > NG_MAX_RANK) refuse(name, " has ", shape.size(), " axes; the limit is ", NG_MAX_RANK);
+  view.data = tensor.data_ptr();
+  view.rank = static_cast<int32_t>(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    view.shape[axis] = shape[axis];
+    view.strides[axis] = strides[axis];
+  }
+  // The inverse of as_stored. The last stride stays as it is: anything but 1 is refused by the C ABI.
+  if (const int bits = info_of(dtype).bits; bits < 8) {
+    for (int axis = 0; axis < view.rank; ++axis)
+      (axis == view.rank - 1 ? view.shape : view.strides)[axis] *= 8 / bits;
+  }
+  return view;
 }
 
 Tensor alias(const Tensor& tensor, std::span<const int64_t> shape, const int64_t* strides) {
@@ -141,23 +160,13 @@ void require_memory(const char* name, const Tensor& tensor) {
 
 ng_tensor view_of(const char* name, const Tensor& tensor, std::optional<ng_format> dtype) {
   const int32_t stored = ask(aoti_torch_get_dtype, tensor);
-  ng_tensor view{};
-  view.size = sizeof view;
-  view.format = dtype_of(name, tensor, stored, dtype);
-  const auto [shape, strides] = layout_of(name, tensor, stored);
-  if (shape.size() > NG_MAX_RANK) refuse(name, " has ", shape.size(), " axes; the limit is ", NG_MAX_RANK);
-  view.data = tensor.data_ptr();
-  view.rank = static_cast<int32_t>(shape.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    view.shape[axis] = shape[axis];
-    view.strides[axis] = strides[axis];
-  }
-  // The inverse of as_stored. The last stride stays as it is: anything but 1 is refused by the C ABI.
-  if (const int bits = info_of(static_cast<ng_format>(view.format)).bits; bits < 8) {
-    for (int axis = 0; axis < view.rank; ++axis)
-      (axis == view.rank - 1 ? view.shape : view.strides)[axis] *= 8 / bits;
-  }
-  return view;
+  return view_as(name, tensor, stored, dtype_of(name, tensor, stored, dtype));
+}
+
+ng_tensor view_of_bools(const char* name, const Tensor& tensor) {
+  const int32_t stored = ask(aoti_torch_get_dtype, tensor);
+  if (stored != aoti_torch_dtype_bool()) refuse(name, " has dtype ", dtype_name(tensor), "; it must be bool");
+  return view_as(name, tensor, stored, NG_INT8);
 }
 
 ng_tensor contiguous(int32_t dtype, std::initializer_list<int64_t> shape) {

@@ -28,6 +28,8 @@ void require_memory(const char* name, const Tensor& tensor);
 
 // Without scales. A dtype that torch lacks must be declared.
 ng_tensor view_of(const char* name, const Tensor& tensor, std::optional<ng_format> dtype = std::nullopt);
+// The C ABI has no bool, and reads flags as int8.
+ng_tensor view_of_bools(const char* name, const Tensor& tensor);
 
 // Layouts without data. contiguous_like keeps the scales.
 ng_tensor contiguous(int32_t dtype, std::initializer_list<int64_t> shape);

@@ -329,3 +329,24 @@ def test_padding_is_a_bool_for_each_token(device):
         module(x, padding=marks.long())
     with pytest.raises(ValueError, match=r"padding has shape \[3\]; it must be \[T\] = \[4\]"):
         module(x, padding=marks[:3])
+
+
+def test_zero_points_may_not_be_bool_as_padding_is(device):
+    w = random_weight((16, 128), device, "int4z")
+    object.__setattr__(w, "zero", w.zero.bool())  # past QTensor's own check
+    with refused("zero", "bool"):
+        ng.linear(random_values((2, 128), device), w, quantize_inputs=False)
+
+
+def test_a_router_that_logits_replace_is_not_copied(device):
+    router, experts, _ = small_block(device)
+    x, logits = random_values((4, 256), device), torch.randn(4, len(router.weight), device=device)
+    broadcast = dataclasses.replace(router, weight=x[0, 0].expand_as(router.weight))
+
+    def copies(**given):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            ng.moe_block(x, broadcast, experts, **given)
+        return sum(event.name == "aten::copy_" for event in profile.events())
+
+    assert (copies(), copies(logits=logits)) == (1, 0)
+    assert_same_bits(*(ng.moe_block(x, one, experts, logits=logits) for one in (broadcast, router)))

@@ -61,7 +61,7 @@ def _run(runner: Any, experts: Experts, x: Tensor, logits: Tensor, mlp: Any = No
         weight, bias = gate.weight, gate.bias
     else:
         given = logits if gate is None else gate(x)[0]
-        weight = x.new_empty((given.shape[1], x.shape[1]))  # never read, but a broadcast one would be copied
+        weight = x[:1].expand(given.shape[1], -1)  # only its shape is read
     shared, shared_gate = (None, None) if mlp is None else as_shared(mlp)
     # The runner applies its own factor afterwards, to what it takes for the routed part.
     router = as_router(runner.router, weight, bias, 1 if mlp is None else runner.routed_scaling_factor)
