@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.plugins import sglang, vllm
+from narrowgauge.plugins import _policy, sglang, vllm
 from narrowgauge.plugins._hooks import checked_hooks
 from narrowgauge.plugins._layers import GROUP_KINDS, W4A16, as_options, weight_only_obstacle
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
@@ -174,3 +174,20 @@ def test_calls_do_not_start_early_where_there_are_collectives(monkeypatch, ranks
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
     assert Policy("vLLM").takes("layers", CPU, lambda: None)
     assert environment.get("NARROWGAUGE_EARLY_START") == expected
+
+
+@pytest.mark.parametrize(
+    ("back_end", "warns"),
+    [
+        ("sm90 (wgmma, TMA) on NVIDIA H100, 132 SMs", True),
+        ("sm90 (wgmma, TMA) on NVIDIA H100, 132 SMs, without early starts", False),
+        ("portable (mma.sync, cp.async) on NVIDIA L40S, 142 SMs", False),
+    ],
+)
+def test_the_log_says_when_it_was_too_late_to_stop_early_starts(monkeypatch, caplog, back_end, warns):
+    monkeypatch.setattr(os, "environ", {"NARROWGAUGE_ANY_DEVICE": "1"})
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(_policy, "describe_device", lambda _: back_end)
+    assert Policy("vLLM").takes("layers", CPU, lambda: None)
+    assert ("before NARROWGAUGE_EARLY_START was 0" in caplog.text) == warns

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 import narrowgauge
+from narrowgauge._library import describe_device
 
 _PARTS = {"": (), "0": (), "1": ("linear", "moe"), "linear": ("linear",), "moe": ("moe",)}
 _FLAGS = {"": False, "0": False, "1": True}
@@ -31,6 +32,11 @@ def _setting(name: str, choices: Mapping[str, Value]) -> Value:
 
 def requested_parts() -> tuple[str, ...]:
     return _setting("NARROWGAUGE", _PARTS)
+
+
+def _starts_early(device: torch.device) -> bool:
+    back_end = describe_device(device)
+    return back_end.startswith("sm90") and not back_end.endswith("without early starts")
 
 
 class Policy:
@@ -73,6 +79,12 @@ class Policy:
             narrowgauge.init(device)
         except (RuntimeError, ValueError) as error:
             return str(error)
+        if os.environ.get("NARROWGAUGE_EARLY_START") == "0" and _starts_early(device):
+            self._log(
+                logging.WARNING,
+                f"narrowgauge was used on {device} before NARROWGAUGE_EARLY_START was 0, so its waiting calls "
+                f"may hold up other streams; set it before {self.engine} starts",
+            )
         self._usable.add(str(device))
         return None
 
