@@ -1,6 +1,7 @@
 """Runs each test that takes `device` on the CPU and on the GPU, and reports a missing GPU honestly."""
 
 import collections
+import contextlib
 import functools
 import os
 import re
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.selftest.green import green_stream
 
 pytest.register_assert_rewrite("support")
 
@@ -39,10 +41,32 @@ def reason_for_no_gpu() -> str | None:
     return None
 
 
+def green_share():
+    """The SMs of the green context in which the GPU tests run, or None."""
+    given = os.environ.get("NARROWGAUGE_TEST_GREEN", "")
+    if not re.fullmatch(r"|left-over|[1-9]\d*", given):
+        raise pytest.UsageError(
+            f"NARROWGAUGE_TEST_GREEN is {given!r}; it must be a number of SMs, or left-over"
+        )
+    return int(given) if given.isdecimal() else given or None
+
+
+def pytest_report_header():
+    if share := green_share():
+        return f"GPU tests run in a green context of {share} SMs, but for those marked whole_gpu"
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
+    left_out = set() if os.environ.get("NARROWGAUGE_TEST_FORMATS") == "all" else out_of_turn(items)
+    if green_share():
+        left_out |= {item for item in items if item.get_closest_marker("whole_gpu")}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def out_of_turn(items):
     """In a sweep, the formats in groups of 32 take turns at the values of its other parameters."""
-    if os.environ.get("NARROWGAUGE_TEST_FORMATS") == "all":
-        return
     sweeps = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
@@ -55,8 +79,7 @@ def pytest_collection_modifyitems(config, items):
         for turn, formats in enumerate(cases.values()):
             period = min(len(cases), 2 * len(formats))  # a long sweep has them in half of its cases
             left_out |= {item for place, item in enumerate(formats) if (place - turn) % period}
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+    return left_out
 
 
 def pytest_runtest_setup(item):
@@ -78,7 +101,9 @@ def pytest_runtest_makereport(item):
 
 def seeded_device(name):
     torch.manual_seed(0)
-    yield torch.device(name)
+    share = green_share() if name == "cuda" else None
+    with torch.cuda.stream(green_stream(share)) if share else contextlib.nullcontext():
+        yield torch.device(name)
     if name == "cuda" and not streams.gpu_is_lost:
         torch.cuda.synchronize()  # so that a kernel's fault is blamed on the test that launched it
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SERVE = """
 import sys, time
 import torch
@@ -28,6 +30,7 @@ print("served")
 """
 
 
+@pytest.mark.whole_gpu("its processes have streams of their own")
 def test_processes_start_together_with_no_compiler_and_a_read_only_home(device, tmp_path):
     home = tmp_path / "home"
     home.mkdir(mode=0o555)

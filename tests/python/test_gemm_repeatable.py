@@ -34,6 +34,7 @@ def test_runs_give_the_same_bits(device, operation, pair):
             assert_same_bits(outs, first.expand_as(outs), forced)
 
 
+@pytest.mark.whole_gpu("in a green context a GEMM may take another plan than the first")
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_the_first_plan_is_the_one_that_runs(device, operation):
     call = random_operation(device, operation, "group_block", 4, 48, 2048, data="normal")

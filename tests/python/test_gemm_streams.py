@@ -141,6 +141,7 @@ def test_a_graph_survives_a_larger_eager_call(device):
     assert_a_graph_survives(small, large, 4096)
 
 
+@pytest.mark.whole_gpu("only one thread at a time may use a green context")
 def test_k_split_a_thousand_times_on_each_of_two_streams(device):
     calls = [random_gemm(device, "dense", "group_block", 1, 128, 8192, data="ones") for _ in range(2)]
     calls[1].b.scale.mul_(2)
@@ -151,6 +152,7 @@ def test_k_split_a_thousand_times_on_each_of_two_streams(device):
 
 @every_operation
 @each_format
+@pytest.mark.whole_gpu("only one thread at a time may use a green context")
 def test_two_threads_on_their_own_streams(device, pair, operation):
     calls = [random_operation(device, operation, pair, rows, 144, 528) for rows in (70, 70)]
     for call, outs in zip(calls, run_on_two_threads(calls, gpu_repeats=40), strict=True):
@@ -158,6 +160,7 @@ def test_two_threads_on_their_own_streams(device, pair, operation):
         assert_same_bits(outs, outs[0].expand_as(outs), call)
 
 
+@pytest.mark.whole_gpu("it makes a stream of its own")
 def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
     calls = [
         random_operation(gpu, operation, pair, rows, 144, 528)
@@ -201,6 +204,7 @@ def test_calls_run_on_the_tensors_device(gpu):
 @every_operation
 @each_format
 @pytest.mark.parametrize("share", [0.0625, 0.5])
+@pytest.mark.whole_gpu("the rival may take every SM of a green context")
 def test_a_call_finishes_while_a_rival_holds_sms(gpu, share, pair, operation):
     # With half of the SMs free, some GPC has room for the largest cluster.
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)

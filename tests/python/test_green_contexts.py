@@ -1,38 +1,16 @@
 """Promise 8 on a share of the GPU: no launch fails in a green context, whichever SMs it has."""
 
-import ctypes
-import functools
-
 import pytest
 import torch
 
 from narrowgauge._rows import sort_pairs
+from narrowgauge.selftest.green import SHARES, green_stream
 from support.calls import MAIN_SCHEMES, WEIGHT_ONLY_SCHEMES, random_call
 from support.checks import assert_result_is_right
 from support.gemms import MAIN_PAIRS, OPERATIONS, WEIGHT_ONLY_PAIRS, random_operation
 from support.streams import wait_for
 
-SM_RESOURCE = OWN_DEFAULT_STREAM = NON_BLOCKING = 1
-SHARES = [8, 64, "left over"]  # SMs; an H100 has 12 left after 120, which need not be neighbours
-
-
-@functools.cache
-def green_stream(share):
-    library, device = ctypes.CDLL("libcuda.so.1"), torch.cuda.current_device()
-
-    def driver(name, *args):
-        assert getattr(library, name)(*args) == 0, name
-
-    whole, taken, rest = ((ctypes.c_uint64 * 128)() for _ in range(3))  # room for a CUdevResource
-    description, context, stream = (ctypes.c_void_p() for _ in range(3))
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    wanted = (sms - 8) // 8 * 8 if share == "left over" else min(share, sms // 2)
-    driver("cuDeviceGetDevResource", device, whole, SM_RESOURCE)
-    driver("cuDevSmResourceSplitByCount", taken, ctypes.byref(ctypes.c_uint(1)), whole, rest, 0, wanted)
-    driver("cuDevResourceGenerateDesc", ctypes.byref(description), rest if share == "left over" else taken, 1)
-    driver("cuGreenCtxCreate", ctypes.byref(context), description, device, OWN_DEFAULT_STREAM)
-    driver("cuGreenCtxStreamCreate", ctypes.byref(stream), context, NON_BLOCKING, 0)
-    return torch.cuda.ExternalStream(stream.value)
+pytestmark = pytest.mark.whole_gpu("they make green contexts of their own")
 
 
 def assert_right_on(share, call):
@@ -62,7 +40,7 @@ def test_layers(gpu, share, scheme):
 
 def test_a_graph_that_is_captured_there(gpu):
     call = random_operation(gpu, "dense", "group_block", 40, 1024, 4096)
-    out, graph, stream = call.poisoned_out(), torch.cuda.CUDAGraph(), green_stream("left over")
+    out, graph, stream = call.poisoned_out(), torch.cuda.CUDAGraph(), green_stream("left-over")
     with torch.cuda.graph(graph, stream=stream):
         call.run(out)
     with torch.cuda.stream(stream):

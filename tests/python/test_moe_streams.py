@@ -132,6 +132,7 @@ def test_a_graph_survives_a_larger_eager_call(device):
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "gpu_repeats"), [(1, 8192, 1000), (300, 512, 50)])
+@pytest.mark.whole_gpu("only one thread at a time may use a green context")
 def test_two_threads_on_their_own_streams(device, tokens, hidden, gpu_repeats):
     calls = [unit_call(device, ids, repeat=tokens, hidden=hidden) for ids in ([[0, 1]], [[2, 3]])]
     for plan in calls[0].plans():
@@ -139,6 +140,7 @@ def test_two_threads_on_their_own_streams(device, tokens, hidden, gpu_repeats):
         assert_rows_equal(outs.flatten(1), [1.5, 3.5], plan)
 
 
+@pytest.mark.whole_gpu("it makes a stream of its own")
 def test_work_goes_to_the_current_stream_and_the_host_does_not_wait(gpu):
     calls = [forced for tokens in (1, 300) for _, forced in unit_call(gpu, repeat=tokens).under_every_plan()]
     logits = torch.randn(300, 4, device=gpu)
@@ -180,6 +182,7 @@ def test_few_sms_are_enough(device, max_sms, tokens):
 @pytest.mark.parametrize("share", [0.0625, 0.75])
 @pytest.mark.parametrize(("tokens", "hidden"), [(4096, 128), (1, 8192), (2048, 4096)])
 @pytest.mark.parametrize("scheme", ["block", "int4", *SCHEMES_OF_32])
+@pytest.mark.whole_gpu("the rival may take every SM of a green context")
 def test_a_call_finishes_while_a_rival_holds_sms(gpu, scheme, tokens, hidden, share):
     call = unit_call(gpu, repeat=tokens, hidden=hidden, scheme=scheme)
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.selftest.green import runnable
 from support.calls import MAIN_SCHEMES, random_call
 from support.checks import assert_rows_equal, assert_same_numbers
 from support.gemms import random_gemm
@@ -34,7 +35,7 @@ def test_quantize_keeps_the_sign_of_a_vanishing_scale_and_nan(device, scale, cod
 def test_linear(device, pair, rows):
     w = random_gemm(device, "dense", pair, rows, 128, 128, data="ones").b
     x, scale = torch.ones(rows, 128, device=device).bfloat16(), torch.tensor(-0.5, device=device)
-    for plan in ng.plans(ng.linear, x, w, input_scale=scale):
+    for plan in runnable(ng.plans(ng.linear, x, w, input_scale=scale), device):
         assert_rows_equal(ng.linear(x, w, input_scale=scale, options=ng.Options(plan=plan)), 128, plan)
 
 

@@ -12,11 +12,12 @@ import torch
 
 import narrowgauge as ng
 from narrowgauge.cli import main
-from narrowgauge.selftest import workers
+from narrowgauge.selftest import green, workers
 from narrowgauge.selftest.calls import AnyCall
-from narrowgauge.selftest.draws import CPU_SIZES, Sizes, draw_call
-from narrowgauge.selftest.memory import bits, tensors_in
-from narrowgauge.selftest.parts import PARTS, cases, held_sms, long_batch
+from narrowgauge.selftest.draws import Sizes, draw_call
+from narrowgauge.selftest.gemms import random_gemm
+from narrowgauge.selftest.memory import bits, overwrite, tensors_in
+from narrowgauge.selftest.parts import PARTS, cases, green_contexts, held_sms, long_batch, order, waiting
 from narrowgauge.selftest.trial import Trial
 from narrowgauge.selftest.workers import Task, Workers, attempt
 
@@ -67,10 +68,11 @@ def flipping_low_bits(*runs):
     return lambda _, out: bits(out[..., :1]).bitwise_xor_((out[..., :1] != 0) & (next(counter) in runs))
 
 
+@pytest.mark.whole_gpu("the rival may take every SM of a green context")
 def test_a_right_library_passes(device, selftest):
     status, text = selftest(f"--device {device} --part cases --count {2 * len(cases.KINDS)}")
     assert status == 0 and "No faults found" in text, text
-    status, text = selftest(f"--device {device} --part replays,threads rival --count 3")
+    status, text = selftest(f"--device {device} --part replays,threads rival green --count 3")
     assert status == 0 and len(re.findall(r"passed +3 trials.* \d+\.\d s", text)) >= 2, text
     assert ("skipped: it needs a GPU" in text) == (device.type == "cpu")
 
@@ -197,16 +199,88 @@ def test_an_exception_names_its_call_and_stops_no_other_part(selftest, plant):
     assert re.search(r"(?s)gemm\(M, N, K.*RuntimeError: planted", text)
 
 
-@pytest.mark.parametrize(("held", "fault"), [(True, None), (False, "waited for the")])
-def test_the_rival_part_with_a_stand_in_for_the_gpu(monkeypatch, held, fault):
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """Lets the parts that need a GPU run on the CPU, with small calls."""
     gpu = types.SimpleNamespace(multi_processor_count=132, synchronize=lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: gpu)
-    monkeypatch.setattr(held_sms, "holding_sms", lambda _: contextlib.nullcontext(lambda: held))
-    monkeypatch.setattr(held_sms, "GPU_SIZES", CPU_SIZES)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    for part in (held_sms, green_contexts, order):
+        monkeypatch.setattr(part, "GPU_SIZES", Sizes(100, 2**15, 2**19))
     monkeypatch.setattr(held_sms, "LARGE_SIZES", Sizes(100, 2**16, 2**20, least=64))
-    outcome = attempt(Task(CPU, 0, "rival", 0))
-    assert fault in outcome.fault if fault else outcome.fault is None and outcome.runs
+    for part in (held_sms, green_contexts):
+        monkeypatch.setattr(
+            part, "split_gemm", lambda _: random_gemm(CPU, "linear", "group_block", 16, 32, 256)
+        )
+    monkeypatch.setattr(waiting, "_SIDE", 128)
+    monkeypatch.setattr(waiting, "_HIDDEN", 128)
+
+
+def rival_that(still_holds):
+    return lambda *_, **__: contextlib.nullcontext(lambda: still_holds)
+
+
+@pytest.mark.parametrize(("number", "sms"), [(0, "(66|8)"), (1, "119")])
+def test_a_call_that_waits_for_a_rival_is_found(stand_in_gpu, monkeypatch, number, sms):
+    monkeypatch.setattr(held_sms, "holding_sms", rival_that(True))
+    outcome = attempt(Task(CPU, 0, "rival", number))
+    assert outcome.fault is None and outcome.runs
+    monkeypatch.setattr(held_sms, "holding_sms", rival_that(False))
+    assert re.search(f"waited for the {sms} SMs", attempt(Task(CPU, 0, "rival", number)).fault)
+
+
+def test_a_wrong_result_in_a_green_context_is_found(stand_in_gpu, monkeypatch, plant):
+    shares = []
+    monkeypatch.setattr(green_contexts, "green_stream", shares.append)
+    assert [attempt(Task(CPU, 0, "green", number)).fault for number in range(3)] == [None] * 3
+    assert shares == [8, "left-over", 64]
+    plant(lambda _, out: out[..., -1:].add_(1000))
+    assert "in a green context of 8 SMs" in attempt(Task(CPU, 0, "green", 0)).fault
+
+
+def test_plans_with_large_clusters_are_not_forced_in_a_green_context(monkeypatch):
+    fit = ["sm90-gemm tile_m=16 split_k=2 multicast=1", "sm90-lean split_k=8", "portable-gemm split_k=4"]
+    plans = ["sm90-gemm split_k=3 multicast=1", "sm90-gemm split_k=2 multicast=2", *fit]
+    assert green.runnable(plans, CPU) == plans
+    monkeypatch.setattr(green, "is_green", lambda _: True)
+    assert green.runnable(plans, CPU) == fit
+
+
+def test_a_call_that_overtakes_its_predecessor_is_found(stand_in_gpu, monkeypatch):
+    def copy(target, source, delay_us=0):
+        assert target.is_contiguous() and source.is_contiguous() and target.nbytes == source.nbytes
+        overwrite(target, source)
+
+    monkeypatch.setattr(order, "pdl_copy", copy)
+    for number in range(PARTS["order"].quick):
+        outcome = attempt(Task(CPU, 0, "order", number))
+        assert outcome.fault is None and outcome.runs
+    monkeypatch.setattr(
+        order, "pdl_copy", lambda target, source, delay_us=0: delay_us or copy(target, source)
+    )
+    assert "written late: other bits" in attempt(Task(CPU, 0, "order", 0)).fault
+
+
+def test_a_waiting_call_that_holds_up_another_stream_is_found(stand_in_gpu, monkeypatch):
+    monkeypatch.setattr(waiting, "holding_sms", rival_that(True))
+    outcome = attempt(Task(CPU, 0, "waiting", 0))
+    assert (outcome.fault, outcome.runs) == (None, 6) and "ms at most" in outcome.notes[0]
+    monkeypatch.setattr(waiting, "holding_sms", rival_that(False))
+    assert "held up a matmul" in attempt(Task(CPU, 0, "waiting", 0)).fault
+
+
+def test_a_part_with_an_environment_gets_a_process_of_its_own(selftest, monkeypatch):
+    started, start = [], workers._Worker
+    monkeypatch.setattr(
+        workers, "_Worker", lambda environment: started.append(environment) or start(environment)
+    )
+    monkeypatch.setitem(PARTS, "threads", PARTS["threads"]._replace(environment=waiting.ENVIRONMENT))
+    others = set(multiprocessing.active_children())
+    status, text = selftest("--part cases threads --count 1")
+    assert status == 0 and started == [{"NARROWGAUGE_EARLY_START": "0"}], text
+    assert set(multiprocessing.active_children()) == others
 
 
 @pytest.fixture

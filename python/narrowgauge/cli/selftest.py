@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=_natural,
         metavar="N",
-        help=f"processes for the cases; 0 runs every part in this one (default: up to {_MOST_WORKERS})",
+        help=f"processes for the cases; 0 runs every part but `waiting` in this one (default: up to {_MOST_WORKERS})",
     )
     option(
         "--timeout",
@@ -77,6 +77,8 @@ def _run_part(name: str, device: torch.device, workers: Workers, args: argparse.
     count = args.count or (part.full if args.full else part.quick)
     tasks = (Task(device, args.seed, name, number) for number in range(args.first, args.first + count))
     processes = _default_workers(device, count) if args.workers is None else args.workers
+    if part.environment:
+        workers, processes = Workers(args.timeout, part.environment), 1
     outcomes = workers.run(tasks, processes if part.shares_gpu else min(processes, 1))
 
     notes = [part.on_cpu] if on_cpu and part.on_cpu else []
@@ -85,7 +87,8 @@ def _run_part(name: str, device: torch.device, workers: Workers, args: argparse.
     console = Console()
     columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with progress, contextlib.closing(outcomes):
+    own_workers = contextlib.closing(workers) if part.environment else contextlib.nullcontext()
+    with progress, own_workers, contextlib.closing(outcomes):
         bar = progress.add_task(name, total=count)
         for outcome in outcomes:
             progress.advance(bar)

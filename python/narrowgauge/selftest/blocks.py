@@ -12,7 +12,7 @@ from narrowgauge.selftest import reference
 from narrowgauge.selftest.calls import summary
 from narrowgauge.selftest.checks import Check, Checker, element_check, moe_checks, worst_row_error
 from narrowgauge.selftest.layers import LayerCall
-from narrowgauge.selftest.memory import Layout, column_major, laid_out
+from narrowgauge.selftest.memory import Layout, column_major, laid_out, tensors_in
 
 _WEIGHT_ERROR = 1e-3  # a softmax turns a logit's absolute error into a relative one
 
@@ -54,6 +54,10 @@ class BlockCall(LayerCall):
     def routing(self) -> Tensor:
         """What decides it: the logits, or else the tokens."""
         return self.x if self.logits is None else self.logits
+
+    def tensors(self) -> list[Tensor]:
+        weights = self.experts.gate_up, self.experts.down, self.router.weight
+        return tensors_in(*weights, self.x, self.shared_gate, self.logits, self.expert_map, self.add)
 
     def with_routing(self, routing: Tensor) -> "BlockCall":
         return self.but(x=routing) if self.logits is None else self.but(logits=routing)

@@ -13,6 +13,7 @@ import narrowgauge as ng
 from narrowgauge._plans import workspace_bytes
 from narrowgauge._qtensor import tensors_of
 from narrowgauge.selftest.checks import Checker
+from narrowgauge.selftest.green import runnable
 from narrowgauge.selftest.memory import Layout, poisoned
 
 MOST_TERMS_FOR_EVERY_CPU_PLAN = 2**20
@@ -86,6 +87,10 @@ class AnyCall(ABC):
         """In place: whatever the routing leaves out."""
 
     @abstractmethod
+    def tensors(self) -> list[Tensor]:
+        """Its main inputs."""
+
+    @abstractmethod
     def terms(self) -> int:
         """About how many products it sums."""
 
@@ -109,7 +114,8 @@ class AnyCall(ABC):
         return workspace_bytes(self.function, *self.args, **self.keywords, options=self.options)
 
     def plans(self) -> list[str]:
-        return ng.plans(self.function, *self.args, **self.keywords, options=self.options)
+        plans = ng.plans(self.function, *self.args, **self.keywords, options=self.options)
+        return runnable(plans, self.device)
 
     def under_every_plan(self: SomeCall) -> list[tuple[str, SomeCall]]:
         """Pairs of a plan and this call forced to use it."""

@@ -128,6 +128,12 @@ def draw_call(trial: Trial, kind: str, sizes: Sizes) -> AnyCall:
     return call.with_options(expected_rows=trial.pick(None, None, None, 1, 40, 5000))
 
 
+def split_gemm(trial: Trial) -> Gemm:
+    """So few tiles and so long a K that Hopper would choose its largest cluster."""
+    kind, rows = trial.pick("dense", "linear"), trial.pick(16, 16, 40)
+    return random_gemm(trial.device, kind, "group_block", rows, 1024, 4096)
+
+
 def draw_routing(trial: Trial, call: AnyCall) -> Tensor:
     """Other ids, counts or offsets for the call, some of them out of range; for a block, other tokens or logits."""
     if isinstance(call, BlockCall):

@@ -1,7 +1,4 @@
-"""A kernel that keeps whole SMs to itself, as a collective on another stream does.
-
-It is PTX, loaded through the driver, so that it needs no toolkit.
-"""
+"""A kernel that keeps whole SMs to itself, as a collective on another stream does."""
 
 import contextlib
 import ctypes
@@ -10,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 
 import torch
+
+from narrowgauge.selftest.driver import driver, launch, load_kernel
 
 HOLDING = 1
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
@@ -50,26 +49,16 @@ WAIT:
 """
 
 
-def driver(function: str, *args: object) -> None:
-    status = getattr(ctypes.CDLL("libcuda.so.1"), function)(*args)
-    if status != 0:
-        raise RuntimeError(f"{function} returned {status}")
-
-
 @functools.cache
-def load_kernel(triggers: bool) -> tuple[ctypes.c_void_p, ctypes.c_int]:
+def _load(triggers: bool) -> tuple[ctypes.c_void_p, int]:
     """Returns the kernel, and the shared memory that leaves room for nothing else on its SM."""
-    torch.cuda.synchronize()  # makes torch's context current
-    module, kernel, device, shared = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
     target, trigger = (b"sm_90", b"griddepcontrol.launch_dependents;") if triggers else (b"sm_80", b"")
-    driver(
-        "cuModuleLoadData", ctypes.byref(module), PTX.replace(b"TARGET", target).replace(b"TRIGGER", trigger)
-    )
-    driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"hold")
+    kernel = load_kernel(PTX.replace(b"TARGET", target).replace(b"TRIGGER", trigger), b"hold")
+    device, shared = ctypes.c_int(), ctypes.c_int()
     driver("cuCtxGetDevice", ctypes.byref(device))
     driver("cuDeviceGetAttribute", ctypes.byref(shared), MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)
     driver("cuFuncSetAttribute", kernel, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
-    return kernel, shared
+    return kernel, shared.value
 
 
 @contextlib.contextmanager
@@ -78,26 +67,11 @@ def holding_sms(count: int, *, ahead: bool = False) -> Iterator[Callable[[], boo
 
     With `ahead` the kernel runs on the current stream, and lets the next one start early. That needs Hopper.
     """
-    kernel, shared = load_kernel(ahead)
+    kernel, shared = _load(ahead)
     state = torch.zeros(1 + count, dtype=torch.int32, pin_memory=True)
     stream = torch.cuda.current_stream() if ahead else torch.cuda.Stream()
     torch.cuda.synchronize()
-    address = ctypes.c_void_p(state.data_ptr())
-    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))
-    driver(
-        "cuLaunchKernel",
-        kernel,
-        count,
-        1,
-        1,
-        1,
-        1,
-        1,
-        shared,
-        ctypes.c_void_p(stream.cuda_stream),
-        parameters,
-        None,
-    )
+    launch(kernel, stream, state.data_ptr(), ctas=count, threads=1, shared_bytes=shared)
 
     def still_held() -> bool:
         return bool((state[1:] == HOLDING).all())

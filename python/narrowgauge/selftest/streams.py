@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from narrowgauge.selftest.calls import AnyCall
+from narrowgauge.selftest.green import is_green
 
 
 def captured(device: torch.device, work: Callable[[], object]) -> Callable[[], object]:
@@ -16,7 +17,8 @@ def captured(device: torch.device, work: Callable[[], object]) -> Callable[[], o
     if device.type == "cpu":
         return work
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # A kernel keeps the SMs of the stream that captured it.
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream() if is_green(device) else None):
         work()
     return graph.replay
 

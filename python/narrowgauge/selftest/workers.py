@@ -2,10 +2,11 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import time
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
@@ -54,7 +55,8 @@ def attempt(task: Task) -> Outcome:
     return Outcome(task, fault)
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -65,10 +67,10 @@ def _serve(pipe: Connection) -> None:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, environment), daemon=True)
         self.process.start()
         theirs.close()
         self._grace = _SECONDS_TO_START
@@ -102,8 +104,8 @@ def _end(workers: list[_Worker]) -> None:
 class Workers:
     """Starts processes as they are needed, and keeps one from part to part."""
 
-    def __init__(self, seconds_for_a_hang: float) -> None:
-        self._seconds = seconds_for_a_hang
+    def __init__(self, seconds_for_a_hang: float, environment: Mapping[str, str] | None = None) -> None:
+        self._seconds, self._environment = seconds_for_a_hang, environment or {}
         self._idle: list[_Worker] = []
 
     def run(self, tasks: Iterable[Task], processes: int) -> Generator[Outcome, None, None]:
@@ -115,7 +117,7 @@ class Workers:
         try:
             while True:
                 while len(busy) < processes and (task := next(waiting, None)):
-                    busy.append(self._idle.pop() if self._idle else _Worker())
+                    busy.append(self._idle.pop() if self._idle else _Worker(self._environment))
                     busy[-1].begin(task, self._seconds)
                 if not busy:
                     return

@@ -3,6 +3,8 @@
 import torch
 
 import narrowgauge as ng
+from narrowgauge.selftest.green import runnable
+from narrowgauge.selftest.memory import tensors_in
 from support.adapters import eager_and_replayed
 from support.checks import assert_same_bits
 
@@ -25,7 +27,8 @@ def assert_rows_within(out, expected, tolerance, note=""):
 
 def each_plan(call, *args, **kwargs):
     """Options that force each plan. Of the CPU's, one for each instruction set."""
-    return [ng.Options(plan=plan) for plan in ng.plans(call, *args, **kwargs) if "short-passes" not in plan]
+    plans = runnable(ng.plans(call, *args, **kwargs), tensors_in(args[0])[0].device)
+    return [ng.Options(plan=plan) for plan in plans if "short-passes" not in plan]
 
 
 def repeatably(device, work):

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from narrowgauge.selftest.parts import cases, held_sms, long_batch, replays, threads
+from narrowgauge.selftest.parts import (
+    cases,
+    green_contexts,
+    held_sms,
+    long_batch,
+    order,
+    replays,
+    threads,
+    waiting,
+)
 from narrowgauge.selftest.trial import Trial
 
 
@@ -15,6 +24,7 @@ class Part(NamedTuple):
     needs_gpu: bool = False
     shares_gpu: bool = False  # it is bound by the host, so several processes may work on it
     on_cpu: str | None = None  # what it leaves out there
+    environment: dict[str, str] | None = None  # read at a device's first use, so it takes a new process
 
 
 PARTS = {
@@ -24,5 +34,8 @@ PARTS = {
     ),
     "threads": Part(threads.run, 10, 80, on_cpu="the CPU has no streams"),
     "rival": Part(held_sms.run, 10, 80, needs_gpu=True),
+    "green": Part(green_contexts.run, 12, 99, needs_gpu=True),
+    "order": Part(order.run, 11, 66, needs_gpu=True),
+    "waiting": Part(waiting.run, 1, 3, needs_gpu=True, environment=waiting.ENVIRONMENT),
     "long": Part(long_batch.run, 1, 3, needs_gpu=True),
 }

@@ -2,8 +2,10 @@
 
 import torch
 
+from narrowgauge.selftest.calls import AnyCall
 from narrowgauge.selftest.checks import first_fault, guard_check, same_bits_check
-from narrowgauge.selftest.draws import GPU_SIZES, LARGE_SIZES, MAIN_KINDS, draw_call
+from narrowgauge.selftest.draws import GPU_SIZES, LARGE_SIZES, MAIN_KINDS, draw_call, split_gemm
+from narrowgauge.selftest.green import cluster_of
 from narrowgauge.selftest.memory import poison
 from narrowgauge.selftest.rival import holding_sms
 from narrowgauge.selftest.sweep import fault_of_plans, report, run_plans, slots_for
@@ -12,14 +14,24 @@ from narrowgauge.selftest.trial import Trial
 
 def run(trial: Trial) -> str | None:
     call = draw_call(trial, trial.in_turn(MAIN_KINDS), trial.pick(GPU_SIZES, LARGE_SIZES))
-    checker, plans = call.with_unused_parts_poisoned().checker(), call.plans()
+    sms = torch.cuda.get_device_properties(trial.device).multi_processor_count
+    if trial.number % 3 != 1:
+        # With half of the SMs free, some GPC has room for the largest cluster.
+        return _beside_a_rival(trial, call, call.plans(), max(sms // trial.pick(2, 2, 16), 1))
+    for subject in (call, split_gemm(trial)):
+        plans = [plan for plan in subject.plans() if cluster_of(plan) == 1]
+        if plans and (fault := _beside_a_rival(trial, subject, plans, round(0.9 * sms))):
+            return fault
+    return None
+
+
+def _beside_a_rival(trial: Trial, call: AnyCall, plans: list[str], sms: int) -> str | None:
+    checker = call.with_unused_parts_poisoned().checker()
     alone = slots_for(call, len(plans))
     run_plans(trial, call, plans, alone)
     if fault := fault_of_plans(call, checker, plans, alone):
         return fault
 
-    # With half of the SMs free, some GPC has room for the largest cluster.
-    sms = max(torch.cuda.get_device_properties(trial.device).multi_processor_count // trial.pick(2, 2, 16), 1)
     outs = slots_for(call, len(plans))
     for plan, out in zip(plans, outs.tensors, strict=True):
         trial.subject = forced = call.with_options(plan=plan)
