@@ -66,7 +66,7 @@ class Call {
       check_arguments();  // a bad shape, rather than the memory that it would take
       throw;
     }
-    const ng_context context{sizeof context,     device_, current_stream(device_), nullptr, 0,
+    const ng_context context{sizeof context,     device_, prepare_stream(device_), nullptr, 0,
                              allocate_workspace, this};
     check(launch(&args, &context), note);
     copy_back();

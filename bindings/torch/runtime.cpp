@@ -1,6 +1,7 @@
 #include "runtime.hpp"
 
 #include <dlfcn.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <string>
 #include <utility>
@@ -32,8 +33,13 @@ int32_t to_int32(const char* name, int64_t value) {
   return static_cast<int32_t>(value);
 }
 
-void* current_stream(int32_t device) {
-  if (device == NG_CPU) return nullptr;
+void* prepare_stream(int32_t device) {
+  if (device == NG_CPU) {
+    // torch gives a new thread's OpenMP its limit only when something asks for it there.
+    uint32_t threads = 0;
+    TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
+    return nullptr;
+  }
   static const auto shim = cuda_shim<AOTITorchError(int32_t, void**)>("aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
   if (shim(device, &stream) != AOTI_TORCH_SUCCESS) {

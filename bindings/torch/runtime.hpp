@@ -21,8 +21,8 @@ void check(ng_status status, const char* note = "");
 // Python's integers have 64 bits here, and the C ABI's settings have 32.
 int32_t to_int32(const char* name, int64_t value);
 
-// Null on the CPU.
-void* current_stream(int32_t device);
+// The current stream. On the CPU that is null, and this thread gets torch's number of threads instead.
+void* prepare_stream(int32_t device);
 
 // As torch sees it, which is not always as CUDA does.
 bool is_current_gpu(int32_t device);

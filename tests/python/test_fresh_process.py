@@ -69,3 +69,27 @@ def test_processes_start_together_with_no_compiler_and_a_read_only_home(device, 
         assert process.returncode == 0 and "served" in output, output
     # Root may write to a read-only folder, so look as well.
     assert [path for path in home.rglob("*") if path.is_file()] == []
+
+
+ON_A_NEW_THREAD = """
+import os, threading
+import torch
+import narrowgauge as ng
+
+torch.set_num_threads(1)
+x, w = torch.randn(64, 512).bfloat16(), ng.quantize(torch.randn(256, 512), ng.PER_BLOCK)
+
+def count_new_threads():
+    before = len(os.listdir("/proc/self/task"))
+    ng.linear(x, w)
+    print(len(os.listdir("/proc/self/task")) - before)
+
+threading.Thread(target=count_new_threads).start()
+"""
+
+
+def test_torchs_number_of_threads_holds_on_a_new_thread():
+    environment = os.environ | {"OMP_NUM_THREADS": "4", "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert (
+        subprocess.check_output([sys.executable, "-c", ON_A_NEW_THREAD], env=environment, text=True) == "0\n"
+    )
