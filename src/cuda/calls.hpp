@@ -13,6 +13,7 @@
 #include "cuda/sm90/gemv/run.hpp"
 #include "cuda/sm90/lean/run.hpp"
 #include "cuda/sm90/run.hpp"
+#include "cuda/sm90/slice/run.hpp"
 #include "plan/activations.hpp"
 #include "plan/block_steps.hpp"
 
@@ -164,14 +165,18 @@ class Call<sm90::Device, GemmProblem> {
       if (best) plan::add_once(plans, plan::print(*best));
     };
     list(sm90::best_gemv_plan(problem_, gpu_.own));
+    list(sm90::best_slice_plan(problem_, gpu_.own));
     list(sm90::best_lean_plan(problem_, gpu_.own));
     list(sm90::best_convert_plan(problem_));
     return plans;
   }
 
   [[nodiscard]] size_t bytes() const {
-    const auto* convert = other_ ? std::get_if<sm90::ConvertPlan>(&*other_) : nullptr;
-    return tiled_ ? tiled_->bytes() : convert != nullptr ? workspace_bytes(*convert, problem_) : 0;
+    const auto needed = [&](const auto& kind) -> size_t {
+      if constexpr (requires { workspace_bytes(kind, problem_); }) return workspace_bytes(kind, problem_);
+      return 0;
+    };
+    return tiled_ ? tiled_->bytes() : other_ ? std::visit(needed, *other_) : 0;
   }
 
   void run(const Context& context) const {
@@ -180,10 +185,11 @@ class Call<sm90::Device, GemmProblem> {
   }
 
  private:
-  using Other = std::variant<sm90::GemvPlan, sm90::LeanPlan, sm90::ConvertPlan>;
+  using Other = std::variant<sm90::GemvPlan, sm90::SlicePlan, sm90::LeanPlan, sm90::ConvertPlan>;
 
   static std::optional<Other> choose_other(const GemmProblem& problem, const sm90::Device& device) {
     if (const auto gemv = sm90::choose_gemv_plan(problem, device)) return *gemv;
+    if (const auto slices = sm90::choose_slice_plan(problem, device)) return *slices;
     if (const auto lean = sm90::choose_lean_plan(problem, device)) return *lean;
     if (const auto convert = sm90::choose_convert_plan(problem, device)) return *convert;
     return std::nullopt;

@@ -65,6 +65,11 @@ Plan parse_forced(std::string_view text) {
   return parse<Plan>(text);
 }
 
+// `obstacle` is the rule that the forced plan breaks, or null.
+inline void require_serves(std::string_view text, const char* obstacle) {
+  require(obstacle == nullptr, "options.plan is \"", text, "\", which cannot serve this call: ", obstacle);
+}
+
 inline void add_once(std::vector<std::string>& plans, const std::string& text) {
   if (std::find(plans.begin(), plans.end(), text) == plans.end()) plans.push_back(text);
 }

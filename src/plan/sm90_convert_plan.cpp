@@ -61,7 +61,7 @@ std::optional<ConvertPlan> choose_convert_plan(const GemmProblem& problem, const
   if (rule == nullptr && plan.pass_rows != plan::kOpen &&
       (plan.pass_rows % kFullTileM != 0 || plan.pass_rows > most_pass_rows(problem.b)))
     rule = "pass must be a multiple of 128, and fit the workspace limit";
-  require(rule == nullptr, "options.plan is \"", text, "\", which cannot serve this call: ", rule);
+  plan::require_serves(text, rule);
   return complete(plan, problem.b);
 }
 

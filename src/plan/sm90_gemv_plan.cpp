@@ -5,19 +5,15 @@ namespace {
 
 const char* obstacle(const GemvPlan& plan, const GemmProblem& problem, const Device& device) {
   if (kind_for(problem) != KernelKind{WeightFormat::kFp8, MmaType::kE4m3} ||
-      problem.grouping != Grouping::kNone || problem.a.rows > (problem.a.dtype == NG_E4M3 ? kMaxGemvRows : 1))
-    return "it needs a dense FP8 GEMM of at most 8 rows, or of one that is still to be quantised";
+      problem.grouping != Grouping::kNone || problem.a.rows > 1 || problem.a.dtype == NG_E4M3)
+    return "it needs a dense FP8 GEMM of one row that is still to be quantised";
   if (problem.options.batch_invariant || device.ctas_for(problem.options) < device.sms)
     return "it cannot be batch_invariant, or keep to max_sms";
   const Weights& weights = problem.b;
   if (promotes_by_row(weights)) return "it takes no weights in 1 x 128 groups";
-  if (weights.rows % kStripRows != 0 || weights.cols % (4 * kTileK) != 0 ||
-      std::max(weights.row_stride, problem.a.row_stride) >= 1 << 25)
-    return "N must be a multiple of 16, K one of 512, and the rows' strides below 2^25";
-  const int warps = plan.warps(problem);
-  if (warps > kGemvWarps) return "K must be at most 4096 x depth";
-  if (problem.a.rows > 1 && plan.depth > 1) return "depth=2 takes one row";
-  return nullptr;
+  if (weights.rows % kStripRows != 0 || weights.cols % (4 * kTileK) != 0 || weights.row_stride >= 1 << 25)
+    return "N must be a multiple of 16, K one of 512, and the weight rows' stride below 2^25";
+  return plan.warps(problem) > kGemvWarps ? "K must be at most 4096 x depth" : nullptr;
 }
 
 // Of CTAs that the SMs' registers hold.
@@ -31,7 +27,7 @@ bool runs_in_one_wave(const GemvPlan& plan, const GemmProblem& problem, const De
 GemvPlan complete(GemvPlan plan, const GemmProblem& problem, const Device& device) {
   const GemvPlan one{1};
   const bool fits = one.warps(problem) <= kGemvWarps && runs_in_one_wave(one, problem, device);
-  plan::choose(plan.depth, fits || problem.a.rows > 1 ? 1 : 2);
+  plan::choose(plan.depth, fits ? 1 : 2);
   return plan;
 }
 
@@ -51,8 +47,7 @@ std::optional<GemvPlan> choose_gemv_plan(const GemmProblem& problem, const Devic
   }
   if (plan::first_word(text) != GemvPlan::kName) return std::nullopt;
   const GemvPlan plan = complete(plan::parse<GemvPlan>(text), problem, device);
-  const char* rule = obstacle(plan, problem, device);
-  require(rule == nullptr, "options.plan is \"", text, "\", which cannot serve this call: ", rule);
+  plan::require_serves(text, obstacle(plan, problem, device));
   return plan;
 }
 

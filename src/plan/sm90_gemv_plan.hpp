@@ -1,4 +1,5 @@
-// The plan for a small FP8 GEMM whose weights go from memory straight to registers, all at once.
+// The plan for an FP8 linear layer of one token, whose weights go from memory straight to registers, all at
+// once.
 #pragma once
 
 #include <array>
@@ -11,7 +12,6 @@
 namespace ng::sm90 {
 
 inline constexpr int kGemvWarps = 32;  // at most
-inline constexpr int kMaxGemvRows = 8;
 
 constexpr int gemv_registers(int depth) { return depth == 1 ? 40 : 64; }
 

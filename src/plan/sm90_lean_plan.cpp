@@ -123,7 +123,7 @@ std::optional<LeanPlan> choose_lean_plan(const GemmProblem& problem, const Devic
     plan = complete(plan, problem, device);
     rule = obstacle(plan, problem, device);
   }
-  require(rule == nullptr, "options.plan is \"", text, "\", which cannot serve this call: ", rule);
+  plan::require_serves(text, rule);
   return plan;
 }
 

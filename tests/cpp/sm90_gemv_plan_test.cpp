@@ -6,33 +6,30 @@
 namespace ng::sm90 {
 namespace {
 
-TEST(GemvPlan, HasAThreadForEachOutputAndEachTokenScale) {
+TEST(GemvPlan, ItsWarpsCoverKExactly) {
   int served = 0;
-  for (const int64_t m : {1, 2, 8, 9}) {
-    for (int64_t k = kTileK; k <= 9000; k += kTileK) {
-      const GemmProblem problem = gemm_of({m, 64, k});
-      const auto plan = best_gemv_plan(problem, kH100);
-      if (!plan) continue;
-      SCOPED_TRACE(describe(problem, kH100));
-      ++served;
-      EXPECT_EQ(plan->warps(problem) * plan->depth * kTileK, k);
-      EXPECT_LE(plan->warps(problem), kGemvWarps);
-      EXPECT_GE(32 * plan->warps(problem), m * std::max<int64_t>(kStripRows, k / kTileK));
-    }
+  for (int64_t k = kTileK; k <= 9000; k += kTileK) {
+    const GemmProblem problem = gemm_of({1, 64, k}, kBf16);
+    const auto plan = best_gemv_plan(problem, kH100);
+    if (!plan) continue;
+    SCOPED_TRACE(describe(problem, kH100));
+    ++served;
+    EXPECT_EQ(plan->warps(problem) * plan->depth * kTileK, k);
+    EXPECT_LE(plan->warps(problem), kGemvWarps);
   }
-  EXPECT_EQ(served, 16 + 8 + 8);
+  EXPECT_EQ(served, 16);
 }
 
 TEST(GemvPlan, IsChosenOnlyWhereAllOfItsCtasRunAtOnce) {
   const auto depth = [](const GemmProblem& problem) {
     return choose_gemv_plan(problem, kH100).value_or(GemvPlan{0}).depth;
   };
-  EXPECT_EQ(depth(gemm_of({8, 5120, 2048})), 1);
+  EXPECT_EQ(depth(gemm_of({1, 5120, 2048}, kBf16)), 1);
   EXPECT_EQ(depth(gemm_of({1, 7168, 2048}, kBf16)), 2);
-  EXPECT_EQ(depth(gemm_of({2, 7168, 2048})), 0);
-  EXPECT_EQ(depth(gemm_of({1, 6144, 4096})), 0);
-  EXPECT_EQ(depth(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.batch_invariant = true})), 0);
-  EXPECT_EQ(depth(gemm_of({1, 512, 512}, kPerGroup, kPerBlock, {.max_sms = 100})), 0);
+  EXPECT_EQ(depth(gemm_of({2, 7168, 2048}, kBf16)), 0);
+  EXPECT_EQ(depth(gemm_of({1, 6144, 4096}, kBf16)), 0);
+  EXPECT_EQ(depth(gemm_of({1, 512, 512}, kBf16, kPerBlock, {.batch_invariant = true})), 0);
+  EXPECT_EQ(depth(gemm_of({1, 512, 512}, kBf16, kPerBlock, {.max_sms = 100})), 0);
 }
 
 TEST(GemvPlan, AForcedOneThatCannotServeIsRefused) {
@@ -41,9 +38,9 @@ TEST(GemvPlan, AForcedOneThatCannotServeIsRefused) {
   };
   EXPECT_TRUE(force({1, 28672, 4096}, kBf16, "sm90-gemv"));
   EXPECT_THROW(force({2, 512, 512}, kBf16, "sm90-gemv"), Error);
-  EXPECT_THROW(force({2, 512, 512}, kPerGroup, "sm90-gemv depth=2"), Error);
-  EXPECT_THROW(force({1, 520, 512}, kPerGroup, "sm90-gemv"), Error);
-  EXPECT_THROW(force({1, 512, 7168}, kPerGroup, "sm90-gemv depth=1"), Error);
+  EXPECT_THROW(force({1, 512, 512}, kPerGroup, "sm90-gemv"), Error);
+  EXPECT_THROW(force({1, 520, 512}, kBf16, "sm90-gemv"), Error);
+  EXPECT_THROW(force({1, 512, 7168}, kBf16, "sm90-gemv depth=1"), Error);
 }
 
 }  // namespace

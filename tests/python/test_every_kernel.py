@@ -1,5 +1,7 @@
 """Each format under each kind of plan, in as few calls as will do. This is compute-sanitizer's quickest sample."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -35,8 +37,14 @@ def is_hopper(device):
     return describe_device(device).startswith("sm90")
 
 
-def for_hopper(call, tokens):
+def with_powers_of_two(weight):
+    return dataclasses.replace(weight, scale=weight.scale.abs().log2().round().exp2())
+
+
+def for_hopper(call, tokens, layout):
     """Its own kernels take narrow weight-only calls only with fast_accumulate, and fp16 only with such scales."""
+    if layout == "int4z":  # there fast_accumulate may round past the bound, but not with these scales
+        call = call.with_weights(with_powers_of_two)
     if tokens == "fp16":
         call = call.with_weights(lambda weight: with_scale_dtype(weight, torch.float16))
     return call.with_options(fast_accumulate=tokens in HALVES)
@@ -58,12 +66,12 @@ def test_gemms(device, tokens, layout):
         ("linear", 150, 264, 384),
         ("masked", 70, 136, 256),
     ]
-    calls = [for_hopper(random_gemm(device, kind, pair, *shape), tokens) for kind, *shape in shapes]
+    calls = [for_hopper(random_gemm(device, kind, pair, *shape), tokens, layout) for kind, *shape in shapes]
     if pair in ("row_row", "row_mxfp4"):
         calls.append(calls[2].with_options(fast_accumulate=True))
     kinds = {"portable-gemm"} if layout == "int8" else {"sm90-gemm"}
     kinds |= set() if layout in ("int8", "mxfp8") else {"sm90-lean"}
-    kinds |= {"group_block": {"sm90-gemv"}, "row_int4": {"sm90-convert"}}.get(pair, set())
+    kinds |= {"group_block": {"sm90-gemv", "sm90-slices"}, "row_int4": {"sm90-convert"}}.get(pair, set())
     assert_right_under(calls, kinds)
 
 
@@ -75,6 +83,9 @@ def test_small_gemms_in_fp16(device, layout):
 def test_fp8_kernels_that_few_shapes_list(device):
     assert_right(random_gemm(device, "dense", "group_block", 20, 136, 256))
     if is_hopper(device):
+        slices = [f"sm90-slices tile_n={tile_n} split_k=2" for tile_n in (16, 32, 48)]
+        calls = (random_gemm(device, "dense", "group_block", rows, 136, 640) for rows in (20, 40))
+        assert_right(calls, plans=lambda _: slices)
         plans = [f"sm90-gemm tile_m=128 tile_n={tile_n}" for tile_n in (64, 96, 160)]
         assert_right(random_gemm(device, "dense", "group_block", 150, 264, 384), plans=lambda _: plans)
 
@@ -85,7 +96,7 @@ def test_layers(device, tokens, layout):
     dtype = HALVES.get(tokens, torch.bfloat16)
     calls = [random_call(device, tokens=count, dtype=dtype, **sizes) for count in (2, 150)]
     calls.append(random_masked_call(device, [70, 0, 9], tokens=str(dtype).removeprefix("torch."), **sizes))
-    calls = [for_hopper(call.with_experts(quantize_inputs=tokens == "fp8"), tokens) for call in calls]
+    calls = [for_hopper(call.with_experts(quantize_inputs=tokens == "fp8"), tokens, layout) for call in calls]
     hopper = {"sm90-pairs", "sm90-experts", "sm90-tiles", "sm90-gemm"}
     assert_right_under(calls, {"portable-moe", "portable-layer"} if layout == "int8" else hopper)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.calls import random_values, random_weight
-from support.checks import assert_right, assert_same_bits, run_into_poison
+from support.calls import random_call, random_values, random_weight
+from support.checks import assert_right, assert_same_bits, run_guarded, run_into_poison
 from support.gemms import PAIRS, QUANTIZED_KINDS, random_gemm, random_operation, varied_gemms
 from support.memory import misaligned, padded
 
@@ -107,7 +107,7 @@ def gemv_plans(call):
     """On the portable back end, the chosen plan."""
     if kind_of_plan(call) != "sm90-gemm":
         return call.plans()[:1]
-    return ["sm90-gemv", *(["sm90-gemv depth=2"] if call.a.shape[0] == 1 else [])]
+    return ["sm90-gemv", "sm90-gemv depth=2"]
 
 
 LEAN_SHAPES = [(1, 1, 16), (1, 135, 4112), (8, 40, 2064), (9, 150, 400), (16, 33, 1040)]
@@ -143,13 +143,16 @@ def test_the_lean_kernel_in_each_format_with_scales_in_poison(gpu, pair):
 )
 @pytest.mark.parametrize(("plans", "rows"), [(lean_plans, 7), (gemv_plans, 1)], ids=["lean", "gemv"])
 def test_small_kernels_quantise_as_quantize_does(gpu, plans, rows, layout, block, dtype):
+    """Through an identity matrix, so that no order of sums can matter."""
     call = random_gemm(gpu, "linear", "group_block", rows, 80, 2560)
-    x, w = random_values((7, 2560), gpu, dtype), random_weight((80, 2560), gpu, layout)
+    x, w = random_values((7, 2560), gpu, dtype), random_weight((2560, 2560), gpu, layout)
+    w.data.copy_(torch.eye(2560, device=gpu))
+    w.scale.fill_(1)
     x[1], x[2, 2300], x[3, 5], x[4, :128] = 0, torch.nan, torch.inf, 1e-7
     scale = torch.tensor(-0.004, device=gpu) if block == ng.PER_TENSOR else None
     options = ng.Options(plan=plans(call)[0])
     for part in x.split(rows):
-        apart = ng.gemm(ng.quantize(part, block, scale=scale), w, out_dtype=dtype, options=options)
+        apart = ng.gemm(ng.quantize(part, block, scale=scale), w, out_dtype=dtype)
         fused = ng.linear(part, w, input_scale=scale, options=options)
         torch.testing.assert_close(fused, apart, rtol=0, atol=0, equal_nan=True)
 
@@ -171,12 +174,55 @@ def test_converted_weights_give_the_bits_of_decoded_ones(gpu, shape, kind, pair,
 
 
 @pytest.mark.parametrize("pair", ["group_block", "row_row", "tensor_tensor"])
-@pytest.mark.parametrize("kind", ["dense", "linear"])
-def test_the_gemv_kernel_at_each_height_and_depth(gpu, kind, pair):
+def test_the_gemv_kernel_at_each_depth(gpu, pair):
     shapes = [(1, 16, 512), (1, 272, 4096), (1, 144, 8192)]
-    if kind == "dense":
-        shapes += [(2, 32, 4096), (3, 400, 1024), (8, 144, 512)]
-    assert_right(varied_gemms(gpu, kind, pair, shapes), plans=gemv_plans)
+    assert_right(varied_gemms(gpu, "linear", pair, shapes), plans=gemv_plans)
+
+
+def slice_plans(call):
+    """On the portable back end, and beside scales that are not FP32, the chosen plan."""
+    if not any(plan.startswith("sm90-slices") for plan in call.plans()):
+        return call.plans()[:1]
+    splits = [2] if call.a.shape[1] > 4096 else [1, 2]
+    widest = 48 if call.a.shape[0] > 32 else 64
+    return [f"sm90-slices tile_n={tile_n} split_k={split}" for tile_n in (8, 24, widest) for split in splits]
+
+
+@pytest.mark.parametrize("pair", ["group_block", "row_row", "tensor_tensor", "block_group"])
+@pytest.mark.parametrize("kind", ["dense", "linear"])
+def test_the_slice_kernel_at_each_height_and_edge(gpu, kind, pair):
+    shapes = [
+        (1, 1, 16),
+        (3, 135, 4112),
+        (8, 40, 2064),
+        (9, 150, 400),
+        (16, 264, 128),
+        (17, 33, 144),
+        (32, 136, 1680),
+        (33, 135, 272),
+        (50, 8, 128),
+        (64, 200, 1168),
+    ]
+    assert_right(varied_gemms(gpu, kind, pair, shapes), plans=slice_plans)
+    calls = (
+        random_gemm(gpu, kind, pair, rows, 136, 640).with_layouts(padded, misaligned) for rows in (25, 41)
+    )
+    assert_right(calls, misaligned, slice_plans)
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 8])
+@pytest.mark.parametrize("extra", [-500, 0, 1])
+def test_wide_slabs_give_the_same_bits_for_any_share_of_live_pairs(gpu, top_k, extra):
+    """The ring has two N tiles for every pair, so with up to a third of them live it has room for six."""
+    call = random_call(gpu, tokens=3000, top_k=top_k, experts=8, hidden=1792, intermediate=128)
+    dead = torch.randperm(call.ids.numel(), device=gpu).view_as(call.ids) >= 1000 * top_k + extra
+    call = call.but(ids=call.ids.masked_fill(dead, -1)).with_unused_parts_poisoned()
+    assert_right(call, plans=lambda call: call.plans()[:1])
+    if call.plans()[0].startswith("sm90"):
+        expected = run_into_poison(call)
+        for fields in ["", " sorters=1 in_l2=1", " sorters=7 combine=3"]:
+            plan = f"sm90-tiles slab=1 ring=2 sparse_slab=3{fields}"
+            assert_same_bits(run_guarded(call.with_options(plan=plan)), expected, plan)
 
 
 def test_many_rows_of_int4_may_go_to_a_misaligned_output(gpu):

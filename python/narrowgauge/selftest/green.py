@@ -50,7 +50,7 @@ def is_green(device: torch.device) -> bool:
 
 def cluster_of(plan: str) -> int:
     """The most CTAs that a plan needs at once in one GPC."""
-    if plan.startswith("sm90-gemm"):
+    if plan.startswith(("sm90-gemm", "sm90-slices")):
         return math.prod(map(int, re.findall(r"(?:split_k|multicast)=(\d+)", plan)))
     return 2 if plan.startswith("sm90-convert") else 1
 

@@ -8,6 +8,7 @@
 #include "cuda/sm90/lean/run.hpp"
 #include "cuda/sm90/prelude.hpp"
 #include "cuda/sm90/run.hpp"
+#include "cuda/sm90/slice/run.hpp"
 
 namespace ng::sm90 {
 
@@ -30,6 +31,7 @@ void load_kernels(Device& device) {
   load_prelude_kernels();
   load_convert_kernel();
   load_gemv_kernels();
+  load_slice_kernels(device);
   load_lean_kernels(device);
 
   const void* large = functions_of(*find_kernel({WeightFormat::kFp8, MmaType::kE4m3}, Family::kLargeM)).main;
