@@ -30,8 +30,10 @@ struct alignas(16) Work {
   int n_tile, n_tiles;  // an up ticket has one
   int stages;           // of the pipeline, for each: K tiles, or a combine's groups of tokens
   int place;            // of `n_tile` in the ring
+  int live_pairs;       // which is how many rows each place has
   Condition input;
-  int finished;  // the counter to raise afterwards
+  Condition room;  // for a down tile's outputs
+  int finished;    // the counter to raise afterwards
   int slab;
   bool shares_weights;  // with another M tile
 };
@@ -93,21 +95,21 @@ struct MoeSchedule {
     const int delay = least(combine_delay, (ring.value - 1) * slab_tickets);
     const int first_mixed = slab_tickets + delay;
     if (ticket < least(first_mixed, down_tickets)) return down_work(ticket, slab_tickets, table, find_expert);
-    if (down_tickets <= first_mixed) return combine_work(ticket - down_tickets, m_tiles);
+    if (down_tickets <= first_mixed) return combine_work(ticket - down_tickets, table);
 
     const int period = slab_tickets + slab_combines();
     const int round = (ticket - first_mixed) / period;
     const int in_round = ticket - first_mixed - round * period;
     const int round_begin = first_mixed + round * slab_tickets;
-    if (round_begin >= down_tickets) return combine_work(ticket - down_tickets, m_tiles);
+    if (round_begin >= down_tickets) return combine_work(ticket - down_tickets, table);
     const int round_tickets = least(slab_tickets, down_tickets - round_begin);
-    if (in_round >= round_tickets + slab_combines()) return combine_work(ticket - down_tickets, m_tiles);
+    if (in_round >= round_tickets + slab_combines()) return combine_work(ticket - down_tickets, table);
 
     const int mixed = least(least(combine_spread, round_tickets), (ring.value - 1) * slab_tickets - delay) +
                       slab_combines();
     const int combines = combines_among(in_round, mixed);
     if (combines_among(in_round + 1, mixed) > combines)
-      return combine_work(round * slab_combines() + combines, m_tiles);
+      return combine_work(round * slab_combines() + combines, table);
     return down_work(round_begin + in_round - combines, slab_tickets, table, find_expert);
   }
 
@@ -167,11 +169,13 @@ struct MoeSchedule {
     work.n_tile += work.slab * slab_n_tiles.value;
     work.stages = up_n_tiles.value;
     work.input = {up_counter(work.expert), tiles * up_n_tiles.value};
+    work.room = ring_is_free(work.slab);
+    work.live_pairs = table.row_begin[experts];
     work.finished = down_counter(work.slab);
     return work;
   }
 
-  [[nodiscard]] NG_HOST_DEVICE Work combine_work(int index, int m_tiles) const {
+  [[nodiscard]] NG_HOST_DEVICE Work combine_work(int index, const GroupTable& table) const {
     Work work{};
     const int run_index = run_combines.quotient(index);
     work.slab = slab_combine_runs.quotient(run_index);
@@ -184,7 +188,8 @@ struct MoeSchedule {
     work.rows = least(combine_stages * stage_tokens.value, tokens - work.first_row);
     work.stages = stage_tokens.quotient(work.rows - 1) + 1;
     work.place = place_of(work.slab) + in_slab;
-    work.input = {down_counter(work.slab), m_tiles * runs_of(work.slab).value};
+    work.input = {down_counter(work.slab), table.tile_begin[experts] * runs_of(work.slab).value};
+    work.live_pairs = table.row_begin[experts];
     work.finished = combine_counter(work.slab);
     return work;
   }

@@ -150,9 +150,9 @@ struct alignas(16) LivePairs {
   static constexpr int kMost = kMaxCombineStages * kMaxStagePairs;
   static_assert(kMost <= 256);
   float weights[kMost];
-  uint8_t pairs[kMost];
   uint8_t before_token[kMost + 1];  // modulo 256, which is more than a stage holds
   int count;
+  int first_rank;  // among the pass's live pairs, which only the sort knows
 
   [[nodiscard]] NG_HOST_DEVICE int between(int first_token, int end_token) const {
     return (before_token[end_token] - before_token[first_token]) & 0xFF;

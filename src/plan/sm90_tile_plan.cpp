@@ -46,6 +46,23 @@ double expected_rows(const MoeProblem& problem, int tokens) {
          static_cast<double>(problem.global_experts());
 }
 
+// Of the pairs that are likely to have an expert here, with a margin.
+double live_share(const MoeProblem& problem) {
+  const int shared = problem.shared_experts();
+  return std::min(
+      (1.15 * expected_rows(problem, 1) * (problem.experts() - shared) + shared) / problem.top_k(), 1.0);
+}
+
+// N tiles of expert outputs that exist at once.
+int places_of(const TilePlan& plan, const MoeProblem& problem) {
+  return std::min(plan.ring * plan.slab, down_n_tiles(problem));
+}
+
+// The widest even slabs that are at most `widest`.
+int even_slab(const MoeProblem& problem, int64_t widest) {
+  return ceil_div(down_n_tiles(problem), ceil_div(down_n_tiles(problem), std::max<int64_t>(widest, 1)));
+}
+
 bool fits(TilePlan plan, int tile_m, int stages, const MoeProblem& problem, const Device& device) {
   plan.tile_m = tile_m;
   plan.stages = stages;
@@ -97,11 +114,21 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
     const bool has_room_for_run = takes_runs(problem) && has_short_k(problem) && fit_l2(2);
     widest = std::max<int64_t>(slab_bytes / n_tile_bytes, has_room_for_run ? 2 : 1);
   }
-  choose(plan.slab, static_cast<int>(ceil_div(n_tiles, ceil_div(n_tiles, widest))));
+  choose(plan.slab, even_slab(problem, widest));
   plan.slab = std::min(plan.slab, down_n_tiles(problem));
   // A second wide slab pays where down is busy with maths, and so has bandwidth to spare for a combine.
   choose(plan.ring, plan.in_l2 != 0 ? 4 : cramped || hidden_bytes > n_tile_bytes ? 2 : 1);
   plan.ring = std::min(plan.ring, ceil_div(down_n_tiles(problem), plan.slab));
+}
+
+// As wide as lets two slabs of the likely live pairs fit the ring, and at most half of H.
+int sparse_slab_for(const TilePlan& plan, const MoeProblem& problem) {
+  constexpr double kUnannouncedShare = 0.25;  // ids may be dead with no sign of it in the shapes
+  const double share = live_share(problem) < 1.0 ? live_share(problem) : kUnannouncedShare;
+  const double widest =
+      std::min<double>(places_of(plan, problem) / share / 2, ceil_div(down_n_tiles(problem), 2));
+  const int slab = even_slab(problem, static_cast<int64_t>(widest));
+  return plan.in_l2 == 0 && slab > plan.slab ? slab : 0;
 }
 
 // Of at most `wanted` and `most` N tiles, and cutting a slab evenly.
@@ -120,6 +147,13 @@ int run_for(const TilePlan& plan, const MoeProblem& problem, int ctas) {
   return expected_rows(problem, plan.pass_tokens) < kStepM ? 1 : even_run(plan, run, 4);
 }
 
+// Each ticket holds up its CTA, but each CTA should get several.
+int combine_run_for(const TilePlan& plan, const MoeProblem& problem, int ctas, int most) {
+  const int lists =
+      ceil_div(plan.pass_tokens * problem.top_k(), plan.combine_stages * stage_pairs(plan, problem));
+  return plan.in_l2 != 0 ? 1 : even_run(plan, int64_t{lists} * plan.slab / (3 * ctas), most);
+}
+
 // Chooses the open fields for passes of plan.pass_tokens.
 TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   const int tokens = plan.pass_tokens;
@@ -133,6 +167,9 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   }
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
+  choose(plan.sparse_slab, sparse_slab_for(plan, problem));
+  plan.sparse_slab =
+      plan.slab < down_n_tiles(problem) ? std::min(plan.sparse_slab, down_n_tiles(problem)) : 0;
   choose(plan.run, run_for(plan, problem, ctas));
 
   // Work in flight hides latency but takes room in L2, which a slab of large tiles leaves little of.
@@ -148,13 +185,13 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   // stage, and where a slab is passing through, it is often evicted first. Loading two stages together also
   // spares it.
   choose(plan.fetch, !light && plan.in_l2 != 0 && rows > 1.5 * kStepM ? 128 : 256);
+  // From an average of two rows, nearly every expert is read. Light stages gain nothing.
+  choose(plan.prefetch, !light && rows >= 2 ? (device.l2_bytes >> 20) * 2 / 5 : 0);
   choose(plan.burst, !light && rows < 0.75 * kSmallTileM ? 2 : 1);
   choose(plan.combine_stages,
          static_cast<int>(std::clamp<int64_t>(ceil_div(slab_pairs, stage_pairs(plan, problem) * ctas * 2 / 3),
                                               1, kMaxCombineStages)));
-  const int combines = ceil_div(pairs, plan.combine_stages * stage_pairs(plan, problem));
-  choose(plan.combine_run,
-         plan.in_l2 != 0 ? 1 : even_run(plan, int64_t{combines} * plan.slab / (3 * ctas), 5));
+  choose(plan.combine_run, combine_run_for(plan, problem, ctas, 5));
   return plan;
 }
 
@@ -174,10 +211,18 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
   int64_t most = std::min<int64_t>(tokens, kMaxPassPairs / problem.top_k());
   if (forced.pass_tokens != plan::kOpen) most = std::min<int64_t>(most, forced.pass_tokens);
   while (true) {
-    TilePlan plan = forced;
-    plan.kernel = kernel;
-    plan.pass_tokens = static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
-    plan = fill(plan, problem, device);
+    TilePlan open = forced;
+    open.kernel = kernel;
+    // Wider slabs would replace these.
+    if (std::max({open.slab, open.ring, open.combine_run}) != plan::kOpen) choose(open.sparse_slab, 0);
+    open.pass_tokens = static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
+    TilePlan plan = fill(open, problem, device);
+    // Another pass reads the weights again, while one slab at a time is slow only if many pairs are live
+    // after all.
+    if (live_share(problem) < 0.5 && !fits_workspace(plan, problem)) {
+      choose(open.ring, 1);
+      plan = fill(open, problem, device);
+    }
     if (plan.pass_tokens == 1 || fits_workspace(plan, problem)) return plan;
     most = int64_t{plan.pass_tokens} * 7 / 8;
   }
@@ -189,11 +234,26 @@ const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Devi
   if (!std::has_single_bit(static_cast<unsigned>(plan.fetch))) return "fetch must be 64, 128 or 256";
   if (plan.run > 1 && !takes_runs(problem))
     return "run must be 1, unless down has no bias, and has FP8 blocks or group scales for each row";
+  if (plan.sparse_slab != 0 && plan.sparse_slab <= plan.slab) return "sparse_slab must be 0, or above slab";
   if (plan.burst == 3 || plan.burst >= plan.stages) return "burst must be 1, 2 or 4, and below the stages";
   if (shared_bytes(plan, problem) > device.shared_bytes) {
     return "its stages must fit this GPU's shared memory";
   }
   return fits_workspace(plan, problem) ? nullptr : "one token must fit the workspace limit";
+}
+
+std::optional<TilePlan> sparse_plan(const TilePlan& plan, const MoeProblem& problem, int ctas) {
+  if (plan.sparse_slab == 0) return std::nullopt;
+  TilePlan sparse = plan;
+  sparse.slab = plan.sparse_slab;
+  sparse.ring = std::min(2, ceil_div(down_n_tiles(problem), sparse.slab));
+  sparse.combine_run = combine_run_for(sparse, problem, ctas, 16);
+  return sparse;
+}
+
+int most_live_pairs(const TilePlan& sparse, const TilePlan& plan, const MoeProblem& problem) {
+  return static_cast<int>(int64_t{plan.pass_tokens} * problem.top_k() * places_of(plan, problem) /
+                          places_of(sparse, problem));
 }
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem) {
@@ -261,7 +321,7 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   };
   workspace.counters = take(int64_t{schedule.counter_count()} * 4);
   workspace.expert_table = take(int64_t{problem.experts() + 1} * 8);
-  workspace.sorted_pairs = take(pairs * 4);
+  workspace.sorted_pairs = take(pairs * 8);
   // For the smallest tickets, since the size of a stage may depend on where the scales lie.
   const int64_t most_lists = ceil_div(tokens, kMaxStagePairs / 2 / problem.top_k());
   workspace.live_pairs = take(most_lists * int64_t{sizeof(LivePairs)});
@@ -270,8 +330,7 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
   };
   workspace.tokens = take_rows(problem.has_tokens_by_pair() ? pairs : tokens, problem.hidden());
   workspace.hidden = take_rows(pairs, problem.intermediate());
-  workspace.expert_outputs =
-      take(std::min(plan.ring * plan.slab, schedule.down_n_tiles) * pairs * kExpertOutputBytes);
+  workspace.expert_outputs = take(places_of(plan, problem) * pairs * kExpertOutputBytes);
   workspace.bytes = end + TileWorkspace::kAlignment;
   return workspace;
 }

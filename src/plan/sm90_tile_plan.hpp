@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "plan/moe_schedule.hpp"
 #include "plan/plan_text.hpp"
@@ -20,6 +21,7 @@ struct TilePlan {
   int slab = plan::kOpen;            // N tiles across a slab of down
   int run = plan::kOpen;             // N tiles in a down ticket
   int ring = plan::kOpen;            // slabs of expert outputs that exist at once
+  int sparse_slab = plan::kOpen;     // N tiles across a slab where few pairs turn out to be live, or 0
   int delay = plan::kOpen;           // tickets by which a combine trails its slab
   int spread = plan::kOpen;          // down tickets that a slab's combines are mixed into
   int combine_stages = plan::kOpen;  // for each N tile of a ticket
@@ -27,6 +29,7 @@ struct TilePlan {
   int lookahead = plan::kOpen;       // stages still to load when a CTA draws its next ticket
   int fetch = plan::kOpen;           // bytes of a weight row that L2 fetches at once
   int burst = plan::kOpen;           // stages that are loaded together
+  int prefetch = plan::kOpen;        // MB of the first experts' weights that may be asked of L2 ahead
   int sort_ctas = plan::kOpen;
   int in_l2 = plan::kOpen;  // whether the expert outputs are meant to stay in L2 until they are combined
 
@@ -50,7 +53,9 @@ struct TilePlan {
                       Field{"in_l2", &TilePlan::in_l2, 0, 1},
                       Field{"sorters", &TilePlan::sort_ctas, 1, 256},
                       Field{"run", &TilePlan::run, 1, 64},
-                      Field{"combine_run", &TilePlan::combine_run, 1, 64}};
+                      Field{"combine_run", &TilePlan::combine_run, 1, 64},
+                      Field{"sparse_slab", &TilePlan::sparse_slab, 0, kMany},
+                      Field{"prefetch", &TilePlan::prefetch, 0, 1024}};
   }
 };
 
@@ -67,6 +72,11 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
 
 // The rule that keeps a complete plan from serving a problem, or null.
 const char* obstacle(const TilePlan& plan, const MoeProblem& problem, const Device& device);
+
+// The ring holds only live pairs. Where there are at most so many, the device follows this plan with wider
+// slabs instead.
+std::optional<TilePlan> sparse_plan(const TilePlan& plan, const MoeProblem& problem, int ctas);
+int most_live_pairs(const TilePlan& sparse, const TilePlan& plan, const MoeProblem& problem);
 
 StageLayout stages_for(const TilePlan& plan, const MoeProblem& problem);
 int first_bias(const TilePlan& plan, const MoeProblem& problem);

@@ -133,7 +133,7 @@ TEST(Sm90Plan, WorkspaceBuffersAreAlignedAndApart) {
     std::vector<std::pair<size_t, size_t>> buffers{
         {at.counters, schedule_for(plan, problem, plan.pass_tokens).counter_count() * sizeof(int)},
         {at.expert_table, sizeof(int) * 2 * (problem.experts() + 1)},
-        {at.sorted_pairs, pairs * sizeof(int)},
+        {at.sorted_pairs, pairs * 2 * sizeof(int)},
         {at.live_pairs, schedule_for(plan, problem, plan.pass_tokens).run_combines.value * sizeof(LivePairs)},
         {at.tokens, tokens * row_bytes(problem.hidden())},
         {at.hidden, pairs * row_bytes(problem.intermediate())},
@@ -152,6 +152,32 @@ TEST(Sm90Plan, WorkspaceBuffersAreAlignedAndApart) {
 TEST(Sm90Plan, LongDeepSeekPrefillNeedsUnder512Megabytes) {
   const MoeProblem problem = layer_of(kDeepSeekTp8, 16384);
   EXPECT_LT(workspace_bytes(choose_plan(problem, kH100), problem), 512'000'000U);
+}
+
+TEST(Sm90Plan, ExpertParallelPrefillTakesOnePassAndWideSlabs) {
+  const MoeProblem problem = layer_of({32, 8, 7168, 2048}, 21733, {.expected_rows = 1024});
+  const auto plan = std::get<TilePlan>(choose_plan(problem, kH100));
+  EXPECT_EQ(plan.pass_tokens, 21733);
+  const auto sparse = sparse_plan(plan, problem, kH100.sms);
+  ASSERT_TRUE(sparse);
+  EXPECT_GT(sparse.value_or(plan).slab, plan.slab);
+  EXPECT_GE(most_live_pairs(sparse.value_or(plan), plan, problem), 32 * 1024);
+}
+
+TEST(Sm90Plan, WideSlabsHaveRoomForASharedExpertsPairs) {
+  MoeProblem problem = layer_of({33, 9, 7168, 2048}, 16384);
+  problem.shared = &problem;
+  problem.router_experts = 256;
+  const auto plan = std::get<TilePlan>(choose_plan(problem, kH100));
+  const auto sparse = sparse_plan(plan, problem, kH100.sms);
+  ASSERT_TRUE(sparse);
+  EXPECT_GE(most_live_pairs(sparse.value_or(plan), plan, problem), 2 * plan.pass_tokens);
+}
+
+TEST(Sm90Plan, ForcedSlabsAreNotReplacedByWideOnes) {
+  const MoeProblem problem = layer_of({32, 8, 7168, 2048}, 21733, {.expected_rows = 1024});
+  for (const char* field : {"slab=2", "ring=1", "combine_run=1"})
+    EXPECT_EQ(std::get<TilePlan>(forced(problem, concat("sm90-tiles ", field))).sparse_slab, 0) << field;
 }
 
 TEST(Sm90Plan, NoTokensNeedNoWorkspace) {

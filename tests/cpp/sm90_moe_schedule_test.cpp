@@ -41,11 +41,18 @@ std::vector<int> route(Routing routing, int pairs, int experts, std::mt19937& ra
   return ids;
 }
 
+// The plan that the device follows for this routing.
+TilePlan followed(const TilePlan& plan, const MoeProblem& problem, const std::vector<int>& ids) {
+  const auto sparse = sparse_plan(plan, problem, kH100.sms);
+  const auto live = std::ssize(ids) - std::ranges::count(ids, kNone);
+  return sparse && live <= most_live_pairs(*sparse, plan, problem) ? *sparse : plan;
+}
+
 // One pass of a layer. Where the kernel's buffers hold numbers, these hold the counter that announced them.
 class Walk {
  public:
   Walk(const TilePlan& plan, const MoeProblem& problem, int tokens, const std::vector<int>& ids)
-      : schedule_(schedule_for(plan, problem, tokens)),
+      : schedule_(schedule_for(followed(plan, problem, ids), problem, tokens)),
         top_k_(problem.top_k()),
         up_n_tiles_(ceil_div(problem.intermediate(), kScaleBlock)),
         k_tiles_(ceil_div(problem.hidden(), kScaleBlock)),
@@ -55,9 +62,10 @@ class Walk {
         ids_(ids),
         row_begin_(problem.experts() + 1),
         tile_begin_(problem.experts() + 1),
-        counters_(schedule_.counter_count()),
+        counters_(schedule_for(plan, problem, tokens).counter_count()),
         awaited_(counters_.size()) {
     for (int pair = 0; pair < std::ssize(ids); ++pair) {
+      ranks_.push_back(static_cast<int>(sorted_.size()));
       if (ids[pair] == kNone) continue;
       sorted_.push_back(pair);
       ++row_begin_[ids[pair] + 1];
@@ -69,9 +77,8 @@ class Walk {
       row_begin_[expert + 1] += row_begin_[expert];
     }
     const TileWorkspace workspace = workspace_for(plan, problem);
-    const size_t places = (workspace.bytes - TileWorkspace::kAlignment - workspace.expert_outputs) /
-                          (static_cast<size_t>(plan.pass_tokens) * top_k_ * kExpertOutputBytes);
-    ring_.assign(places, std::vector<Output>(ids.size()));
+    ring_.resize((workspace.bytes - TileWorkspace::kAlignment - workspace.expert_outputs) /
+                 kExpertOutputBytes);
     hidden_.assign(up_n_tiles_, std::vector<int>(sorted_.size(), kNone));
     multiplied_.assign(down_n_tiles_, std::vector<int>(sorted_.size()));
     combined_.assign(down_n_tiles_, std::vector<int>(tokens));
@@ -103,6 +110,10 @@ class Walk {
 
   [[nodiscard]] Work work_of(int ticket) const {
     return schedule_.work(ticket, {row_begin_.data(), tile_begin_.data()}, group_finder(tile_begin_));
+  }
+
+  Output& output_of(const Work& work, int tile, int pair) {
+    return ring_.at((work.place + tile) * work.live_pairs + ranks_[pair]);
   }
 
   // The condition must hold already, so the ticket waits only for earlier ones. It must hold only just, and
@@ -151,12 +162,12 @@ class Walk {
     // A CTA checks the ring only when it meets a later slab.
     ASSERT_GE(work.slab, latest_slab_);
     latest_slab_ = work.slab;
-    const Condition free = schedule_.ring_is_free(work.slab);
+    const Condition free = work.room;
     await(free);
     for (int row = work.first_row; row < work.first_row + work.rows; ++row) {
       for (const auto& column : hidden_) ASSERT_TRUE(covers(work.input, column[row]));
       for (int i = 0; i < work.n_tiles; ++i) {
-        Output& output = ring_.at(work.place + i)[sorted_[row]];
+        Output& output = output_of(work, i, sorted_[row]);
         ASSERT_TRUE(output.column == kNone || covers(free, output.read_by)) << "overwritten too early";
         output = {.column = work.n_tile + i, .written_by = work.finished};
         ++multiplied_.at(work.n_tile + i)[row];
@@ -172,8 +183,8 @@ class Walk {
     for (int token = work.first_row; token < work.first_row + work.rows; ++token) {
       ASSERT_EQ(++combined_.at(work.n_tile + tile).at(token), 1);
       for (int pair = token * top_k_; pair < (token + 1) * top_k_; ++pair) {
-        Output& output = ring_.at(work.place + tile)[pair];
         if (ids_[pair] == kNone) continue;
+        Output& output = output_of(work, tile, pair);
         ASSERT_EQ(output.column, work.n_tile + tile);
         ASSERT_TRUE(covers(work.input, output.written_by));
         output.read_by = work.finished;
@@ -183,12 +194,12 @@ class Walk {
 
   MoeSchedule schedule_;
   int top_k_, up_n_tiles_, k_tiles_, down_n_tiles_, tile_m_, stage_bytes_;
-  std::vector<int> ids_, sorted_, row_begin_, tile_begin_, counters_;
+  std::vector<int> ids_, ranks_, sorted_, row_begin_, tile_begin_, counters_;
   std::vector<bool> awaited_;
   std::vector<std::vector<int>> hidden_;      // [up column][sorted row]
   std::vector<std::vector<int>> multiplied_;  // [down column][sorted row], how often
   std::vector<std::vector<int>> combined_;    // [down column][token], how often
-  std::vector<std::vector<Output>> ring_;     // [place][pair]
+  std::vector<Output> ring_;                  // [place][rank]
   int up_tiles_ = 0, latest_slab_ = 0;
 };
 
@@ -216,6 +227,7 @@ std::string random_plan(std::mt19937& random, const Encoding& weights = test::kP
   const Weights stored = test::weights_of(weights, 1, 256, 256);
   if (!stored.has_late_scales()) force("run", {1, 2, 3, 4, 64});
   force("slab", {1, 1, 2, 3, 5, 1 << 20});
+  if (text.ends_with(" slab=1")) force("sparse_slab", {2, 3, 1 << 20});
   force("ring", {1, 2, 2, 3, 4, 1 << 20});
   force("delay", {0, 1, 2, 7, 66, 264, 1 << 20});
   force("spread", {0, 1, 2, 5, 100, 1 << 20});
@@ -259,6 +271,17 @@ TEST(Sm90Schedule, ThousandsOfRowsOnAnExpertSpanSeveralRasterGroups) {
       ASSERT_NO_FATAL_FAILURE(walk({5, 1, 1808, 400, tokens}, text, Routing::kOneExpert, random));
       ASSERT_NO_FATAL_FAILURE(walk({64, 4, 1808, 400, tokens}, text, Routing::kSkewed, random));
     }
+  }
+}
+
+TEST(Sm90Schedule, WideSlabsFitTheRingForAsManyLivePairsAsTakeThem) {
+  const MoeProblem problem = layer_of({8, 4, 7 * kMaxTileN, 256}, 100);
+  const auto plan = std::get<TilePlan>(forced(problem, "sm90-tiles slab=1 ring=2 sparse_slab=3"));
+  for (const int live : {0, 1, 133, 134}) {
+    std::vector<int> ids(400, kNone);
+    for (int i = 0; i < live; ++i) ids[3 * i] = i % 8;
+    EXPECT_EQ(followed(plan, problem, ids).slab, live <= 133 ? 3 : 1);
+    ASSERT_NO_FATAL_FAILURE(Walk(plan, problem, 100, ids).run());
   }
 }
 

@@ -33,6 +33,11 @@ struct Inputs {
   }
 };
 
+// Its rank is how many live pairs come before it in the pass.
+struct alignas(8) SortedPair {
+  int pair, rank;
+};
+
 struct WeightMaps {
   CUtensorMap gate_up, down;
 };
@@ -47,17 +52,18 @@ struct MoeParams {
   Gemm up, down;                      // up.k is H, and down.k is I
   View add, out;
   MoeSchedule schedule;
+  int most_sparse_pairs;  // that may be live, for sparse_schedule to fit the ring
 
   // Written by the first kernel, though the tokens may be x itself.
   GroupRows tokens;
   Divisor pairs_in_token_row;  // top-k, or 1 where each pair has a row of its own
   int* expert_table;           // row_begin, then tile_begin
-  int* sorted_pairs;
+  SortedPair* sorted_pairs;
   sm90::LivePairs* live_pairs;  // for the tokens of each combine ticket
   int* counters;
 
   // Written by the second, as is up.epilogue.hidden, which has one row for each sorted pair.
-  uint8_t* expert_outputs;  // [place in the ring][pair][kExpertOutputBytes]
+  uint8_t* expert_outputs;  // [place in the ring][rank][kExpertOutputBytes]
 
   sm90::StageLayout stages;
   int first_bias;  // in shared memory
@@ -65,13 +71,16 @@ struct MoeParams {
   int burst;                     // stages that are loaded together
   int lookahead;                 // stages still to load when a CTA draws its next ticket
   ptx::L2Policy outputs_policy;  // evict-last where they are meant to stay in L2
-  bool has_late_step;            // late scales, or a bias
+  const uint8_t* first_weights;  // of the first experts, which are asked of L2 while the kernel waits
+  int prefetch_bytes;
+  bool has_late_step;                                  // late scales, or a bias
   bool constant_token_scales, constant_hidden_scales;  // along K
 
   // Last, so that other layers never fetch these.
   CUtensorMap full_hidden_map, tallest_hidden_map;  // with boxes of up to 128 rows, and of the plan's tile_m
   WeightMaps shared_maps;
   Gemm shared_up, shared_down;
+  MoeSchedule sparse_schedule;
 };
 
 // What the first kernel needs of MoeParams. A launch costs the host time for each byte of its parameters.
@@ -79,12 +88,13 @@ struct PreparedPass {
   Divisor top_k;
   MoeSchedule schedule;
   GroupRows tokens;
-  int *expert_table, *sorted_pairs, *counters;
+  int *expert_table, *counters;
+  SortedPair* sorted_pairs;
   sm90::LivePairs* live_pairs;
 
   static PreparedPass of(const MoeParams& moe) {
-    return {moe.top_k,        moe.schedule, moe.tokens,    moe.expert_table,
-            moe.sorted_pairs, moe.counters, moe.live_pairs};
+    return {moe.top_k,    moe.schedule,     moe.tokens,    moe.expert_table,
+            moe.counters, moe.sorted_pairs, moe.live_pairs};
   }
 };
 
@@ -94,7 +104,8 @@ struct PrepareParams {
   bool writes_tokens, by_pair, in_fragment_order, weight_only;  // the rows of moe.tokens
 
   // Filled in by launch_prepare.
-  int sort_share;  // pairs that a sorting CTA places
+  int sort_share;      // pairs that a sorting CTA places
+  Divisor list_pairs;  // of a combine ticket
   int listing_ctas, ctas;
   bool rehearse;
 

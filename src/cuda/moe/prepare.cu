@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kExpertsPerThread = kMaxExperts / kThreads;
+constexpr int kAtOnce = 4;  // ids that a thread loads one by one
 constexpr int kPairsInFlight = 8;
 constexpr int kListsInCta = kThreads / sm90::LivePairs::kMost;
 constexpr int kCtasOnSm = 2;
@@ -34,24 +35,32 @@ __device__ __forceinline__ void rehearse_and_run(const PrepareParams& params, Bo
   }
 }
 
+// Those of every kThreads-th pair from `first` on, or -1.
+template <class Id>
+__device__ __forceinline__ void load_experts(int (&experts)[kAtOnce], const PrepareParams& params, int first,
+                                             int end) {
+  const View& view = params.inputs.ids;
+  Id ids[kAtOnce];
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) {
+    const int pair = first + i * kThreads;
+    ids[i] = pair < end ? static_cast<const Id*>(view.data)[pair_offset(params.moe.top_k, view, pair)] : -1;
+  }
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) experts[i] = expert_of(params.inputs, ids[i]);
+}
+
 // Calls visit(pair, expert) for the pairs in [begin, end) that have one. It runs once even if there are none.
 template <class Id, class Visit>
 __device__ __forceinline__ void for_each_pair(const PrepareParams& params, int begin, int end, Visit visit) {
-  constexpr int kAtOnce = 4;
-  const View& view = params.inputs.ids;
   int first = begin + static_cast<int>(threadIdx.x);
 #pragma unroll 1
   do {
-    Id ids[kAtOnce];
+    int experts[kAtOnce];
+    load_experts<Id>(experts, params, first, end);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int pair = first + i * kThreads;
-      ids[i] = pair < end ? static_cast<const Id*>(view.data)[pair_offset(params.moe.top_k, view, pair)] : -1;
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int expert = expert_of(params.inputs, ids[i]);
-      if (expert >= 0) visit(first + i * kThreads, expert);
+      if (experts[i] >= 0) visit(first + i * kThreads, experts[i]);
     }
     first += kAtOnce * kThreads;
   } while (first < end);
@@ -87,6 +96,40 @@ __device__ __forceinline__ int for_each_plain_pair(const PrepareParams& params, 
   return loads * kPerLoad;
 }
 
+// Gives the live pairs of [begin, end) their rows, from next_row[expert] on, and their ranks, from `rank` on.
+template <class Id>
+__device__ __forceinline__ void place_pairs(const PrepareParams& params, int begin, int end, int* next_row,
+                                            int rank) {
+  constexpr int kWarps = kThreads / kLanes;
+  __shared__ int warp_counts[kAtOnce][kWarps];
+  const PreparedPass& moe = params.moe;
+  const int thread = static_cast<int>(thread_index()), warp = thread / kLanes, lane = thread % kLanes;
+#pragma unroll 1
+  do {
+    int experts[kAtOnce];
+    load_experts<Id>(experts, params, begin + thread, end);
+    unsigned live_lanes[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      live_lanes[i] = __ballot_sync(kWholeWarp, experts[i] >= 0);
+      if (lane == 0) warp_counts[i][warp] = __popc(live_lanes[i]);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int count = lane < kWarps ? warp_counts[i][lane] : 0;
+      const int own_rank = rank + __reduce_add_sync(kWholeWarp, lane < warp ? count : 0) +
+                           __popc(live_lanes[i] & ((1U << lane) - 1));
+      rank += __reduce_add_sync(kWholeWarp, count);
+      const int pair = begin + i * kThreads + thread, list = params.list_pairs.quotient(pair);
+      if (pair < end && pair == list * params.list_pairs.value) moe.live_pairs[list].first_rank = own_rank;
+      if (experts[i] >= 0) moe.sorted_pairs[atomicAdd(next_row + experts[i], 1)] = {pair, own_rank};
+    }
+    __syncthreads();
+    begin += kAtOnce * kThreads;
+  } while (begin < end);
+}
+
 // Every sorting CTA counts all the pairs, and so learns alone where its own share of them goes.
 // The order inside an expert varies from run to run; no result depends on it.
 template <class Id>
@@ -95,6 +138,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
   __shared__ Scan::TempStorage scan_storage;
   __shared__ int before[kMaxExperts];  // pairs ahead of this CTA's share; later, its next free row
   __shared__ int rest[kMaxExperts];
+  __shared__ int all_before;
 
   const PreparedPass& moe = params.moe;
   const int experts = moe.schedule.experts;
@@ -104,6 +148,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
   const int first_expert = static_cast<int>(threadIdx.x) * kExpertsPerThread;
   __syncthreads();  // an earlier turn has finished with them
   for (int i = 0; i < kExpertsPerThread; ++i) before[first_expert + i] = rest[first_expert + i] = 0;
+  if (threadIdx.x == 0) all_before = 0;
   __syncthreads();
 
   const auto count = [&](int pair, int expert) {
@@ -113,10 +158,14 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
   __syncthreads();
 
   uint64_t sums[kExpertsPerThread];  // rows in the low word, M tiles in the high
+  int own_before = 0;
   for (int i = 0; i < kExpertsPerThread; ++i) {
+    own_before += before[first_expert + i];
     const unsigned rows = before[first_expert + i] + rest[first_expert + i];
     sums[i] = static_cast<uint64_t>(moe.schedule.row_tiling.tiles_for(static_cast<int>(rows))) << 32 | rows;
   }
+  own_before = __reduce_add_sync(kWholeWarp, own_before);
+  if (own_lane() == 0) atomicAdd(&all_before, own_before);
   uint64_t total;
   Scan(scan_storage).ExclusiveSum(sums, sums, total);
   const auto record = [&](int expert, uint64_t sum) {
@@ -132,8 +181,7 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
   if (threadIdx.x == 0) record(experts, total);
   __syncthreads();
 
-  for_each_pair<Id>(params, share_begin, min(share_begin + share, pairs),
-                    [&](int pair, int expert) { moe.sorted_pairs[atomicAdd(before + expert, 1)] = pair; });
+  place_pairs<Id>(params, share_begin, min(share_begin + share, pairs), before, all_before);
 }
 
 // For kListsInCta combine tickets, with a thread for each pair.
@@ -161,10 +209,7 @@ __device__ __forceinline__ void list_live_pairs(const PrepareParams& params, int
   sm90::LivePairs& live = moe.live_pairs[list];
   if (own == token * moe.top_k.value) live.before_token[token] = rank;
   if (own + 1 == tokens * moe.top_k.value) live.before_token[tokens] = live.count = rank + (is_live ? 1 : 0);
-  if (is_live) {
-    live.weights[rank] = weight;
-    live.pairs[rank] = own;
-  }
+  if (is_live) live.weights[rank] = weight;
 }
 
 __device__ __forceinline__ void zero_counters(const PrepareParams& params, int cta, bool real) {
@@ -311,6 +356,8 @@ void launch_prepare(PrepareParams& params, const Placement& placement) {
   const MoeSchedule& schedule = params.moe.schedule;
   const int pairs = schedule.tokens * params.moe.top_k.value;
   params.sort_share = ceil_div(pairs, params.sort_ctas);
+  params.list_pairs =
+      Divisor::of(schedule.combine_stages * schedule.stage_tokens.value * params.moe.top_k.value);
   params.listing_ctas = ceil_div(schedule.run_combines.value, kListsInCta);
   params.ctas = params.sort_ctas + params.listing_ctas;
   if (params.writes_tokens)

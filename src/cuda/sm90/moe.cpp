@@ -30,6 +30,14 @@ View tokens_from(const View& x, int64_t first) {
   return tokens;
 }
 
+// None of weights that have gaps.
+int prefetch_bytes(const TilePlan& plan, const View& weights) {
+  const bool dense =
+      weights.row_stride == weights.cols && weights.group_stride == weights.rows * weights.cols;
+  const int64_t bytes = dense ? bytes_of(weights.dtype, weights.groups * weights.group_stride) : 0;
+  return static_cast<int>(std::min(bytes, int64_t{plan.prefetch} << 20));
+}
+
 void describe_hidden_boxes(gpu::MoeParams& params, View hidden, int tile_m) {
   params.tile_m = tile_m;
   if (tile_m <= kSmallTileM) return;
@@ -78,7 +86,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
   params.tokens = gpu::GroupRows(tokens);
   params.pairs_in_token_row = Divisor::of(problem.top_k() / token_rows);
   params.expert_table = reinterpret_cast<int*>(base + layout.expert_table);
-  params.sorted_pairs = reinterpret_cast<int*>(base + layout.sorted_pairs);
+  params.sorted_pairs = reinterpret_cast<gpu::SortedPair*>(base + layout.sorted_pairs);
   params.live_pairs = reinterpret_cast<LivePairs*>(base + layout.live_pairs);
   params.counters = reinterpret_cast<int*>(base + layout.counters);
   params.expert_outputs = base + layout.expert_outputs;
@@ -97,6 +105,8 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
                                      ? !scales_vary_along_k(problem.x)
                                      : scaling.static_scale.present() || !scaling.per_group;
   params.constant_hidden_scales = problem.hidden_scale.present();
+  params.first_weights = static_cast<const uint8_t*>(routed.gate_up.data);
+  params.prefetch_bytes = prefetch_bytes(plan, routed.gate_up);
   params.lookahead = plan.lookahead;
   params.outputs_policy = plan.in_l2 != 0 ? ptx::L2Policy::kEvictLast : ptx::L2Policy::kNormal;
   if (problem.shared != nullptr) {
@@ -107,6 +117,8 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
     params.shared_down.weight_scales = gpu::ScaleTable(problem.shared->down);
   }
 
+  const std::optional<TilePlan> sparse = sparse_plan(plan, problem, placement.sms);
+  params.most_sparse_pairs = sparse ? most_live_pairs(*sparse, plan, problem) : -1;
   const gpu::Grid grid = placement.grid(placement.sms, kCtaThreads, shared_bytes(plan, problem));
   for (int64_t first = 0; first < problem.tokens(); first += plan.pass_tokens) {
     prepare.inputs = gpu::Inputs::of(problem, first);
@@ -117,8 +129,9 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
     }
     params.add = from_row(problem.add, first);
     params.out = from_row(problem.out, first);
-    params.schedule = schedule_for(
-        plan, problem, static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first)));
+    const auto count = static_cast<int>(std::min<int64_t>(plan.pass_tokens, problem.tokens() - first));
+    params.schedule = schedule_for(plan, problem, count);
+    if (sparse) params.sparse_schedule = schedule_for(*sparse, problem, count);
     prepare.moe = gpu::PreparedPass::of(params);
     gpu::launch_prepare(prepare, placement);
     gpu::launch(functions_of(*plan.kernel).main, grid, placement.stream, &params);

@@ -28,7 +28,7 @@ struct Job {
   Work work;
   union {
     struct {
-      int pairs[kMaxTileM];  // of a tile's rows
+      int pairs[kMaxTileM];  // of an up tile's rows, or the ranks of a down tile's
       LateWeightScales late_scales;
     };
     LivePairs live;  // of a combine
@@ -78,11 +78,12 @@ struct SourceRow {
   }
 };
 
-// Asynchronously, from global to shared memory.
-__device__ __forceinline__ void copy_words(const void* to, const void* from, int count) {
+// Asynchronously, from global to shared memory: every kStep-th word.
+template <int kStep = 1>
+__device__ __forceinline__ void copy_words(const int* to, const int* from, int count) {
 #pragma unroll 1
   for (int i = lane_index(); i < count; i += gpu::kLanes)
-    ptx::cp_async_4(ptx::shared_address(to) + 4 * i, static_cast<const int*>(from) + i);
+    ptx::cp_async_4(ptx::shared_address(to) + 4 * i, from + kStep * i);
 }
 
 // ---- 1. Set-up
@@ -117,20 +118,25 @@ __device__ __forceinline__ void copy_live_pairs(LivePairs& to, const LivePairs& 
 
 template <class Config>
 __device__ __forceinline__ void schedule_jobs(const MoeParams& params) {
-  const MoeSchedule& schedule = params.schedule;
+  const int expert_count = params.schedule.experts;
   Tickets tickets(params.counters + MoeSchedule::kTicketCounter);
   tickets.draw();
-  copy_words(expert_table(params), params.expert_table, 2 * (schedule.experts + 1));
+  copy_words(expert_table(params), params.expert_table, 2 * (expert_count + 1));
   ptx::cp_async_wait_all();
   __syncwarp();
 
-  const GroupTable experts = gpu::group_table_at(expert_table(params), schedule.experts);
+  const GroupTable experts = gpu::group_table_at(expert_table(params), expert_count);
+  const bool is_sparse = uniform(experts.row_begin[expert_count]) <= params.most_sparse_pairs;
+  const gpu::GroupFinder finder{experts, expert_count};
   JobCursor at(control().jobs);
   for (int ticket = tickets.take();;) {
-    const Work work = schedule.work(ticket, experts, gpu::GroupFinder{experts, schedule.experts});
+    // Two copies of the code: choosing between the schedules' addresses would make every field a slow load.
+    const Work work = is_sparse ? params.sparse_schedule.work(ticket, experts, finder)
+                                : params.schedule.work(ticket, experts, finder);
     Job& job = at.acquire();
     if (lane_index() == 0) job.work = work;
-    if (work.kind == WorkKind::kUp) copy_words(job.pairs, params.sorted_pairs + work.first_row, work.rows);
+    if (work.kind == WorkKind::kUp)
+      copy_words<2>(job.pairs, &params.sorted_pairs[work.first_row].pair, work.rows);
     if (work.kind == WorkKind::kCombine) {
       copy_live_pairs(job.live, params.live_pairs[work.expert]);
     } else if (params.has_late_step && work.kind != WorkKind::kStop) {
@@ -213,12 +219,12 @@ __device__ __forceinline__ void produce_operands(const MoeParams& params) {
       ptx::fence_proxy_async_global();
 #pragma unroll 1
       for (int tile = 0; tile < uniform(job.work.n_tiles); ++tile)
-        load_expert_outputs(params, job.work, job.work.place + tile, job.live, stage);
+        load_expert_outputs(params, job.work, tile, job.live, stage);
       continue;
     }
-    // A down tile needs its pairs only to store, so they travel with its first stage.
+    // A down tile needs its ranks only to store, so they travel with its first stage.
     if (job.kind() == WorkKind::kDown)
-      copy_words(job.pairs, params.sorted_pairs + job.work.first_row, job.work.rows);
+      copy_words<2>(job.pairs, &params.sorted_pairs[job.work.first_row].rank, job.work.rows);
     wait_for_hidden(params, job.work, all_up_finished);
     load_tiles<Config>(params, job, stage);
   }
@@ -240,7 +246,7 @@ __device__ __forceinline__ void produce_scales(const MoeParams& params) {
     // Holding back a tile's scales holds back its stores.
     if (const int slab = uniform(work.slab); slab > free_slab) {
       free_slab = slab;
-      gpu::wait_for(params.counters, params.schedule.ring_is_free(free_slab));
+      gpu::wait_for(params.counters, work.room);
     }
     const gpu::Gemm& gemm = gemm_of(params, work);
     const int k_tiles = uniform(work.stages);
@@ -300,7 +306,7 @@ struct Consumer {
       store_hidden<Config>({epilogue, job.work.expert, job.work.first_row, rows, job.work.n_tile}, tile,
                            stage);
     if (borrows_stage) leave_stage(tile, stage);
-    if (!up) store_expert_outputs(params, job.work.place + done, job.pairs, rows, tile);
+    if (!up) store_expert_outputs(params, expert_outputs_at(params, job.work, done), job.pairs, rows, tile);
   }
 };
 
@@ -329,6 +335,21 @@ __device__ __forceinline__ void consume(const MoeParams& params, int warp) {
 // ---- 6. The signal warp. Publishing a job's stores means waiting until they have landed. It does so in the
 // consumers' place, for all the jobs that are done by then at once, since under load the wait can outlast a
 // job.
+
+// Until the CTA has its first job, this warp keeps memory busy. It asks for less than memory can serve, or
+// the kernels that are still routing would queue behind it.
+__device__ __forceinline__ void prefetch_first_experts(const MoeParams& params) {
+  constexpr int kPiece = 2048, kPieceCycles = 190;
+  const auto now = [] { return static_cast<unsigned>(uniform(clock())); };
+  unsigned turn_began = now();
+#pragma unroll 1
+  for (int at = blockIdx.x * kPiece; at + kPiece <= params.prefetch_bytes; at += gridDim.x * kPiece) {
+    if (uniform(ptx::mbarrier_test_wait(&control().jobs.barriers.full[0], 0))) return;
+    if (ptx::elect_sync()) ptx::cp_async_bulk_prefetch_l2(params.first_weights + at, kPiece);
+    while (now() - turn_began < kPieceCycles) continue;
+    turn_began += kPieceCycles;
+  }
+}
 
 __device__ __forceinline__ void signal(const MoeParams& params) {
   uint64_t* job_done = control().job_done;
@@ -359,7 +380,8 @@ __global__ void __launch_bounds__(kCtaThreads, 1) kernel(const __grid_constant__
     consume<Config>(params, warp);
   } else {
     ptx::setmaxnreg_dec<40>();
-    ptx::griddepcontrol_wait();
+    // The signal warp writes only after a job, which follows the scheduler's wait.
+    if (warp != kSignalWarp) ptx::griddepcontrol_wait();
     if (warp == kSchedulerWarp) {
       schedule_jobs<Config>(params);
     } else if (warp == kOperandWarp) {
@@ -367,6 +389,7 @@ __global__ void __launch_bounds__(kCtaThreads, 1) kernel(const __grid_constant__
     } else if (warp == kScaleWarp) {
       produce_scales<Config>(params);
     } else {
+      prefetch_first_experts(params);
       signal(params);
     }
   }

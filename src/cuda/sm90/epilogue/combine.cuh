@@ -19,29 +19,26 @@ __device__ __forceinline__ int tokens_in_stage(const MoeParams& params, const Wo
 
 // ---- The loads. A stage holds the live outputs of some consecutive tokens, in one N tile.
 
-__device__ __forceinline__ void load_expert_outputs(const MoeParams& params, const Work& work, int place,
+__device__ __forceinline__ const uint8_t* outputs_from(const MoeParams& params, const Work& work, int tile,
+                                                       const LivePairs& live, int token) {
+  return expert_outputs_at(params, work, tile) +
+         (live.first_rank + live.before_token[token]) * kExpertOutputBytes;
+}
+
+__device__ __forceinline__ void load_expert_outputs(const MoeParams& params, const Work& work, int tile,
                                                     const LivePairs& live, ProducerStage& stage) {
-  const int top_k = params.top_k.value, tokens = uniform(work.rows),
-            step = tokens_in_stage(params, work, live);
-  const uint8_t* from = expert_outputs_at(params, place, work.first_row * top_k);
+  const int tokens = uniform(work.rows), step = tokens_in_stage(params, work, live);
   if (step == tokens) stage.loaded += uniform(work.stages) - 1;  // the scheduler has counted them all
 #pragma unroll 1
   for (int first = 0; first < tokens; first += step, stage.advance()) {
-    const int end = min(first + step, tokens), count = uniform(live.between(first, end));
-    const bool all_live = count == (end - first) * top_k;
-    const uint32_t to = stage.address();
+    const int bytes = uniform(live.between(first, min(first + step, tokens))) * kExpertOutputBytes;
     stage.wait_empty();
     if (ptx::elect_sync()) {
-      ptx::mbarrier_arrive_expect_tx(stage.full(), all_live ? count * kExpertOutputBytes : 0);
-      if (all_live)
-        ptx::cp_async_bulk(to, from + first * top_k * kExpertOutputBytes, count * kExpertOutputBytes,
+      ptx::mbarrier_arrive_expect_tx(stage.full(), bytes);
+      if (bytes > 0)
+        ptx::cp_async_bulk(stage.address(), outputs_from(params, work, tile, live, first), bytes,
                            stage.full(), ptx::L2Policy::kEvictFirst);
     }
-    const uint8_t* pairs = live.pairs + live.before_token[first];
-    const int own = 16 * lane_index();
-#pragma unroll 4
-    for (int row = 0; row < (all_live ? 0 : count); ++row)
-      ptx::cp_async_16(to + row * kExpertOutputBytes + own, from + pairs[row] * kExpertOutputBytes + own);
     ptx::cp_async_mbarrier_arrive(stage.full());
   }
 }
@@ -147,15 +144,10 @@ __device__ __forceinline__ void combine_tokens(const MoeParams& params, const Wo
 }
 
 // Nobody reads these outputs again, so spare L2 from keeping them and memory from receiving them.
-__device__ __forceinline__ void discard_outputs(const MoeParams& params, const Work& work, int place,
-                                                const LivePairs& live, int first, int end) {
-  constexpr int kLines = kExpertOutputBytes / 128;
-  const uint8_t* pairs = live.pairs + live.before_token[first];
+__device__ __forceinline__ void discard_outputs(const uint8_t* outputs, int rows) {
 #pragma unroll 1
-  for (int line = gpu::thread_index(); line < live.between(first, end) * kLines; line += kConsumerThreads) {
-    const int pair = work.first_row * params.top_k.value + pairs[line / kLines];
-    ptx::discard_l2(expert_outputs_at(params, place, pair) + line % kLines * 128);
-  }
+  for (int at = gpu::thread_index() * 128; at < rows * kExpertOutputBytes; at += kConsumerThreads * 128)
+    ptx::discard_l2(outputs + at);
 }
 
 // Of the ticket's `tile`th N tile.
@@ -177,7 +169,7 @@ __device__ __forceinline__ void combine(const MoeParams& params, const Work& wor
     }
     stage.release();
     if (params.outputs_policy == ptx::L2Policy::kEvictLast)
-      discard_outputs(params, work, work.place + tile, live, first, end);
+      discard_outputs(outputs_from(params, work, tile, live, first), live.between(first, end));
   }
 }
 
