@@ -7,7 +7,7 @@
 
 namespace ng::sm90 {
 
-// A larger cluster would wait for SMs as soon as another stream held half of them.
+// A cluster needs room in one GPC, while another stream may hold most SMs.
 inline constexpr int kMaxCluster = 4;
 
 struct Device {

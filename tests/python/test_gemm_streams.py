@@ -219,3 +219,15 @@ def test_a_call_finishes_while_a_rival_holds_sms(gpu, share, pair, operation):
                 wait_for(forced)
                 assert still_held(), f"{forced} waited for the rival's {sms} SMs"
             assert not (fault := judge(out)), f"{forced}: {fault}"
+
+
+@pytest.mark.parametrize("rows", [1, 16, 64])
+@pytest.mark.whole_gpu("the rival may take every SM of a green context")
+def test_a_split_gemm_finishes_beside_a_rival_on_nine_tenths_of_the_sms(gpu, rows):
+    call = random_operation(gpu, "linear", "group_block", rows, 1024, 4096)
+    out = poison(run_into_poison(call))
+    with holding_sms(round(0.9 * torch.cuda.get_device_properties(gpu).multi_processor_count)) as still_held:
+        call.run(out)
+        wait_for(call)
+        assert still_held(), f"{call} waited for the rival"
+    assert not (fault := judge_of(call)(out)), fault

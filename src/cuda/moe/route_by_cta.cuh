@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kMaxExperts) kernel(const __grid_constant__ Ro
   const int expert = static_cast<int>(threadIdx.x), warp = warp_index();
   const bool exists = expert < params.logits.cols;
   if (expert < kLanes && expert << params.segment_shift >= blockDim.x) shared().segment_keys[expert] = kNoKey;
-  // The router has waited for the call's inputs, so this kernel and the next wait only for this call's own.
+  // The router passes on the call's inputs, so only its logits need this kernel's wait.
   if (!layers.follows_router) ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   const Stored<1> bias(params.bias, 0, expert, exists), logit_bias(params.logit_bias, 0, expert, exists);

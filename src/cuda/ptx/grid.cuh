@@ -17,4 +17,12 @@ __device__ __forceinline__ void griddepcontrol_launch_dependents() {
 #endif
 }
 
+// The same, and the next kernel sees from its start all that this thread has seen. By the PTX manual's
+// griddepcontrol, a release fence of GPU scope before the trigger synchronises with the start of the
+// dependent grid.
+__device__ __forceinline__ void fence_and_launch_dependents() {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  griddepcontrol_launch_dependents();
+}
+
 }  // namespace ng::ptx

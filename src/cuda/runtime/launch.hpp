@@ -22,13 +22,10 @@ inline void check(cudaError_t result, const char* action) {
   fail(NG_RUNTIME_ERROR, "CUDA could not ", action, ": ", cudaGetErrorString(result));
 }
 
-// Both of these defeat lazy loading, which would otherwise synchronise the device at a kernel's first launch.
-inline void allow_shared_bytes(const void* kernel, int most) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "load a kernel");
-}
-
+// This defeats lazy loading, which would otherwise synchronise the device at a kernel's first launch.
 inline void load_kernel(const void* kernel, int max_shared_bytes) {
-  allow_shared_bytes(kernel, max_shared_bytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
+        "load a kernel");
   // Otherwise an SM is set up for one kernel's needs, and the next cannot join it there.
   if (max_shared_bytes > 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -76,12 +73,15 @@ struct Placement {
 // Calls use(the grid as CUDA describes it).
 template <class Use>
 void with_config(const Grid& grid, Stream stream, Use use) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-  const unsigned in_use = stream.portable ? 0 : grid.cluster > 1 ? 2 : 1;
+  // By default, CTAs that could share an SM wait for a rival that holds 100 of 132, though the rest are free.
+  attributes[2].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
+  attributes[2].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicyLoadBalancing;
+  const unsigned in_use = stream.portable ? 0 : grid.cluster > 1 ? 3 : 1;
   use(cudaLaunchConfig_t{grid.ctas, grid.threads, static_cast<size_t>(grid.shared_bytes),
                          static_cast<cudaStream_t>(stream.handle), attributes.data(), in_use});
 }

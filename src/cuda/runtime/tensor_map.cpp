@@ -23,6 +23,8 @@ CUtensorMap encode(const View& view, const std::array<Axis, kOuterAxes>& outer_a
   for (size_t i = 0; i < kOuterAxes; ++i) {
     shape[i + 1] = static_cast<cuuint64_t>(outer_axes[i].length);
     strides[i] = static_cast<cuuint64_t>(bytes_of(view.dtype, outer_axes[i].stride));
+    // A view gives such an axis stride 0, while the driver's rule is that a stride spans the axis before.
+    if (shape[i + 1] == 1) strides[i] = i == 0 ? round_up(shape[0], 16) : strides[i - 1] * shape[i];
     box[i + 1] = static_cast<cuuint32_t>(outer_axes[i].box * outer_axes[i].step);
     steps[i + 1] = static_cast<cuuint32_t>(outer_axes[i].step);
   }

@@ -55,6 +55,6 @@ def run(trial: Trial) -> str | None:
                     return f"{name}\n    held up a matmul on another stream while it waited for its own"
             trial.runs += 1
     trial.notes.append(
-        f"a waiting call delayed another stream's matmul by {1e3 * max(delays):.3f} ms at most"
+        f"a waiting call delayed another stream's matmul by {1e3 * max(0, *delays):.3f} ms at most"
     )
     return None

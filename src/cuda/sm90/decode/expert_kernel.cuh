@@ -84,7 +84,6 @@ __device__ __forceinline__ void produce_up(const DecodeParams& params, Tile tile
                     ptx::cp_async_bulk_tensor(to, source.map, k_tile * Config::kRowBytes, channel + 8 * i, 0,
                                               source.expert, full, source.policy);
                   });
-      // Never before the dependency wait: the down kernel reads the routing on the strength of that.
       if (--stages_left <= params.pdl_trigger) ptx::griddepcontrol_launch_dependents();
     }
   }
@@ -356,9 +355,9 @@ __global__ void __launch_bounds__(expert_threads(kIsUp<Config>), 1)
   if (threadIdx.x == kFirstProducer * gpu::kLanes) ptx::prefetch_tensormap(&params.map);
   if (kUp && warp == 0) prefetch_shared_expert(params);
 
-  // The up kernel has waited for the call's inputs before it let the down kernel start.
+  // The down kernel has the call's inputs from the up kernel's wait.
   const int m_tiles = sort_pairs(params, shared.sorted, [] {
-    if (kUp) ptx::griddepcontrol_wait();
+    if (kUp) wait_for_inputs();
   });
   const Tile tile(params, shared.sorted, m_tiles);
   if (warp >= kFirstProducer) {

@@ -26,8 +26,7 @@ struct Control {
 };
 static_assert(sizeof(Control) <= kStripControlBytes);
 
-// Returns how many pairs have an expert. The up kernel has waited for the call's inputs before it let this
-// one start.
+// Returns how many pairs have an expert. The routing comes from the up kernel's wait_for_inputs.
 __device__ __forceinline__ int sort_pairs(const DecodeParams& params, Control& shared) {
   constexpr int kLast = kMaxExperts * kMaxDecodePairs;
   const int pair = static_cast<int>(threadIdx.x);

@@ -44,7 +44,7 @@ __device__ __forceinline__ Share find_share(const DecodeParams& params) {
 #pragma unroll
   for (int i = 0; i < kPairsPerLane; ++i)
     offsets[i] = gpu::pair_offset(params.top_k, params.inputs.ids, 32 * i + lane_index());
-  ptx::griddepcontrol_wait();
+  wait_for_inputs();
 
   int64_t ids[kPairsPerLane];
 #pragma unroll
@@ -116,7 +116,6 @@ __device__ __forceinline__ void produce(const DecodeParams& params, const Share&
                     ptx::cp_async_bulk_tensor(to, map, (own + i) * strips.kRowBytes, channel, 0,
                                               shared ? 0 : share.expert, full, policy);
                   });
-      // Never before the dependency wait: the down kernel reads the routing on the strength of that.
       if (--left <= params.pdl_trigger) ptx::griddepcontrol_launch_dependents();
     }
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/decode/params.hpp"
 #include "cuda/sm90/mainloop/scaled_rows.cuh"
 
@@ -24,6 +25,14 @@ __device__ __forceinline__ void init(StripBarriers& barriers, int warp, int read
   if (!ptx::elect_sync()) return;
   barriers.init<kCtaWarps>(warp, (1 + gpu::kLanes) * kProducerWarps, readers);
   ptx::fence_proxy_async();
+}
+
+// An up kernel's dependency wait. The down kernel reads the call's inputs before its own, so they are passed
+// on to it. It cannot start until every CTA lets it, so one is enough for that, and the last is the likeliest
+// to be idle.
+__device__ __forceinline__ void wait_for_inputs() {
+  ptx::griddepcontrol_wait();
+  if (blockIdx.x + 1 == gridDim.x) ptx::fence_and_launch_dependents();
 }
 
 // Where a producer's lane finds its row's scales of a K tile, and the zero points or the global scale.

@@ -164,7 +164,10 @@ class GatheredTokens {
     if (const int first = rows_ & -(2 * kStepM); (rows_ & kStepM) != 0)
       copy(first, offsets_[first / 4], kStepM);
     if (const int first = rows_ & -kStepM; first < rows_) copy(first, offsets_[first / 4], own_last_rows_);
-    // wgmma reads the rows on the strength of this barrier alone: a proxy fence would stall every K tile.
+    // wgmma reads the rows on the strength of this barrier, with no proxy fence. PTX promises that the
+    // arrival follows the copies' completion, and so the bytes are in shared memory, which wgmma reads
+    // through no cache. PTX's model would still ask for a fence in each consumer, for each K tile. CUTLASS's
+    // cp.async main loop for Hopper omits it too.
     ptx::cp_async_mbarrier_arrive(stage.full());
   }
 
