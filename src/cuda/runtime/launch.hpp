@@ -45,6 +45,10 @@ struct Grid {
   int shared_bytes = 0;
   bool starts_early = true;
   unsigned cluster = 1;  // CTAs
+  // Whether a cluster's CTAs may go to any SM that has room. Otherwise, if two of them could share an SM,
+  // they can wait for a rival that holds more than half of the SMs. But two may then do so, while others
+  // idle.
+  bool balances = false;
 };
 
 // For a kernel that loops over the CTAs that were not launched. A `max_ctas` of 0 is no limit.
@@ -78,10 +82,9 @@ void with_config(const Grid& grid, Stream stream, Use use) {
   attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-  // By default, CTAs that could share an SM wait for a rival that holds 100 of 132, though the rest are free.
   attributes[2].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
   attributes[2].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicyLoadBalancing;
-  const unsigned in_use = stream.portable ? 0 : grid.cluster > 1 ? 3 : 1;
+  const unsigned in_use = stream.portable ? 0 : grid.cluster == 1 ? 1 : grid.balances ? 3 : 2;
   use(cudaLaunchConfig_t{grid.ctas, grid.threads, static_cast<size_t>(grid.shared_bytes),
                          static_cast<cudaStream_t>(stream.handle), attributes.data(), in_use});
 }

@@ -19,7 +19,7 @@ def run(trial: Trial) -> str | None:
         # With half of the SMs free, some GPC has room for the largest cluster.
         return _beside_a_rival(trial, call, call.plans(), max(sms // trial.pick(2, 2, 16), 1))
     for subject in (call, split_gemm(trial)):
-        plans = [plan for plan in subject.plans() if cluster_of(plan) <= 2]
+        plans = [plan for plan in subject.plans() if cluster_of(plan) == 1 or "sm90-slices" in plan]
         if plans and (fault := _beside_a_rival(trial, subject, plans, round(0.9 * sms))):
             return fault
     return None

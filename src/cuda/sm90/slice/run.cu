@@ -52,6 +52,7 @@ void run(const SlicePlan& plan, const GemmProblem& given, const Device& device, 
       .add = problem.add};
   gpu::Grid grid = placement.grid(static_cast<int>(plan.ctas(problem)), slice::kThreads, params.layout.end);
   grid.cluster = plan.split_k;
+  grid.balances = true;
   gpu::launch(kFunctions.at(kernel_for(plan, problem)), grid, placement.stream, params);
 }
 
