@@ -461,6 +461,43 @@ def test_experts_with_an_unknown_setting_stay_vllms(config):
         select_fp8_moe_backend(moe_config, *keys)
 
 
+def test_layers_with_an_unknown_quantisation_setting_stay_vllms(config):
+    class Later(get_quantization_config("fp8")):
+        def __init__(self, rotation=None):
+            super().__init__(True, weight_block_size=[128, 128])
+            self.rotation = rotation
+
+    def linear(quantization):
+        with set_default_torch_dtype(torch.bfloat16):
+            return ReplicatedLinear(256, 256, quant_config=quantization)
+
+    def experts(quantization):
+        return empty_moe_layer(
+            StoredMoE(FORMATS["block"]), f"model.layers.0.{quantization.rotation}", quantization
+        )
+
+    for build in (linear, experts):
+        build(Later())
+        with pytest.raises(NotTakenOver, match="does not know rotation"):
+            build(Later("hadamard"))
+
+
+@pytest.mark.parametrize("name", ["block", "ct_w4a8"])
+def test_experts_with_an_unknown_tensor_are_an_error(config, name):
+    layer = empty_moe_layer(StoredMoE(FORMATS[name])).routed_experts
+    layer.w13_zero_point = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(NotTakenOver, match="does not know w13_zero_point.*NARROWGAUGE=linear"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.parametrize("name", ["block", "static"])
+def test_a_linear_layer_with_an_unknown_tensor_is_an_error(config, name):
+    layer = empty_linear_layer(StoredLinear(FORMATS[name]))
+    layer.weight_zero_point = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(NotTakenOver, match="does not know weight_zero_point.*NARROWGAUGE=moe"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
 def test_a_linear_layer_with_an_unknown_setting_stays_vllms(config):
     settings = empty_linear_layer(StoredLinear(FORMATS["static"])).quant_method.fp8_linear.config
     choose = functools.partial(

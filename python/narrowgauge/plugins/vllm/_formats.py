@@ -6,7 +6,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins.vllm._state import policy
+from narrowgauge.plugins.vllm._state import layer_being_built, policy
 
 _UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedFusedMoEMethod)
 
@@ -16,7 +16,11 @@ def report_other_formats(what: str) -> Hook:
 
     def construct(original: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
         before = policy.decisions
-        original(self, *args, **kwargs)
+        outer = layer_being_built.set(self)
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            layer_being_built.reset(outer)
         if policy.decisions == before and not isinstance(self.quant_method, _UNQUANTIZED):
             policy.leave_format(what, getattr(self, "scheme", None) or self.quant_method)
 

@@ -6,12 +6,29 @@ from narrowgauge.plugins._settings import names
 QUANT_KEY = names("dtype scale")
 SCALE = names("dtype group_shape static")
 
+# Of the quantisation configs. The formats that these select come as keys, and vLLM applies any transform itself.
+QUANT_CONFIG = names("""
+    activation_scheme args config exclude_modules fp8_config group_size ignore ignored_layers
+    is_checkpoint_fp8_serialized is_checkpoint_mxfp8_serialized is_checkpoint_nvfp4_serialized kv_cache_quant_algo
+    kv_cache_quant_method kv_cache_scheme moe_quant_algo mxfp8_config nvfp4_config quant_format quant_method
+    quantization_args quantized_layers store_dtype target_scheme_map total_num_heads total_num_kv_heads transform_config
+    w4a16_nvfp4_config weight_block_size
+""")
+
+LINEAR_TENSORS = ("weight", "input", "zero")  # how a format's names start; models attach others
+LINEAR_PARAMETERS = names("input_scale weight weight_scale weight_scale_inv")
 FP8_LINEAR_CONFIG = names("activation_quant_key input_dtype out_dtype weight_quant_key weight_shape")
 INT4_LINEAR_CONFIG = names("""
     act_type full_weight_shape group_size out_type partition_weight_shape weight_type zero_points
 """)
 KERNEL_CHOICE = names("activation_key activation_quant_key compute_capability quantization weight_key")
 
+MOE_LAYER = names("""
+    apply_router_weight_on_input ckpt_down_proj_name ckpt_gate_proj_name ckpt_up_proj_name custom_routing_function
+    e_score_correction_bias expert_map_manager hash_indices_table is_fused_checkpoint_transposed layer_name moe_config
+    num_expert_group params_dtype quant_config renormalize routed_scaling_factor scoring_func swiglu_alpha swiglu_beta
+    swiglu_limit topk_group use_grouped_topk
+""")
 # qat_activation_key says how to quantise the activations of NVFP4 experts, which stay in 16 bits.
 MOE_CONFIG = names("""
     activation activation_situ_beta activation_situ_linear_beta defer_moe_finalize_max_num_tokens device
@@ -37,6 +54,14 @@ EXPERTS_CALL = names("""
     workspace13 workspace2
 """)
 TOKEN_COUNTS = names("expert_num_tokens expert_num_tokens_cpu")
+
+MOE_PARAMETERS = {
+    f"{projection}_{name}"
+    for projection in ("w13", "w2")
+    for name in names(
+        "expert_input_scale input_scale weight weight_chan_scale weight_packed weight_scale weight_scale_inv weight_shape"
+    )
+}
 
 GROUP_METHOD = names("activation_key input_quant layer_name moe moe_config quant_config use_a16 weight_quant")
 GROUP_PARAMETERS = {

@@ -23,7 +23,7 @@ from narrowgauge.plugins._layers import (
     width_obstacle,
 )
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins._settings import unknown_argument, unknown_setting
+from narrowgauge.plugins._settings import unknown_argument, unknown_parameter, unknown_setting
 from narrowgauge.plugins.vllm import _known, _state
 from narrowgauge.plugins.vllm._formats import report_other_formats
 from narrowgauge.plugins.vllm._linear_kernels import (
@@ -120,6 +120,9 @@ def _choose_int4(original: Hook, config: Any, *args: Any, **kwargs: Any) -> Any:
 def _prepare(original: Hook, self: Any, layer: Any) -> None:
     per_tensor = isinstance(getattr(layer, "weight_scale", None), PerTensorScaleParameter)
     kernel = self.fp8_linear if hasattr(self, "fp8_linear") else getattr(self, "kernel", None)
+    is_fp8 = isinstance(kernel, NarrowgaugeBlockKernel | NarrowgaugeScaledKernel)
+    if is_fp8 and (reason := unknown_parameter(layer, _known.LINEAR_PARAMETERS, _known.LINEAR_TENSORS)):
+        raise policy.cannot_leave("FP8 linear layers", reason, "moe")
     if per_tensor and isinstance(kernel, NarrowgaugeScaledKernel) and not is_weights_pre_processed():
         with scales_kept_exact(layer, replace_parameter):
             original(self, layer)

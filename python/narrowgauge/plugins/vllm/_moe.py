@@ -14,6 +14,7 @@ from narrowgauge import PER_BLOCK, PER_ROW, PER_TENSOR
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import (
     BLOCK_FP8,
+    EXPERT_TENSORS,
     INT4,
     SCALED_FP8,
     pack_in_place,
@@ -21,7 +22,7 @@ from narrowgauge.plugins._layers import (
     static_scale_of_each_expert,
 )
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins._settings import unknown_argument
+from narrowgauge.plugins._settings import unknown_argument, unknown_parameter
 from narrowgauge.plugins.vllm import _known, _state
 from narrowgauge.plugins.vllm._experts import experts_class, install_kernel, is_ours
 from narrowgauge.plugins.vllm._formats import report_other_formats
@@ -77,11 +78,17 @@ def _keep_static_scales(layer: Any) -> None:
             replace_parameter(layer, own, static_scale_of_each_expert(loaded.data))
 
 
+def _require_known_tensors(layer: Any, kind: str) -> None:
+    if reason := unknown_parameter(layer, _known.MOE_PARAMETERS, EXPERT_TENSORS):
+        raise policy.cannot_leave(f"{kind} MoE layers", reason, "linear")
+
+
 def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:
     """With one scale for each tensor, vLLM would round gate and up again, to the larger of their scales."""
     module: Any = sys.modules[original.__module__]
     requantise = module.process_fp8_weight_tensor_strategy_moe
     if is_ours(self):
+        _require_known_tensors(layer, "FP8")
         _keep_static_scales(layer)
         module.process_fp8_weight_tensor_strategy_moe = _keep_both_scales
     try:
@@ -124,6 +131,7 @@ def _prepare_int4(original: Hook, self: Any, layer: Any) -> None:
     if not is_ours(self):
         original(self, layer)
         return
+    _require_known_tensors(layer, INT4)
     for name in ("w13_weight", "w2_weight"):
         move_parameter(layer, f"{name}_packed", name)
         replace_parameter(layer, name, pack_in_place(getattr(layer, name), getattr(layer, f"{name}_scale")))

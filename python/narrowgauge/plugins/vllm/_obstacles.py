@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from narrowgauge._bounds import HALF_DTYPES
 from narrowgauge.plugins._layers import GROUP_KINDS, MXFP4, routing_obstacle, width_obstacle
@@ -10,7 +11,7 @@ from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.vllm import _known
 from narrowgauge.plugins.vllm._activations import plain_obstacle, shaped_obstacle
-from narrowgauge.plugins.vllm._state import format_obstacle
+from narrowgauge.plugins.vllm._state import format_obstacle, layer_being_built
 
 _GATHER = ("allgather_reducescatter",)
 _ALL_TO_ALLS = (*_GATHER, "deepep_high_throughput", "deepep_low_latency")
@@ -37,6 +38,7 @@ def layer_obstacle(config: Any, kind: str, padded_width: int | None = None) -> s
         or format_obstacle()
         or width_obstacle(kind, H=config.hidden_dim, I=padded_width or config.intermediate_size_per_partition)
         or routing_obstacle(config.num_local_experts, config.experts_per_token)
+        or unknown_setting(layer_being_built.get(), _known.MOE_LAYER, RoutedExperts)
         or unknown_setting(config, _known.MOE_CONFIG)
         or unknown_setting(parallel, _known.PARALLEL_CONFIG)
     )

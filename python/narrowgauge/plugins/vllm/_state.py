@@ -1,5 +1,6 @@
 """This process's policy, and vLLM's settings as Options."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ policy = Policy("vLLM")
 
 _max_sms: int | None = None
 
+# vLLM asks for a kernel from inside a layer's constructor, and does not pass the layer.
+layer_being_built: ContextVar[Any] = ContextVar("layer_being_built", default=None)
+
 
 def model_device() -> torch.device:
     """Where the model that is being built will run."""
@@ -31,7 +35,9 @@ def model_device() -> torch.device:
 
 def format_obstacle() -> str | None:
     name = get_current_vllm_config().model_config.quantization
-    return f"the {name} format has not been tested" if name in _UNTESTED_FORMATS else None
+    if name in _UNTESTED_FORMATS:
+        return f"the {name} format has not been tested"
+    return unknown_setting(getattr(layer_being_built.get(), "quant_config", None), _known.QUANT_CONFIG)
 
 
 def key_obstacle(*keys: Any) -> str | None:
