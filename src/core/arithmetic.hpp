@@ -25,6 +25,11 @@ NG_HOST_DEVICE constexpr T round_up(T value, U multiple) {
   return static_cast<T>(ceil_div(value, multiple) * multiple);
 }
 
+// The size of a part, when `whole` is cut evenly into as few as have at most `most` each. It is at least 1.
+constexpr int even_part(int64_t whole, int64_t most) {
+  return static_cast<int>(ceil_div(whole, ceil_div(whole, most > 1 ? most : 1)));
+}
+
 // Unlike std::min it takes no references, so device code can give it a constant.
 NG_HOST_DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
 

@@ -108,7 +108,7 @@ Choice<MoePlan> settle(const MoePlan& forced, const MoeProblem& problem, const D
   most = std::clamp<int64_t>(limit / bytes_of(NG_BFLOAT16, int64_t{problem.top_k()} * problem.hidden()), 1,
                              std::min<int64_t>(most, kMaxPassTokens));
   while (true) {
-    const auto pass = static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
+    const int pass = even_part(tokens, most);
     PassGemms gemms = pass_gemms(problem, pass);
     gemms.down.options.expected_rows =
         static_cast<int>(std::min<int64_t>(ceil_div(in_all * pass, tokens), pass));

@@ -32,8 +32,7 @@ const char* obstacle(const GemmProblem& problem) {
 // As few passes as fit, of even size.
 ConvertPlan complete(ConvertPlan plan, const Weights& weights) {
   const int64_t rows = std::max<int64_t>(weights.rows, 1);
-  plan::choose(plan.pass_rows, static_cast<int>(round_up(
-                                   ceil_div(rows, ceil_div(rows, most_pass_rows(weights))), kFullTileM)));
+  plan::choose(plan.pass_rows, round_up(even_part(rows, most_pass_rows(weights)), kFullTileM));
   return plan;
 }
 

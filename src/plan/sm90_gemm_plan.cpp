@@ -114,7 +114,7 @@ GemmPlan complete(GemmPlan plan, const Request& request) {
   // As few CTAs as finish in the same number of waves, so that none waits for a last wave.
   const int most = max_wave(plan, request.problem, device);
   const int64_t tiles = std::max<int64_t>(request.dense_tiles(plan), 1);
-  const auto even_wave = static_cast<int>(round_up(ceil_div(tiles, ceil_div(tiles, most)), plan.multicast));
+  const int even_wave = round_up(even_part(tiles, most), plan.multicast);
   choose(plan.ctas, (request.dense() ? even_wave : most) * plan.split_k);
   if (plan.stages == plan::kOpen) {
     const int room = shares_sm(plan, request) ? (device.shared_bytes - kCtaReserve) / 2 : device.shared_bytes;

@@ -58,11 +58,6 @@ int places_of(const TilePlan& plan, const MoeProblem& problem) {
   return std::min(plan.ring * plan.slab, down_n_tiles(problem));
 }
 
-// The widest even slabs that are at most `widest`.
-int even_slab(const MoeProblem& problem, int64_t widest) {
-  return ceil_div(down_n_tiles(problem), ceil_div(down_n_tiles(problem), std::max<int64_t>(widest, 1)));
-}
-
 bool fits(TilePlan plan, int tile_m, int stages, const MoeProblem& problem, const Device& device) {
   plan.tile_m = tile_m;
   plan.stages = stages;
@@ -114,7 +109,7 @@ void choose_slabs(TilePlan& plan, const MoeProblem& problem, const Device& devic
     const bool has_room_for_run = takes_runs(problem) && has_short_k(problem) && fit_l2(2);
     widest = std::max<int64_t>(slab_bytes / n_tile_bytes, has_room_for_run ? 2 : 1);
   }
-  choose(plan.slab, even_slab(problem, widest));
+  choose(plan.slab, even_part(n_tiles, widest));
   plan.slab = std::min(plan.slab, down_n_tiles(problem));
   // A second wide slab pays where down is busy with maths, and so has bandwidth to spare for a combine.
   choose(plan.ring, plan.in_l2 != 0 ? 4 : cramped || hidden_bytes > n_tile_bytes ? 2 : 1);
@@ -127,13 +122,8 @@ int sparse_slab_for(const TilePlan& plan, const MoeProblem& problem) {
   const double share = live_share(problem) < 1.0 ? live_share(problem) : kUnannouncedShare;
   const double widest =
       std::min<double>(places_of(plan, problem) / share / 2, ceil_div(down_n_tiles(problem), 2));
-  const int slab = even_slab(problem, static_cast<int64_t>(widest));
+  const int slab = even_part(down_n_tiles(problem), static_cast<int64_t>(widest));
   return plan.in_l2 == 0 && slab > plan.slab ? slab : 0;
-}
-
-// Of at most `wanted` and `most` N tiles, and cutting a slab evenly.
-int even_run(const TilePlan& plan, int64_t wanted, int most) {
-  return ceil_div(plan.slab, ceil_div(plan.slab, static_cast<int>(std::clamp<int64_t>(wanted, 1, most))));
 }
 
 // A down ticket should be worth about eight K tiles, but each CTA should get several. With few rows, FP8
@@ -142,16 +132,18 @@ int run_for(const TilePlan& plan, const MoeProblem& problem, int ctas) {
   if (!takes_runs(problem) || !has_short_k(problem)) return 1;
   const int64_t tiles =
       std::min(plan.pass_tokens * problem.top_k(), problem.experts()) * int64_t{down_n_tiles(problem)};
-  const int64_t run = std::min<int64_t>(ceil_div(8 * kTileK, problem.intermediate()), tiles / (4 * ctas));
-  if (has_light_stages(problem)) return static_cast<int>(std::clamp<int64_t>(run, 1, 4));
-  return expected_rows(problem, plan.pass_tokens) < kStepM ? 1 : even_run(plan, run, 4);
+  const int64_t wanted = std::min<int64_t>(ceil_div(8 * kTileK, problem.intermediate()), tiles / (4 * ctas));
+  const int run = static_cast<int>(std::clamp<int64_t>(wanted, 1, 4));
+  if (has_light_stages(problem)) return run;
+  return expected_rows(problem, plan.pass_tokens) < kStepM ? 1 : even_part(plan.slab, run);
 }
 
 // Each ticket holds up its CTA, but each CTA should get several.
 int combine_run_for(const TilePlan& plan, const MoeProblem& problem, int ctas, int most) {
   const int lists =
       ceil_div(plan.pass_tokens * problem.top_k(), plan.combine_stages * stage_pairs(plan, problem));
-  return plan.in_l2 != 0 ? 1 : even_run(plan, int64_t{lists} * plan.slab / (3 * ctas), most);
+  const int64_t wanted = int64_t{lists} * plan.slab / (3 * ctas);
+  return plan.in_l2 != 0 ? 1 : even_part(plan.slab, std::min<int64_t>(wanted, most));
 }
 
 // Chooses the open fields for passes of plan.pass_tokens.
@@ -215,7 +207,7 @@ TilePlan complete(const TilePlan& forced, const MoeProblem& problem, const Devic
     open.kernel = kernel;
     // Wider slabs would replace these.
     if (std::max({open.slab, open.ring, open.combine_run}) != plan::kOpen) choose(open.sparse_slab, 0);
-    open.pass_tokens = static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
+    open.pass_tokens = even_part(tokens, most);
     TilePlan plan = fill(open, problem, device);
     // Another pass reads the weights again, while one slab at a time is slow only if many pairs are live
     // after all.

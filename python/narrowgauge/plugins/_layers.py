@@ -1,6 +1,6 @@
 """What both engines' layers need: bounds, exact scales, and their tensors and settings in our types."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,10 @@ _WEIGHT_ARGUMENTS = names("""
 """)
 NOT_LOADED = torch.finfo(torch.float32).min  # both engines start a fused layer's scales from this
 FLIP_SIGNS = 0x88 - 0x100  # of two nibbles that each had 8 added
+
+
+def of_both_projections(tensors: Iterable[str]) -> frozenset[str]:
+    return frozenset(projection + name for name in tensors for projection in EXPERT_TENSORS)
 
 
 def width_obstacle(kind: str, **widths: int) -> str | None:

@@ -1,6 +1,6 @@
 """The settings that the hooks have taken into account: each is honoured, declined, or no matter for a result."""
 
-from narrowgauge.plugins._layers import NVFP4_TENSORS
+from narrowgauge.plugins._layers import NVFP4_TENSORS, of_both_projections
 from narrowgauge.plugins._settings import names
 
 # Of the quantisation configs. The formats that these select are told by the layer's tensors.
@@ -14,16 +14,10 @@ QUANT_CONFIG = names("""
 
 LINEAR_PARAMETERS = names("bias input_scale weight weight_scale weight_scale_inv")
 
-MOE_PARAMETERS = frozenset(
-    f"{projection}_{name}"
-    for projection in ("w13", "w2")
-    for name in names(
-        "input_scale weight weight_bias weight_packed weight_scale weight_scale_inv weight_shape"
-    )
+MOE_PARAMETERS = of_both_projections(
+    names("input_scale weight weight_bias weight_packed weight_scale weight_scale_inv weight_shape")
 )
-NVFP4_PARAMETERS = MOE_PARAMETERS | {
-    f"{projection}_{name}" for projection in ("w13", "w2") for name in (*NVFP4_TENSORS, "blockscale_swizzled")
-}
+NVFP4_PARAMETERS = MOE_PARAMETERS | of_both_projections((*NVFP4_TENSORS, "blockscale_swizzled"))
 
 RUNNER_CONFIG = names("""
     activation apply_router_weight_on_input gate_up_interleaved gemm1_alpha gemm1_beta gemm1_clamp_limit

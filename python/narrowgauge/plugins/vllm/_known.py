@@ -1,6 +1,6 @@
 """The settings that the hooks have taken into account: each is honoured, declined, or no matter for a result."""
 
-from narrowgauge.plugins._layers import NVFP4_TENSORS
+from narrowgauge.plugins._layers import NVFP4_TENSORS, of_both_projections
 from narrowgauge.plugins._settings import names
 
 QUANT_KEY = names("dtype scale")
@@ -55,23 +55,15 @@ EXPERTS_CALL = names("""
 """)
 TOKEN_COUNTS = names("expert_num_tokens expert_num_tokens_cpu")
 
-MOE_PARAMETERS = {
-    f"{projection}_{name}"
-    for projection in ("w13", "w2")
-    for name in names(
+MOE_PARAMETERS = of_both_projections(
+    names(
         "expert_input_scale input_scale weight weight_chan_scale weight_packed weight_scale weight_scale_inv weight_shape"
     )
-}
+)
 
 GROUP_METHOD = names("activation_key input_quant layer_name moe moe_config quant_config use_a16 weight_quant")
-GROUP_PARAMETERS = {
-    f"{projection}_{name}"
-    for projection in ("w13", "w2")
-    for name in names("bias weight weight_packed weight_scale weight_shape")
-}
-NVFP4_PARAMETERS = GROUP_PARAMETERS | {
-    f"{projection}_{name}" for projection in ("w13", "w2") for name in NVFP4_TENSORS
-}
+GROUP_PARAMETERS = of_both_projections(names("bias weight weight_packed weight_scale weight_shape"))
+NVFP4_PARAMETERS = GROUP_PARAMETERS | of_both_projections(NVFP4_TENSORS)
 
 RUNNER = names("""
     enable_dbo gate layer_name moe_config routed_experts routed_scale_mode routed_scaling_factor router
