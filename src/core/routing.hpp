@@ -17,9 +17,8 @@ struct LayerRouting {
   View expert_map{};
   int experts = 0;  // local ones
   int shared_id = 0;
-  View gate_logits{};           // in parts, like the logits; without them the shared expert's weight is 1
-  View padding{};               // a byte for each token; unless it is 0, all the token's ids are -1
-  bool follows_router = false;  // the call's previous kernel made the logits, or the gate's
+  View gate_logits{};  // in parts, like the logits; without them the shared expert's weight is 1
+  View padding{};      // a byte for each token; unless it is 0, all the token's ids are -1
 
   [[nodiscard]] NG_HOST_DEVICE int8_t padding_of(int64_t token) const {
     return padding.present() ? static_cast<const int8_t*>(padding.data)[token * padding.col_stride]

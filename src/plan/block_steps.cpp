@@ -71,7 +71,6 @@ BlockSteps steps_of(const BlockProblem& block, int logit_parts, bool shared_join
       parts.take(NG_FLOAT32, logit_parts, tokens, block.router.columns());
   if (block.router.weight.present()) steps.route.logits = columns_of(logits, 0, block.router.weight_rows());
   if (block.router.gate.present()) layers.gate_logits = columns_of(logits, block.router.weight_rows(), 1);
-  layers.follows_router = logits.present();
 
   const View weights = parts.take(NG_FLOAT32, 1, tokens, top_k + 1),
              ids = parts.take(NG_INT32, 1, tokens, top_k + 1);

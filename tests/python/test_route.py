@@ -103,6 +103,18 @@ def test_a_token_has_the_same_bits_in_a_large_batch(gpu, scoring, choice, dtype,
         assert_same_bits(together, alone.repeat(2001, 1))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tokens", [4, 3000])
+@pytest.mark.parametrize(("experts", "top_k"), [(96, 3), (512, 10), (992, 32), (1024, 32)])
+def test_the_best_experts_may_lie_32_apart(device, experts, top_k, tokens):
+    """A GPU's lane then holds many of them, and there are more candidates than lanes."""
+    torch.manual_seed(experts)
+    logits = torch.randint(0, 3, (tokens, experts), device=device).float()
+    logits += 4 * (torch.arange(experts, device=device) % 32 < top_k - 1)
+    expected = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    assert torch.equal(ng.route(logits, top_k)[1].long(), expected)
+
+
 @both_scorings
 @pytest.mark.parametrize("experts", [8, 200, 1024])
 def test_ties_go_to_the_lowest_id(device, scoring, experts):

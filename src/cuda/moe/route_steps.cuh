@@ -5,8 +5,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "core/routing.hpp"
-#include "cuda/parts/numbers.cuh"
+#include "cuda/moe/route_params.cuh"
 #include "cuda/parts/warp.cuh"
 
 namespace ng::gpu::route {
@@ -19,34 +18,16 @@ constexpr uint32_t kNoKey = 0;
 constexpr uint32_t kExcluded = 1;
 constexpr uint32_t kNanKey = 2;
 
-struct RouteParams : RouteProblem {
-  Divisor group_size;
-  int segment_shift;  // log2 of the experts in one
-};
-
-struct alignas(16) Candidate {
-  uint32_t key;
-  int expert, local;  // the second among a block's own, or -1
-  float score;
-};
-
 extern __shared__ __align__(16) uint8_t memory[];
 
 __device__ __forceinline__ uint32_t key_of(float value) {
-  if (isnan(value)) return kNanKey;
-  if (value == 0.0F) return kSignBit;  // -0 ties with +0
-  const uint32_t bits = __float_as_uint(value);
-  return (bits & kSignBit) != 0 ? ~bits : bits | kSignBit;
+  const uint32_t bits = __float_as_uint(__fadd_rn(value, 0.0F));  // -0 ties with +0
+  return isnan(value) ? kNanKey : bits ^ (static_cast<int>(bits) >> 31 | kSignBit);
 }
 
 // kNanKey comes back as a NaN.
 __device__ __forceinline__ float value_of(uint32_t key) {
   return __uint_as_float((key & kSignBit) != 0 ? key ^ kSignBit : ~key);
-}
-
-// The first of equal keys is the best.
-__device__ __forceinline__ bool beats(uint32_t key, int place, uint32_t other_key, int other_place) {
-  return key > other_key || (key == other_key && place < other_place);
 }
 
 __device__ __forceinline__ float warp_sum(float value) {
@@ -61,56 +42,19 @@ __device__ __forceinline__ float warp_max(float value) {
 
 __device__ __forceinline__ float sigmoid(float value) { return 1.0F / (1.0F + expf(-value)); }
 
-// An element as it is stored in its parts, or 0. Nothing waits for it until its value is asked for.
-template <int kParts>
-class Stored {
- public:
-  __device__ __forceinline__ Stored(const View& view, int64_t row, int col, bool wanted)
-      : dtype_(view.dtype) {
-    const int64_t offset = row * view.row_stride + col * view.col_stride;
-    if (!wanted || !view.present()) return;
-    if (dtype_ != NG_FLOAT32) {
-      bits_[0] = static_cast<const uint16_t*>(view.data)[offset];
-      return;
-    }
-#pragma unroll
-    for (int part = 0; part < kParts && part < view.groups; ++part)
-      bits_[part] = static_cast<const uint32_t*>(view.data)[offset + part * view.group_stride];
-  }
-
-  __device__ __forceinline__ float value() const {
-    float sum = dtype_ == NG_FLOAT32 ? __uint_as_float(bits_[0]) : unpack_pair(bits_[0], dtype_).x;
-#pragma unroll
-    for (int part = 1; part < kParts; ++part) sum += __uint_as_float(bits_[part]);
-    return sum;
-  }
-
- private:
-  ng_format dtype_;
-  uint32_t bits_[kParts] = {};
-};
-
-// Where a softmax is renormalised its total cancels, and the scores are still logits.
-__device__ __forceinline__ bool skips_total(const RouteParams& params) {
-  return params.ranks_logits() && params.renormalize;
-}
-
-__device__ __forceinline__ bool needs_total(const RouteParams& params) {
-  return params.scoring == NG_SOFTMAX && !skips_total(params);
-}
-
 // Unless that needs a softmax's total.
-__device__ __forceinline__ float score_of(const RouteParams& params, float logit) {
-  if (params.scoring == NG_SIGMOID) return sigmoid(logit);
-  if (params.scoring == NG_SQRT_SOFTPLUS) return sqrtf(logit > kLinearSoftplus ? logit : log1pf(expf(logit)));
+template <Scoring kScoring>
+__device__ __forceinline__ float score_of(float logit) {
+  if (kScoring == Scoring::kSigmoid) return sigmoid(logit);
+  if (kScoring == Scoring::kSqrtSoftplus) return sqrtf(logit > kLinearSoftplus ? logit : log1pf(expf(logit)));
   return logit;
 }
 
-// A block's own number for an expert, or -1.
-__device__ __forceinline__ int local_id(const LayerRouting& layers, int expert, bool exists) {
-  const View& map = layers.expert_map;
-  const int64_t local = exists && map.present() ? load_integer(map, expert * map.col_stride) : expert;
-  return local >= 0 && local < layers.experts ? static_cast<int>(local) : -1;
+template <Scoring kScoring>
+__device__ __forceinline__ uint32_t key_of_expert(const RouteParams& params, float logit, float score,
+                                                  float bias) {
+  const bool by_logit = kScoring == Scoring::kLogit || (kScoring == Scoring::kSoftmax && params.ranks_logits);
+  return key_of(by_logit ? logit : __fadd_rn(score, bias));
 }
 
 // ---- Each of these is by a whole warp
@@ -143,42 +87,67 @@ __device__ __forceinline__ uint32_t key_of_group(const RouteParams& params, cons
   const uint32_t best = __reduce_max_sync(kWholeWarp, own_best);
   const uint32_t lower = __reduce_max_sync(kWholeWarp, own_best == best ? own_second : own_best);
   const uint32_t second = __popc(__ballot_sync(kWholeWarp, own_best == best)) > 1 ? best : lower;
-  const bool by_best = size == 1 || params.group_scoring == NG_GROUP_MAX;
-  return by_best ? best : key_of(value_of(best) + value_of(second));
+  return params.by_group_best ? best : key_of(value_of(best) + value_of(second));
 }
 
 __device__ __forceinline__ bool is_strong(const RouteParams& params, const uint32_t* group_keys, int own) {
+  // The first of equal groups is the best. No group's key is 0.
   int better = 0;
 #pragma unroll 4
   for (int group = 0; group < params.groups; ++group)
-    better += beats(group_keys[group], group, group_keys[own], own);
+    better += group_keys[group] > group_keys[own] - (group < own);
   return better < params.top_groups;
 }
 
-// Lane i has the ith best.
-__device__ __forceinline__ void store_choices(const RouteParams& params, int64_t token, const Candidate& own,
-                                              bool has_nan, float gate_logit, bool is_padding) {
-  const int slot = own_lane();
-  const float best = __shfl_sync(kWholeWarp, own.score, 0);
-  float weight = !skips_total(params) ? own.score : has_nan ? NAN : expf(own.score - best);
-  if (params.renormalize) weight /= warp_sum(slot < params.top_k ? weight : 0.0F) + 1e-20F;
-  weight *= params.scale;
-  const LayerRouting& layers = params.layers;
-  const float shared_weight = layers.gate_logits.present() ? sigmoid(gate_logit) : 1.0F;
-  if (slot >= params.top_k) return;
-  if (layers.ids != nullptr) {
-    const int64_t first = token * (params.top_k + 1);
-    layers.ids[first + slot] = is_padding ? -1 : own.local;
-    layers.weights[first + slot] = weight;
-    if (slot == 0) {
-      layers.ids[first + params.top_k] = is_padding ? -1 : layers.shared_id;
-      layers.weights[first + params.top_k] = shared_weight;
+// Lane i has the ith best expert.
+struct Choice {
+  int expert;
+  bool has_nan;  // among all the token's keys
+};
+
+// Where a token's choices go. This is made while its logits are on their way.
+class Results {
+ public:
+  __device__ __forceinline__ Results(const RouteParams& params, int64_t token)
+      : gate_logit_(params.gate_logits, token, 0, true, params.gate_parts, params.gate_part_bytes),
+        weight_(reinterpret_cast<float*>(params.weights.at(token, own_lane()))),
+        id_(reinterpret_cast<int32_t*>(params.ids.at(token, own_lane()))),
+        layer_weight_(params.layer_weights + token * (params.top_k + 1) + own_lane()),
+        layer_id_(params.layer_ids + token * (params.top_k + 1) + own_lane()) {
+    ptx::ld_global_if<1>(params.padding.present(), padding_, params.padding.at(0, token));
+    asm volatile(""
+                 : "+l"(weight_), "+l"(id_), "+l"(layer_weight_), "+l"(layer_id_));  // now, not at the stores
+  }
+
+  template <Scoring kScoring>
+  __device__ __forceinline__ void store(const RouteParams& params, Choice choice, int local_id,
+                                        float score) const {
+    const bool is_slot = own_lane() < params.top_k, in_block = params.layer_ids != nullptr;
+    float weight = score;
+    if constexpr (kScoring == Scoring::kLogit)
+      weight = expf(score - __shfl_sync(kWholeWarp, choice.has_nan ? NAN : score, 0));
+    if (kScoring == Scoring::kLogit || params.renormalize)
+      weight /= warp_sum(is_slot ? weight : 0.0F) + 1e-20F;
+    weight *= params.scale;
+    if (is_slot && params.weights.present()) *weight_ = weight;
+    if (is_slot && params.ids.present()) *id_ = padding_ != 0 ? -1 : choice.expert;
+    if (is_slot && in_block) {
+      *layer_weight_ = weight;
+      *layer_id_ = padding_ != 0 ? -1 : local_id;
+    }
+    if (own_lane() == 0 && in_block) {
+      layer_weight_[params.top_k] = params.gate_logits.present() ? sigmoid(gate_logit_.value()) : 1.0F;
+      layer_id_[params.top_k] = padding_ != 0 ? -1 : params.shared_id;
     }
   }
-  if (params.weights.present())
-    static_cast<float*>(params.weights.data)[params.weights.offset(0, token, slot)] = weight;
-  if (params.ids.present())
-    static_cast<int32_t*>(params.ids.data)[params.ids.offset(0, token, slot)] = is_padding ? -1 : own.expert;
-}
+
+ private:
+  Stored<kMaxLogitParts> gate_logit_;
+  float* weight_;
+  int32_t* id_;
+  float* layer_weight_;
+  int32_t* layer_id_;
+  uint32_t padding_ = 0;
+};
 
 }  // namespace ng::gpu::route

@@ -211,12 +211,6 @@ class WarpTile {
 template <class Operands, size_t kRow>
 __global__ void __launch_bounds__(kRouterWarps* kLanes, 1)
     router_kernel(const __grid_constant__ RouterParams params) {
-  // A CTA with no tile passes the call's inputs on to the route kernel, so that the fence holds up no load. A
-  // call that is limited to some SMs may lack it, but then no kernel starts early.
-  if (blockIdx.x == params.units) {
-    ptx::griddepcontrol_wait();
-    return ptx::fence_and_launch_dependents();
-  }
 #pragma unroll 1
   for (int64_t unit = blockIdx.x; unit < params.units; unit += gridDim.x) {
     WarpTile<Operands, kRow> tile(params, static_cast<int>(unit));
@@ -268,8 +262,8 @@ void run(const plan::RouterPlan& plan, const RouterProblem& problem, const Place
       static_cast<int>(round_up(ceil_div(problem.x.cols, plan.parts * tile.warps_k()), kRouterStepK));
   const RouterParams params{problem, Divisor::of(ceil_div(problem.columns(), tile.tile_n())),
                             Divisor::of(plan.parts), warp_k, units};
-  launch(kernels_of(problem).at(plan.tile),
-         limited_grid(units + 1, kRouterWarps * kLanes, placement.max_ctas()), placement.stream, params);
+  launch(kernels_of(problem).at(plan.tile), limited_grid(units, kRouterWarps * kLanes, placement.max_ctas()),
+         placement.stream, params);
 }
 
 }  // namespace ng::gpu

@@ -46,6 +46,20 @@ __device__ __forceinline__ void prefetch_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+// Leaves `value` as it is unless the load is wanted. The compiler would branch around the address's sums.
+template <int kBytes>
+__device__ __forceinline__ void ld_global_if(bool wanted, uint32_t& value, const void* source) {
+#define NG_LD_IF(type)                                                                       \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global." type " %0, [%1];\n}" \
+               : "+r"(value)                                                                 \
+               : "l"(source), "r"(static_cast<int>(wanted))                                  \
+               : "memory")
+  if constexpr (kBytes == 1) NG_LD_IF("u8");
+  if constexpr (kBytes == 2) NG_LD_IF("u16");
+  if constexpr (kBytes == 4) NG_LD_IF("u32");
+#undef NG_LD_IF
+}
+
 // For bytes that nobody reads again. L2 fetches 256 of them.
 __device__ __forceinline__ uint4 ld_global_once(const uint4* source) {
   uint4 value;
