@@ -35,6 +35,16 @@ struct Config : gpu::Sizes<kWeights> {
 
 extern __shared__ __align__(kSwizzleBytes) uint8_t shared_memory[];
 
+// Offsets are from its start.
+template <class Value>
+__device__ __forceinline__ Value& shared_at(int offset) {
+  return *reinterpret_cast<Value*>(shared_memory + offset);
+}
+
+__device__ __forceinline__ uint32_t address_of(int offset) {
+  return ptx::shared_address(shared_memory) + offset;
+}
+
 // For loops: the compiler would otherwise reread a slow special register in each turn.
 __device__ __forceinline__ uint8_t* shared_memory_in_register() {
   return static_cast<uint8_t*>(

@@ -157,8 +157,8 @@ class StripPart {
   // Here and in word_of, `h` picks one of the lane's two rows.
   __device__ __forceinline__ float scale_of(int h, int group) const {
     if constexpr (kInfo.global_scale) return global_scales_[h];
-    if constexpr (kFormat == WeightFormat::kMxfp4) return gpu::decode_e8m0(memory[scales_[h] + group]);
-    const uint8_t* scale = memory + scales_[h] + group * params_.scale_step;
+    if constexpr (kFormat == WeightFormat::kMxfp4) return gpu::decode_e8m0(shared_memory[scales_[h] + group]);
+    const uint8_t* scale = shared_memory + scales_[h] + group * params_.scale_step;
     return Sizes::kGroupScaled ? gpu::load_shared_scale<kFormat>(scale, params_.scale_dtype)
                                : gpu::load_scale(scale, params_.scale_dtype);
   }
@@ -166,14 +166,15 @@ class StripPart {
   // What the decoder needs beside the weights.
   __device__ __forceinline__ uint32_t word_of(int h, int group) const {
     if constexpr (kInfo.global_scale)
-      return Reader::word_for(memory[scales_[h] + own_lane() % 4 / 2 + group] * 0x101U);
-    return Reader::word_for(kInfo.zero_point && !kFp8Tokens ? memory[zeros_[h] + group] & zero_mask_ : 0);
+      return Reader::word_for(shared_memory[scales_[h] + own_lane() % 4 / 2 + group] * 0x101U);
+    return Reader::word_for(kInfo.zero_point && !kFp8Tokens ? shared_memory[zeros_[h] + group] & zero_mask_
+                                                            : 0);
   }
 
   __device__ __forceinline__ uint4 eight_of_token(int token, int k) const {
     const int row = params_.layout.tokens + min(token, params_.m - 1) * params_.layout.token_pitch;
     if constexpr (kFp8Tokens)
-      return gpu::WeightOnly<WeightFormat::kFp8, MmaType::kFloat16>().read8(memory + row + k, 0);
+      return gpu::WeightOnly<WeightFormat::kFp8, MmaType::kFloat16>().read8(shared_memory + row + k, 0);
     return shared_at<uint4>(row + 2 * k);
   }
 
@@ -189,8 +190,8 @@ class StripPart {
         words[1] = word_of(1, group_of(stage, k));
       }
       const int place = weights_at(slot, g, (k / 8 + t) * kInfo.bits);
-      const uint4 upper = Reader().read8(memory + place, words[0]),
-                  lower = Reader().read8(memory + place + 8 * kLeanRowBytes, words[1]);
+      const uint4 upper = Reader().read8(shared_memory + place, words[0]),
+                  lower = Reader().read8(shared_memory + place + 8 * kLeanRowBytes, words[1]);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const uint4 tokens = eight_of_token(step * kLeanStepM + g, stage * kStageK + 8 * t + k);

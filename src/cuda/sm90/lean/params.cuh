@@ -1,9 +1,10 @@
-// What the lean kernel is told, and its shared memory.
+// What the lean kernel is told.
 #pragma once
 
 #include "cuda/parts/scale_table.hpp"
 #include "cuda/parts/warp.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/sm90/cta.cuh"
 #include "plan/sm90_lean_plan.hpp"
 
 namespace ng::sm90::lean {
@@ -35,15 +36,6 @@ struct Params {
   gpu::ScaleTable token_scales, global_scales;
   View out, bias, add;
 };
-
-extern __shared__ __align__(128) uint8_t memory[];
-
-template <class Value>
-__device__ __forceinline__ Value& shared_at(int offset) {
-  return *reinterpret_cast<Value*>(memory + offset);
-}
-
-__device__ __forceinline__ uint32_t address_of(int offset) { return ptx::shared_address(memory) + offset; }
 
 using gpu::own_lane;
 

@@ -61,16 +61,7 @@ struct Control {
 };
 static_assert(sizeof(Control) <= kSliceControlBytes);
 
-template <class Value>
-__device__ __forceinline__ Value* shared_at(int offset) {
-  return reinterpret_cast<Value*>(shared_memory + offset);
-}
-
-__device__ __forceinline__ uint32_t address_of(int offset) {
-  return ptx::shared_address(shared_memory) + offset;
-}
-
-__device__ __forceinline__ Control& control() { return *shared_at<Control>(0); }
+__device__ __forceinline__ Control& control() { return shared_at<Control>(0); }
 
 // A CTA's share of the GEMM.
 struct Slice {
@@ -169,7 +160,7 @@ __device__ __forceinline__ void multiply(float (&accum)[kRowsB / 2], const Param
   uint64_t* arrived = control().round_arrived;
 #pragma unroll 1
   for (int k_tile = warp / kGroupWarps; k_tile < slice.k_tiles; k_tile += kSliceWarpgroups, ++arrived) {
-    const float* scales = shared_at<float>(scales_at<kRowsB>(k_tile, 0));
+    const float* scales = &shared_at<float>(scales_at<kRowsB>(k_tile, 0));
     float factors[kRowsB / 2], products[kRowsB / 2];
 #pragma unroll
     for (int i = 0; i < kRowsB / 2; ++i)
@@ -207,7 +198,7 @@ __device__ __forceinline__ void exchange_sums(const float (&accum)[kRowsB / 2], 
     ptx::bar_sync(kConsumers, kMmaThreads);
 #pragma unroll
     for (int j = 0; j < kRowsB / 8; ++j) {
-      if (sends) *shared_at<float4>(first + j * step) = four_of(j);
+      if (sends) shared_at<float4>(first + j * step) = four_of(j);
     }
     return ptx::bar_sync(kConsumers, kMmaThreads);
   }
@@ -258,7 +249,7 @@ __device__ __forceinline__ void add_up_and_store(const Params& params, const Sli
   for (int turn = warp / kGroupWarps;; turn += kSliceWarpgroups) {
     const int b_row = 8 * ((turn << params.split_shift) + slice.part);
     if (b_row >= (kSwapAb ? params.m : slice.rows)) return;
-    const float4* inbox = shared_at<float4>(inbox_at(params, turn, 0, strip));
+    const float4* inbox = &shared_at<float4>(inbox_at(params, turn, 0, strip));
     float4 total{};
 #pragma unroll
     for (int sender = 0; sender < 2 * kSliceWarpgroups; ++sender) {
