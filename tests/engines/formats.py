@@ -189,6 +189,15 @@ class StoredMoE:
                 for name, tensor in self.form.tensors(weight, static_scale).items():
                     yield expert, projection, name, tensor.clone()
 
+    def load_as_mlp(self, mlp, expert=0):
+        for projection, weight in self.parts[expert].items():
+            layer = mlp.down_proj if projection == "down" else mlp.gate_up_proj
+            for name, tensor in self.form.tensors(weight, STATIC_SCALES[0]).items():
+                shard = {"gate": [0], "up": [1], "down": []}[projection]
+                getattr(layer, name).weight_loader(getattr(layer, name), tensor, *shard)
+        for layer in (mlp.gate_up_proj, mlp.down_proj):
+            layer.quant_method.process_weights_after_loading(layer)
+
     def unquantized_tensors(self):
         for expert, parts in enumerate(self.parts):
             for projection, weight in parts.items():

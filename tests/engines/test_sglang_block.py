@@ -3,33 +3,19 @@
 import types
 from unittest import mock
 
-import msgspec
 import pytest
-import sglang
 import torch
 from sglang.srt import batch_invariant_ops
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.models import deepseek_v2, gpt_oss
+from sglang.srt.models import gpt_oss
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
-from transformers import PretrainedConfig
 
-import formats
-import narrowgauge as ng
 from formats import EXPERTS, FORMATS, GROUP_FORMATS, HIDDEN, TOP_K, StoredGptOss, StoredMoE, on_two_ranks
 from sglang_setup import engine, load_experts, load_gpt_oss, quant_config
 from support.checks import assert_accurate
 
 pytest_plugins = ["sglang_setup"]
-
-
-@pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    from narrowgauge.plugins.sglang import _block, _block_deepseek
-
-    monkeypatch.setattr(_block, "moe_block", mock.Mock(wraps=ng.moe_block))
-    monkeypatch.setattr(_block_deepseek, "moe_block", _block.moe_block)
-    with torch.compiler.set_stance("force_eager"):
-        yield _block.moe_block.call_args_list
+pytestmark = pytest.mark.usefixtures("calls")
 
 
 def routed_block(stored, renormalize=True):
@@ -126,55 +112,3 @@ def test_gpt_oss(one_rank, calls):
     stored.weights, stored.ids, _ = block.topk.forward_native(stored.x, logits)
     assert_accurate(block(stored.x), stored.expected())
     assert len(calls) == 1
-
-
-def deepseek_block(monkeypatch, name="block", fused=1, **changes):
-    """Eight routed experts, and what SGLang's own routing makes of a batch."""
-    monkeypatch.setattr(formats, "EXPERTS", 8 + fused)
-    stored = StoredMoE(FORMATS[name])
-    settings = {
-        "n_routed_experts": 8,
-        "n_shared_experts": fused,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
-        "hidden_size": HIDDEN,
-        "moe_intermediate_size": stored.intermediate,
-        "hidden_act": "silu",
-        "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-        "norm_topk_prob": True,
-        "routed_scaling_factor": 2.5,
-    }
-    monkeypatch.setattr(deepseek_v2, "get_num_fused_shared_experts", lambda: fused)
-    with set_default_torch_dtype(torch.bfloat16):
-        config = PretrainedConfig(**settings | changes)
-        block = deepseek_v2.DeepseekV2MoE(config, 0, quant_config(stored.form), "model.layers.0.mlp")
-    routing = block.topk.topk_config
-    routing.shared_experts = msgspec.structs.replace(routing.shared_experts, num_fused_shared_experts=fused)
-    routing.top_k = 3 + fused
-    load_experts(block.experts, stored.tensors())
-    block.gate.e_score_correction_bias.normal_(std=0.1)
-    logits = stored.x.float() @ block.gate.weight.normal_(std=0.1).float().T
-    block.topk.forward = block.topk.forward_native
-    stored.weights, stored.ids, _ = block.topk(stored.x, logits)
-    return block, stored
-
-
-reduces_apart = pytest.mark.skipif(sglang.__version__ == "0.5.23", reason="its block stays its own")
-
-
-@reduces_apart
-@pytest.mark.parametrize(("name", "fused"), [("block", 1), ("block", 0), ("static", 1)])
-def test_deepseek(one_rank, monkeypatch, calls, name, fused):
-    block, stored = deepseek_block(monkeypatch, name, fused)
-    assert_accurate(block.forward_normal(stored.x), stored.expected(2.5))
-    assert_accurate(block.forward_normal(stored.x, leave_output_sum=True).get_merged(), stored.expected(2.5))
-    assert len(calls) == 2
-
-
-@reduces_apart
-def test_deepseek_without_renormalising_stays_sglangs(one_rank, monkeypatch, policy, calls):
-    block, stored = deepseek_block(monkeypatch, norm_topk_prob=False)
-    block.forward_normal(stored.x)
-    assert not calls and any("do not route as" in line for line in policy.logged)

@@ -94,13 +94,7 @@ class Shared:
                 gate["expert_gate"].weight.normal_(std=0.1)
                 gate["expert_gate"].quant_method.process_weights_after_loading(gate["expert_gate"])
             self.mlp = kind(HIDDEN, intermediate, "silu", quant_config(self.stored.form), False, **gate)
-        for projection, weight in self.stored.parts[0].items():
-            layer = self.mlp.down_proj if projection == "down" else self.mlp.gate_up_proj
-            for name, tensor in self.stored.form.tensors(weight, None).items():
-                shard = {"gate": [0], "up": [1], "down": []}[projection]
-                getattr(layer, name).weight_loader(getattr(layer, name), tensor, *shard)
-        for layer in (self.mlp.gate_up_proj, self.mlp.down_proj):
-            layer.quant_method.process_weights_after_loading(layer)
+        self.stored.load_as_mlp(self.mlp)
 
     def expected(self, x):
         gate = getattr(self.mlp, "expert_gate", None)

@@ -49,6 +49,15 @@ def routing_obstacle(experts: int, top_k: int) -> str | None:
     )
 
 
+def unlike_routed(shared_down: Tensor, routed: Experts) -> bool:
+    """Such a block FP8 shared expert would run after the routed experts, where an engine runs it beside them."""
+    return (
+        (routed.down.block, routed.activation, routed.limit) != (PER_BLOCK, "silu", None)
+        or routed.down.shape[1:] != shared_down.shape
+        or routed.down.shape[2] % PER_BLOCK[0] != 0
+    )
+
+
 def activation_obstacle(activation: str, limit: float | None, is_plain_glu: bool) -> str | None:
     return first(
         (activation not in ACTIVATIONS, f"their activation is {activation}"),

@@ -4,7 +4,13 @@ from narrowgauge.plugins._hooks import Hook, checked_hooks
 from narrowgauge.plugins._policy import NotTakenOver, Policy, requested_parts
 
 _TESTED_VERSIONS = ("0.5.23", "1.0.1")
-_BLOCKS = {"Qwen3-MoE": "_block", "DeepSeek-V3": "_block_deepseek", "gpt-oss": "_block_gpt_oss"}
+_BLOCKS = {
+    "Qwen3-MoE": "_block",
+    "DeepSeek-V3": "_block_deepseek",
+    "GLM-4": "_block_glm",
+    "gpt-oss": "_block_gpt_oss",
+    "Qwen2-MoE": "_block_qwen2",
+}
 
 
 def register() -> None:
@@ -25,7 +31,8 @@ def _install(parts: tuple[str, ...]) -> None:
     hooks: dict[str, Hook] = {}
     for part in parts:
         hooks |= checked_hooks(policy, f"every {part} layer", f"{__name__}._{part}")
-        if part == "moe" and policy.block:  # apart, since each imports a model
+        if part == "moe" and policy.block:  # apart, since each may differ by itself
+            hooks |= checked_hooks(policy, "the top-k", f"{__name__}._routing", extra=True)
             for model, module in _BLOCKS.items():
                 hooks |= checked_hooks(policy, f"{model}'s routing", f"{__name__}.{module}", extra=True)
     for target, hook in hooks.items():

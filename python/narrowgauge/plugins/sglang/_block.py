@@ -4,24 +4,21 @@ from collections.abc import Callable, Set
 from typing import Any
 
 import torch
-from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
-from sglang.srt.environ import envs
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.runtime_context import get_exec
-from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 from torch import Tensor
 
 from narrowgauge import Router, moe_block
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._layers import MOST_BLOCK_TOKENS
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.sglang import _known
 from narrowgauge.plugins.sglang._experts import as_experts, empty_result
+from narrowgauge.plugins.sglang._routing import choice_obstacle, scoring_obstacle, scoring_of, unknown_top_k
+from narrowgauge.plugins.sglang._shared import routed_and_shared, shared_obstacle
 from narrowgauge.plugins.sglang._state import KIND, options, policy
 
 
@@ -29,29 +26,19 @@ def block_obstacle(layer: Any, top_k: Any, routed_count: int, known: Set[str]) -
     """What every model's block must meet. `known` names the settings of its top-k that the caller honours."""
     if (type(layer), type(top_k)) != (FusedMoE, topk.TopK):
         return "their parts are of other classes"
-    padding, placement = top_k._resolve_routing_inputs(None, None)
-    live_rows = getattr(topk, "_resolve_dp_real_rows", lambda: None)()  # 0.5.23 has none
-    is_recorded = (
-        get_exec().moe.expert_distribution_recorder_mode or get_global_experts_capturer() is not None
-    )
-    is_simulated = (
-        envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get() or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get()
-    )
     are_local = get_moe_a2a_backend().is_none() and layer.moe_ep_size == 1 and not layer._dwdp_bound
     reason = first(
         (not are_local or layer.reduce_results, "their experts are spread over ranks"),
         (
-            placement is not None or layer.num_experts - layer.num_fused_shared_experts != routed_count,
+            layer.num_experts - layer.num_fused_shared_experts != routed_count,
             "their experts are moved or repeated",
         ),
-        (
-            padding is not None or live_rows is not None,
-            "SGLang sends padding rows to no expert",
-        ),
-        (is_recorded or is_simulated, "their choices are recorded or simulated"),
-        (is_batch_invariant_mode_enabled(), "a token must be routed alike in every batch"),
     )
-    return reason or unknown_setting(top_k.topk_config, known)
+    return (
+        reason
+        or choice_obstacle(*top_k._resolve_routing_inputs(None, None))
+        or unknown_top_k(top_k.topk_config, known)
+    )
 
 
 def takes_block(layer: Any, x: Tensor, find_obstacle: Callable[[], str | None]) -> bool:
@@ -64,30 +51,76 @@ def takes_block(layer: Any, x: Tensor, find_obstacle: Callable[[], str | None]) 
     )
 
 
-def softmax_block(gate_name: str, gate_class: Any) -> Hook:
-    """The hook for a block of a linear router, a softmax top-k and routed experts."""
+def softmax_obstacle(block: Any, gate: Any, gate_class: Any, x: Tensor) -> str | None:
+    """For a block with a linear router and a softmax top-k."""
+    layer = block.experts
+    if type(gate) is not gate_class:
+        return "their parts are of other classes"
+    reason = first(
+        (type(gate.quant_method) is not UnquantizedLinearMethod, "their router is quantised"),
+        (layer.moe_runner_config.routed_scaling_factor is not None, "they scale their sum"),
+        (not x.shape[-1] == gate.input_size == layer.hidden_size, "their tokens are padded"),
+    )
+    return (
+        reason
+        or block_obstacle(layer, block.topk, gate.output_size, _known.TOP_K_CONFIG)
+        or first((block.topk.topk_config.num_shared_topk_slots, "their top-k also lists a shared expert"))
+    )
 
-    def obstacle(block: Any, x: Tensor) -> str | None:
-        layer, gate = block.experts, getattr(block, gate_name)
-        if type(gate) is not gate_class:
-            return "their parts are of other classes"
-        reason = first(
-            (type(gate.quant_method) is not UnquantizedLinearMethod, "their router is quantised"),
-            (layer.moe_runner_config.routed_scaling_factor is not None, "they scale their sum"),
-            (not x.shape[-1] == gate.input_size == layer.hidden_size, "their tokens are padded"),
-        )
-        return reason or block_obstacle(layer, block.topk, gate.output_size, _known.TOP_K_CONFIG)
+
+def softmax_router(block: Any, gate: Any) -> Router:
+    config = block.topk.topk_config
+    return Router(gate.weight, config.top_k, logit_bias=gate.bias, renormalize=bool(config.renormalize))
+
+
+def softmax_block(gate_name: str, gate_class: Any) -> Hook:
+    """The hook for such a block, if it has no shared expert."""
+
+    def obstacle(block: Any, gate: Any, x: Tensor) -> str | None:
+        reason = first((block.experts.num_fused_shared_experts, "they have a shared expert"))
+        return reason or softmax_obstacle(block, gate, gate_class, x)
 
     def forward(original: Hook, self: Any, hidden_states: Tensor) -> Any:
-        x = hidden_states
-        if not takes_block(self.experts, x, lambda: obstacle(self, x)):
+        x, gate = hidden_states, getattr(self, gate_name)
+        if not takes_block(self.experts, x, lambda: obstacle(self, gate, x)):
             return original(self, x)
-        gate, config = getattr(self, gate_name), self.topk.topk_config
-        router = Router(gate.weight, config.top_k, logit_bias=gate.bias, renormalize=bool(config.renormalize))
         experts = as_experts(self.experts)
-        return moe_block(x, router, experts, out=empty_result(x), options=options(experts))
+        return moe_block(
+            x, softmax_router(self, gate), experts, out=empty_result(x), options=options(experts)
+        )
 
     return forward
+
+
+def grouped_obstacle(block: Any, gate_class: type, mlp_class: type) -> str | None:
+    """For a block that is built as DeepSeek-V3's is."""
+    if type(block.gate) is not gate_class:
+        return "their parts are of other classes"
+    layer, config, routed_count = block.experts, block.topk.topk_config, len(block.gate.weight)
+    has_plain_slot = config.num_shared_topk_slots == block.num_fused_shared_experts and (
+        config.fused_shared_experts_scaling_factor in (None, 1)
+    )
+    reason = first(
+        (
+            not config.use_grouped_topk or config.correction_bias is None,
+            "they do not route as DeepSeek-V3 does",
+        ),
+        (not has_plain_slot, "they weigh their shared expert"),
+    )
+    return (
+        reason
+        or block_obstacle(layer, block.topk, routed_count, _known.ANY_TOP_K)
+        or scoring_obstacle(config, routed_count)
+        or shared_obstacle(layer, getattr(block, "shared_experts", None), mlp_class)
+    )
+
+
+def run_grouped(block: Any, x: Tensor) -> Tensor:
+    router = Router(
+        block.gate.weight, scale=block.routed_scaling_factor, **scoring_of(block.topk.topk_config)
+    )
+    routed, shared = routed_and_shared(block.experts, getattr(block, "shared_experts", None))
+    return moe_block(x, router, routed, shared=shared, out=empty_result(x), options=options(routed))
 
 
 HOOKS: dict[str, Hook] = {

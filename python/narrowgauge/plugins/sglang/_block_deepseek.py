@@ -1,48 +1,29 @@
-"""DeepSeek-V3's whole block, where SGLang keeps the shared expert as the last of the routed ones."""
+"""DeepSeek-V3's whole block."""
 
 from typing import Any
 
-from sglang.srt.models.deepseek_v2 import MoEGate, MoEOutput
+from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, MoEGate, MoEOutput
 from torch import Tensor
 
-from narrowgauge import Router, moe_block
 from narrowgauge.plugins._hooks import Hook
 from narrowgauge.plugins._policy import first
-from narrowgauge.plugins.sglang import _known
-from narrowgauge.plugins.sglang._block import block_obstacle, takes_block
-from narrowgauge.plugins.sglang._experts import as_experts, empty_result
-from narrowgauge.plugins.sglang._state import options
+from narrowgauge.plugins.sglang._block import grouped_obstacle, run_grouped, takes_block
 
 
 def _obstacle(block: Any) -> str | None:
-    if type(block.gate) is not MoEGate or block.is_hash:
-        return "their parts are of other classes"
-    config = block.topk.topk_config
-    is_v3 = config.use_grouped_topk and config.scoring_func == "sigmoid" and config.renormalize
     reason = first(
-        (not is_v3 or config.correction_bias is None, "they do not route as DeepSeek-V3 does"),
-        (block.shared_experts is not None, "SGLang has not fused their shared expert"),
-        (config.num_shared_topk_slots != block.num_fused_shared_experts, "they weigh their shared expert"),
-        (block.num_fused_shared_experts > 1, "they have several shared experts"),
+        (block.is_hash, "a table names their experts"),
+        (block._shared_expert_tp1, "each rank has all of their shared expert"),
         (not hasattr(block, "_finalize_normal_output"), "this version reduces their result inline"),  # 0.5.23
     )
-    return reason or block_obstacle(block.experts, block.topk, len(block.gate.weight), _known.GROUPED_TOP_K)
+    return reason or grouped_obstacle(block, MoEGate, DeepseekV2MLP)
 
 
-def _run(block: Any, x: Tensor) -> Tensor:
-    config, routed_count = block.topk.topk_config, len(block.gate.weight)
-    router = Router(
-        block.gate.weight,
-        config.top_k - block.num_fused_shared_experts,
-        scoring="sigmoid",
-        bias=config.correction_bias,
-        groups=config.num_expert_group,
-        top_groups=config.topk_group,
-        scale=block.routed_scaling_factor,
-    )
-    routed = as_experts(block.experts, slice(routed_count))
-    shared = as_experts(block.experts, slice(routed_count, None)) if block.num_fused_shared_experts else None
-    return moe_block(x, router, routed, shared=shared, out=empty_result(x), options=options(routed))
+def _run(block: Any, x: Tensor, caller_reduces: bool) -> Any:
+    y = run_grouped(block, x)
+    if caller_reduces:
+        return MoEOutput(y, None, block.experts, block.routed_scaling_factor, shared_is_replicated=False)
+    return block._finalize_normal_output(y, None)
 
 
 def _forward(
@@ -61,10 +42,31 @@ def _forward(
     if skip_shared_experts or use_vision_topk or not takes_block(self.experts, x, lambda: _obstacle(self)):
         flags = skip_shared_experts, use_vision_topk, return_moe_output, leave_output_sum
         return original(self, x, gemm_output_zero_allocator, input_ids, input_ids_global, *flags)
-    y = _run(self, x)
-    if return_moe_output or leave_output_sum:  # the caller reduces it
-        return MoEOutput(y, None, self.experts, self.routed_scaling_factor, shared_is_replicated=False)
-    return self._finalize_normal_output(y, None)
+    return _run(self, x, return_moe_output or leave_output_sum)
 
 
-HOOKS: dict[str, Hook] = {"sglang.srt.models.deepseek_v2.DeepseekV2MoE.forward_normal": _forward}
+def _forward_on_two_streams(
+    original: Hook,
+    self: Any,
+    hidden_states: Tensor,
+    gemm_output_zero_allocator: Any = None,
+    input_ids: Tensor | None = None,
+    input_ids_global: Tensor | None = None,
+    use_vision_topk: bool = False,
+    return_moe_output: bool = False,
+    leave_output_sum: bool = False,
+) -> Any:
+    """SGLang captures this one where the shared expert is not fused."""
+    x = hidden_states
+    if use_vision_topk or not takes_block(self.experts, x, lambda: _obstacle(self)):
+        flags = use_vision_topk, return_moe_output, leave_output_sum
+        return original(self, x, gemm_output_zero_allocator, input_ids, input_ids_global, *flags)
+    return _run(self, x, return_moe_output or leave_output_sum)
+
+
+_BLOCK = "sglang.srt.models.deepseek_v2.DeepseekV2MoE"
+
+HOOKS: dict[str, Hook] = {
+    f"{_BLOCK}.forward_normal": _forward,
+    f"{_BLOCK}.forward_normal_dual_stream": _forward_on_two_streams,
+}

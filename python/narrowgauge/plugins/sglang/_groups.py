@@ -31,7 +31,14 @@ from narrowgauge.plugins._settings import unknown_parameter
 from narrowgauge.plugins.sglang import _experts, _known
 from narrowgauge.plugins.sglang._activations import is_interleaved
 from narrowgauge.plugins.sglang._obstacles import settings_obstacle
-from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, WEIGHT_ONLY, policy, set_parameter
+from narrowgauge.plugins.sglang._state import (
+    KIND,
+    QUANTIZATION,
+    WEIGHT_ONLY,
+    mark_experts,
+    policy,
+    set_parameter,
+)
 
 _FP8 = "fp8.Fp8MoEMethod"
 _MXFP4 = "mxfp4.Mxfp4MoEMethod"
@@ -105,7 +112,7 @@ def _takes(layer: Any, kind: str, find_obstacle: Callable[[], str | None], fp8_m
     # Before there are weights, the default device is the one that they will be made on.
     device = getattr(layer, "w13_weight_scale", torch.empty(0)).device
     if taken := policy.takes(f"{kind} MoE layers", device, obstacle, is_weight_only=is_weight_only):
-        setattr(layer, KIND, kind)
+        mark_experts(layer, kind)
         setattr(layer, WEIGHT_ONLY, is_weight_only())
     return taken
 

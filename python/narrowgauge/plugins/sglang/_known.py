@@ -33,13 +33,17 @@ MOE_LAYER = RUNNER_CONFIG | names("""
 """)
 
 TOP_K_CONFIG = names("""
-    allow_routed_experts_capture layer_id output_format renormalize routing_method_type runner_backend top_k
-    torch_native
+    allow_routed_experts_capture layer_id output_format renormalize routing_method_type runner_backend
+    shared_experts top_k torch_native
 """)
-GROUPED_TOP_K = TOP_K_CONFIG | names("""
+ANY_TOP_K = TOP_K_CONFIG | names("""
     _correction_bias_cache_key _correction_bias_dtype_cache apply_routed_scaling_factor_on_output correction_bias
-    num_expert_group routed_scaling_factor scoring_func shared_experts topk_group use_grouped_topk
+    fused_shared_experts_scaling_factor num_expert_group routed_scaling_factor scoring_func sqrtsoftplus_log1p
+    topk_group use_grouped_topk
 """)
+
+SHARED_LAYOUT = names("appended_by_layer fusion_disabled num_fused_shared_experts unfused_layers")
+SHARED_EXPERT = names("allow_fused_down hidden_act hidden_size intermediate_size prefix quant_config")
 
 STANDARD_DISPATCH = names("hidden_states hidden_states_pre_quant topk_output")
 TOP_K_OUTPUT = names("packed_topk_ids router_logits topk_ids topk_weights")

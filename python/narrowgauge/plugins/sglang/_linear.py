@@ -24,8 +24,12 @@ from narrowgauge.plugins.sglang._formats import report_other_formats
 from narrowgauge.plugins.sglang._state import KIND, QUANTIZATION, options, policy, quant_config, set_parameter
 
 
-def _block_scale(layer: Any) -> Any:
+def block_scale(layer: Any) -> Any:
     return layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
+
+
+def has_pow2_inputs(method: Any, layer: Any) -> bool:
+    return getattr(quant_config(method, layer), "scale_fmt", None) == "ue8m0"
 
 
 def _dtype(layer: Any) -> Any:
@@ -36,7 +40,7 @@ def _dtype(layer: Any) -> Any:
 def _obstacle(method: Any, layer: Any, block: list[int] | None) -> str | None:
     reason = first(
         (block and tuple(block) != PER_BLOCK, f"their scales cover blocks of {block}"),
-        (block and _block_scale(layer).dtype != torch.float32, "their scales are not float32"),
+        (block and block_scale(layer).dtype != torch.float32, "their scales are not float32"),
         (_dtype(layer) not in HALF_DTYPES, f"their dtype is {_dtype(layer)}"),
         (getattr(method, "use_marlin", False), "Marlin was chosen for them"),
     )
@@ -74,10 +78,10 @@ def _quantized_input(layer: Any, kind: str, given: tuple[Any, ...]) -> tuple[QTe
 def _run(method: Any, layer: Any, x: Any, bias: Tensor | None, output: Tensor | None = None) -> Tensor:
     kind, static = getattr(layer, KIND), getattr(layer, "input_scale", None)
     if kind == BLOCK_FP8:
-        weight = as_weight(kind, layer.weight, _block_scale(layer))
+        weight = as_weight(kind, layer.weight, block_scale(layer))
     else:
         weight = as_weight(kind, layer.weight.t(), layer.weight_scale)
-    pow2 = kind == BLOCK_FP8 and getattr(quant_config(method, layer), "scale_fmt", None) == "ue8m0"
+    pow2 = kind == BLOCK_FP8 and has_pow2_inputs(method, layer)
 
     if isinstance(x, tuple):
         (a, out_dtype), x = _quantized_input(layer, kind, x), x[0]

@@ -28,6 +28,7 @@ from narrowgauge.plugins.sglang._state import (
     KIND,
     MOE_LAYER,
     QUANTIZATION,
+    mark_experts,
     policy,
     set_parameter,
 )
@@ -138,7 +139,7 @@ def _take(original: Hook, method: Any, layer: Any, kind: str) -> None:
         layer.dispatcher.set_quant_config(sent)
     else:
         layer.dispatcher.set_quant_config({"weight_dtype": torch.float8_e4m3fn, "use_mxfp8": False})
-    setattr(layer, KIND, kind)
+    mark_experts(layer, kind)
 
 
 def _prepare_fp8(original: Hook, self: Any, layer: Any) -> None:

@@ -23,11 +23,18 @@ WEIGHT_ONLY = "narrowgauge_weight_only"
 
 policy = Policy("SGLang")
 
+moe_layer_ids: set[int] = set()  # of the layers whose experts were taken over
+
 _max_sms: int | None = None
 
 
 def options(experts: Experts | None = None, expected_rows: int | None = None) -> Options | None:
     return as_options(is_batch_invariant_mode_enabled(), _max_sms, experts, expected_rows)
+
+
+def mark_experts(layer: Any, kind: str) -> None:
+    setattr(layer, KIND, kind)
+    moe_layer_ids.add(layer.layer_id)
 
 
 def quant_config(method: Any, layer: Any) -> Any:

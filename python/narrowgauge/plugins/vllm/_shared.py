@@ -7,6 +7,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 
 from narrowgauge import PER_BLOCK, Experts, QTensor
+from narrowgauge.plugins._layers import unlike_routed
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.vllm import _known
@@ -40,14 +41,11 @@ def shared_obstacle(mlp: Any, routed: Experts) -> str | None:
     )
     if not are_ours:
         return "their projections are not plain block FP8 layers that narrowgauge runs"
-    # Another would run after the routed experts, where vLLM runs it beside them.
-    is_alike = (
-        (routed.down.block, routed.activation, routed.limit) == (PER_BLOCK, "silu", None)
-        and routed.down.shape[1:] == mlp.down_proj.weight.shape
-        and routed.down.shape[2] % PER_BLOCK[0] == 0
-    )
     reason = first(
-        (not is_alike, "they differ from the routed experts in size, format or activation"),
+        (
+            unlike_routed(mlp.down_proj.weight, routed),
+            "they differ from the routed experts in size, format or activation",
+        ),
         (mlp.down_proj.reduce_results and mlp.down_proj.tp_size > 1, "they reduce their own result"),
         (
             gate is not None and not (is_plain_product(gate) and gate.bias is None),
