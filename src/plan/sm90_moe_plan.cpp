@@ -74,7 +74,7 @@ std::vector<std::string> list_plans(const MoeProblem& problem, const Device& dev
        {"sm90-pairs", "sm90-pairs up_stages=3 down_stages=3 strips=4", "sm90-experts", "sm90-tiles",
         "sm90-tiles tile_m=16 stages=5", "sm90-tiles tile_m=64 slab=2 ring=2 combine=2",
         "sm90-tiles tile_m=144 slab=1048576 combine=4", "sm90-tiles tile_m=128 slab=1048576 combine=4",
-        "sm90-tiles tile_m=96", "sm90-tiles slab=5 run=3 combine_run=2",
+        "sm90-tiles tile_m=96", "sm90-tiles slab=5 run=3 combine_run=2 sorters=2 count_first=1",
         "sm90-tiles slab=1 ring=2 sparse_slab=2", "sm90-tiles slab=1 ring=1 stages=3 sorters=3",
         in_passes.c_str()}) {
     const MoePlan plan = plan_from(text, problem, device);

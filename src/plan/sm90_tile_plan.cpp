@@ -157,6 +157,8 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
     plan.stages = plan.kernel->stages;
     while (plan.stages > kMinStages && shared_bytes(plan, problem) > device.shared_bytes) --plan.stages;
   }
+  // Otherwise each sorting CTA reads all the ids, which only quantising the tokens hides.
+  choose(plan.count_first, pairs >= 16384 && problem.x.dtype == NG_E4M3 ? 1 : 0);
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
   choose(plan.sparse_slab, sparse_slab_for(plan, problem));
@@ -177,8 +179,8 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
   // stage, and where a slab is passing through, it is often evicted first. Loading two stages together also
   // spares it.
   choose(plan.fetch, !light && plan.in_l2 != 0 && rows > 1.5 * kStepM ? 128 : 256);
-  // From an average of two rows, nearly every expert is read. Light stages gain nothing.
-  choose(plan.prefetch, !light && rows >= 2 ? (device.l2_bytes >> 20) * 2 / 5 : 0);
+  // From an average of half a row, enough of the first experts are read. Light stages gain nothing.
+  choose(plan.prefetch, !light && rows >= 0.5 ? (device.l2_bytes >> 20) * 2 / 5 : 0);
   choose(plan.burst, !light && rows < 0.75 * kSmallTileM ? 2 : 1);
   choose(plan.combine_stages,
          static_cast<int>(std::clamp<int64_t>(ceil_div(slab_pairs, stage_pairs(plan, problem) * ctas * 2 / 3),
@@ -312,6 +314,7 @@ TileWorkspace workspace_for(const TilePlan& plan, const MoeProblem& problem) {
     return std::exchange(end, end + static_cast<size_t>(round_up(bytes, TileWorkspace::kAlignment)));
   };
   workspace.counters = take(int64_t{schedule.counter_count()} * 4);
+  workspace.share_counts = take(int64_t{plan.count_first} * plan.sort_ctas * problem.experts() * 4);
   workspace.expert_table = take(int64_t{problem.experts() + 1} * 8);
   workspace.sorted_pairs = take(pairs * 8);
   // For the smallest tickets, since the size of a stage may depend on where the scales lie.

@@ -31,6 +31,7 @@ struct TilePlan {
   int burst = plan::kOpen;           // stages that are loaded together
   int prefetch = plan::kOpen;        // MB of the first experts' weights that may be asked of L2 ahead
   int sort_ctas = plan::kOpen;
+  int count_first = plan::kOpen;  // whether a kernel counts the pairs before they are sorted
   int in_l2 = plan::kOpen;  // whether the expert outputs are meant to stay in L2 until they are combined
 
   const Kernel* kernel = nullptr;
@@ -55,7 +56,8 @@ struct TilePlan {
                       Field{"run", &TilePlan::run, 1, 64},
                       Field{"combine_run", &TilePlan::combine_run, 1, 64},
                       Field{"sparse_slab", &TilePlan::sparse_slab, 0, kMany},
-                      Field{"prefetch", &TilePlan::prefetch, 0, 1024}};
+                      Field{"prefetch", &TilePlan::prefetch, 0, 1024},
+                      Field{"count_first", &TilePlan::count_first, 0, 1}};
   }
 };
 
@@ -63,7 +65,7 @@ struct TilePlan {
 struct TileWorkspace {
   static constexpr int kAlignment = 256;
 
-  size_t counters = 0, expert_table = 0, sorted_pairs = 0, live_pairs = 0;
+  size_t counters = 0, share_counts = 0, expert_table = 0, sorted_pairs = 0, live_pairs = 0;
   size_t tokens = 0, hidden = 0, expert_outputs = 0;
   size_t bytes = 0;  // with room to reach that boundary
 };

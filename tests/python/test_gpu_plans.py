@@ -220,7 +220,12 @@ def test_wide_slabs_give_the_same_bits_for_any_share_of_live_pairs(gpu, top_k, e
     assert_right(call, plans=lambda call: call.plans()[:1])
     if call.plans()[0].startswith("sm90"):
         expected = run_into_poison(call)
-        for fields in ["", " sorters=1 in_l2=1", " sorters=7 combine=3"]:
+        for fields in [
+            "",
+            " sorters=1 in_l2=1",
+            " sorters=7 combine=3 count_first=0",
+            " sorters=40 count_first=1",
+        ]:
             plan = f"sm90-tiles slab=1 ring=2 sparse_slab=3{fields}"
             assert_same_bits(run_guarded(call.with_options(plan=plan)), expected, plan)
 

@@ -54,7 +54,7 @@ struct MoeParams {
   MoeSchedule schedule;
   int most_sparse_pairs;  // that may be live, for sparse_schedule to fit the ring
 
-  // Written by the first kernel, though the tokens may be x itself.
+  // Written by the prepare kernel, though the tokens may be x itself.
   GroupRows tokens;
   Divisor pairs_in_token_row;  // top-k, or 1 where each pair has a row of its own
   int* expert_table;           // row_begin, then tile_begin
@@ -62,7 +62,7 @@ struct MoeParams {
   sm90::LivePairs* live_pairs;  // for the tokens of each combine ticket
   int* counters;
 
-  // Written by the second, as is up.epilogue.hidden, which has one row for each sorted pair.
+  // Written by the MoE kernel, as is up.epilogue.hidden, which has one row for each sorted pair.
   uint8_t* expert_outputs;  // [place in the ring][rank][kExpertOutputBytes]
 
   sm90::StageLayout stages;
@@ -83,7 +83,7 @@ struct MoeParams {
   MoeSchedule sparse_schedule;
 };
 
-// What the first kernel needs of MoeParams. A launch costs the host time for each byte of its parameters.
+// What the prepare kernel needs of MoeParams. A launch costs the host time for each byte of parameters.
 struct PreparedPass {
   Divisor top_k;
   MoeSchedule schedule;
@@ -101,6 +101,7 @@ struct PreparedPass {
 struct PrepareParams {
   Inputs inputs;
   int sort_ctas;
+  int* share_counts;  // [sorting CTA][expert], or null where each of them counts all the pairs itself
   bool writes_tokens, by_pair, in_fragment_order, weight_only;  // the rows of moe.tokens
 
   // Filled in by launch_prepare.

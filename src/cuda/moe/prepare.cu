@@ -1,6 +1,6 @@
-// The first kernel of an MoE pass. Its CTAs have one of three jobs, and none waits for another:
+// The kernel that prepares an MoE pass. Its CTAs have one of three jobs, and none waits for another:
 // sort the pairs by expert, list the live ones for the combine and zero the counters, or write the tokens as
-// the tiles take them.
+// the tiles take them. Where the sort would outlast the others, a small kernel counts for it beforehand.
 #include "cuda/moe/prepare.hpp"
 
 #include <cub/block/block_scan.cuh>
@@ -130,7 +130,29 @@ __device__ __forceinline__ void place_pairs(const PrepareParams& params, int beg
   } while (begin < end);
 }
 
-// Every sorting CTA counts all the pairs, and so learns alone where its own share of them goes.
+// Adds up what count_kernel found in the shares before the `cta`th, and in the rest.
+__device__ __forceinline__ void add_share_counts(const PrepareParams& params, int cta, int* before,
+                                                 int* rest) {
+  constexpr int kWarps = kThreads / kLanes;
+  const int experts = params.moe.schedule.experts;
+#pragma unroll 1
+  for (int share = static_cast<int>(threadIdx.x / kLanes); share < params.sort_ctas; share += kWarps) {
+#pragma unroll 1
+    for (int first = own_lane(); first < experts; first += kPairsInFlight * kLanes) {
+      int counts[kPairsInFlight];
+#pragma unroll
+      for (int i = 0; i < kPairsInFlight; ++i)
+        counts[i] =
+            first + i * kLanes < experts ? params.share_counts[share * experts + first + i * kLanes] : 0;
+#pragma unroll
+      for (int i = 0; i < kPairsInFlight; ++i) {
+        if (counts[i] != 0) atomicAdd((share < cta ? before : rest) + first + i * kLanes, counts[i]);
+      }
+    }
+  }
+}
+
+// Every sorting CTA learns the counts of all the pairs, and so where its own share of them goes.
 // The order inside an expert varies from run to run; no result depends on it.
 template <class Id>
 __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta, bool real) {
@@ -154,7 +176,11 @@ __device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta,
   const auto count = [&](int pair, int expert) {
     atomicAdd((pair < share_begin ? before : rest) + expert, 1);
   };
-  for_each_pair<Id>(params, for_each_plain_pair<Id>(params, pairs, count), pairs, count);
+  if (params.share_counts == nullptr) {
+    for_each_pair<Id>(params, for_each_plain_pair<Id>(params, pairs, count), pairs, count);
+  } else if (real) {
+    add_share_counts(params, cta, before, rest);
+  }
   __syncthreads();
 
   uint64_t sums[kExpertsPerThread];  // rows in the low word, M tiles in the high
@@ -348,9 +374,34 @@ __global__ void __launch_bounds__(kThreads, kCtasOnSm)
   }
 }
 
+// Each expert's pairs, in each sorting CTA's share.
+template <class Id>
+__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ PrepareParams params) {
+  __shared__ int counts[kMaxExperts];
+  ptx::griddepcontrol_launch_dependents();
+  const int experts = params.moe.schedule.experts,
+            pairs = params.moe.schedule.tokens * params.moe.top_k.value;
+  const int thread = static_cast<int>(threadIdx.x);
+  for (int share = static_cast<int>(blockIdx.x); share < params.sort_ctas;
+       share += static_cast<int>(gridDim.x)) {
+    for (int expert = thread; expert < experts; expert += kThreads) counts[expert] = 0;
+    __syncthreads();
+    ptx::griddepcontrol_wait();
+    const int begin = share * params.sort_share;
+    for_each_pair<Id>(params, begin, min(begin + params.sort_share, pairs),
+                      [&](int, int expert) { atomicAdd(counts + expert, 1); });
+    __syncthreads();
+    for (int expert = thread; expert < experts; expert += kThreads)
+      params.share_counts[share * experts + expert] = counts[expert];
+  }
+}
+
 }  // namespace
 
-void load_prepare_kernel() { load_kernel(prepare_kernel); }
+void load_prepare_kernels() {
+  for (const auto kernel : {count_kernel<int32_t>, count_kernel<int64_t>, prepare_kernel})
+    load_kernel(kernel);
+}
 
 void launch_prepare(PrepareParams& params, const Placement& placement) {
   const MoeSchedule& schedule = params.moe.schedule;
@@ -363,6 +414,10 @@ void launch_prepare(PrepareParams& params, const Placement& placement) {
   if (params.writes_tokens)
     params.ctas += ceil_div((params.by_pair ? pairs : schedule.tokens) * schedule.up_k_tiles, kGroupsPerCta);
   params.rehearse = placement.whole_device && params.ctas <= kCtasOnSm * placement.sms;
+  if (params.share_counts != nullptr) {
+    launch(params.inputs.ids.dtype == NG_INT32 ? count_kernel<int32_t> : count_kernel<int64_t>,
+           placement.grid(std::min(params.sort_ctas, placement.sms), kThreads), placement.stream, params);
+  }
   const int ctas = placement.whole_device ? params.ctas : std::min(params.ctas, placement.sms);
   launch(prepare_kernel, placement.grid(ctas, kThreads), placement.stream, params);
 }

@@ -1,4 +1,4 @@
-// The first kernel of an MoE pass.
+// The kernels that prepare an MoE pass.
 #pragma once
 
 #include "cuda/moe/params.hpp"
@@ -6,7 +6,7 @@
 
 namespace ng::gpu {
 
-void load_prepare_kernel();
+void load_prepare_kernels();
 void launch_prepare(PrepareParams& params, const Placement& placement);
 
 }  // namespace ng::gpu

@@ -27,7 +27,7 @@ void load_kernels(Device& device) {
       if (function != nullptr) gpu::load_kernel(function, device.shared_bytes);
     }
   }
-  gpu::load_prepare_kernel();
+  gpu::load_prepare_kernels();
   load_prelude_kernels();
   load_convert_kernel();
   load_gemv_kernels();

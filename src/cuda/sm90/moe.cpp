@@ -1,4 +1,4 @@
-// Launching an MoE layer: two kernels for each pass over the tokens.
+// Launching an MoE layer: the prepare and MoE kernels, for each pass over the tokens.
 #include "cuda/moe/prepare.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/decode/run.hpp"
@@ -73,6 +73,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
 
   gpu::PrepareParams prepare{};
   prepare.sort_ctas = plan.sort_ctas;
+  if (plan.count_first != 0) prepare.share_counts = reinterpret_cast<int*>(base + layout.share_counts);
   prepare.writes_tokens = !reads_tokens_in_place(plan, problem);
   prepare.by_pair = problem.has_tokens_by_pair();
   prepare.in_fragment_order = takes_fragment_order(plan.kernel->kind(), Family::kMoe);
