@@ -154,3 +154,27 @@ def test_other_blocks_stay_sglangs_even_if_strict(one_rank, policy, calls, name,
     block.mlp.forward = lambda x, **_: torch.zeros_like(x)  # SGLang has only a GPU kernel for a limit
     block.run()
     assert not calls and any(reason in line for line in policy.logged)
+
+
+@pytest.mark.parametrize("part", ["gate", "topk", "experts", "shared_experts.down_proj"])
+def test_a_forward_hook_on_a_part_still_runs(one_rank, policy, calls, part):
+    block, hook = Block("glm"), mock.Mock(return_value=None)
+    block.block.get_submodule(part).register_forward_hook(hook)
+    block.run()
+    assert hook.called and not calls and any("forward hooks" in line for line in policy.logged)
+
+
+def test_an_offloader_still_wraps_the_experts(one_rank, calls):
+    block = Block("glm")
+    experts = block.block.experts
+    experts.forward = mock.Mock(wraps=experts.forward)
+    block.run()
+    assert experts.forward.called and not calls
+
+
+def test_an_offloaded_bias_is_declined(one_rank):
+    from narrowgauge.plugins.sglang._routing import scoring_obstacle
+
+    config = Block("glm").block.topk.topk_config
+    assert scoring_obstacle(config, ROUTED, torch.device("cpu")) is None
+    assert "offloaded" in scoring_obstacle(config, ROUTED, torch.device("cuda", 0))

@@ -132,6 +132,15 @@ def test_the_whole_block(config, calls, kind, has_gate, mode):
     assert row_errors(block.shared.mlp(x), block.shared.expected(x)).median() < 0.03
 
 
+def test_forward_hooks_on_the_router_and_the_shared_expert_still_run(config, calls):
+    block, hook = Block("deepseek_v3", shared=Shared()), mock.Mock(return_value=None)
+    block.gate.quant_method.process_weights_after_loading(block.gate)
+    for part in (block.gate, block.shared.mlp.down_proj):
+        part.register_forward_hook(hook)
+    block.run(config)
+    assert hook.call_count == 2 and calls[0].kwargs["shared"] is None
+
+
 class OtherMLP(DeepseekV2MLP):
     def forward(self, x):
         return 2 * super().forward(x)

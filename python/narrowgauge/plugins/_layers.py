@@ -49,6 +49,11 @@ def routing_obstacle(experts: int, top_k: int) -> str | None:
     )
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """They would not run if `moe_block` took the module's place."""
+    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+
+
 def unlike_routed(shared_down: Tensor, routed: Experts) -> bool:
     """Such a block FP8 shared expert would run after the routed experts, where an engine runs it beside them."""
     return (

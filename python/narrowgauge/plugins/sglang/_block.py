@@ -13,7 +13,7 @@ from torch import Tensor
 
 from narrowgauge import Router, moe_block
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import MOST_BLOCK_TOKENS
+from narrowgauge.plugins._layers import MOST_BLOCK_TOKENS, has_forward_hooks
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins.sglang import _known
 from narrowgauge.plugins.sglang._experts import as_experts, empty_result
@@ -41,13 +41,20 @@ def block_obstacle(layer: Any, top_k: Any, routed_count: int, known: Set[str]) -
     )
 
 
-def takes_block(layer: Any, x: Tensor, find_obstacle: Callable[[], str | None]) -> bool:
+def takes_block(block: Any, x: Tensor, find_obstacle: Callable[[], str | None]) -> bool:
+    def obstacle() -> str | None:
+        reason = first(
+            ("forward" in vars(block.experts), "their experts' forward pass is wrapped, as for offloading"),
+            (any(map(has_forward_hooks, block.children())), "their parts have forward hooks"),
+        )
+        return reason or find_obstacle()
+
     # A compiled graph serves every batch size.
     return (
         not torch.compiler.is_compiling()
-        and hasattr(layer, KIND)
+        and hasattr(block.experts, KIND)
         and 0 < len(x) <= MOST_BLOCK_TOKENS
-        and policy.takes("the routing of small batches", x.device, find_obstacle, extra=True)
+        and policy.takes("the routing of small batches", x.device, obstacle, extra=True)
     )
 
 
@@ -82,7 +89,7 @@ def softmax_block(gate_name: str, gate_class: Any) -> Hook:
 
     def forward(original: Hook, self: Any, hidden_states: Tensor) -> Any:
         x, gate = hidden_states, getattr(self, gate_name)
-        if not takes_block(self.experts, x, lambda: obstacle(self, gate, x)):
+        if not takes_block(self, x, lambda: obstacle(self, gate, x)):
             return original(self, x)
         experts = as_experts(self.experts)
         return moe_block(
@@ -92,7 +99,7 @@ def softmax_block(gate_name: str, gate_class: Any) -> Hook:
     return forward
 
 
-def grouped_obstacle(block: Any, gate_class: type, mlp_class: type) -> str | None:
+def grouped_obstacle(block: Any, gate_class: Any, mlp_class: Any) -> str | None:
     """For a block that is built as DeepSeek-V3's is."""
     if type(block.gate) is not gate_class:
         return "their parts are of other classes"
@@ -110,7 +117,7 @@ def grouped_obstacle(block: Any, gate_class: type, mlp_class: type) -> str | Non
     return (
         reason
         or block_obstacle(layer, block.topk, routed_count, _known.ANY_TOP_K)
-        or scoring_obstacle(config, routed_count)
+        or scoring_obstacle(config, routed_count, block.gate.weight.device)
         or shared_obstacle(layer, getattr(block, "shared_experts", None), mlp_class)
     )
 

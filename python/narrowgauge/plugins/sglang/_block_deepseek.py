@@ -39,7 +39,7 @@ def _forward(
     leave_output_sum: bool = False,
 ) -> Any:
     x = hidden_states
-    if skip_shared_experts or use_vision_topk or not takes_block(self.experts, x, lambda: _obstacle(self)):
+    if skip_shared_experts or use_vision_topk or not takes_block(self, x, lambda: _obstacle(self)):
         flags = skip_shared_experts, use_vision_topk, return_moe_output, leave_output_sum
         return original(self, x, gemm_output_zero_allocator, input_ids, input_ids_global, *flags)
     return _run(self, x, return_moe_output or leave_output_sum)
@@ -58,7 +58,7 @@ def _forward_on_two_streams(
 ) -> Any:
     """SGLang captures this one where the shared expert is not fused."""
     x = hidden_states
-    if use_vision_topk or not takes_block(self.experts, x, lambda: _obstacle(self)):
+    if use_vision_topk or not takes_block(self, x, lambda: _obstacle(self)):
         flags = use_vision_topk, return_moe_output, leave_output_sum
         return original(self, x, gemm_output_zero_allocator, input_ids, input_ids_global, *flags)
     return _run(self, x, return_moe_output or leave_output_sum)

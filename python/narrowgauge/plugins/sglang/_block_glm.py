@@ -11,7 +11,7 @@ from narrowgauge.plugins.sglang._block import grouped_obstacle, run_grouped, tak
 
 def _forward(original: Hook, self: Any, hidden_states: Tensor, forward_batch: Any = None) -> Any:
     x = hidden_states
-    if takes_block(self.experts, x, lambda: grouped_obstacle(self, Glm4MoeGate, Glm4MoeMLP)):
+    if takes_block(self, x, lambda: grouped_obstacle(self, Glm4MoeGate, Glm4MoeMLP)):
         return run_grouped(self, x)
     return original(self, x, forward_batch)
 

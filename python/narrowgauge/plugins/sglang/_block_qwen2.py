@@ -28,7 +28,7 @@ def _forward(
     original: Hook, self: Any, hidden_states: Tensor, forward_batch: Any = None, defer_finalize: bool = False
 ) -> Any:
     x = hidden_states
-    if defer_finalize or not takes_block(self.experts, x, lambda: _obstacle(self, x)):
+    if defer_finalize or not takes_block(self, x, lambda: _obstacle(self, x)):
         return original(self, x, forward_batch, defer_finalize)
     routed, shared = routed_and_shared(self.experts, self.shared_expert)
     y = moe_block(

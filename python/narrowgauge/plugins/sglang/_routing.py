@@ -59,7 +59,7 @@ def scoring_of(config: Any) -> dict[str, Any]:
     }
 
 
-def scoring_obstacle(config: Any, experts: int) -> str | None:
+def scoring_obstacle(config: Any, experts: int, device: torch.device) -> str | None:
     """Beyond these, SGLang's own kernels differ among themselves."""
     bias, given = config.correction_bias, scoring_of(config)
     scorings: tuple[str, ...] = ("softmax", "sigmoid")
@@ -77,6 +77,7 @@ def scoring_obstacle(config: Any, experts: int) -> str | None:
             and (bias.shape != (experts,) or bias.dtype not in (torch.float32, *HALF_DTYPES)),
             "their bias is not a float32 or 16-bit value for each expert",
         ),
+        (bias is not None and bias.device != device, "their bias is offloaded"),
         (rest or given["top_k"] > size * given["top_groups"], "their groups are uneven"),
     )
     return reason or routing_obstacle(experts, given["top_k"])
@@ -94,7 +95,7 @@ def _obstacle(logits: Tensor, config: Any, arguments: dict[str, Any]) -> str | N
         or unknown_top_k(config, _known.ANY_TOP_K)
         or unknown_argument("select_experts", arguments, {"layer_id", *_CHOICE_ARGUMENTS})
         or choice_obstacle(*map(arguments.get, _CHOICE_ARGUMENTS))
-        or scoring_obstacle(config, logits.shape[1])
+        or scoring_obstacle(config, logits.shape[1], logits.device)
     )
 
 

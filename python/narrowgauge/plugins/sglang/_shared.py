@@ -21,7 +21,7 @@ def _is_ours(layer: Any, kind: type) -> bool:
     return is_taken and layer.bias is None and not has_pow2_inputs(layer.quant_method, layer)
 
 
-def shared_obstacle(layer: Any, mlp: Any, mlp_class: type) -> str | None:
+def shared_obstacle(layer: Any, mlp: Any, mlp_class: Any) -> str | None:
     """`layer` has the routed experts. An `mlp_class` computes down(silu(gate) * up)."""
     if mlp is None:
         return first((layer.num_fused_shared_experts > 1, "they have several shared experts"))

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 
 from narrowgauge import Router
-from narrowgauge.plugins._layers import routing_obstacle
+from narrowgauge.plugins._layers import has_forward_hooks, routing_obstacle
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.vllm import _known
@@ -28,6 +28,7 @@ def is_plain_product(layer: Any) -> bool:
         type(layer) in (GateLinear, ReplicatedLinear)
         and type(layer.quant_method) is UnquantizedLinearMethod
         and not layer.skip_bias_add
+        and not has_forward_hooks(layer)
     )
 
 

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 
 from narrowgauge import PER_BLOCK, Experts, QTensor
-from narrowgauge.plugins._layers import unlike_routed
+from narrowgauge.plugins._layers import has_forward_hooks, unlike_routed
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins._settings import unknown_setting
 from narrowgauge.plugins.vllm import _known
@@ -46,6 +46,7 @@ def shared_obstacle(mlp: Any, routed: Experts) -> str | None:
             unlike_routed(mlp.down_proj.weight, routed),
             "they differ from the routed experts in size, format or activation",
         ),
+        (has_forward_hooks(mlp), "they have forward hooks"),
         (mlp.down_proj.reduce_results and mlp.down_proj.tp_size > 1, "they reduce their own result"),
         (
             gate is not None and not (is_plain_product(gate) and gate.bias is None),
