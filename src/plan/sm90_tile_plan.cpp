@@ -157,8 +157,7 @@ TilePlan fill(TilePlan plan, const MoeProblem& problem, const Device& device) {
     plan.stages = plan.kernel->stages;
     while (plan.stages > kMinStages && shared_bytes(plan, problem) > device.shared_bytes) --plan.stages;
   }
-  // Otherwise each sorting CTA reads all the ids, which only quantising the tokens hides.
-  choose(plan.count_first, pairs >= 16384 && problem.x.dtype == NG_E4M3 ? 1 : 0);
+  choose(plan.count_first, pairs >= 16384 ? 1 : 0);
   choose(plan.sort_ctas, std::clamp(pairs / 2048, 1, std::min(ctas, 32)));
   choose_slabs(plan, problem, device);
   choose(plan.sparse_slab, sparse_slab_for(plan, problem));

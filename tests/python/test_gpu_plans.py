@@ -230,6 +230,21 @@ def test_wide_slabs_give_the_same_bits_for_any_share_of_live_pairs(gpu, top_k, e
             assert_same_bits(run_guarded(call.with_options(plan=plan)), expected, plan)
 
 
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(("tokens", "experts"), [(102, 7), (103, 1023), (512, 1024), (513, 130)])
+def test_every_way_to_sort_gives_the_same_bits(gpu, tokens, experts, id_dtype):
+    """One CTA takes up to 2560 pairs in rounds of 512. Here a fifth of them are dead."""
+    call = random_call(gpu, tokens=tokens, top_k=5, experts=experts, hidden=128, intermediate=128)
+    dead = torch.rand(call.ids.shape, device=gpu) < 0.2
+    call = call.but(ids=call.ids.masked_fill(dead, -1).to(id_dtype))
+    assert_right(call, plans=lambda call: call.plans()[:1])
+    if call.plans()[0].startswith("sm90"):
+        expected = run_into_poison(call)
+        for fields in ["sorters=1 tile_m=16 combine=2", "sorters=2", "sorters=1 count_first=1"]:
+            plan = f"sm90-tiles {fields}"
+            assert_same_bits(run_guarded(call.with_options(plan=plan)), expected, plan)
+
+
 def test_many_rows_of_int4_may_go_to_a_misaligned_output(gpu):
     """The plan that converts the weights once is chosen for these, and cannot store there."""
     call = random_gemm(gpu, "dense", "row_int4", 8192, 4096, 2048, data="normal")

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "cuda/parts/gemm.hpp"
+#include "cuda/parts/span.hpp"
 #include "cuda/ptx/l2_policy.hpp"
 #include "plan/moe_schedule.hpp"
 #include "plan/sm90_layout.hpp"
@@ -71,9 +72,8 @@ struct MoeParams {
   int burst;                     // stages that are loaded together
   int lookahead;                 // stages still to load when a CTA draws its next ticket
   ptx::L2Policy outputs_policy;  // evict-last where they are meant to stay in L2
-  const uint8_t* first_weights;  // of the first experts, which are asked of L2 while the kernel waits
-  int prefetch_bytes;
-  bool has_late_step;                                  // late scales, or a bias
+  Span first_weights;            // of the first experts, which are asked of L2 while the kernel waits
+  bool has_late_step;            // late scales, or a bias
   bool constant_token_scales, constant_hidden_scales;  // along K
 
   // Last, so that other layers never fetch these.
@@ -108,7 +108,7 @@ struct PrepareParams {
   int sort_share;      // pairs that a sorting CTA places
   Divisor list_pairs;  // of a combine ticket
   int listing_ctas, ctas;
-  bool rehearse;
+  bool rehearse, has_few_pairs;
 
   PreparedPass moe;
 };

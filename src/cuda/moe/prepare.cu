@@ -1,11 +1,9 @@
 // The kernel that prepares an MoE pass. Its CTAs have one of three jobs, and none waits for another:
 // sort the pairs by expert, list the live ones for the combine and zero the counters, or write the tokens as
-// the tiles take them. Where the sort would outlast the others, a small kernel counts for it beforehand.
+// the tiles take them. In a large batch, a small kernel counts for the sort beforehand.
 #include "cuda/moe/prepare.hpp"
 
-#include <cub/block/block_scan.cuh>
-
-#include "cuda/moe/inputs.cuh"
+#include "cuda/moe/sort_pairs.cuh"
 #include "cuda/parts/fragment_order.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
@@ -13,10 +11,8 @@
 namespace ng::gpu {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kExpertsPerThread = kMaxExperts / kThreads;
-constexpr int kAtOnce = 4;  // ids that a thread loads one by one
-constexpr int kPairsInFlight = 8;
+using namespace prepare;
+
 constexpr int kListsInCta = kThreads / sm90::LivePairs::kMost;
 constexpr int kCtasOnSm = 2;
 constexpr int kGroupsPerThread = 2;
@@ -33,181 +29,6 @@ __device__ __forceinline__ void rehearse_and_run(const PrepareParams& params, Bo
     asm volatile("" : "+r"(opaque));  // or the compiler would make two copies of the body
     body(opaque != 0);
   }
-}
-
-// Those of every kThreads-th pair from `first` on, or -1.
-template <class Id>
-__device__ __forceinline__ void load_experts(int (&experts)[kAtOnce], const PrepareParams& params, int first,
-                                             int end) {
-  const View& view = params.inputs.ids;
-  Id ids[kAtOnce];
-#pragma unroll
-  for (int i = 0; i < kAtOnce; ++i) {
-    const int pair = first + i * kThreads;
-    ids[i] = pair < end ? static_cast<const Id*>(view.data)[pair_offset(params.moe.top_k, view, pair)] : -1;
-  }
-#pragma unroll
-  for (int i = 0; i < kAtOnce; ++i) experts[i] = expert_of(params.inputs, ids[i]);
-}
-
-// Calls visit(pair, expert) for the pairs in [begin, end) that have one. It runs once even if there are none.
-template <class Id, class Visit>
-__device__ __forceinline__ void for_each_pair(const PrepareParams& params, int begin, int end, Visit visit) {
-  int first = begin + static_cast<int>(threadIdx.x);
-#pragma unroll 1
-  do {
-    int experts[kAtOnce];
-    load_experts<Id>(experts, params, first, end);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (experts[i] >= 0) visit(first + i * kThreads, experts[i]);
-    }
-    first += kAtOnce * kThreads;
-  } while (first < end);
-}
-
-// The same from pair 0, sixteen bytes a load, where the ids are contiguous. Returns the pairs covered.
-template <class Id, class Visit>
-__device__ __forceinline__ int for_each_plain_pair(const PrepareParams& params, int end, Visit visit) {
-  constexpr int kPerLoad = 16 / sizeof(Id);
-  const View& ids = params.inputs.ids;
-  if (ids.col_stride != 1 || ids.row_stride != ids.cols || reinterpret_cast<uintptr_t>(ids.data) % 16 != 0 ||
-      params.inputs.expert_map.present() || end <= 4 * kThreads) {
-    return 0;
-  }
-  const int loads = end / kPerLoad;
-  for (int first = static_cast<int>(threadIdx.x); first < loads; first += kPairsInFlight * kThreads) {
-    uint4 loaded[kPairsInFlight];
-#pragma unroll
-    for (int i = 0; i < kPairsInFlight; ++i) {
-      loaded[i] = {~0U, ~0U, ~0U, ~0U};
-      if (first + i * kThreads < loads) loaded[i] = static_cast<const uint4*>(ids.data)[first + i * kThreads];
-    }
-#pragma unroll
-    for (int i = 0; i < kPairsInFlight; ++i) {
-#pragma unroll
-      for (int j = 0; j < kPerLoad; ++j) {
-        const auto id = reinterpret_cast<const std::make_unsigned_t<Id>*>(&loaded[i])[j];
-        if (id < static_cast<unsigned>(params.moe.schedule.experts))
-          visit((first + i * kThreads) * kPerLoad + j, static_cast<int>(id));
-      }
-    }
-  }
-  return loads * kPerLoad;
-}
-
-// Gives the live pairs of [begin, end) their rows, from next_row[expert] on, and their ranks, from `rank` on.
-template <class Id>
-__device__ __forceinline__ void place_pairs(const PrepareParams& params, int begin, int end, int* next_row,
-                                            int rank) {
-  constexpr int kWarps = kThreads / kLanes;
-  __shared__ int warp_counts[kAtOnce][kWarps];
-  const PreparedPass& moe = params.moe;
-  const int thread = static_cast<int>(thread_index()), warp = thread / kLanes, lane = thread % kLanes;
-#pragma unroll 1
-  do {
-    int experts[kAtOnce];
-    load_experts<Id>(experts, params, begin + thread, end);
-    unsigned live_lanes[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      live_lanes[i] = __ballot_sync(kWholeWarp, experts[i] >= 0);
-      if (lane == 0) warp_counts[i][warp] = __popc(live_lanes[i]);
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int count = lane < kWarps ? warp_counts[i][lane] : 0;
-      const int own_rank = rank + __reduce_add_sync(kWholeWarp, lane < warp ? count : 0) +
-                           __popc(live_lanes[i] & ((1U << lane) - 1));
-      rank += __reduce_add_sync(kWholeWarp, count);
-      const int pair = begin + i * kThreads + thread, list = params.list_pairs.quotient(pair);
-      if (pair < end && pair == list * params.list_pairs.value) moe.live_pairs[list].first_rank = own_rank;
-      if (experts[i] >= 0) moe.sorted_pairs[atomicAdd(next_row + experts[i], 1)] = {pair, own_rank};
-    }
-    __syncthreads();
-    begin += kAtOnce * kThreads;
-  } while (begin < end);
-}
-
-// Adds up what count_kernel found in the shares before the `cta`th, and in the rest.
-__device__ __forceinline__ void add_share_counts(const PrepareParams& params, int cta, int* before,
-                                                 int* rest) {
-  constexpr int kWarps = kThreads / kLanes;
-  const int experts = params.moe.schedule.experts;
-#pragma unroll 1
-  for (int share = static_cast<int>(threadIdx.x / kLanes); share < params.sort_ctas; share += kWarps) {
-#pragma unroll 1
-    for (int first = own_lane(); first < experts; first += kPairsInFlight * kLanes) {
-      int counts[kPairsInFlight];
-#pragma unroll
-      for (int i = 0; i < kPairsInFlight; ++i)
-        counts[i] =
-            first + i * kLanes < experts ? params.share_counts[share * experts + first + i * kLanes] : 0;
-#pragma unroll
-      for (int i = 0; i < kPairsInFlight; ++i) {
-        if (counts[i] != 0) atomicAdd((share < cta ? before : rest) + first + i * kLanes, counts[i]);
-      }
-    }
-  }
-}
-
-// Every sorting CTA learns the counts of all the pairs, and so where its own share of them goes.
-// The order inside an expert varies from run to run; no result depends on it.
-template <class Id>
-__device__ __forceinline__ void sort_pairs(const PrepareParams& params, int cta, bool real) {
-  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scan_storage;
-  __shared__ int before[kMaxExperts];  // pairs ahead of this CTA's share; later, its next free row
-  __shared__ int rest[kMaxExperts];
-  __shared__ int all_before;
-
-  const PreparedPass& moe = params.moe;
-  const int experts = moe.schedule.experts;
-  const int pairs = real ? moe.schedule.tokens * moe.top_k.value : 0;
-  const int share = params.sort_share;
-  const int share_begin = cta * share;
-  const int first_expert = static_cast<int>(threadIdx.x) * kExpertsPerThread;
-  __syncthreads();  // an earlier turn has finished with them
-  for (int i = 0; i < kExpertsPerThread; ++i) before[first_expert + i] = rest[first_expert + i] = 0;
-  if (threadIdx.x == 0) all_before = 0;
-  __syncthreads();
-
-  const auto count = [&](int pair, int expert) {
-    atomicAdd((pair < share_begin ? before : rest) + expert, 1);
-  };
-  if (params.share_counts == nullptr) {
-    for_each_pair<Id>(params, for_each_plain_pair<Id>(params, pairs, count), pairs, count);
-  } else if (real) {
-    add_share_counts(params, cta, before, rest);
-  }
-  __syncthreads();
-
-  uint64_t sums[kExpertsPerThread];  // rows in the low word, M tiles in the high
-  int own_before = 0;
-  for (int i = 0; i < kExpertsPerThread; ++i) {
-    own_before += before[first_expert + i];
-    const unsigned rows = before[first_expert + i] + rest[first_expert + i];
-    sums[i] = static_cast<uint64_t>(moe.schedule.row_tiling.tiles_for(static_cast<int>(rows))) << 32 | rows;
-  }
-  own_before = __reduce_add_sync(kWholeWarp, own_before);
-  if (own_lane() == 0) atomicAdd(&all_before, own_before);
-  uint64_t total;
-  Scan(scan_storage).ExclusiveSum(sums, sums, total);
-  const auto record = [&](int expert, uint64_t sum) {
-    if (cta != 0 || !real) return;
-    moe.expert_table[expert] = static_cast<int>(sum);
-    moe.expert_table[experts + 1 + expert] = static_cast<int>(sum >> 32);
-  };
-  for (int i = 0; i < kExpertsPerThread; ++i) {
-    if (first_expert + i >= experts) break;
-    record(first_expert + i, sums[i]);
-    before[first_expert + i] += static_cast<int>(sums[i]);
-  }
-  if (threadIdx.x == 0) record(experts, total);
-  __syncthreads();
-
-  place_pairs<Id>(params, share_begin, min(share_begin + share, pairs), before, all_before);
 }
 
 // For kListsInCta combine tickets, with a thread for each pair.
@@ -366,33 +187,13 @@ __global__ void __launch_bounds__(kThreads, kCtasOnSm)
         zero_counters(params, cta, real);
         list_live_pairs(params, cta, real);
       });
+    } else if (params.has_few_pairs) {
+      rehearse_and_run(params, [&](bool real) { sort_few_pairs(params, real); });
     } else if (params.inputs.ids.dtype == NG_INT32) {
       rehearse_and_run(params, [&](bool real) { sort_pairs<int32_t>(params, turn, real); });
     } else {
       rehearse_and_run(params, [&](bool real) { sort_pairs<int64_t>(params, turn, real); });
     }
-  }
-}
-
-// Each expert's pairs, in each sorting CTA's share.
-template <class Id>
-__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ PrepareParams params) {
-  __shared__ int counts[kMaxExperts];
-  ptx::griddepcontrol_launch_dependents();
-  const int experts = params.moe.schedule.experts,
-            pairs = params.moe.schedule.tokens * params.moe.top_k.value;
-  const int thread = static_cast<int>(threadIdx.x);
-  for (int share = static_cast<int>(blockIdx.x); share < params.sort_ctas;
-       share += static_cast<int>(gridDim.x)) {
-    for (int expert = thread; expert < experts; expert += kThreads) counts[expert] = 0;
-    __syncthreads();
-    ptx::griddepcontrol_wait();
-    const int begin = share * params.sort_share;
-    for_each_pair<Id>(params, begin, min(begin + params.sort_share, pairs),
-                      [&](int, int expert) { atomicAdd(counts + expert, 1); });
-    __syncthreads();
-    for (int expert = thread; expert < experts; expert += kThreads)
-      params.share_counts[share * experts + expert] = counts[expert];
   }
 }
 
@@ -407,6 +208,7 @@ void launch_prepare(PrepareParams& params, const Placement& placement) {
   const MoeSchedule& schedule = params.moe.schedule;
   const int pairs = schedule.tokens * params.moe.top_k.value;
   params.sort_share = ceil_div(pairs, params.sort_ctas);
+  params.has_few_pairs = params.sort_ctas == 1 && params.share_counts == nullptr && pairs <= kFewPairs;
   params.list_pairs =
       Divisor::of(schedule.combine_stages * schedule.stage_tokens.value * params.moe.top_k.value);
   params.listing_ctas = ceil_div(schedule.run_combines.value, kListsInCta);

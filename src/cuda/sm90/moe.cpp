@@ -30,14 +30,6 @@ View tokens_from(const View& x, int64_t first) {
   return tokens;
 }
 
-// None of weights that have gaps.
-int prefetch_bytes(const TilePlan& plan, const View& weights) {
-  const bool dense =
-      weights.row_stride == weights.cols && weights.group_stride == weights.rows * weights.cols;
-  const int64_t bytes = dense ? bytes_of(weights.dtype, weights.groups * weights.group_stride) : 0;
-  return static_cast<int>(std::min(bytes, int64_t{plan.prefetch} << 20));
-}
-
 void describe_hidden_boxes(gpu::MoeParams& params, View hidden, int tile_m) {
   params.tile_m = tile_m;
   if (tile_m <= kSmallTileM) return;
@@ -106,8 +98,7 @@ void run_plan(const TilePlan& plan, const MoeProblem& problem, const gpu::Placem
                                      ? !scales_vary_along_k(problem.x)
                                      : scaling.static_scale.present() || !scaling.per_group;
   params.constant_hidden_scales = problem.hidden_scale.present();
-  params.first_weights = static_cast<const uint8_t*>(routed.gate_up.data);
-  params.prefetch_bytes = prefetch_bytes(plan, routed.gate_up);
+  params.first_weights = gpu::first_bytes_of(routed.gate_up, plan.prefetch << 20);
   params.lookahead = plan.lookahead;
   params.outputs_policy = plan.in_l2 != 0 ? ptx::L2Policy::kEvictLast : ptx::L2Policy::kNormal;
   if (problem.shared != nullptr) {

@@ -343,9 +343,9 @@ __device__ __forceinline__ void prefetch_first_experts(const MoeParams& params) 
   const auto now = [] { return static_cast<unsigned>(uniform(clock())); };
   unsigned turn_began = now();
 #pragma unroll 1
-  for (int at = blockIdx.x * kPiece; at + kPiece <= params.prefetch_bytes; at += gridDim.x * kPiece) {
+  for (int at = blockIdx.x * kPiece; at + kPiece <= params.first_weights.bytes; at += gridDim.x * kPiece) {
     if (uniform(ptx::mbarrier_test_wait(&control().jobs.barriers.full[0], 0))) return;
-    if (ptx::elect_sync()) ptx::cp_async_bulk_prefetch_l2(params.first_weights + at, kPiece);
+    if (ptx::elect_sync()) ptx::cp_async_bulk_prefetch_l2(params.first_weights.data + at, kPiece);
     while (now() - turn_began < kPieceCycles) continue;
     turn_began += kPieceCycles;
   }

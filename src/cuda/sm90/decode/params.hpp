@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include "cuda/moe/params.hpp"
+#include "cuda/parts/span.hpp"
 
 namespace ng::sm90 {
 
@@ -24,10 +25,7 @@ struct RowTable {
   }
 };
 
-struct Span {
-  const uint8_t* data = nullptr;
-  int bytes = 0;
-};
+using gpu::Span;
 
 // As a pdl_trigger: the next kernel starts when this one's CTAs have ended.
 inline constexpr int kNoTrigger = -1;

@@ -9,10 +9,9 @@ namespace {
 
 // Nothing, unless the rows follow each other and would stay in L2.
 Span span_of(const Weights& weights) {
-  constexpr int64_t kMost = 8 << 20;
-  const int64_t bytes = bytes_of(weights.dtype, weights.rows * weights.cols);
-  if (weights.row_stride != weights.cols || bytes > kMost) return {};
-  return {static_cast<const uint8_t*>(weights.data), static_cast<int>(bytes)};
+  constexpr int kMost = 8 << 20;
+  const Span span = gpu::first_bytes_of(weights, kMost + 1);
+  return span.bytes > kMost ? Span{} : span;
 }
 
 // `count` of its elements belong to a K tile, and `last` to the last.
