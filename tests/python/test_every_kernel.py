@@ -18,6 +18,7 @@ from support.calls import (
 )
 from support.checks import assert_right
 from support.gemms import random_gemm
+from support.memory import bits, poisoned
 
 pytestmark = pytest.mark.sanitize
 
@@ -41,13 +42,26 @@ def with_powers_of_two(weight):
     return dataclasses.replace(weight, scale=weight.scale.abs().log2().round().exp2())
 
 
+def with_scales_in_whole_pieces(weight):
+    """memcheck takes a partial cp.async for one of 16 bytes. What follows the last scale is poison."""
+
+    def moved(tensor):
+        room = poisoned((-(-tensor.nbytes // 16) * 16 // tensor.itemsize,), tensor.dtype, tensor.device)
+        view = room[: tensor.numel()].view(tensor.shape)
+        bits(view).copy_(bits(tensor))
+        return view
+
+    zero = None if weight.zero is None else moved(weight.zero)
+    return dataclasses.replace(weight, scale=moved(weight.scale), zero=zero)
+
+
 def for_hopper(call, tokens, layout):
     """Its own kernels take narrow weight-only calls only with fast_accumulate, and fp16 only with such scales."""
     if layout == "int4z":  # there fast_accumulate may round past the bound, but not with these scales
         call = call.with_weights(with_powers_of_two)
     if tokens == "fp16":
         call = call.with_weights(lambda weight: with_scale_dtype(weight, torch.float16))
-    return call.with_options(fast_accumulate=tokens in HALVES)
+    return call.with_weights(with_scales_in_whole_pieces).with_options(fast_accumulate=tokens in HALVES)
 
 
 def assert_right_under(calls, kinds):
@@ -77,7 +91,8 @@ def test_gemms(device, tokens, layout):
 
 @pytest.mark.parametrize("layout", [name for name in WEIGHT_ONLY if name != "int4"])
 def test_small_gemms_in_fp16(device, layout):
-    assert_right(random_gemm(device, "dense", f"fp16_{layout}", rows, 136, 256) for rows in (1, 9))
+    calls = (random_gemm(device, "dense", f"fp16_{layout}", rows, 136, 256) for rows in (1, 9))
+    assert_right(call.with_weights(with_scales_in_whole_pieces) for call in calls)
 
 
 def test_fp8_kernels_that_few_shapes_list(device):
