@@ -64,10 +64,9 @@ def policy(monkeypatch, caplog):
 @pytest.fixture
 def calls(monkeypatch):
     """Of `moe_block`. The top-k stays SGLang's, as the reference."""
-    from narrowgauge.plugins.sglang import _block, _block_qwen2, _routing
+    from narrowgauge.plugins.sglang import _block, _routing
 
     monkeypatch.setattr(_block, "moe_block", mock.Mock(wraps=_block.moe_block))
-    monkeypatch.setattr(_block_qwen2, "moe_block", _block.moe_block)
     monkeypatch.setattr(_routing, "moe_layer_ids", set())
     with torch.compiler.set_stance("force_eager"):
         yield _block.moe_block.call_args_list

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Set
 from typing import Any
 
-import torch
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -13,11 +12,17 @@ from torch import Tensor
 
 from narrowgauge import Router, moe_block
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins._layers import MOST_BLOCK_TOKENS, has_forward_hooks
+from narrowgauge.plugins._layers import has_forward_hooks
 from narrowgauge.plugins._policy import first
 from narrowgauge.plugins.sglang import _known
-from narrowgauge.plugins.sglang._experts import as_experts, empty_result
-from narrowgauge.plugins.sglang._routing import choice_obstacle, scoring_obstacle, scoring_of, unknown_top_k
+from narrowgauge.plugins.sglang._experts import empty_result
+from narrowgauge.plugins.sglang._routing import (
+    choice_obstacle,
+    is_small_batch,
+    scoring_obstacle,
+    scoring_of,
+    unknown_top_k,
+)
 from narrowgauge.plugins.sglang._shared import routed_and_shared, shared_obstacle
 from narrowgauge.plugins.sglang._state import KIND, options, policy
 
@@ -49,12 +54,26 @@ def takes_block(block: Any, x: Tensor, find_obstacle: Callable[[], str | None]) 
         )
         return reason or find_obstacle()
 
-    # A compiled graph serves every batch size.
     return (
-        not torch.compiler.is_compiling()
+        is_small_batch(x)
         and hasattr(block.experts, KIND)
-        and 0 < len(x) <= MOST_BLOCK_TOKENS
         and policy.takes("the routing of small batches", x.device, obstacle, extra=True)
+    )
+
+
+def run_block(
+    block: Any, x: Tensor, router: Router, mlp: Any = None, shared_gate: Tensor | None = None
+) -> Tensor:
+    """`mlp` is a shared expert that SGLang has not fused into the routed ones."""
+    routed, shared = routed_and_shared(block.experts, mlp)
+    return moe_block(
+        x,
+        router,
+        routed,
+        shared=shared,
+        shared_gate=None if shared is None else shared_gate,
+        out=empty_result(x),
+        options=options(routed),
     )
 
 
@@ -91,10 +110,7 @@ def softmax_block(gate_name: str, gate_class: Any) -> Hook:
         x, gate = hidden_states, getattr(self, gate_name)
         if not takes_block(self, x, lambda: obstacle(self, gate, x)):
             return original(self, x)
-        experts = as_experts(self.experts)
-        return moe_block(
-            x, softmax_router(self, gate), experts, out=empty_result(x), options=options(experts)
-        )
+        return run_block(self, x, softmax_router(self, gate))
 
     return forward
 
@@ -126,8 +142,7 @@ def run_grouped(block: Any, x: Tensor) -> Tensor:
     router = Router(
         block.gate.weight, scale=block.routed_scaling_factor, **scoring_of(block.topk.topk_config)
     )
-    routed, shared = routed_and_shared(block.experts, getattr(block, "shared_experts", None))
-    return moe_block(x, router, routed, shared=shared, out=empty_result(x), options=options(routed))
+    return run_block(block, x, router, getattr(block, "shared_experts", None))
 
 
 HOOKS: dict[str, Hook] = {

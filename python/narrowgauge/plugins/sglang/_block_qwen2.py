@@ -7,12 +7,9 @@ from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.models import qwen2_moe
 from torch import Tensor
 
-from narrowgauge import moe_block
 from narrowgauge.plugins._hooks import Hook
-from narrowgauge.plugins.sglang._block import softmax_obstacle, softmax_router, takes_block
-from narrowgauge.plugins.sglang._experts import empty_result
-from narrowgauge.plugins.sglang._shared import routed_and_shared, shared_obstacle
-from narrowgauge.plugins.sglang._state import options
+from narrowgauge.plugins.sglang._block import run_block, softmax_obstacle, softmax_router, takes_block
+from narrowgauge.plugins.sglang._shared import shared_obstacle
 
 
 def _obstacle(block: Any, x: Tensor) -> str | None:
@@ -30,15 +27,8 @@ def _forward(
     x = hidden_states
     if defer_finalize or not takes_block(self, x, lambda: _obstacle(self, x)):
         return original(self, x, forward_batch, defer_finalize)
-    routed, shared = routed_and_shared(self.experts, self.shared_expert)
-    y = moe_block(
-        x,
-        softmax_router(self, self.gate),
-        routed,
-        shared=shared,
-        shared_gate=None if shared is None else self.shared_expert_gate.weight,
-        out=empty_result(x),
-        options=options(routed),
+    y = run_block(
+        self, x, softmax_router(self, self.gate), self.shared_expert, self.shared_expert_gate.weight
     )
     return qwen2_moe.reduce_moe_output(y) if self.reduce_results else y
 

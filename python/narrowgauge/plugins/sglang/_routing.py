@@ -23,6 +23,11 @@ from narrowgauge.plugins.sglang._state import moe_layer_ids, policy
 _CHOICE_ARGUMENTS = ("num_token_non_padded", "expert_location_dispatch_info")
 
 
+def is_small_batch(rows: Tensor) -> bool:
+    # A compiled graph serves every batch size.
+    return not torch.compiler.is_compiling() and 0 < len(rows) <= MOST_BLOCK_TOKENS
+
+
 def choice_obstacle(padding: Tensor | None, placement: object) -> str | None:
     """What SGLang does to a token's choices, besides making them."""
     live_rows = getattr(topk, "_resolve_dp_real_rows", lambda: None)()  # 0.5.23 has none
@@ -103,10 +108,8 @@ def _select_experts(
     original: Hook, hidden_states: Tensor, router_logits: Tensor, topk_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     logits, config = router_logits, topk_config
-    # A compiled graph serves every batch size.
-    is_small = not torch.compiler.is_compiling() and 0 < len(logits) <= MOST_BLOCK_TOKENS
     if not (
-        is_small
+        is_small_batch(logits)
         and kwargs.get("layer_id") in moe_layer_ids
         and policy.takes(
             "the top-k of small batches", logits.device, lambda: _obstacle(logits, config, kwargs), extra=True
