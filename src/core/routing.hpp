@@ -20,7 +20,7 @@ struct LayerRouting {
   View gate_logits{};  // in parts, like the logits; without them the shared expert's weight is 1
   View padding{};      // a byte for each token; unless it is 0, all the token's ids are -1
 
-  [[nodiscard]] NG_HOST_DEVICE int8_t padding_of(int64_t token) const {
+  [[nodiscard]] int8_t padding_of(int64_t token) const {
     return padding.present() ? static_cast<const int8_t*>(padding.data)[token * padding.col_stride]
                              : int8_t{0};
   }
@@ -40,9 +40,7 @@ struct RouteProblem {
   LayerRouting layers{};
 
   // A plain softmax ranks by the logits, which stay distinct where their probabilities underflow.
-  [[nodiscard]] NG_HOST_DEVICE bool ranks_logits() const {
-    return scoring == NG_SOFTMAX && !bias.present() && groups == 1;
-  }
+  [[nodiscard]] bool ranks_logits() const { return scoring == NG_SOFTMAX && !bias.present() && groups == 1; }
 };
 
 // logits = x [weight; gate]^T, summed in FP32 over each of logits.groups parts of H. Either of the two may be

@@ -136,6 +136,7 @@ void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit)
   const GemmProblem& problem = request.problem;
   const int promote = forced.promote != plan::kOpen ? forced.promote : usual_promotion(request);
   const KernelKind kind = kind_for(problem);
+  const int cluster = request.device.largest_cluster(problem.options);
   GemmPlan plan = forced;
   for (const Kernel& kernel : kKernels) {
     if (kernel.kind() != kind || !is_gemm(kernel.family) || kernel.has(kTransposed) != request.transposed)
@@ -148,12 +149,13 @@ void for_each_shape(const GemmPlan& forced, const Request& request, Visit visit)
       if (given != plan::kOpen) return std::pair{given, given};
       return std::pair{1, kernel.has(feature) && request.dense() ? most : 1};
     };
-    const auto [first_multicast, last_multicast] = range(forced.multicast, kMulticast, 2);
-    const auto [first_split, last_split] = range(forced.split_k, kSplitK, kMaxCluster);
+    const auto [first_multicast, last_multicast] = range(forced.multicast, kMulticast, std::min(cluster, 2));
     for (const int tile_m : kernel.tile_m) {
       if (tile_m == 0 || !agrees(forced.tile_m, tile_m)) continue;
       plan.tile_m = tile_m;
       for (plan.multicast = first_multicast; plan.multicast <= last_multicast; ++plan.multicast) {
+        const auto [first_split, last_split] =
+            range(forced.split_k, kSplitK, std::max(cluster / plan.multicast, 1));
         for (plan.split_k = first_split; plan.split_k <= last_split; ++plan.split_k) visit(plan);
       }
     }

@@ -98,7 +98,8 @@ std::optional<SlicePlan> choose_slice_plan(const GemmProblem& problem, const Dev
   const std::string_view text = problem.options.plan;
   if (text.empty()) {
     const auto plan = best_slice_plan(problem, device);
-    return plan && keeps_up(*plan, problem) ? plan : std::nullopt;
+    const bool starts = plan && plan->split_k <= device.largest_cluster(problem.options);
+    return starts && keeps_up(*plan, problem) ? plan : std::nullopt;
   }
   if (plan::first_word(text) != SlicePlan::kName) return std::nullopt;
   const SlicePlan plan = complete(plan::parse<SlicePlan>(text), problem, device);

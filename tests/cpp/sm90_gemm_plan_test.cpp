@@ -239,6 +239,19 @@ TEST(Sm90GemmPlan, QuantizedRowsAndTheirScalesStayWithinTheirBytes) {
   }
 }
 
+TEST(Sm90GemmPlan, ClustersShrinkWithMaxSmsUnlessForced) {
+  const auto cluster = [](const GemmShape& sizes, const Options& options) {
+    const GemmPlan plan = choose_plan(gemm_of(sizes, kPerGroup, kPerBlock, options), kH100);
+    return plan.split_k * plan.multicast;
+  };
+  constexpr GemmShape kOneLongTile{16, 128, 65536};
+  for (const auto& [max_sms, largest] : {std::pair{0, 4}, {48, 4}, {47, 3}, {31, 2}, {16, 2}, {15, 1}}) {
+    EXPECT_EQ(cluster(kOneLongTile, {.max_sms = max_sms}), largest) << max_sms;
+    for (const GemmShape& sizes : kGemms) EXPECT_LE(cluster(sizes, {.max_sms = max_sms}), largest) << max_sms;
+  }
+  EXPECT_EQ(cluster(kOneLongTile, {.max_sms = 4, .plan = "sm90-gemm split_k=4"}), 4);
+}
+
 TEST(Sm90GemmPlan, BadTextIsRefused) {
   const GemmProblem problem = gemm_of({256, 512, 1024});
   for (const char* text : {"fastest", "sm90-tiles", " sm90-gemm"}) expect_refusal(problem, text, "sm90-gemm");

@@ -56,6 +56,8 @@ TEST(SlicePlan, IsChosenOnlyWhereItsMmasKeepUp) {
   EXPECT_EQ(split(gemm_of({16, 28672, 4096})), 0);
   EXPECT_EQ(split(gemm_of({16, 512, 512}, kPerGroup, kPerBlock, {.batch_invariant = true})), 0);
   EXPECT_EQ(split(gemm_of({16, 5120, 2048}, kPerGroup, kPerBlock, {.max_sms = 64})), 0);
+  EXPECT_EQ(split(gemm_of({16, 64, 4096}, kPerGroup, kPerBlock, {.max_sms = 16})), 2);
+  EXPECT_EQ(split(gemm_of({16, 64, 4096}, kPerGroup, kPerBlock, {.max_sms = 15})), 0);
 }
 
 TEST(SlicePlan, AForcedOneThatCannotServeIsRefused) {

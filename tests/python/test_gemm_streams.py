@@ -231,3 +231,18 @@ def test_a_split_gemm_finishes_beside_a_rival_on_nine_tenths_of_the_sms(gpu, row
         wait_for(call)
         assert still_held(), f"{call} waited for the rival"
     assert not (fault := judge_of(call)(out)), fault
+
+
+@each_format
+@pytest.mark.parametrize("free", [1, 2, 13, 16, 32, 48])
+@pytest.mark.whole_gpu("the rival may take every SM of a green context")
+def test_a_gemm_under_max_sms_finishes_while_a_rival_holds_the_rest(gpu, pair, free):
+    held = torch.cuda.get_device_properties(gpu).multi_processor_count - free
+    for shape in [(1, 128, 8192), (16, 512, 4096), (64, 1024, 4096), (256, 256, 8192), (2048, 2048, 256)]:
+        call = random_operation(gpu, "linear", pair, *shape).with_options(max_sms=free)
+        out = poison(run_into_poison(call))
+        with holding_sms(held) as still_held:
+            call.run(out)
+            wait_for(call)
+            assert still_held(), f"{call} waited for the rival"
+        assert not (fault := judge_of(call)(out)), f"{call}: {fault}"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from narrowgauge._rows import gather_rows, scatter_rows, sort_pairs
+from narrowgauge.selftest.rival import holding_sms
 from support.checks import assert_same_bits, refused
 from support.memory import (
     bits,
@@ -102,10 +103,10 @@ def stray_ids(device, tokens, top_k, limit, dtype=torch.int32):
         (128, 8, 256),
         (129, 8, 33),
         (257, 8, 257),
+        (512, 8, 32),
+        (513, 8, 1000),
         (900, 7, 1024),
         (130, 17, 9),
-        (1024, 8, 32),
-        (1025, 8, 1000),
         (4200, 32, 40),
     ],
 )
@@ -122,6 +123,19 @@ def test_sort_through_a_map_into_capacities(device, repeats, tokens, top_k):
     check_sort(ids, 6, bucket_map=bucket_map, repeats=repeats, layout=column_major)
     for labels in (9, 3 * ids.numel()):
         check_sort(ids, 6, labels, bucket_map=bucket_map, capacities=capacities, repeats=repeats)
+
+
+@pytest.mark.parametrize("tokens", [128, 512, 1024])
+@pytest.mark.whole_gpu("the rival may take every SM of a green context")
+def test_sort_finishes_beside_a_rival_on_nine_tenths_of_the_sms(gpu, tokens):
+    ids = stray_ids(gpu, tokens, 8, 256)
+    check_sort(ids, 256)  # a first allocation may wait for the whole device
+    outputs = sort_outputs(ids, 256, ids.numel())
+    with holding_sms(round(0.9 * torch.cuda.get_device_properties(gpu).multi_processor_count)) as still_held:
+        sort_pairs(ids, 256, **outputs, hidden=HIDDEN, intermediate=INTERMEDIATE)
+        torch.cuda.current_stream().synchronize()
+        assert still_held()
+    assert_sorted(outputs, ids, 256)
 
 
 def test_sort_with_one_bucket_chosen_by_all(device):

@@ -14,7 +14,6 @@
 #include "cuda/parts/warp.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/rows/rows.hpp"
-#include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "plan/gpu_kind.hpp"
 
@@ -29,7 +28,7 @@ struct Large {
 
 struct Small {
   static constexpr int kWarps = 32, kThreads = kWarps * kLanes, kSteps = 2;
-  static constexpr int kMaxCtas = 4;  // a larger cluster would wait while another stream held half the SMs
+  static constexpr int kMaxCtas = 2;  // a larger cluster could wait for a rival, or not fit a green context
 };
 
 static_assert(kMaxTopK <= kLanes, "a step holds whole tokens");
@@ -356,16 +355,16 @@ void run(const SortProblem& problem, const Placement& placement, void* workspace
   const int max_ctas = placement.max_ctas();
   const int ctas = std::min(ctas_for(problem, portable), max_ctas > 0 ? max_ctas : INT32_MAX);
   SortParams params{problem, static_cast<int*>(workspace), tokens_per_step(problem)};
-  if (is_small(problem, portable) && ctas == ctas_for(problem, portable) &&
-      has_room_for_cluster(placement.stream, ctas)) {
-    Grid grid{dim3(ctas), dim3(Small::kThreads), shared_bytes<Small>(problem.buckets)};
+  if (is_small(problem, portable) && ctas == ctas_for(problem, portable)) {
+    Grid grid = placement.grid(ctas, Small::kThreads, shared_bytes<Small>(problem.buckets));
     grid.cluster = ctas;
+    grid.balances = true;
     params.tokens_per_warp *= std::max<int64_t>(ceil_div(steps_of(problem), ctas * Small::kWarps), 1);
     launch(small_kernel, grid, placement.stream, params);
     return;
   }
   params.tokens_per_warp *= ceil_div(steps_of(problem), ctas * Large::kWarps);
-  const Grid grid{dim3(ctas), dim3(Large::kThreads), shared_bytes<Large>(problem.buckets)};
+  const Grid grid = placement.grid(ctas, Large::kThreads, shared_bytes<Large>(problem.buckets));
   if (ctas > 1) launch(count_kernel, grid, placement.stream, params);
   launch(place_kernel, grid, placement.stream, params);
 }

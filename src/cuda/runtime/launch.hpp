@@ -58,7 +58,8 @@ inline Grid limited_grid(int64_t ctas, int threads, int max_ctas) {
 }
 
 // Where a call's kernels run. Those of a call that is limited to some SMs do not start early, since they
-// would wait on the SMs that the caller wants left free.
+// would wait on the SMs that the caller wants left free. Their clusters are balanced, since a rival may hold
+// those.
 struct Placement {
   Stream stream;
   int sms;
@@ -70,7 +71,11 @@ struct Placement {
   [[nodiscard]] int max_ctas() const { return whole_device ? 0 : sms; }
 
   [[nodiscard]] Grid grid(int ctas, int threads, int shared_bytes = 0) const {
-    return {static_cast<unsigned>(ctas), static_cast<unsigned>(threads), shared_bytes, whole_device};
+    return {.ctas = static_cast<unsigned>(ctas),
+            .threads = static_cast<unsigned>(threads),
+            .shared_bytes = shared_bytes,
+            .starts_early = whole_device,
+            .balances = !whole_device};
   }
 };
 
@@ -93,8 +98,9 @@ void with_config(const Grid& grid, Stream stream, Use use) {
 // must call ptx::griddepcontrol_wait() before it reads or writes global memory.
 void launch(const void* kernel, const Grid& grid, Stream stream, const void* params);
 
-// Says whether the next kernel that this thread launches, a call's first, may start early at all. If not, no
-// kernel of the call can hold SMs while the stream's previous work runs.
+// Says whether the next kernel that this thread launches, a call's first, may start early behind any kernel.
+// If not, it does so only in a graph, behind one of ours. No call can then hold SMs while others' work runs
+// before it.
 void begin_call(bool starts_early);
 
 template <class Params>

@@ -18,9 +18,14 @@ def run(trial: Trial) -> str | None:
     if trial.number % 3 != 1:
         # With half of the SMs free, some GPC has room for the largest cluster.
         return _beside_a_rival(trial, call, call.plans(), max(sms // trial.pick(2, 2, 16), 1))
+    most = round(0.9 * sms)
     for subject in (call, split_gemm(trial)):
         plans = [plan for plan in subject.plans() if cluster_of(plan) == 1 or "sm90-slices" in plan]
-        if plans and (fault := _beside_a_rival(trial, subject, plans, round(0.9 * sms))):
+        if plans and (fault := _beside_a_rival(trial, subject, plans, most)):
+            return fault
+        free = trial.random.randint(1, sms // 2)
+        limited = subject.with_options(max_sms=free)
+        if fault := _beside_a_rival(trial, limited, limited.plans()[:1], sms - free):
             return fault
     return None
 

@@ -10,8 +10,8 @@ namespace {
 // Nothing, unless the rows follow each other and would stay in L2.
 Span span_of(const Weights& weights) {
   constexpr int kMost = 8 << 20;
-  const Span span = gpu::first_bytes_of(weights, kMost + 1);
-  return span.bytes > kMost ? Span{} : span;
+  const bool stays = bytes_of(weights.dtype, weights.groups * weights.rows * weights.cols) <= kMost;
+  return stays ? gpu::first_bytes_of(weights, kMost) : Span{};
 }
 
 // `count` of its elements belong to a K tile, and `last` to the last.
