@@ -189,7 +189,7 @@ def test_faulty_tensor(files, tmp_path, leaf, value, cause):
 
 
 @pytest.mark.parametrize(
-    ("scale", "cause"), [(None, "missing"), (0.0, "positive"), ([1.0, 2.0], "one float")]
+    ("scale", "cause"), [(None, "missing"), (0.0, "not be zero"), ([1.0, 2.0], "one float")]
 )
 def test_faulty_static_scale(tmp_path, scale, cause):
     files = Files(FP8_STATIC).add_fp8("a", (16, 16), ng.PER_TENSOR, input_scale=scale)

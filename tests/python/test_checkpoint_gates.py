@@ -29,6 +29,7 @@ def unit_layers(folder, **config):
         ({"expert_swiglu_limit_list": [4, 0]}, [0.09375, 1.5]),
         ({"swiglu_limit": 4, "limit_after_act": True}, [0.09375] * 2),
         ({"swiglu_limit": 4}, [0.09375 * torch.tensor(4.0).sigmoid().item()] * 2),
+        ({"per_layer_config": {"1": {"hidden_act": "relu2", "swiglu_limit": 2}}}, [1.5, 1.5 * 8 / 256]),
         ({"model_type": "deepseek_v4"}, [1.5 * 100 / 256] * 2),
         ({"hidden_act": "relu2", "swiglu_limit": 2}, [1.5 * 8 / 256] * 2),
         ({"model_type": "minimax_m3_vl", "text_config": {"hidden_act": "silu"}}, [1.5 * 7 * 8 / 256] * 2),
@@ -77,6 +78,8 @@ def test_limit_after_the_activation_matches_float64(device, tmp_path, settings, 
         ({"llm_config": {"hidden_act": "swigluoai", "swiglu_beta": 2}}, "llm_config.swiglu_beta"),
         ({"activation_situ_beta": 4.0}, "activation_situ_beta"),
         ({"activation_clamp_value": 8}, "activation_clamp_value"),
+        ({"activation_func_clamp_value": 8}, "activation_func_clamp_value"),
+        ({"per_layer_config": {"1": {"glu_linear_offset": 1}}}, "glu_linear_offset"),
         ({"mlp_up_softcap": 25.0}, "mlp_up_softcap"),
         ({"moe_swiglu_limit": 7}, "moe_swiglu_limit"),
         ({"clamp_limit": 3.0}, "clamp_limit"),
@@ -138,6 +141,25 @@ def test_expert_that_calibration_never_reached_takes_the_largest_scale(tmp_path)
     for expert, scale in enumerate((2.0, 0.0)):
         files.tensors[f"{EXPERTS}.{expert}.down_proj.input_scale"] = torch.tensor(scale)
     assert checkpoint.open(files.write(tmp_path)).experts(EXPERTS).input_scales[1].tolist() == [2, 2, 1]
+
+
+def test_negative_static_scale_counts_by_its_magnitude(tmp_path):
+    files = Files(FP8_STATIC).add_experts("add_fp8", count=2, block=ng.PER_TENSOR, input_scale=0.125)
+    for role in ("gate_proj", "down_proj"):
+        files.tensors[f"{EXPERTS}.0.{role}.input_scale"] = torch.tensor(-1.0)
+    source = checkpoint.open(files.write(tmp_path))
+    assert [scale.tolist() for scale in source.experts(EXPERTS).input_scales] == [[1, 0.125]] * 2
+    assert source.linear(f"{EXPERTS}.0.gate_proj", f"{EXPERTS}.0.up_proj").input_scale.item() == 1
+
+
+def test_router_takes_its_own_layers_settings(tmp_path):
+    config = {"model_type": "qwen3_moe", "num_experts_per_tok": 2, "norm_topk_prob": True}
+    own = {"per_layer_config": {"1": {"num_experts_per_tok": 1, "norm_topk_prob": False}}}
+    files, blocks = Files(FP8_BLOCK, config | own), [f"model.layers.{layer}.mlp" for layer in range(2)]
+    files.add_experts("add_fp8", count=4)
+    files.tensors |= {f"{block}.gate.weight": torch.ones(4, 256) for block in blocks}
+    routers = map(checkpoint.open(files.write(tmp_path)).router, blocks)
+    assert [(router.top_k, router.renormalize) for router in routers] == [(2, True), (1, False)]
 
 
 def test_own_static_scales_take_a_released_state_dict_and_a_lone_expert_the_largest_for_tokens(tmp_path):

@@ -137,13 +137,13 @@ def _input_scales(
     names = [matrix.input_scale for matrix in matrices if matrix.input_scale]
     if not names:
         return None
-    found = [read_scale(tensors, name).flatten() for name in names]
+    found = [read_scale(tensors, name).flatten().abs() for name in names]
     if len(matrices[0].shape) == 3:
         scales = torch.stack([scale.expand(count) for scale in found]).amax(dim=0)
     else:
         scales = torch.cat(found).view(count, -1).amax(dim=1)
     # An expert that calibration never reached may have a scale of 0.
-    if (scales <= 0).any() and (largest := read_input_scale(tensors, matrices)) is not None:
+    if (scales == 0).any() and (largest := read_input_scale(tensors, matrices)) is not None:
         scales = torch.where(scales > 0, scales, largest)
     kept = scales[:1] if (scales == scales[0]).all() else scales[local.start : local.stop]
     return kept.to(device, copy=True)

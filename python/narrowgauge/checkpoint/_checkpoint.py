@@ -26,7 +26,7 @@ from narrowgauge.checkpoint._block import (
     refuse_other_parts,
     require_fit,
 )
-from narrowgauge.checkpoint._config import read_config, text_config
+from narrowgauge.checkpoint._config import layer_config, read_config, text_config
 from narrowgauge.checkpoint._experts import StoredExperts, find_experts, find_members
 from narrowgauge.checkpoint._files import CheckpointError, Tensors
 from narrowgauge.checkpoint._formats import read_format
@@ -230,8 +230,9 @@ class Checkpoint:
     def _find_experts(self, name: str) -> StoredExperts:
         count = self._expert_counts.get(name, 0)
         counted_by = f"there is a {name}.{count - 1}"
-        key = next((key for key in _EXPERT_COUNTS if self._text_config.get(key, int)), "")
-        if (stated := self._text_config.get(key, int) or 0) > count:
+        config = layer_config(self._text_config, name)
+        key = next((key for key in _EXPERT_COUNTS if config.get(key, int)), "")
+        if (stated := config.get(key, int) or 0) > count:
             count, counted_by = stated, f"{key} is {stated} in {self._config.file.name}"
         gate = read_gate(self._text_config, name)
         return find_experts(

@@ -78,3 +78,12 @@ def model_type(config: Settings) -> str:
 def layer_number(module: str) -> int | None:
     found = re.search(r"(?:^|\.)layers\.(\d+)\.", module)
     return int(found[1]) if found else None
+
+
+def layer_config(config: Settings, module: str) -> Settings:
+    """With what `per_layer_config` changes for the layer that holds `module`."""
+    values, layer = config.values, layer_number(module)
+    for number in (by_layer := config.section("per_layer_config")).values:
+        if number.lstrip("0") == str(layer).lstrip("0"):
+            values = values | by_layer.section(number).values
+    return Settings(config.file, values, config.prefix)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrowgauge._experts import Experts
-from narrowgauge.checkpoint._config import Settings, layer_number, model_type
+from narrowgauge.checkpoint._config import Settings, layer_config, layer_number, model_type
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ _LAYER_LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")  # Step's and Bail
 _SHARED_LIMITS = ("swiglu_limits_shared",)
 # Any setting of this kind that is not read below would be dropped.
 _GATE_SETTING = re.compile(
-    r"glu_(limit|alpha|beta|clamp|clip|offset)|^activation_(situ|clamp|sparsity)"
+    r"glu_(linear_)?(limit|alpha|beta|clamp|clip|offset)|^activation_(func_)?(situ|clamp|sparsity)"
     r"|^(mlp|ffn|moe|expert)_(?!router).*(softcap|clamp|clip)"
     r"|^((mlp|ffn|moe|experts?)_)?((hidden|act|activation|gate|up)_)?(clamp|clip|limit)(_(limit|value|max|min))?$"
 )
@@ -117,6 +117,7 @@ class Gate:
 
 def read_gate(config: Settings, module: str, is_shared: bool = False) -> Gate:
     """The gate of the routed experts `module`, or of the shared one beside them. Refuses a setting that it would not honour."""
+    config = layer_config(config, module)
     kind = model_type(config)
     for kinds, what in _OTHER_EXPERTS.items():
         if kind.startswith(kinds):

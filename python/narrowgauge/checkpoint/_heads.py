@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from narrowgauge.checkpoint._config import Settings, layer_number, model_type, text_config
+from narrowgauge.checkpoint._config import Settings, layer_config, model_type, text_config
 from narrowgauge.checkpoint._parallel import Share, span_of
 
-_QUERIES = ("q_proj", "wq", "query", "q_b_proj", "wq_b", "kv_b_proj", "wkv_b")
-_KEYS, _VALUES = ("k_proj", "wk", "key"), ("v_proj", "wv", "value")
+_QUERIES = ("q_proj", "wq", "query", "query_proj", "q_gate_proj", "q_b_proj", "wq_b", "kv_b_proj", "wkv_b")
+_KEYS, _VALUES = ("k_proj", "wk", "key", "key_proj"), ("v_proj", "wv", "value", "value_proj")
 _OUTPUTS = ("o_proj", "wo", "out_proj", "dense", "proj")
 # One head or latent that every rank needs.
 _SHARED_KV = ("kv_a_proj_with_mqa", "wkv_a", "wkv", "kv_proj", "index_k_proj")
@@ -19,8 +19,10 @@ _QKV = ("qkv_proj", "W_pack", "Wqkv", "qkv")
 _QKV_BY_HEAD = ("bloom", "gpt_neox", "gpt_neox_japanese", "persimmon", "minimax")  # q, k, v of each in turn
 _QKV_OTHERWISE = ("codegen", "mimo_v2", "phi3small", "openelm")
 # Their order differs from model to model.
-_FUSED = re.compile(r"qkv|query_key_value|^c_attn$|^in_proj$|gate_up")
+_FUSED = re.compile(r"qk|to_kv|query_key_value|^c_attn$|^in_proj$|gate_up|up_gate")
 _MAYBE_GATE_UP = ("dense_h_to_4h", "fc1", "linear_fc1", "c_fc", "Wi")
+_GATE_UP_IN_FC1 = ("moshi", "kyutai")  # whose ffn_dim counts both halves
+_NEVER_FUSED = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", *_OUTPUTS, *_QUERIES, *_KEYS, *_VALUES)
 
 _HEAD_COUNTS = re.compile(
     r"^(?!linear_|mamba_).*(attention_heads|num_heads|n_heads?|attention_heads_per_layer)$"
@@ -80,11 +82,11 @@ def _slices(sections: list[_Section], module: str, share: Share) -> list[range]:
 def _layouts(settings: Settings, module: str, rows: int) -> list[list[_Section]]:
     """Every reading of the rows that the settings allow."""
     role, kind = module.rpartition(".")[2], model_type(settings)
-    if role in _GATE_UP:
+    if role in _GATE_UP or (role == "fc1" and kind.startswith(_GATE_UP_IN_FC1)):
         return [[_Section(rows // 2, rows // 2, "hidden units")] * 2] if rows % 2 == 0 else []
     if role.startswith("in_proj_"):
         return _delta_net(settings, role, rows)
-    if role in _SHARED_KV or (role in _KEYS and ".indexer." in module):
+    if role in _SHARED_KV or ".compressor." in module or (role in _KEYS and ".indexer." in module):
         return [[_Section(rows, 1, "KV heads", repeats=True)]]
     if role == "index_q_proj":  # MiniMax-M3's has a head for each KV head
         return [
@@ -98,8 +100,7 @@ def _layouts(settings: Settings, module: str, rows: int) -> list[list[_Section]]
         return [[_Section(rows, n, "heads")] for n in _numbers(settings, _HEAD_COUNTS) if rows % n == 0]
     if role in _QKV and not kind.startswith(_QKV_OTHERWISE):
         return _qkv(settings, rows)
-    doubled = [2 * (settings.get(key, int) or 0) for key in ("intermediate_size", "ffn_hidden_size")]
-    if _FUSED.search(role) or (role in _MAYBE_GATE_UP and rows in doubled):
+    if _may_be_fused(settings, role, rows):
         return []
     if _numbers(settings, _HEAD_COUNTS):
         if role in _QUERIES:
@@ -107,6 +108,15 @@ def _layouts(settings: Settings, module: str, rows: int) -> list[list[_Section]]
         if role in (*_KEYS, *_VALUES):
             return [[_Section(rows, n, "KV heads", repeats=True)] for n in _kv_heads(settings, role, rows)]
     return [[_Section(rows, rows, "outputs")]]
+
+
+def _may_be_fused(settings: Settings, role: str, rows: int) -> bool:
+    """By its name, or by having the size of gate and up together, or of queries, keys and values."""
+    doubled = rows in [2 * (settings.get(key, int) or 0) for key in ("intermediate_size", "ffn_hidden_size")]
+    if _FUSED.search(role) or (role in _MAYBE_GATE_UP and doubled):
+        return True
+    is_plain = role in _NEVER_FUSED or rows in settings.values.values()
+    return not is_plain and (doubled or bool(_qkv(settings, rows)))
 
 
 def _query_heads(settings: Settings, rows: int) -> set[int]:
@@ -179,12 +189,9 @@ def _settings_of(config: Settings, module: str) -> Settings:
     for tower, words in (("vision_config", "vision|visual"), ("audio_config", "audio")):
         if config.values.get(tower) and re.search(words, module):
             return config.section(tower)
-    text, layer = text_config(config), layer_number(module)
+    text = layer_config(text_config(config), module)
     values: dict[str, Any] = {
         k: v for k, v in text.values.items() if k.startswith("index_") == (".indexer." in module)
     }
     values |= {f"other_{k}": v for k, v in text.section("attention_other_setting").values.items()}
-    for number in (by_layer := text.section("per_layer_config")).values:
-        if number.lstrip("0") == str(layer).lstrip("0"):
-            values |= by_layer.section(number).values
     return Settings(text.file, values)

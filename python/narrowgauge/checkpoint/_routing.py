@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from narrowgauge._bounds import MAX_TOP_K
-from narrowgauge.checkpoint._config import Settings, layer_number, model_type
+from narrowgauge.checkpoint._config import Settings, layer_config, layer_number, model_type
 from narrowgauge.checkpoint._files import CheckpointError
 
 
@@ -70,6 +70,7 @@ _MODELS: dict[tuple[str, ...], tuple[Routing, tuple[str, ...]]] = {
 
 def read_routing(config: Settings, block: str) -> Routing:
     """Of the MoE block `block`. Refuses a setting that it would not honour."""
+    config = layer_config(config, f"{block}.")
     kind = re.sub(r"^deepseek_v4.*", "deepseek_v4", model_type(config).removesuffix("_text"))
     routing, free = next((found for kinds, found in _MODELS.items() if kind in kinds), (None, ()))
     if routing is None:

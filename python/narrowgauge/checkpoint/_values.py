@@ -105,11 +105,11 @@ def read_global_scale(tensors: Tensors, matrix: Matrix) -> torch.Tensor | None:
 
 
 def read_input_scale(tensors: Tensors, matrices: list[Matrix]) -> torch.Tensor | None:
-    """The static scale of an input that the matrices share: the largest of theirs, which clips none of them."""
+    """The static scale of an input that the matrices share: the largest magnitude of theirs, which clips none of them."""
     names = [matrix.input_scale for matrix in matrices if matrix.input_scale]
     if not names:
         return None
-    largest = torch.cat([read_scale(tensors, name).flatten() for name in names]).max()
-    if largest <= 0:
-        raise tensors.error(names[0], f"is {largest.item()}; a static input scale must be positive")
+    largest = torch.cat([read_scale(tensors, name).flatten() for name in names]).abs().max()
+    if largest == 0:
+        raise tensors.error(names[0], "is 0.0; a static input scale must not be zero")
     return largest.reshape(1)
