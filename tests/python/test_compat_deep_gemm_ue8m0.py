@@ -157,3 +157,13 @@ def test_mistakes_are_named():
         deep_gemm.fp8_gemm_nt((a.data, a.scale.int()), packed(a), torch.empty(4, 4))
     with refused("sf", "torch.int32"):
         pack(pack(a.scale))
+
+
+def test_a_scale_that_ue8m0_cannot_hold_shows_as_nan_in_its_own_row(device):
+    a, b = (torch.ones(rows, 128, device=device).to(torch.float8_e4m3fn) for rows in (3, 16))
+    scales, out = (
+        torch.tensor([[0.75], [-1.0], [0.5]], device=device),
+        poisoned((3, 16), torch.bfloat16, device),
+    )
+    deep_gemm.fp8_gemm_nt((a, pack(scales)), (b, torch.ones(1, 1, device=device)), out)
+    assert out[:2].isnan().all() and (out[2] == 64).all()

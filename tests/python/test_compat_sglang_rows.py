@@ -209,6 +209,7 @@ def test_group_quantiser_activates_the_live_rows_into_given_tensors(device, size
         scale = s[live].repeat_interleave(size, dim=-1)
         half_a_step = (2**-4 + 2**-8) * expected.abs() + 2**-10 * scale
         assert ((q.float()[live] * scale - expected).abs() <= half_a_step).all()
+        assert is_poison(q.view(torch.uint8)[~live].view(q.dtype)) and is_poison(s[~live])
 
 
 def test_quantisers_take_no_rows(device):
@@ -225,6 +226,15 @@ def test_group_quantiser_names_mistakes():
         sglang.sglang_per_token_group_quant_fp8(x, 128, eps=1e-4)
     with refused("output_s", r"\[4, 1\]"):
         sglang.sglang_per_token_group_quant_fp8(x, 128, output_s=torch.ones(4, 1))
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_group_quantiser_refuses_outputs_of_other_dtypes(size):
+    x = torch.ones(2, 128)
+    with refused("output_q", "int8"):
+        sglang.sglang_per_token_group_quant_fp8(x, size, output_q=x.to(torch.int8))
+    with refused("output_s", "uint8"):
+        sglang.sglang_per_token_group_quant_fp8(x, size, scale_ue8m0=True, output_s=x[:, ::size].byte())
 
 
 def test_group_quantiser_refuses_packed_scales_that_would_be_broadcast():

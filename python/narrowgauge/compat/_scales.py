@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 from narrowgauge._qtensor import PER_ROW, PER_TENSOR, QTensor
 
 _MANTISSA_BITS = 23
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+_NAN = 0xFF
 _PER_WORD = 4
 
 
@@ -26,9 +28,12 @@ def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def pack_exponents(scale: Tensor, filler: float = 1.0) -> Tensor:
-    """UE8M0: the exponents of power-of-two scales, four to an int32. `filler` completes the last word."""
-    whole_words = pad(scale, (0, -scale.shape[-1] % _PER_WORD), value=filler)
-    exponents = (whole_words.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+    """UE8M0: the exponents of power-of-two scales, four to an int32. `filler` completes the last word.
+
+    Any other scale becomes NaN, since a refusal would have to wait for the device.
+    """
+    bits = pad(scale, (0, -scale.shape[-1] % _PER_WORD), value=filler).view(torch.int32)
+    exponents = torch.where(bits & ~_EXPONENT_MASK == 0, bits >> _MANTISSA_BITS, _NAN).to(torch.uint8)
     return exponents.flatten().view(torch.int32).view(packed_shape(scale.shape))
 
 

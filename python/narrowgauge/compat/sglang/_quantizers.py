@@ -44,6 +44,13 @@ def scaled_fp8_quant(
     return data, scale
 
 
+def _copy_live_rows(out: Tensor, found: Tensor, counts: Tensor | None) -> Tensor:
+    if counts is not None:
+        live = torch.arange(out.shape[-2], device=out.device) < counts[..., None]
+        found = torch.where(live[..., None], found, out)
+    return out.copy_(found)
+
+
 def _quantize_groups(
     x: Tensor, data: Tensor, scale: Tensor, activate: bool, pow2: bool, counts: Tensor | None
 ) -> None:
@@ -60,8 +67,8 @@ def _quantize_groups(
     values = act_and_mul(x, counts=counts) if activate else x
     rows = values.reshape(*x.shape[:-2], x.shape[-2] * groups, size)
     found = quantize(rows, PER_ROW, pow2=pow2, counts=None if counts is None else counts * groups)
-    data.copy_(found.data.view(data.shape))
-    scale.copy_(found.scale.reshape(scale.shape))
+    _copy_live_rows(data.view(torch.uint8), found.data.view(torch.uint8).view(data.shape), counts)
+    _copy_live_rows(scale, found.scale.reshape(scale.shape), counts)
 
 
 def sglang_per_token_group_quant_fp8(
@@ -80,7 +87,7 @@ def sglang_per_token_group_quant_fp8(
     """x [..., M, K] in FP8, and a scale for each `group_size` values of a row.
 
     `scale_ue8m0` gives powers of two; in column-major order, those are packed four to an int32. With
-    `masked_m` [G], only that many rows of each matrix are read.
+    `masked_m` [G], only that many rows of each matrix are read and written.
     """
     if eps != _EPS:
         raise ValueError(f"eps is {eps}; as in SGLang, it must be {_EPS}")
@@ -96,9 +103,15 @@ def sglang_per_token_group_quant_fp8(
 
     scale_shape = (*shape[:-1], shape[-1] // group_size)
     stored_shape = packed_shape(scale_shape) if packed else scale_shape
-    for name, tensor, wanted in (("output_q", output_q, shape), ("output_s", output_s, stored_shape)):
-        if tensor is not None and tensor.shape != wanted:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(wanted)}")
+    for name, tensor, dtype, wanted in (
+        ("output_q", output_q, torch.float8_e4m3fn, shape),
+        ("output_s", output_s, torch.int32 if packed else torch.float32, stored_shape),
+    ):
+        if tensor is not None and (tensor.dtype != dtype or tensor.shape != wanted):
+            raise ValueError(
+                f"{name} has dtype {tensor.dtype} and shape {list(tensor.shape)}; "
+                f"it must have {dtype} and {list(wanted)}"
+            )
     data = x.new_empty(shape, dtype=torch.float8_e4m3fn) if output_q is None else output_q
     if output_s is not None and not packed:
         scale = output_s
@@ -112,4 +125,4 @@ def sglang_per_token_group_quant_fp8(
     words = pack_exponents(scale)
     if output_s is None:
         output_s = empty_column_major(words.shape, x, torch.int32, _TMA_ELEMENTS)
-    return data, output_s.copy_(words)
+    return data, _copy_live_rows(output_s, words, masked_m)
