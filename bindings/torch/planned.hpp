@@ -16,7 +16,7 @@
 namespace ng::binding {
 
 inline const std::string kOptionsSchema =
-    "bool batch_invariant=False, bool fast_accumulate=False, int max_sms=0, SymInt expected_rows=0, str? "
+    "bool batch_invariant=False, bool fast_accumulate=False, SymInt max_sms=0, SymInt expected_rows=0, str? "
     "plan=None";
 
 struct Schema {

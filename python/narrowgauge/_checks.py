@@ -22,6 +22,20 @@ def require_optional_tensor(name: str, value: object) -> None:
         raise wrong_type(name, value, "a torch.Tensor or None")
 
 
+def require_storage(name: str, tensor: torch.Tensor) -> None:
+    """For a tensor that torch is about to copy, which would crash. The binding checks those that it is given."""
+    if torch.compiler.is_compiling() or tensor.layout != torch.strided or tensor.numel() == 0:
+        return
+    last = tensor.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    held, needed = tensor.untyped_storage().nbytes(), (last + 1) * tensor.element_size()
+    if held < needed:
+        raise ValueError(
+            f"{name} has a storage of {held} bytes, which was freed or shrunk; it must have {needed}"
+        )
+
+
 def require_floats(name: str, tensor: torch.Tensor) -> None:
     require_tensor(name, tensor)
     if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -30,7 +30,7 @@ from narrowgauge._checks import (
 )
 from narrowgauge._formats import FORMATS, LAYOUTS
 from narrowgauge._library import Device
-from narrowgauge._qtensor import PER_BLOCK, QTensor, any_of, extra_of, require_takes_fp8
+from narrowgauge._qtensor import PER_BLOCK, QTensor, any_of, extra_of, require_storages, require_takes_fp8
 from narrowgauge._shard import Slice
 
 Pair = tuple[torch.Tensor | None, torch.Tensor | None]  # for gate_up's GEMM, and for down's
@@ -169,6 +169,8 @@ class Experts:
         intermediate = self.down.shape[2]
         if intermediate % world:
             raise ValueError(f"world is {world}; it must divide I, which is {intermediate}")
+        require_storages(self.gate_up)
+        require_storages(self.down)
         width = intermediate // world
         part = Slice(self.down, rank * width, (rank + 1) * width, self.gated, self.interleaved)
         up_bias, down_bias = self.biases

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from narrowgauge._calls import Arguments, runner, write
-from narrowgauge._checks import require_flag, require_optional_tensor, require_tensor, wrong_type
+from narrowgauge._checks import (
+    require_flag,
+    require_optional_tensor,
+    require_storage,
+    require_tensor,
+    wrong_type,
+)
 from narrowgauge._formats import LAYOUTS
 from narrowgauge._library import ops
 from narrowgauge._options import DEFAULT_OPTIONS, Options, flatten_options
@@ -208,6 +214,8 @@ def run_linear_extras(
                 f"{name} has dtype {tensor.dtype} and shape {list(tensor.shape)}; "
                 f"it must have the result's, {x.dtype} and {list(shape)}"
             )
+        if tensor is not None and tensor.dim() != 2:
+            require_storage(name, tensor)
     matrix = (math.prod(shape[:-1]), shape[-1])
     settings = DEFAULT_OPTIONS if options is None else flatten_options(options)
     addend = None if add is None else add.reshape(matrix)

@@ -34,7 +34,7 @@ def pack_int4(nibbles: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Q
         out = nibbles.new_empty(nibbles.shape)
     if out is not nibbles:
         require_out(out, torch.int8, nibbles.shape)
-        write_stacked(_pack_int4_out, (out,), stack(nibbles), stack(scale))
+        write_stacked(_pack_int4_out, (out,), stack(nibbles, "nibbles"), stack(scale, "scale"))
     return QTensor(out, scale.detach(), block, "int4-packed")
 
 
@@ -51,7 +51,7 @@ def quantize_int4(w: Tensor, group: int = 128) -> QTensor:
         raise ValueError(
             f"w has shape {list(w.shape)}; its last axis must be a multiple of the group, {group}"
         )
-    data, scale = _quantize_int4(stack(w), group)
+    data, scale = _quantize_int4(stack(w, "w"), group)
     return QTensor(unstack(data, w), unstack(scale, w), (1, group), "int4")
 
 

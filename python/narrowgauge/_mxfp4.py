@@ -22,5 +22,5 @@ def quantize_mxfp4(w: Tensor) -> QTensor:
         raise ValueError(
             f"w has shape {list(w.shape)}; its last axis must be a multiple of the group, {MX_GROUP}"
         )
-    data, scale = _quantize_mxfp4(stack(w))
+    data, scale = _quantize_mxfp4(stack(w, "w"))
     return QTensor(unstack(data, w), unstack(scale, w), (1, MX_GROUP), "e2m1")

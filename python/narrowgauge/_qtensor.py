@@ -10,7 +10,7 @@ from typing import Any, Final
 import torch
 from torch.utils import _pytree
 
-from narrowgauge._checks import require_choice, require_device, require_tensor, wrong_type
+from narrowgauge._checks import require_choice, require_device, require_storage, require_tensor, wrong_type
 from narrowgauge._formats import FORMATS, FP8_BLOCKS, as_bytes, weight_only_kind
 from narrowgauge._library import Device
 
@@ -175,6 +175,7 @@ class QTensor:
         """The values, multiplied in float32 (in float64 for that dtype) and then rounded to `dtype`."""
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise ValueError(f"dtype is {dtype!r}; it must be a floating-point torch.dtype")
+        require_storages(self)
         values = (
             FORMATS[self.format]
             .decode(self.data)
@@ -195,6 +196,7 @@ class QTensor:
         """The same tensor on `device`."""
         if not isinstance(device, Device):
             raise TypeError(f"device is {device!r}; it must be a device (dequantize changes the dtype)")
+        require_storages(self)
         moved: dict[str, Any] = {name: _moved(tensor, device) for name, tensor in tensors_of(self).items()}
         return replace(self, **moved)
 
@@ -205,6 +207,11 @@ def tensors_of(tensor: QTensor) -> dict[str, Any]:
     return {"data": tensor.data, "scale": tensor.scale} | {
         name: value for name, value in optional.items() if value is not None
     }
+
+
+def require_storages(tensor: QTensor) -> None:
+    for name, part in tensors_of(tensor).items():
+        require_storage(name, part)
 
 
 def extra_of(weight: QTensor) -> torch.Tensor | None:

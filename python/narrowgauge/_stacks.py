@@ -6,14 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from narrowgauge._calls import write
-from narrowgauge._checks import require_optional_tensor
+from narrowgauge._checks import require_optional_tensor, require_storage
 
 
-def stack(x: Tensor) -> Tensor:
+def stack(x: Tensor, name: str = "x") -> Tensor:
     """`x` with two or three axes."""
     axes = x.dim()
     if axes <= 3:
         return x[None] if axes == 1 else x
+    require_storage(name, x)
     return x.flatten(0, -3)
 
 
@@ -24,6 +25,7 @@ def stack_counts(counts: Tensor | None, x: Tensor) -> Tensor | None:
         return counts
     if counts.shape != x.shape[:-2]:
         raise ValueError(f"counts has shape {list(counts.shape)}; it must be {list(x.shape[:-2])}")
+    require_storage("counts", counts)
     return counts.flatten()
 
 
@@ -40,7 +42,7 @@ def write_stacked(op: Callable[..., None], outputs: tuple[Tensor, ...], *argumen
     if outputs[0].dim() in (2, 3):
         write(op, outputs + arguments, *outputs)
         return
-    stacks = [stack(output) for output in outputs]
+    stacks = [stack(output, "out") for output in outputs]
     write(op, (*stacks, *arguments), *outputs)
     for output, written in zip(outputs, stacks, strict=True):
         # Merging the leading axes may or may not have copied it.

@@ -143,10 +143,11 @@ def test_inductor():
     assert_matches_eager(torch.compile(whole_block, fullgraph=True, dynamic=True), torch.device("cpu"))
 
 
-def test_a_hint_may_follow_the_batch(device, compile_once):
+@pytest.mark.parametrize("option", ["expected_rows", "max_sms"])
+def test_an_option_may_follow_the_batch(device, compile_once, option):
     experts = unit_call(device).experts
     layer = compile_once(
-        lambda x, *routing: ng.moe(x, experts, *routing, options=ng.Options(expected_rows=x.shape[0]))
+        lambda x, *routing: ng.moe(x, experts, *routing, options=ng.Options(**{option: x.shape[0]}))
     )
     for tokens in BATCHES:
         call = unit_call(device, repeat=tokens)

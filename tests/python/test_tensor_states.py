@@ -61,9 +61,10 @@ def test_plans_write_nothing_and_so_take_any_out(device):
     assert not out.any()
 
 
-def shrunk(tensor, keep=0):
+def shrunk(tensor, keep=0, *, transposed=False):
     """A copy that starts inside its storage, of which the fraction `keep` is left."""
     copy = torch.stack([tensor, tensor])[1]
+    copy = copy.transpose(0, 1) if transposed else copy
     storage = copy.untyped_storage()
     storage.resize_(int(storage.nbytes() * keep))
     return copy
@@ -74,7 +75,9 @@ def test_freed_storage_is_refused(device, keep):
     x, w, scale = ones(device, 2, 128), fp8(device, 128, 128), torch.ones(1, device=device)
     layer = unit_call(device, repeat=2)
     static = replace(layer.experts, input_scales=(None, shrunk(scale, keep)))
-    nibbles = ng.quantize_int4(x)
+    nibbles, down = ng.quantize_int4(x), layer.experts.down
+    stack = ones(device, 2, 2, 2, 128)
+    scattered = shrunk(stack, keep, transposed=True)  # so that torch would copy it
     for name, call in [
         ("input_scale", lambda: ng.linear(x, w, input_scale=shrunk(scale, keep))),
         ("x", lambda: ng.linear(shrunk(x[None], keep), w)),
@@ -87,6 +90,19 @@ def test_freed_storage_is_refused(device, keep):
         ("logits", lambda: ng.route(shrunk(x, keep), 2)),
         ("nibbles", lambda: ng.pack_int4(shrunk(nibbles.data, keep), nibbles.scale)),
         ("out", lambda: ng.act_and_mul(x, out=shrunk(x[:, :64], keep))),
+        ("add", lambda: ng.linear(stack, w, add=scattered)),
+        ("out", lambda: ng.linear(stack, w, out=scattered)),
+        ("x", lambda: ng.linear(scattered, w)),
+        ("x", lambda: ng.quantize(scattered, ng.PER_ROW)),
+        ("w", lambda: ng.quantize_mxfp4(scattered)),
+        ("gate_up", lambda: ng.act_and_mul(scattered)),
+        ("out", lambda: ng.act_and_mul(stack.repeat(1, 1, 1, 2), out=scattered)),
+        ("data", replace(w, data=shrunk(w.data, keep)).dequantize),
+        ("scale", lambda: replace(w, scale=shrunk(w.scale, keep)).to("cpu")),
+        (
+            "data",
+            lambda: replace(layer.experts, down=replace(down, data=shrunk(down.data, keep))).shard(0, 2),
+        ),
     ]:
         with refused(name, "storage"):
             call()
