@@ -26,10 +26,14 @@ def require_storage(name: str, tensor: torch.Tensor) -> None:
     """For a tensor that torch is about to copy, which would crash. The binding checks those that it is given."""
     if torch.compiler.is_compiling() or tensor.layout != torch.strided or tensor.numel() == 0:
         return
+    try:
+        held = tensor.untyped_storage().nbytes()
+    except NotImplementedError:  # torch.func's wrappers have none
+        return
     last = tensor.storage_offset() + sum(
         (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    held, needed = tensor.untyped_storage().nbytes(), (last + 1) * tensor.element_size()
+    needed = (last + 1) * tensor.element_size()
     if held < needed:
         raise ValueError(
             f"{name} has a storage of {held} bytes, which was freed or shrunk; it must have {needed}"

@@ -155,11 +155,14 @@ def test_negative_static_scale_counts_by_its_magnitude(tmp_path):
 def test_router_takes_its_own_layers_settings(tmp_path):
     config = {"model_type": "qwen3_moe", "num_experts_per_tok": 2, "norm_topk_prob": True}
     own = {"per_layer_config": {"1": {"num_experts_per_tok": 1, "norm_topk_prob": False}}}
-    files, blocks = Files(FP8_BLOCK, config | own), [f"model.layers.{layer}.mlp" for layer in range(2)]
+    files, blocks = (
+        Files(FP8_BLOCK, config | own),
+        ["model.layers.0.mlp", "model.layers.1.mlp", "mtp.layers.1.mlp"],
+    )
     files.add_experts("add_fp8", count=4)
     files.tensors |= {f"{block}.gate.weight": torch.ones(4, 256) for block in blocks}
     routers = map(checkpoint.open(files.write(tmp_path)).router, blocks)
-    assert [(router.top_k, router.renormalize) for router in routers] == [(2, True), (1, False)]
+    assert [(router.top_k, router.renormalize) for router in routers] == [(2, True), (1, False), (2, True)]
 
 
 def test_own_static_scales_take_a_released_state_dict_and_a_lone_expert_the_largest_for_tokens(tmp_path):

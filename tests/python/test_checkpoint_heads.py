@@ -44,7 +44,8 @@ def test_kv_heads_are_repeated_when_there_are_more_ranks(tmp_path):
         (GQA, "self_attn.q_proj", 256, (3, 4), [(192, 256)]),  # with each head's output gate
         ({"model_type": "moshi", "ffn_dim": 64}, "mlp.fc1", 64, (0, 2), [(0, 16), (32, 48)]),
         (GQA, "self_attn.compressor.gate_proj", 64, (1, 2), [(0, 64)]),
-        (GQA | {"intermediate_size": 128}, "mlp.up_proj", 256, (1, 2), [(128, 256)]),
+        (GQA, "self_attn.compressor.indexer.scorer.weights_proj", 64, (1, 2), [(32, 64)]),
+        (GQA | {"intermediate_size": 128}, "mlp.up_proj_for_speech", 256, (1, 2), [(128, 256)]),
         (GQA | {"q_lora_rank": 256}, "self_attn.q_a_proj", 256, (1, 2), [(128, 256)]),
         (GQA, "self_attn.kv_a_proj_with_mqa", 160, (1, 2), [(0, 160)]),
         (GQA, "self_attn.index_k_proj", 32, (1, 2), [(0, 32)]),

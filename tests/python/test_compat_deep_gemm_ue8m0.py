@@ -167,3 +167,8 @@ def test_a_scale_that_ue8m0_cannot_hold_shows_as_nan_in_its_own_row(device):
     )
     deep_gemm.fp8_gemm_nt((a, pack(scales)), (b, torch.ones(1, 1, device=device)), out)
     assert out[:2].isnan().all() and (out[2] == 64).all()
+
+
+def test_the_least_and_the_largest_scale_are_packed(device):
+    scales = torch.tensor([[2.0**-127, 2.0**-126, 1.0, 2.0**127]], device=device)
+    assert list(pack(scales).item().to_bytes(4, "little", signed=True)) == [0, 1, 127, 254]

@@ -108,6 +108,12 @@ def test_freed_storage_is_refused(device, keep):
             call()
 
 
+def test_dequantize_works_under_vmap_whose_tensors_have_no_storage():
+    w = fp8("cpu", 2, 16, 128)
+    each = torch.vmap(lambda data, scale: ng.QTensor(data, scale, ng.PER_ROW).dequantize())
+    assert torch.equal(each(w.data, w.scale), w.dequantize())
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "convert",

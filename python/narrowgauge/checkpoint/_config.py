@@ -82,8 +82,9 @@ def layer_number(module: str) -> int | None:
 
 def layer_config(config: Settings, module: str) -> Settings:
     """With what `per_layer_config` changes for the layer that holds `module`."""
+    key = "mtp_per_layer_config" if "mtp" in module.split(".") else "per_layer_config"
     values, layer = config.values, layer_number(module)
-    for number in (by_layer := config.section("per_layer_config")).values:
+    for number in (by_layer := config.section(key)).values:
         if number.lstrip("0") == str(layer).lstrip("0"):
             values = values | by_layer.section(number).values
     return Settings(config.file, values, config.prefix)

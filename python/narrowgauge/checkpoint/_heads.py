@@ -22,7 +22,8 @@ _QKV_OTHERWISE = ("codegen", "mimo_v2", "phi3small", "openelm")
 _FUSED = re.compile(r"qk|to_kv|query_key_value|^c_attn$|^in_proj$|gate_up|up_gate")
 _MAYBE_GATE_UP = ("dense_h_to_4h", "fc1", "linear_fc1", "c_fc", "Wi")
 _GATE_UP_IN_FC1 = ("moshi", "kyutai")  # whose ffn_dim counts both halves
-_NEVER_FUSED = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", *_OUTPUTS, *_QUERIES, *_KEYS, *_VALUES)
+_MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+_NEVER_FUSED = ("w1", "w2", "w3", *_OUTPUTS, *_QUERIES, *_KEYS, *_VALUES)
 
 _HEAD_COUNTS = re.compile(
     r"^(?!linear_|mamba_).*(attention_heads|num_heads|n_heads?|attention_heads_per_layer)$"
@@ -86,7 +87,8 @@ def _layouts(settings: Settings, module: str, rows: int) -> list[list[_Section]]
         return [[_Section(rows // 2, rows // 2, "hidden units")] * 2] if rows % 2 == 0 else []
     if role.startswith("in_proj_"):
         return _delta_net(settings, role, rows)
-    if role in _SHARED_KV or ".compressor." in module or (role in _KEYS and ".indexer." in module):
+    is_compressor_gate = module.endswith((".compressor.gate_proj", ".compressor.wgate", ".indexer.gate_proj"))
+    if role in _SHARED_KV or is_compressor_gate or (role in _KEYS and ".indexer." in module):
         return [[_Section(rows, 1, "KV heads", repeats=True)]]
     if role == "index_q_proj":  # MiniMax-M3's has a head for each KV head
         return [
@@ -115,7 +117,7 @@ def _may_be_fused(settings: Settings, role: str, rows: int) -> bool:
     doubled = rows in [2 * (settings.get(key, int) or 0) for key in ("intermediate_size", "ffn_hidden_size")]
     if _FUSED.search(role) or (role in _MAYBE_GATE_UP and doubled):
         return True
-    is_plain = role in _NEVER_FUSED or rows in settings.values.values()
+    is_plain = role in _NEVER_FUSED or role.startswith(_MLP_PARTS) or rows in settings.values.values()
     return not is_plain and (doubled or bool(_qkv(settings, rows)))
 
 

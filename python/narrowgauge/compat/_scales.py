@@ -11,6 +11,7 @@ from narrowgauge._qtensor import PER_ROW, PER_TENSOR, QTensor
 
 _MANTISSA_BITS = 23
 _EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+_LEAST_SCALE = 1 << (_MANTISSA_BITS - 1)  # 2^-127, which is subnormal in float32
 _NAN = 0xFF
 _PER_WORD = 4
 
@@ -33,7 +34,8 @@ def pack_exponents(scale: Tensor, filler: float = 1.0) -> Tensor:
     Any other scale becomes NaN, since a refusal would have to wait for the device.
     """
     bits = pad(scale, (0, -scale.shape[-1] % _PER_WORD), value=filler).view(torch.int32)
-    exponents = torch.where(bits & ~_EXPONENT_MASK == 0, bits >> _MANTISSA_BITS, _NAN).to(torch.uint8)
+    fits = (bits & ~_EXPONENT_MASK == 0) | (bits == _LEAST_SCALE)
+    exponents = torch.where(fits, bits >> _MANTISSA_BITS, _NAN).to(torch.uint8)
     return exponents.flatten().view(torch.int32).view(packed_shape(scale.shape))
 
 
