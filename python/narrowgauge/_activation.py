@@ -111,22 +111,23 @@ def act_and_mul(
         settings = (settings[0] + LIMIT_AFTER * limit_after, *settings[1:], alpha, beta)
         allocating, writing, quantizing, quantizing_into = _OPS_WITH_PARAMETERS
 
+    stacked = stack(gate_up, "gate_up")
     if block is None:
         if pow2:
             raise ValueError("pow2 is True without a block; it applies only to a quantised result")
         if out is None:
-            return unstack(allocating(stack(gate_up, "gate_up"), *settings), gate_up)
+            return unstack(allocating(stacked, *settings), gate_up)
         out = require_out(out, gate_up.dtype, halved(gate_up))
-        write_stacked(writing, (out,), stack(gate_up, "gate_up"), *settings)
+        write_stacked(writing, (out,), stacked, *settings)
         return out
 
     require_matrices("gate_up", gate_up)
     block = as_block(block)
     if out is None:
-        data, scale = quantizing(stack(gate_up, "gate_up"), *block, pow2, *settings)
+        data, scale = quantizing(stacked, *block, pow2, *settings)
         return wrap_result(unstack(data, gate_up), unstack(scale, gate_up), block)
     out = require_quantized_out(out, halved(gate_up), block)
-    write_stacked(quantizing_into, (out.data, out.scale), stack(gate_up, "gate_up"), *block, pow2, *settings)
+    write_stacked(quantizing_into, (out.data, out.scale), stacked, *block, pow2, *settings)
     return out
 
 

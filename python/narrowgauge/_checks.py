@@ -46,12 +46,12 @@ def require_floats(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} has dtype {tensor.dtype}; it must be float32, bfloat16 or float16")
 
 
-def require_out(out: object, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+def require_out(out: object, dtype: torch.dtype, shape: Sequence[int], name: str = "out") -> torch.Tensor:
     if not isinstance(out, torch.Tensor):
-        raise wrong_type("out", out, "a torch.Tensor or None")
+        raise wrong_type(name, out, "a torch.Tensor or None")
     if out.dtype != dtype or out.shape != shape:
         raise ValueError(
-            f"out has dtype {out.dtype} and shape {list(out.shape)}; it must have {dtype} and {list(shape)}"
+            f"{name} has dtype {out.dtype} and shape {list(out.shape)}; it must have {dtype} and {list(shape)}"
         )
     return out
 

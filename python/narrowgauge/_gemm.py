@@ -214,7 +214,7 @@ def run_linear_extras(
                 f"{name} has dtype {tensor.dtype} and shape {list(tensor.shape)}; "
                 f"it must have the result's, {x.dtype} and {list(shape)}"
             )
-        if tensor is not None and tensor.dim() != 2:
+        if tensor is not None and tensor.dim() != 2 and not tensor.is_contiguous():
             require_storage(name, tensor)
     matrix = (math.prod(shape[:-1]), shape[-1])
     settings = DEFAULT_OPTIONS if options is None else flatten_options(options)

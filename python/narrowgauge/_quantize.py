@@ -65,26 +65,23 @@ def quantize(
         return out
 
     scale = as_scale(scale, "x", x, x.shape, block)
+    arguments = (stack(x), stack(scale, "scale"), *settings)
     if out is None:
-        return wrap_result(
-            unstack(_quantize_static(stack(x), stack(scale, "scale"), *settings), x), scale, block
-        )
+        return wrap_result(unstack(_quantize_static(*arguments), x), scale, block)
     if _same_scales(out.scale, scale):
-        write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale, "scale"), *settings)
+        write_stacked(_quantize_static_out, (out.data,), *arguments)
         return out
     if has_repeats(out.scale):
         # Traced tensors have no address. If both repeat one value, copying it is right whether or not they are one.
         if torch.compiler.is_compiling() and _is_one_value(out.scale) and _is_one_value(scale):
-            write_stacked(_quantize_static_out, (out.data,), stack(x), stack(scale, "scale"), *settings)
+            write_stacked(_quantize_static_out, (out.data,), *arguments)
             first = (0,) * scale.dim()
             out.scale.detach()[first].copy_(scale.detach()[first])
             return out
         raise ValueError(
             f"out.scale has strides {out.scale.stride()}; it must be `scale`, or have room for each value"
         )
-    write_stacked(
-        _quantize_static_copy_out, (out.data, out.scale), stack(x), stack(scale, "scale"), *settings
-    )
+    write_stacked(_quantize_static_copy_out, (out.data, out.scale), *arguments)
     return out
 
 

@@ -6,14 +6,13 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.selftest.rival import holding_sms
 from support.checks import (
     assert_a_graph_survives,
     assert_result_is_right,
     assert_rows_equal,
     assert_same_bits,
     judge_of,
-    run_into_poison,
+    run_beside_a_rival,
 )
 from support.gemms import (
     MAIN_PAIRS,
@@ -212,12 +211,7 @@ def test_a_call_finishes_while_a_rival_holds_sms(gpu, share, pair, operation):
         call = random_operation(gpu, operation, pair, *shape)
         judge = judge_of(call)
         for _, forced in call.under_every_plan():
-            # A first allocation or a first launch may wait for the whole device, whoever makes it.
-            out = poison(run_into_poison(forced))
-            with holding_sms(sms) as still_held:
-                forced.run(out)
-                wait_for(forced)
-                assert still_held(), f"{forced} waited for the rival's {sms} SMs"
+            out = run_beside_a_rival(forced, sms)
             assert not (fault := judge(out)), f"{forced}: {fault}"
 
 
@@ -225,11 +219,7 @@ def test_a_call_finishes_while_a_rival_holds_sms(gpu, share, pair, operation):
 @pytest.mark.whole_gpu("the rival may take every SM of a green context")
 def test_a_split_gemm_finishes_beside_a_rival_on_nine_tenths_of_the_sms(gpu, rows):
     call = random_operation(gpu, "linear", "group_block", rows, 1024, 4096)
-    out = poison(run_into_poison(call))
-    with holding_sms(round(0.9 * torch.cuda.get_device_properties(gpu).multi_processor_count)) as still_held:
-        call.run(out)
-        wait_for(call)
-        assert still_held(), f"{call} waited for the rival"
+    out = run_beside_a_rival(call, round(0.9 * torch.cuda.get_device_properties(gpu).multi_processor_count))
     assert not (fault := judge_of(call)(out)), fault
 
 
@@ -240,9 +230,5 @@ def test_a_gemm_under_max_sms_finishes_while_a_rival_holds_the_rest(gpu, pair, f
     held = torch.cuda.get_device_properties(gpu).multi_processor_count - free
     for shape in [(1, 128, 8192), (16, 512, 4096), (64, 1024, 4096), (256, 256, 8192), (2048, 2048, 256)]:
         call = random_operation(gpu, "linear", pair, *shape).with_options(max_sms=free)
-        out = poison(run_into_poison(call))
-        with holding_sms(held) as still_held:
-            call.run(out)
-            wait_for(call)
-            assert still_held(), f"{call} waited for the rival"
+        out = run_beside_a_rival(call, held)
         assert not (fault := judge_of(call)(out)), f"{call}: {fault}"

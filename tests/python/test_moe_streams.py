@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.selftest.rival import holding_sms
 from support.calls import SCHEMES_OF_32, WEIGHT_ONLY_SCHEMES, random_call, unit_call
 from support.checks import (
     assert_a_graph_survives,
@@ -14,6 +13,7 @@ from support.checks import (
     assert_accurate_under_every_plan,
     assert_rows_equal,
     assert_same_bits,
+    run_beside_a_rival,
 )
 from support.memory import overwrite, poison, poisoned
 from support.streams import (
@@ -187,10 +187,5 @@ def test_a_call_finishes_while_a_rival_holds_sms(gpu, scheme, tokens, hidden, sh
     call = unit_call(gpu, repeat=tokens, hidden=hidden, scheme=scheme)
     sms = int(share * torch.cuda.get_device_properties(gpu).multi_processor_count)
     for plan, forced in call.under_every_plan():
-        # A first allocation or a first launch may wait for the whole device, whoever makes it.
-        out = poison(forced.run())
-        with holding_sms(sms) as still_held:
-            forced.run(out)
-            torch.cuda.current_stream().synchronize()
-            assert still_held(), f"plan {plan!r} waited for the rival's {sms} SMs"
+        out = run_beside_a_rival(forced, sms)
         assert_rows_equal(out, 1.5, plan)

@@ -92,6 +92,8 @@ def test_freed_storage_is_refused(device, keep):
         ("out", lambda: ng.act_and_mul(x, out=shrunk(x[:, :64], keep))),
         ("add", lambda: ng.linear(stack, w, add=scattered)),
         ("out", lambda: ng.linear(stack, w, out=scattered)),
+        ("add", lambda: ng.linear(stack, w, add=shrunk(stack, keep))),
+        ("out", lambda: ng.linear(stack, w, out=shrunk(stack, keep))),
         ("x", lambda: ng.linear(scattered, w)),
         ("x", lambda: ng.quantize(scattered, ng.PER_ROW)),
         ("w", lambda: ng.quantize_mxfp4(scattered)),

@@ -9,6 +9,7 @@ import torch
 
 from narrowgauge.selftest.checks import *  # noqa: F403
 from narrowgauge.selftest.checks import first_fault, locate, moe_checks
+from narrowgauge.selftest.rival import holding_sms
 from narrowgauge.selftest.sweep import report
 from support.memory import Guarded, bits, poison, poison_the_next_workspace, surroundings_are_poison
 from support.streams import captured, wait_for
@@ -91,6 +92,17 @@ def run_into_poison(call, out=None):
         error.add_note(str(call))
         raise
     wait_for(call)
+    return out
+
+
+def run_beside_a_rival(call, sms):
+    """The call must finish while a rival still holds so many SMs."""
+    # A first allocation or a first launch may wait for the whole device, whoever makes it.
+    out = poison(run_into_poison(call))
+    with holding_sms(sms) as still_held:
+        call.run(out)
+        wait_for(call)
+        assert still_held(), f"{call} waited for the rival's {sms} SMs"
     return out
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge import PER_GROUP, PER_ROW, PER_TENSOR, QTensor, act_and_mul, quantize
+from narrowgauge._checks import require_out
 from narrowgauge.compat._scales import empty_column_major, pack_exponents, packed_shape
 
 _EPS = 1e-10
@@ -103,15 +104,10 @@ def sglang_per_token_group_quant_fp8(
 
     scale_shape = (*shape[:-1], shape[-1] // group_size)
     stored_shape = packed_shape(scale_shape) if packed else scale_shape
-    for name, tensor, dtype, wanted in (
-        ("output_q", output_q, torch.float8_e4m3fn, shape),
-        ("output_s", output_s, torch.int32 if packed else torch.float32, stored_shape),
-    ):
-        if tensor is not None and (tensor.dtype != dtype or tensor.shape != wanted):
-            raise ValueError(
-                f"{name} has dtype {tensor.dtype} and shape {list(tensor.shape)}; "
-                f"it must have {dtype} and {list(wanted)}"
-            )
+    if output_q is not None:
+        require_out(output_q, torch.float8_e4m3fn, shape, "output_q")
+    if output_s is not None:
+        require_out(output_s, torch.int32 if packed else torch.float32, stored_shape, "output_s")
     data = x.new_empty(shape, dtype=torch.float8_e4m3fn) if output_q is None else output_q
     if output_s is not None and not packed:
         scale = output_s
