@@ -16,7 +16,7 @@ constexpr int64_t kModestWorkspace = 500'000'000;
 constexpr int kShortestPart = 4;  // K tiles: a shorter part does not repay the second launch
 constexpr int kUnknownRows = 64;  // a taller tile leaves too few stages for small groups to stream weights
 
-// The rows that a tile should hold. A tile's tile_m never changes a result, so hints may steer it.
+// The rows that a tile should hold. A tile's height never changes a result, so hints may steer it.
 double rows_to_hold(const GemmProblem& problem) {
   const auto most = static_cast<double>(problem.a.rows);
   if (!is_counted(problem.grouping)) return most;

@@ -24,10 +24,9 @@ __device__ __forceinline__ void compute_tiles(const Params& params) {
 #pragma unroll 1
                                      while (true) {
                                        stage.wait_full();
-                                       const bool ends = stage.tile().ends != 0;
                                        if (kTileM > kStepM || warp_token() < rows)
                                          multiply(accum, reader, stage.memory(), rows);
-                                       if (ends) break;
+                                       if (stage.tile().ends != 0) break;
                                        stage.release();
                                      }
                                      const Tile tile = stage.tile();

@@ -91,18 +91,11 @@ __device__ __forceinline__ void multiply_rows(Accumulators<kTileM>& accum, const
   }
 }
 
-// From this tile_m up, only two rows of a whole K tile fit in registers beside the accumulators. Hopper
-// widens the operands to fp16, so there the same holds beside both halves of a gated tile.
-#if __CUDA_ARCH__ == 900
-inline constexpr int kCrowdedTileM = kMaxGatedTileM;
-#else
-inline constexpr int kCrowdedTileM = kMaxTileM;
-#endif
-
+// Beside the tallest tile's accumulators, only two rows of a whole K tile fit in registers.
 template <int kTileM, class Traits>
 __device__ __forceinline__ void multiply(Accumulators<kTileM>& accum, const Traits& reader,
                                          const uint8_t* stage, int rows) {
-  constexpr int kRows = kTileM >= kCrowdedTileM && Traits::kScalesInKTile == 1 ? 2 : 4;
+  constexpr int kRows = kTileM == kMaxTileM && Traits::kScalesInKTile == 1 ? 2 : 4;
   asm volatile("" : "+r"(rows));  // so that no branch on it is dropped
 #pragma unroll
   for (int set = 0; set < Traits::kScalesInKTile; ++set) {

@@ -82,7 +82,7 @@ class Tiles {
   int count_;
 };
 
-// Traits are the instruction's A operand, so that the work can follow the row count. Four warps share the
+// Weights are the instruction's A operand, so that the work can follow the row count. Four warps share the
 // weight rows, and two such sets take the eights of tokens in turn.
 __device__ __forceinline__ int own_n() { return static_cast<int>(gpu::thread_index() % 128 / 4 * 4); }
 __device__ __forceinline__ int warp_token() { return static_cast<int>(gpu::thread_index() / 128 * 8); }
