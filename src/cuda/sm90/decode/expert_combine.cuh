@@ -1,6 +1,6 @@
 // The end of sm90-experts' down kernel: its CTAs share out the sum over top-k. That must wait for every CTA's
-// tiles, but a CTA may wait only for those that have started. So one that finishes before all have started
-// leaves its share to the last that does.
+// tiles, but a CTA may wait without limit only for those that have started. So while some have not, those
+// that have finished leave after a short wait, the earliest first. The CTAs that stay do the whole sum.
 #pragma once
 
 #include "cuda/moe/inputs.cuh"
@@ -10,23 +10,46 @@
 
 namespace ng::sm90::by_expert {
 
-// The value of params.progress, which counts down CTAs.
+// The value of params.progress: three counts of CTAs.
 struct Progress {
-  static constexpr int kStart = 1 << 16, kFinish = 1;
-  int word = 0;
+  static constexpr int kFinish = 1, kStart = 1 << 10, kLeave = 1 << 20;
+  int word;
 
-  __device__ __forceinline__ int started() const { return word / kStart; }
   __device__ __forceinline__ int finished() const { return word % kStart; }
+  __device__ __forceinline__ int started() const { return word % kLeave / kStart; }
+  // Those that leave are the first to have finished. The count is settled once all have started.
+  __device__ __forceinline__ int leavers() const { return word / kLeave; }
 };
 
-// What a CTA found when it counted itself.
-struct Arrivals {
-  Progress at_start, at_finish;
+// Of the `count` CTAs that stay, `index` finished before this one. It is negative if this one leaves.
+struct Share {
+  int index, count;
 };
 
-// By the consumers, after the dependency wait. Only the first thread gets the answer.
-__device__ __forceinline__ Progress count_start(const DecodeParams& params) {
-  return {threadIdx.x == 0 ? atomicAdd(params.progress, Progress::kStart) : 0};
+// By the consumers, after the dependency wait.
+__device__ __forceinline__ void count_start(const DecodeParams& params) {
+  if (threadIdx.x == 0) atomicAdd(params.progress, Progress::kStart);
+}
+
+// By one thread. CTAs without tiles finish microseconds before the last start, even on a free GPU. If none of
+// them waited, one CTA might have to do the whole sum.
+__device__ __forceinline__ Share count_finish(const DecodeParams& params) {
+  constexpr int kLeaversPerPoll = 4;  // a poll is a round trip to L2
+  Progress seen{ptx::atom_release_add(params.progress, Progress::kFinish) + Progress::kFinish};
+  const int place = seen.finished() - 1;
+#pragma unroll 1
+  for (int polls = (place - seen.leavers()) / kLeaversPerPoll;
+       seen.started() < params.ctas.value && seen.leavers() <= place; --polls) {
+    if (polls > 0) {
+      seen.word = ptx::ld_acquire(params.progress);
+    } else {
+      // This also dismisses every CTA that finished earlier.
+      const int wanted = seen.word + (place + 1 - seen.leavers()) * Progress::kLeave;
+      const int found = atomicCAS(params.progress, seen.word, wanted);
+      seen.word = found == seen.word ? wanted : found;
+    }
+  }
+  return {place - seen.leavers(), params.ctas.value - seen.leavers()};
 }
 
 // A warp sums 128 columns of a token's expert outputs, in slot order. No load waits for the routing, so those
@@ -72,37 +95,28 @@ __device__ __forceinline__ void combine_piece(const DecodeParams& params, int pi
         gpu::finish_outputs(sums, params.routed_scale, added, params.out_dtype);
 }
 
-// By the consumers, once they have stored their tiles. `arrivals` is in shared memory.
-__device__ __forceinline__ void combine(const DecodeParams& params, Progress at_start, Arrivals& arrivals,
-                                        int warp) {
-  const int ctas = params.ctas.value, pieces = params.tokens * params.n_tiles.value;
+// By the consumers, once they have stored their tiles. `share` is in shared memory.
+__device__ __forceinline__ void combine(const DecodeParams& params, Share& share, int warp) {
   sync_consumers();
-  if (threadIdx.x == 0) arrivals = {at_start, {ptx::atom_release_add(params.progress, Progress::kFinish)}};
+  if (threadIdx.x == 0) share = count_finish(params);
   sync_consumers();
-  if (arrivals.at_finish.started() < ctas) return;
+  const int pieces = params.tokens * params.n_tiles.value, first = share.index * kConsumerWarps;
+  if (first < 0 || first >= pieces) return;
 
-  // A small batch has work only for the first shares. Those go to CTAs that finish early, but after the first
-  // quarter, which are the likeliest to have left.
-  const auto share_of = [&](int place) { return place + (place < ctas / 4 ? ctas : 0) - ctas / 4; };
-  const int own_share = share_of(arrivals.at_finish.finished());
-  // The last CTA to start also takes the shares of those that had left by then.
-  const int orphans = arrivals.at_start.started() == ctas - 1 ? arrivals.at_start.finished() : 0;
-  if (orphans == 0 && own_share * kConsumerWarps >= pieces) return;
-  // A CTA that will have to wait first takes a dry turn, -1, which brings the code into the cache.
-  const bool will_wait = arrivals.at_finish.finished() < ctas * 7 / 8;
+    // A CTA that will have to wait first takes a dry turn, which brings the code into the cache.
 #pragma unroll 1
-  for (int turn = will_wait ? -1 : 0; turn <= orphans; ++turn) {
-    if (turn == 0) {
-      while (threadIdx.x == 0 && Progress{ptx::ld_acquire(params.progress)}.finished() < ctas) {
+  for (bool real = share.index >= share.count * 7 / 8;; real = true) {
+    if (real) {
+      while (threadIdx.x == 0 && Progress{ptx::ld_acquire(params.progress)}.finished() < params.ctas.value) {
       }
       sync_consumers();
     }
-    const int share = turn <= 0 ? own_share : share_of(turn - 1);
 #pragma unroll 1
-    for (int piece = share * kConsumerWarps + warp; piece < pieces; piece += ctas * kConsumerWarps) {
-      combine_piece(params, piece, turn >= 0);
-      if (turn < 0) break;
+    for (int piece = first + warp; piece < pieces; piece += share.count * kConsumerWarps) {
+      combine_piece(params, piece, real);
+      if (!real) break;
     }
+    if (real) return;
   }
 }
 

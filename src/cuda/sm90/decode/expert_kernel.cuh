@@ -33,7 +33,7 @@ inline constexpr int kOwnKTiles = kIsUp<Config> && !Config::kNeedsDecoding ? 2 :
 struct Control {
   StripBarriers ring;
   Sorted sorted;
-  Arrivals arrivals;
+  Share share;
   uint32_t largest_magnitudes[kExpertTileM];
   float4 second_sums[2][kGroupWarps * gpu::kLanes];  // of a split K, for every other tile
 };
@@ -370,9 +370,9 @@ __global__ void __launch_bounds__(expert_threads(kIsUp<Config>), 1)
     consume(params, shared, tile, strips, vectors, warp);
   } else {
     ptx::griddepcontrol_wait();
-    const Progress at_start = count_start(params);
+    count_start(params);
     consume(params, shared, tile, strips, vectors, warp);
-    combine(params, at_start, shared.arrivals, warp);
+    combine(params, shared.share, warp);
   }
 }
 
